@@ -1,0 +1,1 @@
+"""Long measurements, each behind its own make target."""

@@ -1,0 +1,1 @@
+"""Accuracy-regression benchmarking for vLLM's paged KV cache."""

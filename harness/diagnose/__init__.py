@@ -1,0 +1,1 @@
+"""Reduce a failure and name its likely kind."""

@@ -1,0 +1,186 @@
+"""What was asked of a server and what it answered. Detectors see these records and nothing else."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+STRICT, FLEXIBLE = "strict-match", "flexible-extract"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One generated token, with the logprobs of the likeliest tokens at that place."""
+
+    token: str
+    top: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str = ""
+    steps: tuple[Step, ...] = ()
+    token_ids: tuple[int, ...] = ()
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    finish_reason: str | None = None
+    nan: bool = False
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Question:
+    id: int
+    prompt: str
+    text: str
+    target: str
+    doc: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Exam:
+    """The frozen prompts of one dataset, in the seeded order in which every cell gets them."""
+
+    dataset: str
+    task: str
+    shots: int
+    shared_shots: bool
+    seed: int
+    min_tokens: int
+    max_tokens: int
+    stop: tuple[str, ...]
+    questions: tuple[Question, ...]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """An answer to one question. `correct` is keyed by lm-eval's filter, and empty if the request failed."""
+
+    id: int
+    prompt_hash: str
+    completion: Completion
+    correct: dict[str, bool] = field(default_factory=dict)
+    extracted: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Probe:
+    prompt: str
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Wave:
+    """Requests in flight together. The first goes ahead; the rest join once it has produced a token.
+
+    A `salt` keeps the wave out of the prefix cache. With `preempt`, the engine is told to preempt all of
+    them once each has begun to decode.
+    """
+
+    name: str
+    probes: tuple[Probe, ...]
+    salt: str | None = None
+    preempt: bool = False
+
+
+@dataclass(frozen=True)
+class WaveResult:
+    wave: Wave
+    completions: tuple[Completion, ...]
+    counters: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Whether the engine's own counters show that a probed condition occurred."""
+
+    name: str
+    covered: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class TimedRequest:
+    ttft_ms: float
+    latency_ms: float
+    itl_ms: tuple[float, ...]
+    prompt_tokens: int
+    output_tokens: int
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class TimedBatch:
+    concurrency: int
+    repeat: int
+    window_s: float
+    requests: tuple[TimedRequest, ...]
+
+
+@dataclass(frozen=True)
+class GroupGeometry:
+    """One cache group as the worker holds it. What a vLLM version does not expose is None."""
+
+    kind: str
+    layers: int
+    backend: str | None = None
+    block_tokens: int | None = None
+    kernel_block_tokens: int | None = None
+    metadata_block_tokens: int | None = None
+    window_tokens: int | None = None
+    page_bytes: int | None = None
+    padded_page_bytes: int | None = None
+    page_stride_bytes: int | None = None
+    view_shape: tuple[int, ...] | None = None
+    view_strides_bytes: tuple[int, ...] | None = None
+    declared_layouts: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """What the engine really used, read from its first worker."""
+
+    vllm_version: str | None = None
+    torch_version: str | None = None
+    model_revision: str | None = None
+    runner: str | None = None
+    allocator: str | None = None
+    padding: str | None = None
+    block_policy: str | None = None
+    layout: str | None = None
+    dtype: str | None = None
+    kv_cache_dtype: str | None = None
+    tp: int | None = None
+    blocks: int | None = None
+    pool_bytes: int | None = None
+    chunk_tokens: int | None = None
+    max_model_tokens: int | None = None
+    prefix_caching: bool | None = None
+    groups: tuple[GroupGeometry, ...] = ()
+
+    @property
+    def attention(self) -> GroupGeometry | None:
+        """The group that stands for the engine in tables: the first that pages tokens."""
+        return next((group for group in self.groups if group.kind != "MambaSpec"), None)
+
+    @property
+    def window_tokens(self) -> int | None:
+        return min((group.window_tokens for group in self.groups if group.window_tokens), default=None)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    geometry: Geometry | None = None
+    samples: tuple[Sample, ...] = ()
+    waves: tuple[WaveResult, ...] = ()
+    conditions: tuple[Condition, ...] = ()
+    timings: tuple[TimedBatch, ...] = ()
+    stopped_early: bool = False
+
+    @property
+    def completions(self) -> list[Completion]:
+        probed = [completion for result in self.waves for completion in result.completions]
+        return [sample.completion for sample in self.samples] + probed
+
+    @property
+    def failures(self) -> list[str]:
+        untimed = [c.error or "the server sent NaN logprobs" for c in self.completions if c.error or c.nan]
+        return untimed + [r.error for batch in self.timings for r in batch.requests if r.error]

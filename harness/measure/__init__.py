@@ -1,0 +1,1 @@
+"""Accuracy, probes and timings, over HTTP only."""

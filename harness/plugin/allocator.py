@@ -1,0 +1,77 @@
+"""harness.kv in the place of vLLM's `allocate_kv_cache`, under both model runners."""
+
+import sys
+from collections import defaultdict
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayout, KVCacheSpec
+
+from harness.kv.geometry import Page, Stack, Unsupported, derive
+from harness.kv.views import allocate
+
+RUNNER_MODULES = ("vllm.v1.worker.gpu_model_runner", "vllm.v1.worker.gpu.attn_utils")
+
+_handed_out: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+
+
+def install() -> None:
+    """Call once the model runner exists: each runner's module holds the function under its own name."""
+    for name in RUNNER_MODULES:
+        if name in sys.modules:
+            vars(sys.modules[name])["allocate_kv_cache"] = allocate_kv_cache
+
+
+def owns(view: torch.Tensor) -> bool:
+    address = view.untyped_storage().data_ptr()
+    return any(ours.untyped_storage().data_ptr() == address for ours in _handed_out.values())
+
+
+def layer_specs(group: Any) -> dict[str, KVCacheSpec]:
+    by_layer = getattr(group.kv_cache_spec, "kv_cache_specs", None)
+    return by_layer or dict.fromkeys(group.layer_names, group.kv_cache_spec)
+
+
+def page_of(spec: KVCacheSpec, kernel_block_tokens: int | None = None) -> Page:
+    if not spec.has_layer_views:
+        raise Unsupported(f"{type(spec).__name__} lays out its own memory; use allocator=stock")
+    kernel_block_tokens = getattr(spec, "storage_block_size", None) or kernel_block_tokens or spec.block_size
+    return Page(
+        heads=spec.num_heads,
+        slots=spec.num_states,
+        slot_bytes=spec.state_content_size_bytes,
+        padded_bytes=spec.page_size_bytes,
+        kernel_blocks=spec.block_size // kernel_block_tokens if isinstance(spec, AttentionSpec) else 1,
+    )
+
+
+def allocate_kv_cache(
+    kv_cache_config: KVCacheConfig,
+    device: torch.device,
+    layout: KVCacheLayout,
+    kernel_block_sizes: list[int] | None = None,
+) -> dict[str, torch.Tensor]:
+    tensors = kv_cache_config.kv_cache_tensors
+    if not tensors:
+        return {}
+    # Groups also list layers that borrow another layer's cache or have none.
+    owners = {layer for tensor in tensors for layer in tensor.layers}
+    kernel_tokens = dict(enumerate(kernel_block_sizes or ()))
+    groups, dtypes = [], {}
+    for index, group in enumerate(kv_cache_config.kv_cache_groups):
+        stacks = defaultdict(list)
+        for layer, spec in layer_specs(group).items():
+            if layer in owners:
+                stacks[spec].append(layer)
+                dtypes[layer] = getattr(spec, "dtype", torch.int8)
+        groups.append([Stack(tuple(v), page_of(spec, kernel_tokens.get(index))) for spec, v in stacks.items()])
+    pool = derive(groups, layout.name, budget_bytes=tensors[0].size)
+    if pool.blocks != kv_cache_config.num_blocks:
+        raise Unsupported(
+            f"the scheduler hands out {kv_cache_config.num_blocks} blocks where the budget holds {pool.blocks}: "
+            "vLLM packs this model's cache in a way of its own; use allocator=stock"
+        )
+    views = allocate(pool, dtypes, device)
+    _handed_out.update((id(view), view) for view in views.values())
+    return views

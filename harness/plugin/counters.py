@@ -1,0 +1,64 @@
+"""Counts of the conditions that the scheduler really put before the worker."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class _Request:
+    prompt_tokens: int
+    chunks: int = 0
+    blocks: list[list[int]] = field(default_factory=list)
+
+
+class Counters:
+    def __init__(self, block_tokens: int, window_tokens: int | None) -> None:
+        self.block_tokens = block_tokens
+        self.window_tokens = window_tokens
+        self.counts: Counter[str] = Counter()
+        self.requests: dict[str, _Request] = {}
+        self.filled_blocks: set[int] = set()
+
+    def snapshot(self) -> dict[str, int]:
+        return {**self.counts, "highest_filled_block": max(self.filled_blocks, default=0)}
+
+    def observe(self, step: Any) -> None:
+        for request_id in step.finished_req_ids:
+            self.requests.pop(request_id, None)
+        decoding = []
+        for new in step.scheduled_new_reqs:
+            request = self.requests[new.req_id] = _Request(len(new.prompt_token_ids or ()))
+            scheduled = step.num_scheduled_tokens[new.req_id]
+            decoding.append(self._advance(request, new.block_ids, new.num_computed_tokens, scheduled))
+        cached = step.scheduled_cached_reqs
+        for request_id, blocks, computed in zip(
+            cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True
+        ):
+            request = self.requests.setdefault(request_id, _Request(0))
+            if request_id in cached.resumed_req_ids:
+                request.blocks = []
+            decoding.append(self._advance(request, blocks, computed, step.num_scheduled_tokens[request_id]))
+        self.counts["mixed_steps"] += len(set(decoding)) > 1
+
+    def _advance(self, request: _Request, new_blocks: Any, computed: int, scheduled: int) -> bool:
+        """Counts one request's share of a step, and says whether it decodes."""
+        length = computed + scheduled
+        request.blocks = request.blocks or [[] for _ in new_blocks or ()]
+        for group, blocks in enumerate(new_blocks or ()):
+            request.blocks[group] += blocks
+        for blocks in request.blocks:
+            # A block counts once a sequence has filled it. vLLM hands a part-filled one straight
+            # out again, which says nothing about the rest of the pool.
+            for block in blocks[computed // self.block_tokens : length // self.block_tokens]:
+                self.counts["recycled_blocks"] += block in self.filled_blocks
+                self.filled_blocks.add(block)
+        decodes = computed >= request.prompt_tokens
+        if decodes:
+            self.counts["decodes_at_boundary"] += length % self.block_tokens == 0
+            self.counts["decodes_beyond_window"] += length > (self.window_tokens or length)
+        else:
+            request.chunks += 1
+            self.counts["later_chunks"] += request.chunks > 1
+            self.counts["prefills_at_boundary"] += length == request.prompt_tokens and length % self.block_tokens == 0
+        return decodes

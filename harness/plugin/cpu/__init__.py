@@ -1,0 +1,1 @@
+"""A platform that lets the official vLLM wheel serve on a CPU."""

@@ -1,0 +1,20 @@
+"""torch stand-ins for the compiled ops that vLLM's CPU worker calls."""
+
+import torch
+
+
+def compute_slot_mapping(
+    query_start_loc: torch.Tensor,
+    positions: torch.Tensor,
+    block_table: torch.Tensor,
+    slot_mapping: torch.Tensor,
+    block_size: int,
+) -> None:
+    rows = torch.repeat_interleave(query_start_loc.diff().long())
+    positions = positions[: len(rows)]
+    slot_mapping[: len(rows)] = block_table[rows, positions // block_size] * block_size + positions % block_size
+
+
+def install() -> None:
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.compute_slot_mapping_kernel_impl = compute_slot_mapping

@@ -1,0 +1,35 @@
+"""The CPU worker."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from harness.plugin import allocator, settings
+from harness.plugin.cpu import linear, ops
+from harness.plugin.worker import KvWorker
+
+ops.install()
+
+
+class TorchCpuWorker(KvWorker, CPUWorker):
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        # The pool is sized in tokens or bytes here, never as a share of the machine's memory.
+        vllm_config.cache_config.gpu_memory_utilization = 0.0
+        super().__init__(vllm_config, *args, **kwargs)
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        linear.pack(self.model_runner.get_model())
+
+    def determine_available_memory(self) -> int:
+        """A budget for unpadded pages, so that padding costs capacity as it does on a GPU."""
+        if self.cache_config.kv_cache_memory_bytes:
+            return super().determine_available_memory()
+        tokens = int(os.getenv(settings.POOL_TOKENS) or 2 * self.model_config.max_model_len + 512)
+        specs = self.model_runner.get_kv_cache_spec().values()
+        return sum(allocator.page_of(spec).content_bytes * -(-tokens // spec.block_size) for spec in specs)

@@ -1,0 +1,20 @@
+"""vLLM's entry points. Without the harness's variables they change nobody's server."""
+
+import os
+from importlib import import_module
+
+from harness.plugin import settings
+
+
+def platform() -> str | None:
+    return "harness.plugin.cpu.platform.TorchCpuPlatform" if os.getenv(settings.PLATFORM) == "cpu" else None
+
+
+def general() -> None:
+    backend = os.getenv(settings.BACKEND, "")
+    if "." in backend:
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+        register_backend(AttentionBackendEnum.CUSTOM, backend)
+    if fault := os.getenv(settings.FAULT):
+        import_module("harness.plugin.faults.inject").inject(fault)

@@ -1,0 +1,1 @@
+"""Addressing mistakes, patched into an engine whose healthy code knows nothing of them."""

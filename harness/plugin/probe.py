@@ -1,0 +1,127 @@
+"""A worker extension that reports what the engine really uses. It tolerates vLLM versions it does not know."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+import vllm
+
+from harness.plugin import settings
+from harness.plugin.counters import Counters
+
+
+def _known(**readers: Callable[[], Any]) -> dict[str, Any]:
+    facts = {}
+    for name, read in readers.items():
+        with suppress(AttributeError, LookupError, TypeError):
+            facts[name] = read()
+    return facts
+
+
+def _backend_name(backend: type) -> str:
+    path = f"{backend.__module__}.{backend.__qualname__}"
+    short = {path: name for name, path in settings.CPU_BACKENDS.items()}
+    builtin = path.startswith("vllm.")
+    return backend.get_name() if builtin else short.get(path, path)  # type: ignore[attr-defined]
+
+
+def _first_view(worker: Any, group: Any) -> torch.Tensor:
+    cache = worker.compilation_config.static_forward_context[group.layer_names[0]].kv_cache
+    return cache if isinstance(cache, torch.Tensor) else cache[0]
+
+
+def _group(worker: Any, index: int, group: Any) -> dict[str, Any]:
+    runner = worker.model_runner
+    spec = getattr(group.kv_cache_spec, "kv_cache_specs", {}).get(group.layer_names[0], group.kv_cache_spec)
+
+    def attention() -> Any:
+        return runner.attn_groups[index][0]
+
+    def strides_bytes() -> list[int]:
+        view = _first_view(worker, group)
+        return [stride * view.element_size() for stride in view.stride()]
+
+    def kernel_block_tokens() -> int:
+        return (getattr(runner, "kernel_block_sizes", None) or runner._kernel_block_sizes)[index]
+
+    return _known(
+        kind=lambda: type(spec).__name__,
+        layers=lambda: len(group.layer_names),
+        backend=lambda: _backend_name(attention().backend),
+        block_tokens=lambda: spec.block_size,
+        kernel_block_tokens=kernel_block_tokens,
+        metadata_block_tokens=lambda: attention().metadata_builders[0].kv_cache_spec.block_size,
+        window_tokens=lambda: spec.sliding_window,
+        page_bytes=lambda: spec.num_heads * spec.num_states * spec.state_content_size_bytes,
+        padded_page_bytes=lambda: spec.page_size_bytes,
+        page_stride_bytes=lambda: strides_bytes()[0] * (spec.block_size // kernel_block_tokens()),
+        view_shape=lambda: list(_first_view(worker, group).shape),
+        view_strides_bytes=strides_bytes,
+        declared_layouts=lambda: [layout.name for layout in attention().backend.supported_kv_cache_layouts()],
+    )
+
+
+def _groups(worker: Any) -> list[Any]:
+    return [group for group in worker.model_runner.kv_cache_config.kv_cache_groups if group.layer_names]
+
+
+def _allocator(worker: Any) -> str:
+    ours = sys.modules.get("harness.plugin.allocator")
+    owned = ours and all(ours.owns(_first_view(worker, group)) for group in _groups(worker))
+    return "integrated" if owned else "stock"
+
+
+def _pool_bytes(worker: Any) -> int:
+    storages = [_first_view(worker, group).untyped_storage() for group in _groups(worker)]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+class Probe:
+    """vLLM mixes these methods into its worker; `/collective_rpc` calls them."""
+
+    def kvharness_geometry(self: Any) -> dict[str, Any]:
+        config = self.vllm_config
+        return _known(
+            vllm_version=lambda: vllm.__version__,
+            torch_version=lambda: str(torch.__version__),
+            model_revision=lambda: config.model_config.hf_config._commit_hash,
+            runner=lambda: "v2" if self.use_v2_model_runner else "v1",
+            allocator=lambda: _allocator(self),
+            padding=lambda: getattr(self, "padding", "none"),
+            block_policy=lambda: getattr(self, "block_policy", "stock"),
+            layout=lambda: config.cache_config.kv_cache_layout,
+            dtype=lambda: str(config.model_config.dtype).removeprefix("torch."),
+            kv_cache_dtype=lambda: config.cache_config.cache_dtype,
+            tp=lambda: config.parallel_config.tensor_parallel_size,
+            blocks=lambda: self.model_runner.kv_cache_config.num_blocks,
+            pool_bytes=lambda: _pool_bytes(self),
+            chunk_tokens=lambda: config.scheduler_config.max_num_batched_tokens,
+            max_model_tokens=lambda: config.model_config.max_model_len,
+            prefix_caching=lambda: config.cache_config.enable_prefix_caching,
+            groups=lambda: [_group(self, index, group) for index, group in enumerate(_groups(self))],
+        )
+
+    def kvharness_missing_modules(self, *names: str) -> list[str]:
+        return [name for name in names if name not in sys.modules]
+
+    def kvharness_counters(self: Any) -> dict[str, int]:
+        """Counts since the first call, which starts the counting."""
+        if "kvharness_counts" not in vars(self):
+            groups = self.kvharness_geometry()["groups"]
+            paging = [group for group in groups if group["kind"] != "MambaSpec"] or groups
+            windows = [group["window_tokens"] for group in groups if group.get("window_tokens")]
+            self.kvharness_counts = Counters(paging[0]["block_tokens"], min(windows, default=None))
+            execute_model = self.execute_model
+
+            def counted(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+                self.kvharness_counts.observe(scheduler_output)
+                return execute_model(scheduler_output, *args, **kwargs)
+
+            self.execute_model = counted
+        return self.kvharness_counts.snapshot()
+
+    def kvharness_stop_counting(self: Any) -> None:
+        if vars(self).pop("kvharness_counts", None):
+            del self.execute_model

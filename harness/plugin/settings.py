@@ -1,0 +1,20 @@
+"""The environment variables through which the harness configures the plugin. Imports no vLLM."""
+
+PLATFORM = "KVHARNESS_PLATFORM"
+BACKEND = "KVHARNESS_BACKEND"
+ALLOCATOR = "KVHARNESS_ALLOCATOR"
+PADDING = "KVHARNESS_PADDING"
+POOL_TOKENS = "KVHARNESS_POOL_TOKENS"
+FAULT = "KVHARNESS_FAULT"
+
+# Read while an engine starts and never on import, so that engines which differ only in these
+# can be forked from one interpreter.
+LATE_BOUND = (BACKEND, ALLOCATOR, PADDING, POOL_TOKENS, FAULT, "VLLM_KV_CACHE_LAYOUT")
+
+SUPPORTED_VLLM = ("0.30",)
+GPU_WORKER = "harness.plugin.worker.KvWorker"
+PROBE = "harness.plugin.probe.Probe"
+CPU_BACKENDS = {
+    "sdpa": "harness.plugin.cpu.backends.SdpaBackend",
+    "paged": "harness.plugin.cpu.backends.PagedBackend",
+}

@@ -1,0 +1,41 @@
+"""The worker mixin that pads pages and switches the allocator."""
+
+import os
+from dataclasses import replace
+
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec
+from vllm.v1.worker.gpu_worker import Worker
+from vllm.v1.worker.utils import select_common_block_size
+
+from harness.kv.geometry import padded_bytes
+from harness.plugin import allocator, settings
+
+
+class KvWorker(Worker):
+    padding = "none"
+
+    def init_device(self) -> None:
+        super().init_device()
+        if os.getenv(settings.ALLOCATOR) == "integrated":
+            allocator.install()
+
+    def get_kv_cache_spec(self) -> dict[str, KVCacheSpec]:
+        """Padding goes on vLLM's own spec, so whichever allocator follows has to honour it."""
+        specs = super().get_kv_cache_spec()
+        self.padding = os.getenv(settings.PADDING, "none")
+        if self.padding == "none":
+            return specs
+        return {
+            layer: replace(spec, page_size_padded=padded_bytes(spec.page_size_bytes, self.padding))
+            for layer, spec in specs.items()
+        }
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        """Refuses a padded, split page with the reason, before any allocator trips over it."""
+        layers = self.compilation_config.static_forward_context
+        for group in kv_cache_config.kv_cache_groups:
+            for layer, spec in allocator.layer_specs(group).items():
+                if isinstance(spec, AttentionSpec) and spec.page_size_padded:
+                    backends = [layers[layer].get_attn_backend()]
+                    allocator.page_of(spec, select_common_block_size(spec.block_size, backends))
+        super().initialize_from_config(kv_cache_config)

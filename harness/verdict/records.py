@@ -1,0 +1,100 @@
+"""The rules of a verdict and what it consists of. Scores and drops are fractions unless named `points`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["pass", "regression", "inconclusive", "unsupported", "error"]
+Detector = Literal["accuracy", "divergence", "probes", "speed", "crash"]
+
+
+@dataclass(frozen=True)
+class Rules:
+    margin_points: float = 4.0
+    require_accuracy: bool = False
+    false_alarm_rate: float = 0.01
+    speed_margin_percent: float = 10.0
+    comparisons: int = 1
+
+
+@dataclass(frozen=True)
+class PairedScore:
+    """One lm-eval filter, over the questions that both sides answered from the same prompt."""
+
+    filter: str
+    n: int
+    reference_score: float
+    score: float
+    lost: int
+    gained: int
+    drop_interval: tuple[float, float]
+    drop_bound: float
+    p_value: float
+    detectable_drop: float | None
+    has_power: bool
+    alarm: bool
+    called_after: int | None
+
+    @property
+    def drop(self) -> float:
+        return self.reference_score - self.score
+
+
+@dataclass(frozen=True)
+class Outlier:
+    """The first request whose logprobs left the noise bound."""
+
+    request: str
+    step: int
+    nats: float
+    tokens_seen: int
+    expected: str
+    actual: str
+
+
+@dataclass(frozen=True)
+class Divergence:
+    requests: int
+    tokens: int
+    mean_nats: float
+    peak_nats: float
+    floor_mean_nats: float | None
+    peak_bound_nats: float
+    ratio_to_floor: float | None
+    ratio_bound: float | None
+    outlier: Outlier | None
+    alarm: bool
+    within_bound: bool
+
+
+@dataclass(frozen=True)
+class SpeedChange:
+    """`slowdown` is a ratio: above 1 is worse, for latency and throughput alike."""
+
+    metric: Literal["ttft", "throughput"]
+    concurrency: int
+    slowdown: float
+    interval: tuple[float, float] | None
+    alarm: bool
+
+
+@dataclass(frozen=True)
+class Comparison:
+    reference: str
+    status: Status
+    reason: str
+    detectors: tuple[Detector, ...] = ()
+    accuracy_tested: bool = False
+    scores: tuple[PairedScore, ...] = ()
+    divergence: Divergence | None = None
+    speed: tuple[SpeedChange, ...] = ()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`detectors` carried the status: they raised the alarm, or gave the evidence for a pass."""
+
+    status: Status
+    reason: str
+    detectors: tuple[Detector, ...] = ()
+    accuracy_tested: bool = False
+    comparisons: tuple[Comparison, ...] = ()

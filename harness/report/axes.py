@@ -1,0 +1,58 @@
+"""The settings that tell cells apart, and those that tell failing cells from passing ones."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import fields
+from itertools import combinations
+
+from harness.cell import AUTO, NONE, Cell
+from harness.report.text import shell
+
+Axes = dict[str, str]
+MAX_TERMS = 3
+
+
+def axes_of(cell: Cell) -> Axes:
+    composite = {
+        "args": shell(cell.args),
+        "env": shell(f"{name}={value}" for name, value in sorted(cell.env.items())),
+        "extensions": ", ".join(extension.name for extension in cell.extensions),
+    }
+    plain = {field.name: getattr(cell, field.name) for field in fields(cell)}
+    return {
+        name: AUTO if value is None else str(value) or NONE for name, value in (plain | composite).items()
+    }
+
+
+def varying(cells: Sequence[Axes]) -> list[str]:
+    return [name for name in cells[0] if len({cell[name] for cell in cells}) > 1] if cells else []
+
+
+def separating(failing: Sequence[Axes], passing: Sequence[Axes]) -> list[str]:
+    """A few conditions that no passing cell meets and that together cover every failing one, or []."""
+    if not failing or not passing:
+        return []
+    names = varying([*failing, *passing])
+    subsets = [subset for terms in range(1, MAX_TERMS + 1) for subset in combinations(names, terms)]
+    values = {name: list(dict.fromkeys(cell[name] for cell in failing)) for name in names}
+    for subset in subsets:
+        if not any(all(cell[name] in values[name] for name in subset) for cell in passing):
+            return [" and ".join(f"{name}={','.join(values[name])}" for name in subset)]
+    return _cover(failing, passing, subsets)
+
+
+def _cover(failing: Sequence[Axes], passing: Sequence[Axes], subsets: list[tuple[str, ...]]) -> list[str]:
+    """Several independent causes: greedily, the condition that explains most of what is left."""
+
+    def conditions(cell: Axes) -> list[tuple[tuple[str, str], ...]]:
+        return [tuple((name, cell[name]) for name in subset) for subset in subsets]
+
+    healthy = {condition for cell in passing for condition in conditions(cell)}
+    left = [[condition for condition in conditions(cell) if condition not in healthy] for cell in failing]
+    found: list[str] = []
+    while left and all(left) and len(found) < MAX_TERMS:
+        votes = Counter(condition for candidates in left for condition in candidates)
+        best = max(votes, key=lambda condition: (votes[condition], -len(condition)))
+        found.append(" and ".join(f"{name}={value}" for name, value in best))
+        left = [candidates for candidates in left if best not in candidates]
+    return [] if left else found

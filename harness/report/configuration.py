@@ -1,0 +1,44 @@
+"""What a cell asked for beside what the engine really used."""
+
+from dataclasses import dataclass
+
+from harness.cell import AUTO, NONE
+from harness.report.entry import Entry
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    requested: str | None
+    real: str | None
+
+
+def settings_of(entry: Entry) -> list[Setting]:
+    geometry, attention = entry.geometry, entry.attention
+    pool_tokens = geometry.blocks and attention.block_tokens and geometry.blocks * attention.block_tokens
+    real = {
+        "backend": attention.backend,
+        "block_size": attention.block_tokens,
+        "kernel block size": attention.kernel_block_tokens,
+        "block size in the kernel's metadata": attention.metadata_block_tokens,
+        "block_policy": geometry.block_policy,
+        "padding": geometry.padding,
+        "layout": geometry.layout,
+        "allocator": geometry.allocator,
+        "dtype": geometry.dtype,
+        "kv_cache_dtype": geometry.kv_cache_dtype,
+        "tp": geometry.tp,
+        "window": geometry.window_tokens,
+        "max_model_len": geometry.max_model_tokens,
+        "chunk_tokens": geometry.chunk_tokens,
+        "pool_tokens": pool_tokens if len(geometry.groups) == 1 else None,
+        "blocks": geometry.blocks,
+        "prefix caching": geometry.prefix_caching,
+        "runner": geometry.runner,
+        "vLLM": geometry.vllm_version,
+        "torch": geometry.torch_version,
+        "model revision": geometry.model_revision,
+    }
+    known = {name: str(value) for name, value in real.items() if value is not None}
+    chosen = [name for name, value in entry.axes.items() if value not in (AUTO, NONE)]
+    return [Setting(name, entry.axes.get(name), known.get(name)) for name in dict.fromkeys([*known, *chosen])]

@@ -1,0 +1,149 @@
+"""One cell as every format shows it. Only this file decides whether a cell has figures."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from harness.evidence import FLEXIBLE, Evidence, Geometry, GroupGeometry
+from harness.outcome import JudgedCell, JudgedRun
+from harness.report.axes import Axes, axes_of
+from harness.report.memory import Memory, request_memory
+from harness.report.scores import Answers, tally
+from harness.report.text import GLYPHS, shell
+from harness.verdict.latency import by_concurrency, figures
+from harness.verdict.records import Comparison, Divergence, PairedScore
+
+WORST_FIRST = list(GLYPHS)
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    judged: JudgedCell
+
+    @property
+    def id(self) -> str:
+        return self.judged.id
+
+    @property
+    def status(self) -> str:
+        return self.judged.verdict.status
+
+    @property
+    def standing(self) -> str:
+        """The status, except that a sound baseline is not counted as a cell that passed."""
+        return "baseline" if self.judged.is_baseline and self.status == "pass" else self.status
+
+    @property
+    def severity(self) -> int:
+        return WORST_FIRST.index(self.standing)
+
+    @property
+    def reason(self) -> str:
+        return self.judged.verdict.reason or self.judged.result.reason
+
+    @property
+    def detectors(self) -> str:
+        return ", ".join(self.judged.verdict.detectors)
+
+    @property
+    def accuracy_untested(self) -> bool:
+        return self.standing == "pass" and not self.judged.verdict.accuracy_tested
+
+    @property
+    def fault_mark(self) -> str:
+        return f"injected fault: {self.judged.cell.fault}" if self.judged.cell.faulty else ""
+
+    @property
+    def marks(self) -> list[str]:
+        untested = "accuracy untested" if self.accuracy_untested else ""
+        early = "stopped early" if self.evidence.stopped_early else ""
+        return [mark for mark in (self.fault_mark, untested, early) if mark]
+
+    @property
+    def scored(self) -> bool:
+        return self.judged.result.state == "measured" and self.status not in ("unsupported", "error")
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.judged.result.evidence if self.scored else Evidence()
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.judged.result.evidence.geometry or Geometry()
+
+    @property
+    def attention(self) -> GroupGeometry:
+        return self.geometry.attention or GroupGeometry(kind="", layers=0)
+
+    @cached_property
+    def axes(self) -> Axes:
+        return axes_of(self.judged.cell)
+
+    @cached_property
+    def answers(self) -> Answers:
+        return tally(self.evidence.samples)
+
+    @cached_property
+    def memory(self) -> Memory | None:
+        return request_memory(self.evidence)
+
+    @cached_property
+    def speed(self) -> dict[int, dict[str, float]]:
+        levels = by_concurrency(self.evidence.timings)
+        return {level: found for level, batches in levels.items() if (found := figures(batches))}
+
+    @property
+    def ttft_p50_ms(self) -> float | None:
+        return self.speed[min(self.speed)]["ttft_p50_ms"] if self.speed else None
+
+    @property
+    def output_tokens_per_s(self) -> float | None:
+        return self.speed[max(self.speed)]["output_tokens_per_s"] if self.speed else None
+
+    @property
+    def comparisons(self) -> tuple[Comparison, ...]:
+        return self.judged.verdict.comparisons if self.scored else ()
+
+    @property
+    def comparison(self) -> Comparison | None:
+        """The comparison with the cell's own baseline."""
+        return next((c for c in self.comparisons if c.reference == "baseline"), None)
+
+    @property
+    def paired(self) -> PairedScore | None:
+        """Against the baseline: the filter that raised the alarm, or else the lead one."""
+        scores = self.comparison.scores if self.comparison else ()
+        return max(scores, key=lambda score: (score.alarm, score.filter == FLEXIBLE), default=None)
+
+    @property
+    def divergence(self) -> Divergence | None:
+        return self.comparison.divergence if self.comparison else None
+
+    @property
+    def share_of_bound(self) -> float | None:
+        """The larger of peak and mean divergence, each as a share of its own bound."""
+        found = self.divergence
+        if not found or found.peak_bound_nats <= 0:
+            return None
+        mean = found.ratio_to_floor / found.ratio_bound if found.ratio_to_floor and found.ratio_bound else 0
+        return max(found.peak_nats / found.peak_bound_nats, mean)
+
+    @property
+    def uncovered(self) -> list[str]:
+        return [condition.name for condition in self.evidence.conditions if not condition.covered]
+
+    @property
+    def rerun(self) -> str:
+        return shell(["kvharness", "sweep", *self.judged.overrides])
+
+    @property
+    def diagnose(self) -> str | None:
+        command = shell(["kvharness", "diagnose", str(self.judged.directory)])
+        return command if self.status == "regression" else None
+
+
+def entries_of(run: JudgedRun) -> list[Entry]:
+    return [Entry(judged) for judged in run.cells]
+
+
+def worst_first(entries: list[Entry]) -> list[Entry]:
+    return sorted(entries, key=lambda entry: entry.severity)

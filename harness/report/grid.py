@@ -1,0 +1,57 @@
+"""The heat map's layout: a family's varying axes, divided between rows and columns."""
+
+from dataclasses import dataclass
+from itertools import groupby
+
+import pandas as pd
+
+from harness.report.axes import varying
+from harness.report.entry import Entry
+
+MAX_COLUMNS = 10
+ROOMY_COLUMNS = 6
+ROOMY_CELLS = 24
+
+Key = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Grid:
+    row_axes: list[str]
+    column_axes: list[str]
+    rows: list[Key]
+    columns: list[Key]
+    slots: dict[tuple[Key, Key], list[Entry]]
+
+    @property
+    def dense(self) -> bool:
+        return len(self.columns) > ROOMY_COLUMNS or len(self.slots) > ROOMY_CELLS
+
+    def headings(self, level: int) -> list[tuple[str, int]]:
+        """The values of one column axis, each with the number of columns that it spans."""
+        spans = groupby(self.columns, key=lambda column: column[: level + 1])
+        return [(prefix[-1], len(list(columns))) for prefix, columns in spans]
+
+
+def grid_of(cells: list[Entry]) -> Grid:
+    frame = pd.DataFrame([entry.axes for entry in cells])
+    names = varying([entry.axes for entry in cells]) or ["backend"]
+
+    def keys(axes: list[str]) -> list[Key]:
+        if not axes:
+            return [()]
+        in_sweep_order = frame[axes].drop_duplicates().sort_values(axes, key=_first_seen)
+        return list(in_sweep_order.itertuples(index=False, name=None))
+
+    first = 1 if len(names) > 1 else 0
+    split = next(at for at in range(first, len(names) + 1) if len(keys(names[at:])) <= MAX_COLUMNS)
+    row_axes, column_axes = names[:split], names[split:]
+    slots: dict[tuple[Key, Key], list[Entry]] = {}
+    for entry in cells:
+        row, column = (tuple(entry.axes[name] for name in axes) for axes in (row_axes, column_axes))
+        slots.setdefault((row, column), []).append(entry)
+    return Grid(row_axes, column_axes, keys(row_axes), keys(column_axes), slots)
+
+
+def _first_seen(values: pd.Series) -> pd.Series:
+    return pd.Series(pd.factorize(values)[0], index=values.index)

@@ -1,0 +1,131 @@
+"""A run's four answers: is anything broken, where, how sure, and what to run next."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from harness.errors import EXIT_OK, EXIT_REGRESSION
+from harness.outcome import JudgedRun
+from harness.report.axes import separating
+from harness.report.entry import WORST_FIRST, Entry, entries_of, worst_first
+from harness.report.family import Family, families_of
+from harness.report.text import count, points
+
+
+@dataclass(frozen=True)
+class Overview:
+    run: JudgedRun
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        return entries_of(self.run)
+
+    @cached_property
+    def families(self) -> list[Family]:
+        return families_of(self.entries)
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        return {standing: len(self.having(standing)) for standing in WORST_FIRST}
+
+    def having(self, *standings: str) -> list[Entry]:
+        return worst_first([entry for entry in self.entries if entry.standing in standings])
+
+    @property
+    def troubled(self) -> list[Entry]:
+        return self.having("regression", "error", "inconclusive")
+
+    @property
+    def datasets(self) -> str:
+        return ", ".join(dict.fromkeys(entry.judged.exam.dataset for entry in self.entries))
+
+    @property
+    def status(self) -> str:
+        undecided = "error" if self.counts["error"] else "inconclusive"
+        return {EXIT_OK: "pass", EXIT_REGRESSION: "regression"}.get(self.run.exit_code, undecided)
+
+    @property
+    def headline(self) -> str:
+        if self.status == "regression":
+            return f"Regression in {count(self.counts['regression'], 'cell')}"
+        if self.status == "pass":
+            return f"No regression in {count(self.counts['pass'], 'measured cell')}"
+        if self.troubled:
+            return f"No verdict on {count(len(self.troubled), 'cell')}"
+        return "No verdict: no cell was measured against a baseline"
+
+    @property
+    def tally(self) -> str:
+        return ", ".join(f"{number} {standing}" for standing, number in self.counts.items() if number)
+
+    @property
+    def fault_warning(self) -> str:
+        faults = [entry.judged.cell.fault for entry in self.entries if entry.fault_mark]
+        names = ", ".join(dict.fromkeys(faults))
+        return f"Injected fault in {count(len(faults), 'cell')}: {names}." if faults else ""
+
+    @cached_property
+    def where(self) -> str:
+        """Which axis values separate the cells of the run's status from the passing ones."""
+        failing = [entry.axes for entry in self.having(self.status) if not entry.judged.is_baseline]
+        passing = [entry.axes for entry in self.having("pass")]
+        if self.status == "pass" or not failing:
+            return ""
+        if not passing:
+            return "No cell passed, so no axis value stands out."
+        conditions = separating(failing, passing)
+        if not conditions:
+            return f"No few axis values separate the {self.status} cells from the passing ones."
+        return f"Every {self.status} cell, and no passing one, has {'; or '.join(conditions)}."
+
+    @cached_property
+    def certainty(self) -> list[str]:
+        sentences = [self._carried("regression", "Alarms raised"), self._carried("pass", "Passes carried")]
+        if untested := sum(entry.accuracy_untested for entry in self.entries):
+            margin = self.run.rules.margin_points
+            sentences.append(
+                f"Accuracy untested in {count(untested, 'passing cell')}: "
+                f"the scores cannot rule out a drop of {margin:g} points."
+            )
+        sentences.append(self._sensitivity())
+        if any(entry.comparisons for entry in self.entries):
+            rate = self.run.rules.false_alarm_rate
+            sentences.append(f"A healthy sweep raises an alarm at most {100 * rate:g}% of the time.")
+        return [sentence for sentence in sentences if sentence]
+
+    @property
+    def uncovered(self) -> str:
+        missed = Counter(name for entry in self.entries for name in entry.uncovered)
+        return ", ".join(f"{name} ({count(cells, 'cell')})" for name, cells in missed.items())
+
+    @property
+    def next_command(self) -> str | None:
+        if self.troubled:
+            return self.troubled[0].diagnose or self.troubled[0].rerun
+        return None
+
+    @property
+    def next_step(self) -> str:
+        return {
+            "regression": "Reduce the failure and name its likely cause.",
+            "error": "Read the end of the cell's log, then run it again.",
+            "inconclusive": "Deal with the cell's reason, then run it again."
+            if self.troubled
+            else "Sweep at least one supported cell beside the baseline.",
+            "pass": "Nothing to fix.",
+        }[self.status]
+
+    def _carried(self, standing: str, lead: str) -> str:
+        used = Counter(name for entry in self.having(standing) for name in entry.judged.verdict.detectors)
+        listed = ", ".join(f"{name} ({count(cells, 'cell')})" for name, cells in used.most_common())
+        return f"{lead} by {listed}." if used else ""
+
+    def _sensitivity(self) -> str:
+        paired = [entry.paired for entry in self.entries if entry.paired]
+        drops = sorted(score.detectable_drop for score in paired if score.detectable_drop is not None)
+        if not drops:
+            return "No drop in score, however large, could have been seen." if paired else ""
+        span = " to ".join(dict.fromkeys((points(drops[0]), points(drops[-1]))))
+        blind = len(paired) - len(drops)
+        rest = f"; none in {count(blind, 'cell')}" if blind else ""
+        return f"Smallest detectable drop: {span} points{rest}."

@@ -1,0 +1,40 @@
+"""status.json: what a CI job reads."""
+
+import json
+
+from harness.report.overview import Overview
+
+FORMAT_VERSION = 1
+
+
+def status_json(overview: Overview) -> str:
+    run = overview.run
+    cells = [
+        {
+            "cell": entry.id,
+            "baseline": entry.judged.is_baseline,
+            "dataset": entry.judged.exam.dataset,
+            "fault": entry.judged.cell.fault,
+            "status": entry.status,
+            "reason": entry.reason,
+            "detectors": entry.judged.verdict.detectors,
+            "accuracy_tested": entry.judged.verdict.accuracy_tested,
+            "not_covered": entry.uncovered,
+            "rerun": entry.rerun,
+        }
+        for entry in overview.entries
+    ]
+    status = {
+        "format": FORMAT_VERSION,
+        "name": run.name,
+        "started_at": run.started_at,
+        "hardware": run.hardware,
+        "against": run.against,
+        "status": overview.status,
+        "exit_code": run.exit_code,
+        "headline": overview.headline,
+        "counts": overview.counts,
+        "notes": run.notes,
+        "cells": cells,
+    }
+    return json.dumps(status, indent=2) + "\n"

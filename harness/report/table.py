@@ -1,0 +1,93 @@
+"""cells.csv: one row per cell."""
+
+from typing import Any
+
+import pandas as pd
+
+from harness.evidence import FLEXIBLE, STRICT
+from harness.report.entry import Entry
+from harness.report.text import one_line
+
+REQUESTED = (
+    "model",
+    "dtype",
+    "kv_cache_dtype",
+    "tp",
+    "backend",
+    "block_size",
+    "block_policy",
+    "padding",
+    "layout",
+    "allocator",
+    "fault",
+)
+SCORE_COLUMNS = {STRICT: "exact_match_strict", FLEXIBLE: "exact_match_flexible"}
+
+
+def cells_csv(entries: list[Entry]) -> str:
+    frame = pd.DataFrame([_row(entry) for entry in entries], dtype=object)
+    fields = {name: pd.Series([_field(value) for value in frame[name]], dtype=object) for name in frame}
+    return pd.DataFrame(fields).to_csv(index=False, lineterminator="\n")
+
+
+def _row(entry: Entry) -> dict[str, Any]:
+    judged, geometry, attention = entry.judged, entry.geometry, entry.attention
+    exam, answers, paired, memory = judged.exam, entry.answers, entry.paired, entry.memory
+    counts = {"n": answers.n, "failed": answers.failed, "empty": answers.empty, "cut": answers.cut}
+    scores = {name: score.value for name, score in answers.scores.items()}
+    return {
+        "cell": entry.id,
+        "baseline": judged.is_baseline,
+        "baseline_cell": judged.baseline_id,
+        **{name: entry.axes[name] for name in REQUESTED},
+        "vllm_version": geometry.vllm_version,
+        "runner": geometry.runner,
+        "status": entry.status,
+        "reason": entry.reason,
+        "detectors": " ".join(judged.verdict.detectors),
+        "accuracy_tested": judged.verdict.accuracy_tested,
+        "dataset": exam.dataset,
+        "shots": exam.shots,
+        "shared_shots": exam.shared_shots,
+        "min_tokens": exam.min_tokens,
+        "max_tokens": exam.max_tokens,
+        **(counts if entry.scored else dict.fromkeys(counts)),
+        "stopped_early": entry.evidence.stopped_early,
+        **{column: scores.get(name) for name, column in SCORE_COLUMNS.items()},
+        "paired_filter": paired and paired.filter,
+        "drop": paired and paired.drop,
+        "drop_low": paired and paired.drop_interval[0],
+        "drop_high": paired and paired.drop_interval[1],
+        "detectable_drop": paired and paired.detectable_drop,
+        "divergence_mean_nats": entry.divergence and entry.divergence.mean_nats,
+        "divergence_peak_nats": entry.divergence and entry.divergence.peak_nats,
+        "divergence_share_of_bound": entry.share_of_bound,
+        "not_covered": "; ".join(entry.uncovered),
+        "ttft_p50_ms": entry.ttft_p50_ms,
+        "ttft_concurrency": min(entry.speed, default=None),
+        "output_tokens_per_s": entry.output_tokens_per_s,
+        "throughput_concurrency": max(entry.speed, default=None),
+        "effective_backend": attention.backend,
+        "effective_dtype": geometry.dtype,
+        "effective_layout": geometry.layout,
+        "effective_block_size": attention.block_tokens,
+        "kernel_block_size": attention.kernel_block_tokens,
+        "page_bytes": attention.page_bytes,
+        "padded_page_bytes": attention.padded_page_bytes,
+        "page_stride_bytes": attention.page_stride_bytes,
+        "pool_bytes": geometry.pool_bytes,
+        "request_used_bytes": memory and round(memory.used_bytes),
+        "request_tail_bytes": memory and round(memory.tail_bytes),
+        "request_padding_bytes": memory and round(memory.padding_bytes),
+        **{f"score_{one_line(name)}": value for name, value in scores.items() if name not in SCORE_COLUMNS},
+    }
+
+
+def _field(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str):
+        text = one_line(value)
+        # A spreadsheet would run text that starts like a formula.
+        return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+    return value

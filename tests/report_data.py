@@ -1,0 +1,263 @@
+"""Synthetic judged runs for the report's tests."""
+
+from dataclasses import replace
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+from harness.cell import Cell, Result
+from harness.evidence import (
+    FLEXIBLE,
+    STRICT,
+    Completion,
+    Condition,
+    Evidence,
+    Exam,
+    Geometry,
+    GroupGeometry,
+    Question,
+    Sample,
+    Step,
+    TimedBatch,
+    TimedRequest,
+)
+from harness.kv.geometry import padded_bytes
+from harness.outcome import JudgedCell, JudgedRun
+from harness.verdict.records import Comparison, Divergence, Outlier, PairedScore, Rules, SpeedChange, Verdict
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BUILTIN = "builtin-word-problems"
+HOSTILE = (
+    "=1+1 </pre></script><img src=x onerror=\"document.title='ran'\"> ]]> | [red]x[/bold] ``` "
+    "[link](x) @someone $\\frac{a$ \x00\x1b[2J\ud800\u202e 漢字\n# heading"
+)
+RIGHT = " She has 3 + 4 = 7 apples, and keeps every one of them." * 5 + "\n#### 7"
+WRONG = " She has 3 + 5 = 8 apples, and keeps every one of them." * 5 + "\n#### 8"
+
+
+@cache
+def exam(questions=16, dataset=BUILTIN):
+    text = "Ann has 3 apples and buys 4 more. How many apples has she now?"
+    asked = tuple(Question(index, f"Question: {text}", text, "7", {}) for index in range(questions))
+    return Exam(dataset, "gsm8k", 5, True, 0, 8, 48, ("Question:",), asked)
+
+
+def sample(index, right, text=None, filters=(STRICT, FLEXIBLE), **completion):
+    text = (RIGHT if right else WRONG) if text is None else text
+    steps = tuple(Step(text[at : at + 2], {}) for at in range(0, len(text), 2)) if index < 4 else ()
+    made = Completion(text, steps, prompt_tokens=600, output_tokens=40, **completion)
+    correct = {} if made.error else dict.fromkeys(filters, right)
+    return Sample(index, f"hash{index}", made, correct, dict.fromkeys(correct, text[-1:]))
+
+
+@cache
+def samples(questions, right, wrong_text=None):
+    return tuple(sample(at, at < right, None if at < right else wrong_text) for at in range(questions))
+
+
+def timings(pace):
+    """TTFT is 100 ms x concurrency / pace; throughput is 10 x concurrency x pace tokens/s."""
+    return tuple(
+        TimedBatch(
+            level, repeat, 2 / pace, (TimedRequest(100 * level / pace, 2000, (90, 110), 64, 20),) * level
+        )
+        for level in (1, 4, 8)
+        for repeat in range(2)
+    )
+
+
+def geometry(cell):
+    block_tokens = cell.block_size or 16
+    page_bytes = 1536 * block_tokens
+    padded = padded_bytes(page_bytes, cell.padding)
+    kernel_tokens = 16 if cell.backend == "paged" else block_tokens
+    group = GroupGeometry(
+        "FullAttentionSpec",
+        30,
+        cell.backend.replace("auto", "sdpa"),
+        block_tokens,
+        kernel_tokens,
+        kernel_tokens,
+        None,
+        page_bytes,
+        padded,
+        padded,
+        (64, 3, 16, 128),
+        (padded, 512, 1536, 4),
+        ("LBNHC",),
+    )
+    return Geometry(
+        "0.30.0",
+        "2.11.0",
+        "12fd25f",
+        "v1",
+        cell.allocator,
+        cell.padding,
+        "stock",
+        "LBNHC",
+        "float32",
+        "auto",
+        1,
+        2**29 // (30 * padded),
+        2**29,
+        512,
+        2048,
+        True,
+        (group,),
+    )
+
+
+def baseline(questions=16, right=1, model=MODEL, dataset=BUILTIN):
+    cell = Cell(model, "cpu", dataset)
+    name = "baseline-91ab02" if model == MODEL else f"baseline-{model}"
+    conditions = (
+        Condition("recycled pool", True, "12 blocks reused"),
+        Condition("beyond the window", False, "no window"),
+    )
+    evidence = Evidence(geometry(cell), samples(questions, right), (), conditions, timings(1))
+    log = "\x1b[32mINFO\x1b[0m engine: 8 requests running, KV cache usage 12%\n" * 60 + "last line"
+    result = Result("measured", "", evidence, f"vllm serve {model}", log, seconds=60)
+    verdict = Verdict("pass", "The reference for its cells.")
+    return JudgedCell(
+        name,
+        cell,
+        None,
+        (f"model={model}",),
+        Path("runs/demo/cells") / name,
+        exam(questions, dataset),
+        result,
+        verdict,
+    )
+
+
+def judged(base, status="pass", lost=0, pace=1.0, wrong_text=None, **axes):
+    axes = {"backend": "sdpa", "block_size": 16, "padding": "none", "allocator": "integrated"} | axes
+    cell = replace(base.cell, **axes)
+    name = "-".join(f"b{value}" if key == "block_size" else value for key, value in axes.items())
+    name += "-3fa2c1" if cell.model == MODEL else f"-{cell.model}"
+    overrides = tuple(f"{key}={value}" for key, value in axes.items())
+    made = replace(
+        base,
+        id=name,
+        cell=cell,
+        baseline_id=base.id,
+        overrides=overrides,
+        directory=base.directory.parent / name,
+    )
+    if status == "unsupported":
+        reason = (
+            "a padded page cannot be split into 8 kernel blocks: the padding follows only the last of them"
+        )
+        return replace(made, result=Result(status, reason), verdict=Verdict(status, reason))
+    questions = len(base.exam.questions)
+    right = sum(found.correct[FLEXIBLE] for found in base.result.evidence.samples)
+    answers = samples(questions, right - lost, wrong_text)
+    evidence = replace(base.result.evidence, geometry=geometry(cell), samples=answers, timings=timings(pace))
+    state = "error" if status == "error" else "measured"
+    result = replace(base.result, state=state, evidence=evidence)
+    return replace(made, result=result, verdict=verdict(status, questions, right, lost, pace))
+
+
+def verdict(status, n, right, lost, pace):
+    alarm, power, drop = status == "regression", n > 100, lost / n
+    width = 0.012 if power else 0.19
+    scores = tuple(
+        PairedScore(
+            name,
+            n,
+            right / n,
+            (right - lost) / n,
+            lost,
+            0,
+            (drop - width, drop + width),
+            drop + width,
+            0.5**lost,
+            0.025 if power else None,
+            power,
+            alarm and power,
+            32 if alarm and power else None,
+        )
+        for name in (STRICT, FLEXIBLE)
+    )
+    outlier = Outlier("question 0", 5, 6.2, 6, " 4", " 5") if alarm else None
+    peak = 6.2 if alarm else 2e-5 * pace**8
+    divergence = Divergence(
+        40, 1400, peak / 10, peak, 3e-6, 1e-3, peak / 3e-5, 300, outlier, alarm, not alarm
+    )
+    speed = (SpeedChange("throughput", 8, 1 / pace, (0.95 / pace, 1.05 / pace), False),)
+    reason = {
+        "pass": "Logprobs stay within the noise bound on 1,400 tokens.",
+        "regression": "Logprobs left the noise bound after 6 tokens.",
+        "inconclusive": "2 requests failed.",
+        "error": "asked for block_size=128 but the engine used 16",
+    }[status]
+    detectors = ("accuracy",) * power + ("divergence",) if status in ("pass", "regression") else ()
+    comparison = Comparison("baseline", status, reason, detectors, power, scores, divergence, speed)
+    return Verdict(status, reason, detectors, power, (comparison,))
+
+
+def run_of(*cells, notes=()):
+    return JudgedRun(
+        "demo", "2026-01-05 09:30 UTC", "2 CPU cores", "kvharness sweep", None, Rules(), notes, cells
+    )
+
+
+def default_run():
+    base = baseline()
+    grid = product(("sdpa", "paged"), (16, 128), ("none", "align"))
+    cells = [
+        judged(
+            base,
+            "unsupported" if (backend, size, padding) == ("paged", 128, "align") else "pass",
+            pace=0.8 + at / 20,
+            backend=backend,
+            block_size=size,
+            padding=padding,
+        )
+        for at, (backend, size, padding) in enumerate(grid)
+    ]
+    return run_of(base, *cells, notes=("gsm8k could not be reached, so built-in word problems were used.",))
+
+
+def broken_run():
+    base = baseline(right=12)
+    return run_of(
+        base,
+        judged(base),
+        judged(base, backend="paged", pace=1.2),
+        judged(base, block_size=128),
+        judged(
+            base, "regression", lost=12, pace=2, backend="paged", block_size=128, fault="kernel-block-size"
+        ),
+        judged(base, "error", block_size=128, padding="align"),
+        judged(base, "inconclusive", padding="align"),
+        judged(base, "unsupported", backend="paged", block_size=128, padding="align"),
+    )
+
+
+def hostile_run():
+    base = baseline(right=12, dataset=HOSTILE)
+    cell = judged(base, "regression", lost=12, wrong_text=HOSTILE, fault=HOSTILE)
+    cell = replace(
+        cell,
+        result=replace(cell.result, log_tail=HOSTILE),
+        verdict=replace(cell.verdict, reason=HOSTILE),
+    )
+    return replace(run_of(base, judged(base), cell, notes=(HOSTILE,)), name=HOSTILE, hardware=HOSTILE)
+
+
+def large_run(models=1, wrong_text=None, broken=lambda backend, size: backend == "FLASHINFER" and size > 64):
+    """200 cells of 1,319 questions."""
+    bases = [baseline(1319, 1050, f"model{at}", "gsm8k") for at in range(models)]
+    backends = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "CUSTOM")
+    grid = product(
+        backends, (16, 32, 64, 128, 256), ("none", "align"), ("integrated", "stock"), ("LBNHC", "LBHNC")
+    )
+    cells = []
+    for at, (backend, size, padding, allocator, layout) in enumerate(grid):
+        status, lost = ("regression", 900) if broken(backend, size) else ("pass", at % 7)
+        axes = {"backend": backend, "block_size": size, "padding": padding, "allocator": allocator}
+        cells.append(
+            judged(bases[at % models], status, lost, 0.7 + at % 13 / 20, wrong_text, layout=layout, **axes)
+        )
+    return run_of(*bases, *cells)

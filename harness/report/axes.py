@@ -6,7 +6,7 @@ from dataclasses import fields
 from itertools import combinations
 
 from harness.cell import AUTO, NONE, Cell
-from harness.report.text import shell
+from harness.report.text import printable, shell
 
 Axes = dict[str, str]
 MAX_TERMS = 3
@@ -18,10 +18,8 @@ def axes_of(cell: Cell) -> Axes:
         "env": shell(f"{name}={value}" for name, value in sorted(cell.env.items())),
         "extensions": ", ".join(extension.name for extension in cell.extensions),
     }
-    plain = {field.name: getattr(cell, field.name) for field in fields(cell)}
-    return {
-        name: AUTO if value is None else str(value) or NONE for name, value in (plain | composite).items()
-    }
+    values = {field.name: getattr(cell, field.name) for field in fields(cell)} | composite
+    return {name: AUTO if value is None else printable(str(value)) or NONE for name, value in values.items()}
 
 
 def varying(cells: Sequence[Axes]) -> list[str]:

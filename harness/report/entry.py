@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from urllib.parse import quote
 
 from harness.evidence import FLEXIBLE, Evidence, Geometry, GroupGeometry
 from harness.outcome import JudgedCell, JudgedRun
@@ -22,6 +23,10 @@ class Entry:
     @property
     def id(self) -> str:
         return self.judged.id
+
+    @property
+    def anchor(self) -> str:
+        return f"cell-{quote(self.id, safe='', errors='backslashreplace')}"
 
     @property
     def status(self) -> str:
@@ -107,6 +112,12 @@ class Entry:
     def comparison(self) -> Comparison | None:
         """The comparison with the cell's own baseline."""
         return next((c for c in self.comparisons if c.reference == "baseline"), None)
+
+    @property
+    def objecting(self) -> str:
+        """The references other than the baseline that found a regression."""
+        others = [c for c in self.comparisons if c is not self.comparison]
+        return ", ".join(c.reference for c in others if c.status == "regression")
 
     @property
     def paired(self) -> PairedScore | None:

@@ -70,6 +70,7 @@ def _row(entry: Entry) -> str:
 
 
 def _text(text: str, chars: int = 300) -> str:
-    escaped = re.sub(r"[\\`*_\[\]<>|&~$#]|^[-+]|(?<=\d)[.)](?= )", r"\\\g<0>", one_line(text, chars))
+    escaped = re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", one_line(text, chars))
+    escaped = re.sub(r"^(\d*)([-+.)])(?=[- ]|$)", r"\1\\\2", escaped)
     # GitHub makes mentions, references and links out of these even when they are escaped.
     return re.sub(r"@|#|:(?=//)|www(?=\.)", "\\g<0>\N{ZERO WIDTH SPACE}", escaped)

@@ -75,7 +75,7 @@ class Overview:
             return "No cell passed, so no axis value stands out."
         conditions = separating(failing, passing)
         if not conditions:
-            return f"No few axis values separate the {self.status} cells from the passing ones."
+            return f"No short list of axis values separates the {self.status} cells from the passing ones."
         return f"Every {self.status} cell, and no passing one, has {'; or '.join(conditions)}."
 
     @cached_property
@@ -124,7 +124,7 @@ class Overview:
         paired = [entry.paired for entry in self.entries if entry.paired]
         drops = sorted(score.detectable_drop for score in paired if score.detectable_drop is not None)
         if not drops:
-            return "No drop in score, however large, could have been seen." if paired else ""
+            return "Smallest detectable drop: none, with so few right answers." if paired else ""
         span = " to ".join(dict.fromkeys((points(drops[0]), points(drops[-1]))))
         blind = len(paired) - len(drops)
         rest = f"; none in {count(blind, 'cell')}" if blind else ""

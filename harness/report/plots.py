@@ -42,6 +42,7 @@ STYLE = {
     "axes.edgecolor": GREY,
     "axes.grid": True,
     "axes.axisbelow": True,
+    "hatch.linewidth": 0.5,
     "grid.color": "#eef1f4",
     "xtick.major.size": 0,
     "ytick.major.size": 0,
@@ -84,7 +85,9 @@ def plots_of(family: Family, rules: Rules) -> list[Plot]:
 
 
 def _label(entry: Entry) -> str:
-    return one_line(entry.id, 40) + (" (fault)" if entry.fault_mark else "")
+    name = one_line(entry.id)
+    shortened = name if len(name) <= 40 else f"{name[:32]}…{name[-7:]}"
+    return f"{shortened} (fault)" if entry.fault_mark else shortened
 
 
 def _rows(axes: Axes, entries: list[Entry], badness: Callable[[Entry], float]) -> tuple[list[Entry], str]:
@@ -192,7 +195,7 @@ def _memory(axes: Axes, family: Family) -> str | None:
     shown, cut = _rows(axes, list(memory), lambda entry: memory[entry].wasted_share)
     parts = np.array([(m.used_bytes, m.tail_bytes, m.padding_bytes) for m in map(memory.__getitem__, shown)])
     starts = parts.cumsum(axis=1) - parts
-    looks = (("used", "#7da7c9", ""), ("unused tail", "#f6dfae", "...."), ("padding", "#e8b4ae", "////"))
+    looks = (("used", "#7da7c9", ""), ("unused tail", "#f6dfae", "|||"), ("padding", "#e8b4ae", "////"))
     for at, (label, colour, hatch) in enumerate(looks):
         widths, lefts = parts[:, at] / 2**20, starts[:, at] / 2**20
         bars = axes.barh(range(len(shown)), widths, 0.7, lefts, color=colour, hatch=hatch, label=label)

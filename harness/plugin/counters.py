@@ -1,8 +1,16 @@
 """Counts of the conditions that the scheduler really put before the worker."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
+
+COUNTED = (
+    "recycled_blocks",
+    "prefills_at_boundary",
+    "decodes_at_boundary",
+    "mixed_steps",
+    "later_chunks",
+    "decodes_beyond_window",
+)
 
 
 @dataclass
@@ -16,7 +24,7 @@ class Counters:
     def __init__(self, block_tokens: int, window_tokens: int | None) -> None:
         self.block_tokens = block_tokens
         self.window_tokens = window_tokens
-        self.counts: Counter[str] = Counter()
+        self.counts = dict.fromkeys(COUNTED, 0)
         self.requests: dict[str, _Request] = {}
         self.filled_blocks: set[int] = set()
 

@@ -74,7 +74,12 @@ class SdpaImpl(AttentionImpl):
         self.num_kv_heads, self.kv_cache_dtype, self.window = num_kv_heads, kv_cache_dtype, sliding_window
 
     def do_kv_cache_update(
-        self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
+        self,
+        layer: Any,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
     ) -> None:
         write(kv_cache, key, value, slot_mapping)
 

@@ -1,0 +1,49 @@
+BIN := .venv/bin
+UV := $(shell command -v uv || echo .venv-uv/bin/uv)
+GSM8K_DIR ?= $(realpath ../shared/data/gsm8k)
+ifneq ($(GSM8K_DIR),)
+export GSM8K_DIR
+endif
+
+.PHONY: setup sweep reproduce test lint pins bench-timing simulate bench-healthy bench-faults
+
+setup: .venv/installed
+
+.venv-uv/bin/uv:
+	python3 -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv
+
+.venv/installed: pyproject.toml requirements.txt | $(UV)
+	test -x $(BIN)/python || $(UV) venv --python ">=3.11,<3.14" .venv
+	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --requirement requirements.txt --editable .
+	touch $@
+
+sweep: setup
+	$(BIN)/kvharness sweep $(ARGS)
+
+reproduce: setup
+	$(BIN)/kvharness reproduce $(or $(ARGS),kernel-block-size)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+pins: | $(UV)
+	$(UV) pip compile --quiet pyproject.toml --extra vllm --extra dev --no-annotate --no-header -o requirements.txt
+
+bench-timing: setup
+	$(BIN)/python -m benchmarks.timing $(ARGS)
+
+simulate: setup
+	$(BIN)/python -m benchmarks.simulate $(ARGS)
+
+bench-healthy: setup
+	$(BIN)/python -m benchmarks.healthy $(ARGS)
+
+bench-faults: setup
+	$(BIN)/python -m benchmarks.faults $(ARGS)

@@ -1,0 +1,4 @@
+# lm-eval's own protocol: random shots for each question.
+shared_shots: false
+min_tokens: 0
+max_tokens: 256

@@ -1,0 +1,9 @@
+# Every key and its default is in harness/sweep/schema.py; docs/configuration.md explains them.
+# Later entries win: the platform sets its defaults, which a preset or a chosen group replaces.
+defaults:
+  - schema
+  - _self_
+  - platform: ${detected_platform:}
+  - experiment: null
+  - accuracy: null
+  - timing: null

@@ -1,0 +1,58 @@
+"""The `kvharness` command. Each subcommand imports its heavy libraries only once it runs."""
+
+import argparse
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from harness.errors import EXIT_NO_VERDICT, EXIT_USAGE, UsageError
+
+COMMANDS = ("sweep", "report")
+EXIT_INTERRUPTED = 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kvharness",
+        description="Accuracy-regression benchmarking for vLLM's paged KV cache.",
+        epilog="Exit codes: 0 nothing wrong, 1 a regression, 2 bad usage or input, 3 no verdict.",
+    )
+    parser.add_argument("--version", action="version", version=version("kvharness"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name in COMMANDS:
+        module = import_module(f"harness.cli.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # Overrides on both sides of a flag.
+        args.overrides += rest
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return args.run(args)
+    except UsageError as error:
+        print(f"kvharness: {error}", file=sys.stderr)
+        return EXIT_USAGE
+    except OSError as error:
+        print(f"kvharness: {error}", file=sys.stderr)
+        bad_path = isinstance(error, PermissionError | FileNotFoundError | NotADirectoryError | FileExistsError)
+        return EXIT_USAGE if bad_path else EXIT_NO_VERDICT
+    except KeyboardInterrupt:
+        print(
+            "kvharness: interrupted. Finished cells are stored, and the same command carries on.",
+            file=sys.stderr,
+        )
+        return EXIT_INTERRUPTED
+    except Exception:  # Python's own exit code, 1, would read as a regression.
+        traceback.print_exc()
+        return EXIT_NO_VERDICT

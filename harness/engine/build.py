@@ -1,0 +1,105 @@
+"""What is known of an engine's Python and of this machine without importing vLLM."""
+
+import ast
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from harness.errors import UsageError
+from harness.files import digest
+from harness.plugin.settings import SUPPORTED_VLLM
+
+PACKAGE = Path(__file__).parents[1]
+DESCRIBE = """
+import importlib.metadata, importlib.util, json
+spec = importlib.util.find_spec("vllm")
+installed = {d.name.lower(): d.version for d in importlib.metadata.distributions() if d.name}
+print(json.dumps([spec and spec.origin, installed]))
+"""
+
+
+@dataclass(frozen=True)
+class Build:
+    folder: Path
+    packages: dict[str, str]
+
+    @property
+    def version(self) -> str:
+        return self.packages.get("vllm", "unknown")
+
+    @property
+    def supported(self) -> bool:
+        return ".".join(self.version.split(".")[:2]) in SUPPORTED_VLLM
+
+    def _syntax(self, file: str) -> Iterable[ast.AST]:
+        path = self.folder / file
+        return ast.walk(ast.parse(path.read_bytes())) if path.exists() else ()
+
+    def variable_names(self) -> list[str]:
+        """Every VLLM_* name in vLLM's own list. It ignores any other without failing."""
+        keys = (key for node in self._syntax("envs.py") if isinstance(node, ast.Dict) for key in node.keys)
+        return [str(k.value) for k in keys if isinstance(k, ast.Constant) and str(k.value).startswith("VLLM_")]
+
+    def cache_dtypes(self) -> list[str]:
+        aliases = (node for node in self._syntax("config/cache.py") if isinstance(node, ast.Assign))
+        parts = (part for a in aliases if ast.unparse(a.targets[0]) == "CacheDType" for part in ast.walk(a))
+        return [str(part.value) for part in parts if isinstance(part, ast.Constant)]
+
+    def backend_names(self) -> list[str]:
+        nodes = self._syntax("v1/attention/backends/registry.py")
+        enums = [node for node in nodes if isinstance(node, ast.ClassDef) and node.name == "AttentionBackendEnum"]
+        return [ast.unparse(line.targets[0]) for enum in enums for line in enum.body if isinstance(line, ast.Assign)]
+
+
+@cache
+def find_build(python: str | None, python_path: str | None = None) -> Build:
+    """`python_path` is the cell's PYTHONPATH, which may put a checkout of vLLM first."""
+    env = os.environ | ({"PYTHONPATH": python_path} if python_path else {})
+    try:
+        run = subprocess.run([python or sys.executable, "-P", "-c", DESCRIBE], capture_output=True, env=env, timeout=60)
+        origin, packages = json.loads(run.stdout.splitlines()[-1])
+    except (OSError, ValueError, IndexError, subprocess.TimeoutExpired) as error:
+        raise UsageError(f"engine.python={python} is not a working Python 3.11 or later ({error})") from error
+    if not origin:
+        raise UsageError(f"{python or 'this Python'} has no vLLM. Install kvharness[vllm], or set engine.python")
+    return Build(Path(origin).parent, packages)
+
+
+@cache
+def source_stamp(folder: Path) -> str:
+    """Changes whenever code under `folder` does, so that a patched build never reuses a stored cell."""
+    entries = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
+        for path in (Path(parent, name) for name in files if name.endswith((".py", ".so", ".cu", ".safetensors"))):
+            with suppress(OSError):
+                stat = path.stat()
+                entries.append((str(path), stat.st_size, stat.st_mtime_ns))
+    return digest(sorted(entries))
+
+
+@cache
+def gpus() -> tuple[str, ...]:
+    """The names of the visible NVIDIA GPUs."""
+    if not shutil.which("nvidia-smi") or os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return ()
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    run = subprocess.run(query, capture_output=True, text=True, timeout=60)
+    return tuple(run.stdout.strip().splitlines()) if run.returncode == 0 else ()
+
+
+def hardware(kind: str) -> str:
+    if kind == "gpu" and gpus():
+        return gpus()[0]
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
+    return f"{name or platform.machine()}, {os.cpu_count()} cores"

@@ -1,0 +1,69 @@
+"""Whether a cell can run here at all, and whether it got what it asked for."""
+
+import re
+
+from harness.cell import AUTO, Cell
+from harness.engine.build import Build, gpus
+from harness.engine.command import backend_name, needs_plugin
+from harness.engine.server import Server
+from harness.evidence import Geometry
+from harness.plugin.settings import CPU_BACKENDS, SUPPORTED_VLLM
+
+
+def refusal_before_launch(cell: Cell, build: Build) -> str | None:
+    on_cpu, backend = cell.platform == "cpu", backend_name(cell)
+    if not on_cpu and len(gpus()) < cell.tp:
+        return f"it needs {cell.tp} GPU(s), and this machine has {len(gpus())}"
+    if on_cpu and backend not in (AUTO, *CPU_BACKENDS) and "." not in backend:
+        return f"backend {backend} needs a GPU; on a CPU there are {' and '.join(CPU_BACKENDS)}"
+    if not on_cpu and backend in CPU_BACKENDS:
+        return f"backend {backend} runs on platform=cpu only"
+    if on_cpu and (names := [extension.name for extension in cell.extensions if extension.needs_cuda]):
+        return f"{names[0]} needs CUDA"
+    if needs_plugin(cell) and not build.supported:
+        return (
+            f"the plugin supports vLLM {', '.join(SUPPORTED_VLLM)}, not {build.version}; "
+            "allocator=stock padding=none still runs on a GPU"
+        )
+    return None
+
+
+def mismatches(cell: Cell, geometry: Geometry | None) -> list[str]:
+    """Settings that the engine overrode. What an unknown vLLM version does not report cannot be held against it."""
+    if geometry is None:
+        return ["the worker did not answer the geometry probe"] if needs_plugin(cell) else []
+    paging = [group for group in geometry.groups if group.kind != "MambaSpec"]
+    backend = backend_name(cell)
+    if backend.startswith("vllm."):  # The probe reports vLLM's own backends by name.
+        backend = AUTO
+    backend = {path: name for name, path in CPU_BACKENDS.items()}.get(backend, backend)
+    settings = [
+        ("dtype", cell.dtype, [geometry.dtype]),
+        ("kv_cache_dtype", cell.kv_cache_dtype, [geometry.kv_cache_dtype]),
+        ("tp", cell.tp, [geometry.tp]),
+        ("layout", cell.layout, [geometry.layout]),
+        ("padding", cell.padding, [geometry.padding]),
+        ("block_policy", cell.block_policy, [geometry.block_policy]),
+        ("allocator", cell.allocator if cell.allocator == "integrated" else "stock", [geometry.allocator]),
+        ("backend", backend, [group.backend for group in paging]),
+        ("block_size", cell.block_size, [group.block_tokens for group in paging]),
+        ("window", cell.window, [geometry.window_tokens or 0]),
+    ]
+    return [
+        f"asked for {name}={asked}, but the engine used {used[0]}"
+        for name, asked, used in settings
+        if asked not in (AUTO, None) and any(value is not None for value in used) and asked not in used
+    ]
+
+
+def missing_proofs(cell: Cell, server: Server, log_text: str) -> list[str]:
+    missing = []
+    for extension in cell.extensions:
+        absent = [f"no log line matches '{p}'" for p in extension.proof_log if not re.search(p, log_text)]
+        if extension.proof_modules:
+            unloaded = server.call_worker("kvharness_missing_modules", *extension.proof_modules)
+            absent += [
+                f"the worker has not imported {m}" for m in (extension.proof_modules if unloaded is None else unloaded)
+            ]
+        missing += [f"{extension.name} is not shown to be active: {why}" for why in absent]
+    return missing

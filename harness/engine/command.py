@@ -1,0 +1,59 @@
+"""The command line that gives a cell's configuration."""
+
+import json
+import os
+
+from harness.cell import AUTO, NONE, Cell
+from harness.plugin import settings
+from harness.serve_command import ServeCommand
+
+CPU_ENV = {settings.PLATFORM: "cpu", "VLLM_USE_V2_MODEL_RUNNER": "0"}
+
+
+def backend_name(cell: Cell) -> str:
+    """The backend as the engine knows it: a YAML extension's is its class path."""
+    paths = (extension.class_path for extension in cell.extensions if extension.name == cell.backend)
+    return next(paths, None) or cell.backend
+
+
+def needs_plugin(cell: Cell) -> bool:
+    """Whether the engine runs code of ours other than the probe."""
+    stock = cell.padding == NONE and cell.allocator != "integrated" and cell.block_policy == "stock"
+    return cell.platform == "cpu" or cell.faulty or not stock
+
+
+def serve_command(cell: Cell) -> ServeCommand:
+    on_cpu, backend = cell.platform == "cpu", backend_name(cell)
+    ours = on_cpu or "." in backend
+    flags = {
+        "--dtype": cell.dtype,
+        "--kv-cache-dtype": cell.kv_cache_dtype,
+        "--tensor-parallel-size": cell.tp if cell.tp > 1 else None,
+        "--block-size": cell.block_size,
+        "--max-model-len": cell.max_model_len,
+        "--max-num-batched-tokens": cell.chunk_tokens,
+        "--hf-overrides": cell.window and json.dumps({"sliding_window": cell.window}),
+        "--attention-backend": None if on_cpu else "CUSTOM" if ours else backend,
+        "--worker-cls": settings.GPU_WORKER if needs_plugin(cell) and not on_cpu else None,
+    }
+    variables = {
+        settings.BACKEND: backend if ours else None,
+        settings.ALLOCATOR: "integrated" if cell.allocator == "integrated" else None,
+        settings.PADDING: cell.padding,
+        settings.POOL_TOKENS: cell.pool_tokens if on_cpu else None,
+        settings.FAULT: cell.fault,
+        "VLLM_KV_CACHE_LAYOUT": cell.layout,
+        "CUDA_VISIBLE_DEVICES": cell.devices,
+    }
+    unset = (None, AUTO, NONE)
+    args = [str(part) for flag, value in flags.items() if value not in unset for part in (flag, value)]
+    # Faults are Python around the kernels, which a replayed CUDA graph would skip.
+    args += ["--enforce-eager"] if on_cpu or cell.faulty else []
+    env = (CPU_ENV if on_cpu else {}) | {name: str(value) for name, value in variables.items() if value not in unset}
+    for extension in cell.extensions:
+        args += extension.args
+        env |= extension.env
+    env |= cell.env
+    if folders := [folder for extension in cell.extensions for folder in extension.python_path]:
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, env.get("PYTHONPATH")]))
+    return ServeCommand(cell.model, (*args, *cell.args), env, cell.python)

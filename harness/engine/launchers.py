@@ -1,0 +1,121 @@
+"""The harness's side of harness.plugin.launcher, and the environment that engines start in."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from harness.engine.build import PACKAGE
+from harness.plugin import settings
+from harness.serve_command import ServeCommand
+
+HOUSE_ENV = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+HOUSE_CPU_ENV = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+ENTRY_POINTS = """\
+[vllm.platform_plugins]
+kvharness = harness.plugin.entry:platform
+[vllm.general_plugins]
+kvharness = harness.plugin.entry:general
+"""
+
+
+def house_env(command: ServeCommand) -> dict[str, str]:
+    """What the harness sets on every server of this platform, so that it can be inspected on loopback."""
+    return HOUSE_ENV | (HOUSE_CPU_ENV if command.env.get(settings.PLATFORM) == "cpu" else {})
+
+
+def inherited_env() -> dict[str, str]:
+    """Our own variables never pass through: a fault left in a shell would go unmarked."""
+    return {k: v for k, v in os.environ.items() if not k.startswith("KVHARNESS_") and k != "VLLM_API_KEY"}
+
+
+class Launcher:
+    def __init__(self, python: str, env: dict[str, str], preload: bool, log: Path) -> None:
+        self.log = log
+        with log.open("wb") as output:
+            self.process = subprocess.Popen(
+                [python, "-P", "-m", "harness.plugin.launcher", *(["--preload"] if preload else [])],
+                env=env,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                text=True,
+                start_new_session=True,
+            )
+
+    def _send(self, **request: object) -> None:
+        with suppress(BrokenPipeError):
+            print(json.dumps(request), file=self.process.stdin, flush=True)
+
+    def start(self, args: list[str], env: dict[str, str], log: Path) -> int | None:
+        """The server's process id, which is also its process group. None if the launcher itself has died."""
+        self._send(args=args, env=env, log=str(log.absolute()))
+        reply = self.process.stdout.readline() if self.process.stdout else ""
+        with log.open("ab") as output:
+            output.write(self.log.read_bytes() if not reply else b"")
+        return int(reply) if reply else None
+
+    def forget(self, pid: int) -> None:
+        self._send(stopped=pid)
+
+    def close(self) -> None:
+        try:
+            self.process.communicate(timeout=5)
+        except (subprocess.TimeoutExpired, BrokenPipeError):
+            self.process.kill()
+            self.process.wait()
+
+
+class Launchers:
+    """Keeps the launchers of the environments used last. On a CPU they hold vLLM's imports for the next server."""
+
+    KEPT = 2
+
+    def __init__(self, fork: bool = True) -> None:
+        self.fork = fork
+        self.running: dict[str, Launcher] = {}
+
+    def __enter__(self) -> Self:
+        self.scratch = tempfile.TemporaryDirectory(prefix="kvharness-")
+        # A minimal installation of the plugin, for engines that live in another Python.
+        self.plugin_path = Path(self.scratch.name, "plugin")
+        info = self.plugin_path / "kvharness-0.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: kvharness\nVersion: 0\n")
+        (info / "entry_points.txt").write_text(ENTRY_POINTS)
+        (self.plugin_path / "harness").symlink_to(PACKAGE)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for launcher in self.running.values():
+            launcher.close()
+        self.scratch.cleanup()
+
+    def environment(self, command: ServeCommand) -> dict[str, str]:
+        env = inherited_env() | house_env(command) | command.env
+        folders = [str(self.plugin_path), command.env.get("PYTHONPATH"), os.getenv("PYTHONPATH")]
+        # vLLM's JIT builds look for tools such as ninja beside their Python.
+        tools = [str(Path(command.python or sys.executable).parent), env.get("PATH")]
+        return env | {
+            "PYTHONPATH": os.pathsep.join(filter(None, folders)),
+            "PATH": os.pathsep.join(filter(None, tools)),
+        }
+
+    def launcher_for(self, command: ServeCommand) -> tuple[Launcher, dict[str, str]]:
+        """A launcher, and the variables that it is to set on the server itself."""
+        env = self.environment(command)
+        preload = self.fork and env.get(settings.PLATFORM) == "cpu"
+        late = {name: env.pop(name) for name in settings.LATE_BOUND if name in env}
+        key = json.dumps([command.python, env], sort_keys=True)
+        launcher = self.running.pop(key, None)
+        if launcher is None or launcher.process.poll() is not None:
+            if len(self.running) >= self.KEPT:
+                self.running.pop(next(iter(self.running))).close()
+            log = Path(self.scratch.name, f"launcher-{hash(key)}.log")
+            launcher = Launcher(command.python or sys.executable, env, preload, log)
+        self.running[key] = launcher
+        return launcher, late

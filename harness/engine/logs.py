@@ -1,0 +1,51 @@
+"""What a server's log says about its failure."""
+
+import os
+import re
+from pathlib import Path
+
+from harness.kv.geometry import REFUSAL_MARK
+from harness.serve_command import SECRET_NAME
+
+TAIL_LINES = 40
+VLLM_REFUSALS = (
+    "is not valid for this configuration",
+    "does not satisfy every supported set",
+    "No common block size",
+    "cannot be split into",
+    "Page padding requires",
+    "Padded KV pages do not support",
+)
+EXCEPTION = re.compile(r"\b([\w.]*(?:Error|Exception|Unsupported)|vllm(?: serve)?: error): (.+)")
+CONSEQUENCES = ("Engine core initialization failed", "EngineCore encountered", "See stack trace")
+
+
+def read_log(log: Path) -> str:
+    """The log, after any secret of the environment that it holds has been blanked out in the file too."""
+    text = blanked = log.read_text(errors="replace") if log.exists() else ""
+    for name, value in os.environ.items():
+        if SECRET_NAME.search(name) and len(value) >= 8:
+            blanked = blanked.replace(value, "***")
+    if blanked != text:
+        log.write_text(blanked)
+    return blanked
+
+
+def tail(text: str) -> str:
+    return "\n".join(line[:400] for line in text.splitlines()[-TAIL_LINES:])
+
+
+def refusal(text: str) -> str | None:
+    """Why the plugin, or vLLM itself, refused the configuration by design."""
+    for _, message in EXCEPTION.findall(text) + re.findall(f"()({REFUSAL_MARK}.+)", text):
+        if REFUSAL_MARK in message:
+            return message.partition(REFUSAL_MARK)[2].split(" [type=")[0].strip()
+        if any(phrase in message for phrase in VLLM_REFUSALS):
+            return f"vLLM refuses it: {message.strip()}"
+    return None
+
+
+def cause(text: str) -> str | None:
+    """The last exception that is not merely the consequence of another."""
+    errors = [f"{kind}: {message}" for kind, message in EXCEPTION.findall(text)]
+    return next((e[:400] for e in reversed(errors) if not any(phrase in e for phrase in CONSEQUENCES)), None)

@@ -1,0 +1,48 @@
+"""Runs the transformers reference over a baseline's answers."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from harness.cell import Cell, Result
+from harness.engine import logs
+from harness.evidence import Completion, Evidence, Exam, Step
+from harness.measure.client import TOP_LOGPROBS
+
+MAX_QUESTIONS = 16
+SCRIPT = Path(__file__).with_name("transformers_reference.py")
+
+
+def run_transformers(cell: Cell, exam: Exam, baseline: Evidence, log: Path, timeout_s: float) -> Result:
+    prompts = {question.id: question.prompt for question in exam.questions}
+    samples = [sample for sample in baseline.samples if sample.completion.token_ids][:MAX_QUESTIONS]
+    waves = [result for result in baseline.waves if not result.wave.salt and result.wave.name != "repeat"]
+    requests = [(prompts[sample.id], sample.completion.token_ids) for sample in samples]
+    for result in waves:
+        requests += [(p.prompt, c.token_ids) for p, c in zip(result.wave.probes, result.completions, strict=True)]
+    used = baseline.geometry.dtype if baseline.geometry else None
+    dtype = used if used and cell.platform == "gpu" else "float32"
+    job = {"model": cell.model, "platform": cell.platform, "dtype": dtype, "window": cell.window}
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile() as reply, log.open("wb") as output:
+        try:
+            subprocess.run(
+                [cell.python or sys.executable, "-P", SCRIPT, reply.name],
+                input=json.dumps(job | {"top": TOP_LOGPROBS, "requests": requests}).encode(),
+                stdout=output,
+                stderr=output,
+                timeout=timeout_s,
+                check=True,
+            )
+        except subprocess.SubprocessError as error:
+            text = logs.read_log(log)
+            return Result("error", logs.cause(text) or type(error).__name__, log_tail=logs.tail(text))
+        scored = (Completion(steps=tuple(Step(*step) for step in steps)) for steps in json.load(reply))
+    evidence = Evidence(
+        samples=tuple(replace(sample, completion=next(scored), correct={}, extracted={}) for sample in samples),
+        waves=tuple(replace(r, completions=tuple(next(scored) for _ in r.completions)) for r in waves),
+    )
+    return Result("measured", evidence=evidence)

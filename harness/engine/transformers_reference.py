@@ -1,0 +1,48 @@
+"""transformers as an independent reference: its logprobs along the baseline's own tokens, with no KV cache.
+
+Runs as a script in the engine's Python. Standard input: the job. The file named by its argument: the result.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def score(job: dict[str, Any]) -> list[list[tuple[str, dict[str, float]]]]:
+    """Per request and step: the token followed, and the logprobs of it and of the likeliest ones."""
+    tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    device = "cuda" if job["platform"] == "gpu" else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=getattr(torch, job["dtype"])).to(device)
+    anchor = tokenizer.encode("a", add_special_tokens=False)
+
+    def label(token: int) -> str:  # Decoded after another token, so that a leading space survives.
+        return tokenizer.decode([*anchor, token]).removeprefix(tokenizer.decode(anchor))
+
+    results = []
+    for prompt, output in job["requests"]:
+        tokens = torch.tensor([tokenizer.encode(prompt) + output[:-1]], device=device)
+        mask = None
+        if job["window"]:
+            age = torch.arange(tokens.shape[1], device=device)[:, None] - torch.arange(tokens.shape[1], device=device)
+            mask = ((age >= 0) & (age < job["window"]))[None, None]
+        with torch.inference_mode():
+            logits = model(tokens, attention_mask=mask, use_cache=False, logits_to_keep=len(output)).logits
+        rows = logits[0].float().log_softmax(-1)
+        results.append(
+            [
+                (
+                    label(token),
+                    {label(t): row[t].item() for t in [*row.topk(job["top"]).indices.tolist(), token]},
+                )
+                for token, row in zip(output, rows, strict=True)
+            ]
+        )
+    return results
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_text(json.dumps(score(json.load(sys.stdin))))

@@ -1,0 +1,47 @@
+"""Puts an exam to a server."""
+
+import asyncio
+from collections.abc import Callable
+
+from harness.evidence import Completion, Exam, Question, Sample
+from harness.measure.client import Client
+from harness.measure.settings import AccuracySettings
+
+Score = Callable[[Question, Completion], Sample]
+
+
+async def take_exam(
+    client: Client,
+    exam: Exam,
+    score: Score,
+    settings: AccuracySettings,
+    should_stop: Callable[[Sample], bool],
+) -> tuple[Sample, ...]:
+    """Samples in the exam's order, up to the first that fails or makes `should_stop` true.
+
+    Answers that finish early are held back: short ones would otherwise bias a stopped run.
+    """
+    slots = asyncio.Semaphore(settings.concurrency)
+
+    async def ask(position: int, question: Question) -> Completion:
+        async with slots:
+            return await client.complete(
+                question.prompt,
+                exam.max_tokens,
+                logprobs=position < settings.logprob_questions,
+                stop=exam.stop,
+                min_tokens=exam.min_tokens,
+            )
+
+    asked = [asyncio.create_task(ask(*entry)) for entry in enumerate(exam.questions)]
+    samples = []
+    try:
+        for question, answer in zip(exam.questions, asked, strict=True):
+            samples.append(score(question, await answer))
+            if samples[-1].completion.error or should_stop(samples[-1]):
+                break
+    finally:
+        for answer in asked:
+            answer.cancel()
+        await asyncio.gather(*asked, return_exceptions=True)
+    return tuple(samples)

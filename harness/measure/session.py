@@ -1,0 +1,71 @@
+"""Everything that is measured on one running server, in order: exam, probes, timings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from harness.evidence import Evidence, Exam, Geometry, Sample, Wave, WaveResult
+from harness.measure.accuracy import Score, take_exam
+from harness.measure.client import Client, Endpoint
+from harness.measure.conditions import confirm
+from harness.measure.probe_plan import plan_waves
+from harness.measure.probes import run_probes
+from harness.measure.settings import AccuracySettings, ProbeSettings, TimingSettings
+from harness.measure.timing import time_server
+from harness.measure.words import vocabulary
+
+ShouldStop = Callable[[Sample | WaveResult], bool]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`waves` are the reference's probes, where there is one. A `calm` run asks each once, undisturbed."""
+
+    exam: Exam
+    score: Score
+    accuracy: AccuracySettings
+    probes: ProbeSettings = field(default_factory=ProbeSettings)
+    timing: TimingSettings = field(default_factory=TimingSettings)
+    block_sizes: tuple[int, ...] = ()
+    waves: tuple[Wave, ...] = ()
+    calm: bool = False
+
+
+def planned_waves(evidence: Evidence) -> tuple[Wave, ...]:
+    """The probes that this evidence answered, without the tour, which depends on each engine's pool."""
+    return tuple(result.wave for result in evidence.waves if not result.wave.salt)
+
+
+async def measure(
+    endpoint: Endpoint,
+    geometry: Geometry | None,
+    workload: Workload,
+    should_stop: ShouldStop = lambda _: False,
+) -> Evidence:
+    stopped = False
+
+    def watch(news: Sample | WaveResult) -> bool:
+        nonlocal stopped
+        stopped = should_stop(news)
+        return stopped
+
+    known = geometry or Geometry()
+    async with Client(endpoint) as client:
+        await client.counters()  # Starts the worker's counting, so that it knows every block used.
+        samples = await take_exam(client, workload.exam, workload.score, workload.accuracy, watch)
+        evidence = Evidence(geometry, samples)
+        if stopped or evidence.failures:
+            return replace(evidence, stopped_early=stopped)
+        words = await vocabulary(client)
+        if workload.probes.enabled and endpoint.logprobs:
+            group = known.attention
+            sizes = [*workload.block_sizes, *([group.block_tokens] if group and group.block_tokens else [])]
+            plan = workload.waves or plan_waves(words, known, sizes, workload.probes.copy_tokens)
+            if workload.calm:
+                plan = tuple(replace(wave, preempt=False) for wave in plan if wave.name != "repeat")
+            tour_tokens = None if workload.calm else workload.probes.max_tour_tokens
+            start = await client.counters()
+            waves = await run_probes(client, plan, known, tour_tokens, watch)
+            evidence = replace(evidence, waves=waves, conditions=confirm(start, waves, known))
+            if stopped or evidence.failures:
+                return replace(evidence, stopped_early=stopped)
+        return replace(evidence, timings=await time_server(client, words, workload.timing))

@@ -1,0 +1,68 @@
+"""TTFT and throughput under a fixed number of streams."""
+
+import asyncio
+import random
+import time
+from dataclasses import replace
+from itertools import pairwise
+
+from harness.evidence import TimedBatch, TimedRequest
+from harness.measure.client import Client
+from harness.measure.settings import TimingSettings
+from harness.measure.words import Vocabulary
+
+
+async def timed_request(client: Client, prompt: str, output_tokens: int, salt: str | None) -> TimedRequest:
+    arrivals: list[float] = []
+    sent = time.perf_counter()
+    completion = await client.complete(
+        prompt, output_tokens, on_token=arrivals.append, ignore_eos=True, cache_salt=salt
+    )
+    if completion.error or completion.output_tokens != output_tokens or not arrivals:
+        error = completion.error or f"{completion.output_tokens} tokens came back, not {output_tokens}"
+        return TimedRequest(0, 0, (), completion.prompt_tokens, completion.output_tokens, error)
+    return TimedRequest(
+        ttft_ms=(arrivals[0] - sent) * 1000,
+        latency_ms=(arrivals[-1] - sent) * 1000,
+        itl_ms=tuple((later - earlier) * 1000 for earlier, later in pairwise(arrivals)),
+        prompt_tokens=completion.prompt_tokens,
+        output_tokens=completion.output_tokens,
+    )
+
+
+async def _batch(
+    client: Client, vocabulary: Vocabulary, settings: TimingSettings, concurrency: int, repeat: int
+) -> TimedBatch:
+    rng = random.Random(f"{concurrency} {repeat}")
+    prompts = ["".join(vocabulary.draw(rng, settings.input_tokens)) for _ in range(concurrency * settings.rounds)]
+    waiting = iter(enumerate(prompts))
+    requests = []
+
+    async def stream() -> None:
+        for index, prompt in waiting:
+            salt = f"{time.time_ns()}-{index}"
+            requests.append(await timed_request(client, prompt, settings.output_tokens, salt))
+
+    start = time.perf_counter()
+    await asyncio.gather(*(stream() for _ in range(concurrency)))
+    return TimedBatch(concurrency, repeat, time.perf_counter() - start, tuple(requests))
+
+
+async def time_server(client: Client, vocabulary: Vocabulary, settings: TimingSettings) -> tuple[TimedBatch, ...]:
+    """Levels take turns within each repeat, so that a slow minute shows as noise and not as one slow level."""
+    if not settings.concurrency:
+        return ()
+    cached_before = (await client.counters()).get("cached_tokens", 0)
+    await client.call_worker("kvharness_stop_counting")
+    warm_up = replace(settings, rounds=1, output_tokens=min(4, settings.output_tokens))
+    await _batch(client, vocabulary, warm_up, max(settings.concurrency), repeat=-1)
+    batches = []
+    for repeat in range(settings.repeats):
+        for concurrency in settings.concurrency:
+            batches.append(await _batch(client, vocabulary, settings, concurrency, repeat))
+            if any(request.error for request in batches[-1].requests):
+                return tuple(batches)
+    if cached := (await client.counters()).get("cached_tokens", cached_before) - cached_before:
+        error = f"the prefix cache served {cached} tokens during the timings, which voids them"
+        return tuple(replace(b, requests=tuple(replace(r, error=error) for r in b.requests)) for b in batches)
+    return tuple(batches)

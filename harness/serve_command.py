@@ -1,0 +1,21 @@
+"""A `vllm serve` command line as data."""
+
+import re
+import shlex
+from dataclasses import dataclass, field
+
+SECRET_NAME = re.compile(r"(^|[-_])(token|key|secret|password)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class ServeCommand:
+    """`args` follow the model. Host, port and served name are added at launch."""
+
+    model: str
+    args: tuple[str, ...] = ()
+    env: dict[str, str] = field(default_factory=dict)
+    python: str | None = None
+
+    def shell(self) -> str:
+        variables = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
+        return " ".join([*variables, shlex.join(["vllm", "serve", self.model, *self.args])])

@@ -1,0 +1,161 @@
+"""A run's folder. `result.json` is written last, so a cell without it has no result."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import TypeAdapter, ValidationError
+
+from harness.cell import Cell, Result
+from harness.errors import UsageError
+from harness.evidence import Evidence, Exam, Geometry, Sample, TimedBatch, WaveResult
+from harness.files import read_text, write_atomic
+from harness.store.records import FORMAT, Entry, Manifest
+
+T = TypeVar("T")
+NOT_RUN = Result("error", "not run: the sweep ended first. The same command carries on")
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _parse(kind: Any, text: str, where: object) -> Any:
+    try:
+        return _adapter(kind).validate_json(text)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UsageError(f"{where}: damaged ({'.'.join(map(str, first['loc']))} {first['msg']})") from error
+
+
+def _write(path: Path, record: object) -> None:
+    write_atomic(path, _adapter(type(record)).dump_json(record, indent=1))
+
+
+def _write_lines(path: Path, records: tuple[object, ...]) -> None:
+    write_atomic(path, b"".join(_adapter(type(record)).dump_json(record) + b"\n" for record in records))
+
+
+def _read_lines(path: Path, kind: type[T], expected: int) -> tuple[T, ...]:
+    lines = enumerate(read_text(path).split("\n"), 1)
+    records = tuple(_parse(kind, line, f"{path}, line {number}") for number, line in lines if line.strip())
+    if len(records) != expected:
+        raise UsageError(f"{path}: damaged (holds {len(records)} of {expected} records)")
+    return records
+
+
+@dataclass(frozen=True)
+class _Summary:
+    """result.json: the result without its long lists, and their lengths."""
+
+    result: Result
+    samples: int
+    waves: int
+    timings: int
+
+
+@dataclass(frozen=True)
+class CellFolder:
+    path: Path
+
+    @property
+    def log(self) -> Path:
+        return self.path / "server.log"
+
+    def begin(self, cell: Cell) -> None:
+        (self.path / "result.json").unlink(missing_ok=True)
+        self.log.unlink(missing_ok=True)
+        _write(self.path / "cell.json", cell)
+
+    def save(self, result: Result) -> None:
+        found = result.evidence
+        _write(self.path / "geometry.json", found.geometry)
+        _write_lines(self.path / "samples.jsonl", found.samples)
+        _write_lines(self.path / "probes.jsonl", found.waves)
+        _write_lines(self.path / "timings.jsonl", found.timings)
+        short = replace(result, evidence=Evidence(conditions=found.conditions, stopped_early=found.stopped_early))
+        _write(
+            self.path / "result.json",
+            _Summary(short, len(found.samples), len(found.waves), len(found.timings)),
+        )
+
+    def load(self) -> Result:
+        path, geometry = self.path / "result.json", self.path / "geometry.json"
+        if not path.exists():
+            return NOT_RUN
+        summary: _Summary = _parse(_Summary, read_text(path), path)
+        evidence = replace(
+            summary.result.evidence,
+            geometry=_parse(Geometry | None, read_text(geometry), geometry),
+            samples=_read_lines(self.path / "samples.jsonl", Sample, summary.samples),
+            waves=_read_lines(self.path / "probes.jsonl", WaveResult, summary.waves),
+            timings=_read_lines(self.path / "timings.jsonl", TimedBatch, summary.timings),
+        )
+        return replace(summary.result, evidence=evidence)
+
+    def copy_from(self, other: "CellFolder") -> None:
+        shutil.copytree(other.path, self.path, dirs_exist_ok=True)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def cell(self, cell_id: str) -> CellFolder:
+        return CellFolder(self.path / "cells" / cell_id)
+
+    def reference(self, reference_id: str) -> CellFolder:
+        return CellFolder(self.path / "references" / reference_id)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout as error:
+            raise UsageError(f"another sweep is writing to {self.path}; choose another name=") from error
+        with lock:
+            yield
+
+    def save_manifest(self, manifest: Manifest) -> None:
+        """An earlier, different grid under this name keeps its index beside the cells that it lists."""
+        path = self.path / "run.json"
+        if path.exists() and (old := self.manifest()).entries != manifest.entries:
+            _write(self.path / "earlier" / f"run-{old.started_at.replace(':', '')}.json", old)
+        _write(path, manifest)
+
+    def manifest(self) -> Manifest:
+        path = self.path / "run.json"
+        if not path.is_file():
+            raise UsageError(f"{self.path} is not a stored run: it has no run.json")
+        text = read_text(path)
+        version = _parse(dict[str, Any], text, path).get("format")
+        if version != FORMAT:
+            raise UsageError(f"{path}: format {json.dumps(version)} is not known to this kvharness; upgrade it")
+        return _parse(Manifest, text, path)
+
+    def save_exam(self, exam_id: str, exam: Exam) -> None:
+        _write(self.path / "exams" / f"{exam_id}.json", exam)
+
+    def exam(self, exam_id: str) -> Exam:
+        path = self.path / "exams" / f"{exam_id}.json"
+        return _parse(Exam, read_text(path), path)
+
+
+def locate_cell(path: Path) -> tuple[RunFolder, Entry]:
+    """The run and the entry of a folder under `cells/`."""
+    path = path.resolve()
+    if not (path / "cell.json").is_file():
+        raise UsageError(f"{path} is not a stored cell; those lie in runs/<name>/cells/")
+    run = RunFolder(path.parent.parent)
+    for entry in run.manifest().entries:
+        if entry.id == path.name:
+            return run, entry
+    raise UsageError(f"{path.name} belongs to an earlier grid of this run; repeat the sweep that made it")

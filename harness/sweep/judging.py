@@ -1,0 +1,100 @@
+"""Verdicts for a stored run. They are always computed from the stored evidence, never stored themselves."""
+
+from dataclasses import dataclass, replace
+
+from harness.cell import Result
+from harness.evidence import Evidence
+from harness.outcome import JudgedCell, JudgedRun
+from harness.store.records import Entry
+from harness.store.run import RunFolder
+from harness.verdict.floor import Floor, measure_floor
+from harness.verdict.judge import compare, conclude, cross_check
+from harness.verdict.records import Comparison, Rules, Verdict
+
+REPEATED_CRASHES = 2
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What a family's cells are held against. `evidence` is None when the baseline cannot serve."""
+
+    evidence: Evidence | None
+    floor: Floor
+    verdict: Verdict
+
+
+def lost_twin_verdict(result: Result, twin_passed: bool) -> Verdict | None:
+    if twin_passed and (result.state == "unsupported" or result.crashes >= REPEATED_CRASHES):
+        now = "is refused" if result.state == "unsupported" else f"crashed {result.crashes} times in a row"
+        return Verdict("regression", f"against: it passed there and now {now}: {result.reason}", ("crash",))
+    return None
+
+
+def verdict_of(result: Result, comparisons: list[Comparison], twin_passed: bool) -> Verdict:
+    """An alarm stands even if the engine then died. Nothing else that an unfinished cell answered counts."""
+    alarmed = any(comparison.status == "regression" for comparison in comparisons)
+    if result.state == "measured" or alarmed:
+        return conclude(comparisons)
+    return lost_twin_verdict(result, twin_passed) or Verdict(result.state, result.reason)
+
+
+class Judge:
+    def __init__(self, run: RunFolder, rules: Rules) -> None:
+        self.run, self.rules = run, rules
+
+    def _verdict(self, entry: Entry, result: Result, comparisons: list[Comparison], floor: Floor) -> Verdict:
+        if twin := entry.twin:
+            evidence = self.run.reference(twin.id).load().evidence
+            against = compare("against", evidence, result.evidence, floor, self.rules, gate_speed=twin.same_hardware)
+            comparisons = [against, *comparisons]
+        return verdict_of(result, comparisons, twin_passed=bool(twin and twin.passed))
+
+    def standard(self, entry: Entry, result: Result) -> Standard:
+        comparisons, floor = [], measure_floor(result.evidence, None)
+        for name, reference_id in (("transformers", entry.transformers_id), ("noise floor", entry.floor_id)):
+            other = self.run.reference(reference_id).load() if reference_id else None
+            if other and other.state != "measured":
+                comparisons.append(Comparison(name, "inconclusive", f"it could not be measured: {other.reason}"))
+            elif other:
+                authority = name == "transformers"
+                comparisons.append(cross_check(name, other.evidence, result.evidence, self.rules, authority=authority))
+                floor = floor if authority else measure_floor(result.evidence, other.evidence)
+        verdict = self._verdict(entry, result, comparisons, floor)
+        wrong = verdict.status == "regression" and verdict.detectors != ("speed",)
+        return Standard(result.evidence if result.state == "measured" and not wrong else None, floor, verdict)
+
+    def cell(self, entry: Entry, result: Result, standard: Standard) -> Verdict:
+        if standard.evidence:
+            comparison = compare("baseline", standard.evidence, result.evidence, standard.floor, self.rules)
+        else:
+            reason = f"it is no reference ({standard.verdict.status}: {standard.verdict.reason})"
+            comparison = Comparison("baseline", "inconclusive", reason)
+        return self._verdict(entry, result, [comparison], standard.floor)
+
+
+def judge_run(run: RunFolder) -> JudgedRun:
+    manifest = run.manifest()
+    judge = Judge(run, manifest.rules)
+    exams = {exam_id: run.exam(exam_id) for exam_id in {entry.exam_id for entry in manifest.entries}}
+    standards, cells = {}, []
+    for entry in manifest.entries:
+        folder = run.cell(entry.id)
+        result = folder.load()
+        if entry.baseline_id is None:
+            standards[entry.id] = judge.standard(entry, result)
+            verdict = standards[entry.id].verdict
+        else:
+            verdict = judge.cell(entry, result, standards[entry.baseline_id])
+        exam = exams[entry.exam_id]
+        cells.append(
+            JudgedCell(entry.id, entry.cell, entry.baseline_id, entry.overrides, folder.path, exam, result, verdict)
+        )
+    facts = (manifest.name, manifest.started_at, manifest.hardware, manifest.command, manifest.against)
+    return JudgedRun(*facts, manifest.rules, manifest.notes, tuple(cells))
+
+
+def floor_of(run: RunFolder, entry: Entry) -> Floor:
+    """The noise floor of the family that a stored cell belongs to."""
+    manifest = run.manifest()
+    baseline = next(other for other in manifest.entries if other.id == (entry.baseline_id or entry.id))
+    return Judge(run, manifest.rules).standard(replace(baseline, twin=None), run.cell(baseline.id).load()).floor

@@ -1,0 +1,35 @@
+"""A sweep's progress: one line per finished step, and a live line on a terminal."""
+
+from statistics import fmean
+
+from rich.console import Console
+from rich.status import Status
+from rich.text import Text
+
+from harness.cell import Result
+from harness.store.records import Manifest
+
+
+class ConsoleProgress:
+    def __init__(self, manifest: Manifest, console: Console) -> None:
+        self.console = console
+        self.total = sum(1 + bool(entry.floor_id) + bool(entry.transformers_id) for entry in manifest.entries)
+        self.done = 0
+        self.seconds: list[float] = []
+        self.status = Status("", console=console)
+
+    def _estimate(self) -> str:
+        left_s = fmean(self.seconds or [0]) * (self.total - self.done)
+        return f", about {max(1, round(left_s / 60))} min left" if left_s else ""
+
+    def started(self, name: str) -> None:
+        self.status.update(Text(f"[{self.done + 1}/{self.total}] {name}{self._estimate()}"))
+        self.status.start()
+
+    def finished(self, name: str, outcome: str, result: Result, stored: bool) -> None:
+        self.status.stop()
+        self.done += 1
+        if result.state == "measured" and result.seconds:
+            self.seconds.append(result.seconds)
+        took = "stored" if stored else f"{result.seconds:.0f} s{self._estimate()}"
+        self.console.print(Text(f"[{self.done}/{self.total}] {name}: {outcome} ({took})"), soft_wrap=True)

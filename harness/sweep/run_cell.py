@@ -1,0 +1,51 @@
+"""One cell: a fresh engine, checked against what was asked for, measured and stopped."""
+
+import asyncio
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from harness.cell import Cell, Result
+from harness.engine import logs
+from harness.engine.build import find_build
+from harness.engine.checks import mismatches, missing_proofs, refusal_before_launch
+from harness.engine.command import serve_command
+from harness.engine.launchers import Launchers
+from harness.engine.server import Server, StartFailure, Timeouts, serve
+from harness.evidence import Evidence
+from harness.measure.session import ShouldStop, Workload, measure
+
+
+def _measure(cell: Cell, server: Server, workload: Workload, should_stop: ShouldStop, log: Path) -> Result:
+    geometry = server.geometry()
+    if wrong := mismatches(cell, geometry) + missing_proofs(cell, server, log.read_text(errors="replace")):
+        return Result("error", "; ".join(wrong), Evidence(geometry))
+    evidence = asyncio.run(measure(server.endpoint, geometry, workload, should_stop))
+    if evidence.failures and not evidence.stopped_early:
+        crashed = not server.alive or server.geometry() is None
+        return Result("error", f"a request failed: {evidence.failures[0]}", evidence, crashes=int(crashed))
+    return Result("measured", evidence=evidence)
+
+
+def run_cell(
+    cell: Cell,
+    workload: Workload,
+    should_stop: ShouldStop,
+    launchers: Launchers,
+    log: Path,
+    timeouts: Timeouts,
+) -> Result:
+    command, started = serve_command(cell), time.monotonic()
+    if reason := refusal_before_launch(cell, find_build(cell.python, cell.env.get("PYTHONPATH"))):
+        return Result("unsupported", reason, command=command.shell())
+    try:
+        with serve(command, launchers, log, timeouts) as server:
+            result = _measure(cell, server, workload, should_stop, log)
+    except StartFailure as failure:
+        result = Result("error", str(failure), crashes=1)
+    text = logs.read_log(log)
+    if result.crashes and not result.evidence.geometry and (reason := logs.refusal(text)):
+        result = Result("unsupported", reason)
+    elif result.crashes and (cause := logs.cause(text)):
+        result = replace(result, reason=f"{result.reason} ({cause})")
+    return replace(result, command=command.shell(), log_tail=logs.tail(text), seconds=time.monotonic() - started)

@@ -1,0 +1,84 @@
+"""Accuracy, question by question. Only flips carry information: `lost` (right to wrong) and `gained`."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from scipy import optimize, stats
+
+from harness.verdict.budget import alpha
+from harness.verdict.records import PairedScore, Rules
+
+POWER = 0.8
+MIN_REFERENCE_SCORE = 0.1
+BETS = np.array([0.7, 0.9, 0.99])  # The share of flips that are losses, under each alternative.
+
+
+def first_call(lost: np.ndarray, gained: np.ndarray, level: float) -> int | None:
+    """After how many questions a collapse is called, given running totals of flips.
+
+    The mean likelihood ratio over BETS is a supermartingale while losses are no likelier than gains, so
+    by Ville's inequality it ever reaches 1/level with probability at most `level`, however often we look.
+    """
+    log_ratios = np.outer(lost, np.log(2 * BETS)) + np.outer(gained, np.log(2 * (1 - BETS)))
+    called = np.logaddexp.reduce(log_ratios, axis=1) >= math.log(len(BETS) / level)
+    return int(called.argmax()) + 1 if called.any() else None
+
+
+@cache
+def _limits(count: int, n: int, tail: float) -> tuple[float, float]:
+    return tuple(stats.binomtest(count, n).proportion_ci(1 - 2 * tail, method="exact"))
+
+
+def drop_bound(lost: int, gained: int, n: int, tail: float) -> float:
+    """An upper confidence bound on the drop: exact limits of both flip rates, combined by MOVER."""
+    loss, gain = lost / n, gained / n
+    above, below = _limits(lost, n, tail)[1] - loss, gain - _limits(gained, n, tail)[0]
+    opposition = math.sqrt(loss * gain / ((1 - loss) * (1 - gain))) if lost and gained else 0.0
+    return loss - gain + math.sqrt(above**2 + below**2 + 2 * opposition * above * below)
+
+
+@cache
+def p_value(lost: int, gained: int) -> float:
+    """McNemar's exact test, one-sided."""
+    return float(stats.binomtest(lost, lost + gained, alternative="greater").pvalue) if lost else 1.0
+
+
+@cache
+def detectable_losses(noise_each_way: int, level: float) -> float:
+    """The expected number of extra losses that the exact test sees with probability POWER."""
+    gains = np.arange(2 * noise_each_way + 20)
+    chance = stats.poisson.pmf(gains, noise_each_way)
+    too_few_losses = stats.nbinom.isf(level, gains + 1, 0.5)
+
+    def power_gap(extra: float) -> float:
+        return float(chance @ stats.poisson.sf(too_few_losses, noise_each_way + extra)) - POWER
+
+    return optimize.brentq(power_gap, 0, 2 * too_few_losses[-1] + 10)
+
+
+def paired_score(name: str, pairs: Sequence[tuple[bool, bool]], filters: int, rules: Rules) -> PairedScore:
+    """`pairs` holds (reference, cell) correctness in the seeded order."""
+    before, after = np.asarray(pairs, dtype=bool).T
+    losses, gains = np.cumsum(before & ~after), np.cumsum(~before & after)
+    n, lost, gained, right = len(pairs), int(losses[-1]), int(gains[-1]), int(before.sum())
+    level = alpha(rules, "accuracy", filters)
+    called_after = first_call(losses, gains, alpha(rules, "early accuracy", filters))
+    detectable = detectable_losses(min(lost, gained), level)
+    return PairedScore(
+        filter=name,
+        n=n,
+        reference_score=right / n,
+        score=float(after.mean()),
+        lost=lost,
+        gained=gained,
+        drop_interval=(-drop_bound(gained, lost, n, 0.025), drop_bound(lost, gained, n, 0.025)),
+        drop_bound=drop_bound(lost, gained, n, 0.05),
+        p_value=p_value(lost, gained),
+        detectable_drop=detectable / n if detectable <= right else None,
+        # A score that has less than the margin to lose stays inside it however broken the cell is.
+        has_power=bool(right / n >= MIN_REFERENCE_SCORE and _limits(right, n, 0.05)[0] > rules.margin_points / 100),
+        alarm=p_value(lost, gained) <= level or called_after is not None,
+        called_after=called_after,
+    )

@@ -1,0 +1,64 @@
+"""The evidence for a status, in words."""
+
+from collections.abc import Sequence
+
+from harness.verdict.records import Divergence, PairedScore, Rules, SpeedChange
+
+
+def accuracy_alarm(score: PairedScore) -> str:
+    return (
+        f"{score.filter} fell from {score.reference_score:.1%} to {score.score:.1%} on {score.n} questions "
+        f"({score.lost} lost, {score.gained} gained, p={score.p_value:.1g})"
+    )
+
+
+def accuracy_pass(scores: Sequence[PairedScore]) -> str:
+    worst = max(scores, key=lambda score: score.drop_bound)
+    return f"any drop in score is under {max(worst.drop_bound, 0) * 100:.1f} points (95%, {worst.n} questions)"
+
+
+def accuracy_gap(scores: Sequence[PairedScore], unpaired: int, rules: Rules) -> str:
+    if unpaired:
+        return f"{unpaired} questions lack an answer to the same prompt on both sides"
+    if not scores:
+        return "no question was answered on both sides"
+    best = max(scores, key=lambda score: score.reference_score)
+    if not any(score.has_power for score in scores):
+        return f"the reference scores only {best.reference_score:.1%} on {best.n} questions"
+    bound = max(score.drop_bound for score in scores) * 100
+    return f"{best.n} questions leave room for a drop of {bound:.1f} points, over the margin of {rules.margin_points:g}"
+
+
+def sensitivity(scores: Sequence[PairedScore]) -> str:
+    drops = [score.detectable_drop for score in scores if score.detectable_drop is not None]
+    return f"smallest detectable drop {min(drops) * 100:.1f} points" if drops else "no drop in score was detectable"
+
+
+def divergence_alarm(found: Divergence) -> str:
+    if outlier := found.outlier:
+        return (
+            f"logprobs moved by {outlier.nats:.2g} nats at output token {outlier.step + 1} of {outlier.request} "
+            f"(bound {found.peak_bound_nats:.2g})"
+        )
+    return (
+        f"logprobs lie {found.ratio_to_floor:.1f} times as far off as the noise floor, over {found.requests} requests"
+    )
+
+
+def divergence_pass(found: Divergence) -> str:
+    return (
+        f"logprobs of {found.tokens} tokens stay within {found.peak_nats:.2g} nats (bound {found.peak_bound_nats:.2g})"
+    )
+
+
+def divergence_gap(found: Divergence | None) -> str:
+    if found is None:
+        return "there are no logprobs to compare"
+    if found.ratio_bound is not None:
+        return f"{found.tokens} tokens put divergence at up to {found.ratio_bound:.1f} times the noise floor"
+    return f"no usable noise floor covers the {found.tokens} tokens compared (peak {found.peak_nats:.2g} nats)"
+
+
+def speed_alarm(change: SpeedChange) -> str:
+    metric = "TTFT" if change.metric == "ttft" else change.metric
+    return f"{metric} at concurrency {change.concurrency} is {change.slowdown:.2f} times worse"

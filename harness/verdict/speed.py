@@ -1,0 +1,44 @@
+"""Speed against a reference: t intervals on the logs of per-repeat figures."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from scipy import stats
+
+from harness.evidence import TimedBatch
+from harness.verdict.budget import alpha
+from harness.verdict.latency import by_concurrency, figures
+from harness.verdict.records import Rules, SpeedChange
+
+METRICS: dict[Literal["ttft", "throughput"], tuple[str, int]] = {
+    "ttft": ("ttft_p50_ms", 1),
+    "throughput": ("output_tokens_per_s", -1),
+}
+
+
+def _load(batches: Sequence[TimedBatch]) -> set[tuple[int, int, int]]:
+    return {(len(b.requests), r.prompt_tokens, r.output_tokens) for b in batches for r in b.requests}
+
+
+def compare_speed(
+    reference: Sequence[TimedBatch], cell: Sequence[TimedBatch], rules: Rules, gate: bool
+) -> tuple[SpeedChange, ...]:
+    """Only like loads are compared. With `gate`, a slowdown shown to exceed the margin raises the alarm."""
+    before, after = by_concurrency(reference), by_concurrency(cell)
+    levels = [level for level in after if _load(before.get(level, ())) == _load(after[level])]
+    changes = []
+    for level in levels:
+        repeats = [[found for batch in side[level] if (found := figures([batch]))] for side in (before, after)]
+        for metric, (figure, sign) in METRICS.items() if all(repeats) else ():
+            old, new = ([sign * math.log(repeat[figure]) for repeat in side] for side in repeats)
+            interval, alarm = None, False
+            if min(len(old), len(new)) > 1 and np.ptp(old) + np.ptp(new) > 0:
+                test = stats.ttest_ind(new, old)
+                low, high = np.exp(test.confidence_interval(0.95))
+                interval = (float(low), float(high))
+                at_least = test.confidence_interval(1 - 2 * alpha(rules, "speed", len(METRICS) * len(levels))).low
+                alarm = gate and bool(at_least > math.log1p(rules.speed_margin_percent / 100))
+            changes.append(SpeedChange(metric, level, math.exp(np.mean(new) - np.mean(old)), interval, alarm))
+    return tuple(changes)

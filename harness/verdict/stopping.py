@@ -1,0 +1,37 @@
+"""Early stopping. It ends a cell only on an alarm that the final verdict will raise too."""
+
+from collections import Counter
+
+import numpy as np
+
+from harness.evidence import Evidence, Sample, WaveResult
+from harness.verdict.budget import alpha
+from harness.verdict.distance import answers_in
+from harness.verdict.divergence import Yardstick
+from harness.verdict.floor import Floor
+from harness.verdict.paired import first_call
+from harness.verdict.records import Rules
+
+
+class Watch:
+    """Called with each sample in the seeded order, then with each wave."""
+
+    def __init__(self, reference: Evidence, floor: Floor, rules: Rules) -> None:
+        self.rules = rules
+        self.yardstick = Yardstick(reference, floor, rules)
+        self.correct = {(sample.id, sample.prompt_hash): sample.correct for sample in reference.samples}
+        self.lost: Counter[str] = Counter()
+        self.gained: Counter[str] = Counter()
+
+    def __call__(self, news: Sample | WaveResult) -> bool:
+        diverged = any(self.yardstick.first_wrong_step(answer) is not None for answer in answers_in(news))
+        return diverged or (isinstance(news, Sample) and self._collapsed(news))
+
+    def _collapsed(self, sample: Sample) -> bool:
+        before = self.correct.get((sample.id, sample.prompt_hash), {})
+        filters = before.keys() & sample.correct.keys()
+        for name in filters:
+            self.lost[name] += before[name] > sample.correct[name]
+            self.gained[name] += before[name] < sample.correct[name]
+        level = alpha(self.rules, "early accuracy", len(filters))
+        return any(first_call(np.array([self.lost[f]]), np.array([self.gained[f]]), level) for f in filters)

@@ -58,9 +58,7 @@ def samples(questions, right, wrong_text=None):
 def timings(pace):
     """TTFT is 100 ms x concurrency / pace; throughput is 10 x concurrency x pace tokens/s."""
     return tuple(
-        TimedBatch(
-            level, repeat, 2 / pace, (TimedRequest(100 * level / pace, 2000, (90, 110), 64, 20),) * level
-        )
+        TimedBatch(level, repeat, 2 / pace, (TimedRequest(100 * level / pace, 2000, (90, 110), 64, 20),) * level)
         for level in (1, 4, 8)
         for repeat in range(2)
     )
@@ -145,9 +143,7 @@ def judged(base, status="pass", lost=0, pace=1.0, wrong_text=None, **axes):
         directory=base.directory.parent / name,
     )
     if status == "unsupported":
-        reason = (
-            "a padded page cannot be split into 8 kernel blocks: the padding follows only the last of them"
-        )
+        reason = "a padded page cannot be split into 8 kernel blocks: the padding follows only the last of them"
         return replace(made, result=Result(status, reason), verdict=Verdict(status, reason))
     questions = len(base.exam.questions)
     right = sum(found.correct[FLEXIBLE] for found in base.result.evidence.samples)
@@ -181,9 +177,7 @@ def verdict(status, n, right, lost, pace):
     )
     outlier = Outlier("question 0", 5, 6.2, 6, " 4", " 5") if alarm else None
     peak = 6.2 if alarm else 2e-5 * pace**8
-    divergence = Divergence(
-        40, 1400, peak / 10, peak, 3e-6, 1e-3, peak / 3e-5, 300, outlier, alarm, not alarm
-    )
+    divergence = Divergence(40, 1400, peak / 10, peak, 3e-6, 1e-3, peak / 3e-5, 300, outlier, alarm, not alarm)
     speed = (SpeedChange("throughput", 8, 1 / pace, (0.95 / pace, 1.05 / pace), False),)
     reason = {
         "pass": "Logprobs stay within the noise bound on 1,400 tokens.",
@@ -197,9 +191,7 @@ def verdict(status, n, right, lost, pace):
 
 
 def run_of(*cells, notes=()):
-    return JudgedRun(
-        "demo", "2026-01-05 09:30 UTC", "2 CPU cores", "kvharness sweep", None, Rules(), notes, cells
-    )
+    return JudgedRun("demo", "2026-01-05 09:30 UTC", "2 CPU cores", "kvharness sweep", None, Rules(), notes, cells)
 
 
 def default_run():
@@ -226,9 +218,7 @@ def broken_run():
         judged(base),
         judged(base, backend="paged", pace=1.2),
         judged(base, block_size=128),
-        judged(
-            base, "regression", lost=12, pace=2, backend="paged", block_size=128, fault="kernel-block-size"
-        ),
+        judged(base, "regression", lost=12, pace=2, backend="paged", block_size=128, fault="kernel-block-size"),
         judged(base, "error", block_size=128, padding="align"),
         judged(base, "inconclusive", padding="align"),
         judged(base, "unsupported", backend="paged", block_size=128, padding="align"),
@@ -250,14 +240,10 @@ def large_run(models=1, wrong_text=None, broken=lambda backend, size: backend ==
     """200 cells of 1,319 questions."""
     bases = [baseline(1319, 1050, f"model{at}", "gsm8k") for at in range(models)]
     backends = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "CUSTOM")
-    grid = product(
-        backends, (16, 32, 64, 128, 256), ("none", "align"), ("integrated", "stock"), ("LBNHC", "LBHNC")
-    )
+    grid = product(backends, (16, 32, 64, 128, 256), ("none", "align"), ("integrated", "stock"), ("LBNHC", "LBHNC"))
     cells = []
     for at, (backend, size, padding, allocator, layout) in enumerate(grid):
         status, lost = ("regression", 900) if broken(backend, size) else ("pass", at % 7)
         axes = {"backend": backend, "block_size": size, "padding": padding, "allocator": allocator}
-        cells.append(
-            judged(bases[at % models], status, lost, 0.7 + at % 13 / 20, wrong_text, layout=layout, **axes)
-        )
+        cells.append(judged(bases[at % models], status, lost, 0.7 + at % 13 / 20, wrong_text, layout=layout, **axes))
     return run_of(*bases, *cells)

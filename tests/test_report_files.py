@@ -98,9 +98,7 @@ def test_filters_of_other_tasks_are_shown():
 )
 def test_status_and_junit_agree_with_the_exit_code(statuses, status, exit_code):
     base = baseline()
-    overview = Overview(
-        run_of(base, *(judged(base, s, block_size=16 << at) for at, s in enumerate(statuses)))
-    )
+    overview = Overview(run_of(base, *(judged(base, s, block_size=16 << at) for at, s in enumerate(statuses))))
     written = json.loads(status_json(overview))
     assert (written["format"], written["status"], written["exit_code"]) == (1, status, exit_code)
     assert [cell["status"] for cell in written["cells"][1:]] == statuses
@@ -152,9 +150,7 @@ def test_a_run_with_next_to_no_evidence_is_still_reported(tmp_path):
     base = baseline()
     crashed = replace(base, result=Result("error", "died"), verdict=Verdict("error", "died"))
     vague = with_evidence(judged(base), geometry=Geometry(groups=(GroupGeometry("Spec", 2),)), timings=())
-    blind = with_evidence(
-        judged(base, block_size=32), geometry=None, samples=(sample(0, False, error="500"),)
-    )
+    blind = with_evidence(judged(base, block_size=32), geometry=None, samples=(sample(0, False, error="500"),))
     write_report(run_of(crashed, vague, blind), tmp_path)
     names = {path.name for path in tmp_path.iterdir()}
     assert names == {"index.html", "summary.md", "junit.xml", "status.json", "cells.csv"}

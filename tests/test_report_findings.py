@@ -84,8 +84,6 @@ def test_flips_pair_only_answers_to_the_same_prompt():
     ],
 )
 def test_the_first_difference_is_marked(index, text, unit, marked):
-    flip = side_by_side(
-        "lost", sample(index, True, "one two!"), sample(index, False, text), exam().questions[0], 99
-    )
+    flip = side_by_side("lost", sample(index, True, "one two!"), sample(index, False, text), exam().questions[0], 99)
     assert (flip.unit, (flip.reference.marked, flip.actual.marked)) == (unit, marked)
     assert flip.actual.before + flip.actual.marked + flip.actual.after == text

@@ -42,9 +42,7 @@ def show(browser, tmp_path_factory):
 def test_first_screen_holds_the_verdict_and_the_whole_grid(show):
     page = show(default_run)
     expect(page.locator("h1")).to_contain_text("No regression in 7 measured cells")
-    expect(page.locator(".verdict")).to_contain_text(
-        "Passes carried by divergence (7 cells). Accuracy untested"
-    )
+    expect(page.locator(".verdict")).to_contain_text("Passes carried by divergence (7 cells). Accuracy untested")
     expect(page.locator(".verdict")).to_contain_text("beyond the window")
     expect(page.locator(".family")).to_contain_text(BUILTIN)
     expect(page.locator(".family")).to_contain_text("5-shot (shared shots), answers of 8 to 48 tokens")

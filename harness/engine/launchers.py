@@ -14,7 +14,15 @@ from harness.plugin import settings
 from harness.serve_command import ServeCommand
 
 HOUSE_ENV = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-HOUSE_CPU_ENV = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+HOUSE_CPU_ENV = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+    # OpenMP's long default spin makes a step ten times slower once anything else wants a core.
+    "GOMP_SPINCOUNT": "5000",
+    # Keep freed activations in the process, or every step pays for their page faults again.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+}
 ENTRY_POINTS = """\
 [vllm.platform_plugins]
 kvharness = harness.plugin.entry:platform

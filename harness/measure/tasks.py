@@ -121,7 +121,7 @@ def build_exam(dataset: str, folder: Path | None, limit: int | None, settings: A
         if shots and shots > len(task.fewshot_docs()):
             raise UsageError(f"{name} has {len(task.fewshot_docs())} examples, too few for {shots} shots")
         if settings.shared_shots and shots:
-            task.sampler = FirstNSampler(task.fewshot_docs())
+            task.sampler = FirstNSampler(list(task.fewshot_docs()))
         # Random shots depend on every earlier question, so all prompts are built, whatever the limit.
         built = sorted(order) if settings.shared_shots else list(range(total))
         task.build_all_requests(samples=built if settings.shared_shots else None)

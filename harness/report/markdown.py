@@ -62,9 +62,7 @@ def _row(entry: Entry) -> str:
         f"{change(paired.drop)} ({change(high)} to {change(low)})" if paired else MISSING,
         number(entry.ttft_p50_ms),
         number(entry.output_tokens_per_s),
-        entry.detectors
-        if entry.status == "pass"
-        else ": ".join(filter(None, (entry.detectors, entry.reason))),
+        entry.detectors if entry.status == "pass" else ": ".join(filter(None, (entry.detectors, entry.reason))),
     ]
     return f"| {' | '.join(_text(field) for field in fields)} |"
 

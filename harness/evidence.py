@@ -80,6 +80,9 @@ class Wave:
     salt: str | None = None
     preempt: bool = False
 
+    def salt_of(self, request: int) -> str | None:
+        return self.salt and f"{self.salt}-{request}"
+
 
 @dataclass(frozen=True)
 class WaveResult:
@@ -160,6 +163,10 @@ class Geometry:
     def attention(self) -> GroupGeometry | None:
         """The group that stands for the engine in tables: the first that pages tokens."""
         return next((group for group in self.groups if group.kind != "MambaSpec"), None)
+
+    @property
+    def block_tokens(self) -> int | None:
+        return self.attention.block_tokens if self.attention else None
 
     @property
     def window_tokens(self) -> int | None:

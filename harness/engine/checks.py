@@ -1,6 +1,7 @@
 """Whether a cell can run here at all, and whether it got what it asked for."""
 
 import re
+from collections.abc import Sequence
 
 from harness.cell import AUTO, Cell
 from harness.engine.build import Build, gpus
@@ -37,7 +38,7 @@ def mismatches(cell: Cell, geometry: Geometry | None) -> list[str]:
     if backend.startswith("vllm."):  # The probe reports vLLM's own backends by name.
         backend = AUTO
     backend = {path: name for name, path in CPU_BACKENDS.items()}.get(backend, backend)
-    settings = [
+    settings: list[tuple[str, object, Sequence[object]]] = [
         ("dtype", cell.dtype, [geometry.dtype]),
         ("kv_cache_dtype", cell.kv_cache_dtype, [geometry.kv_cache_dtype]),
         ("tp", cell.tp, [geometry.tp]),

@@ -4,20 +4,23 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from harness.cell import Cell, Result
 from harness.engine import logs
-from harness.evidence import Completion, Evidence, Exam, Step
+from harness.evidence import Completion, Evidence, Question, Step
 from harness.measure.client import TOP_LOGPROBS
 
 MAX_QUESTIONS = 16
 SCRIPT = Path(__file__).with_name("transformers_reference.py")
 
 
-def run_transformers(cell: Cell, exam: Exam, baseline: Evidence, log: Path, timeout_s: float) -> Result:
-    prompts = {question.id: question.prompt for question in exam.questions}
+def run_transformers(
+    cell: Cell, questions: Sequence[Question], baseline: Evidence, log: Path, timeout_s: float
+) -> Result:
+    prompts = {question.id: question.prompt for question in questions}
     samples = [sample for sample in baseline.samples if sample.completion.token_ids][:MAX_QUESTIONS]
     waves = [result for result in baseline.waves if not result.wave.salt and result.wave.name != "repeat"]
     requests = [(prompts[sample.id], sample.completion.token_ids) for sample in samples]

@@ -86,16 +86,21 @@ def _stop(process: psutil.Process) -> None:
     tree = [process]
     with suppress(psutil.NoSuchProcess):
         tree += process.children(recursive=True)
-    for sign in (signal.SIGTERM, signal.SIGKILL):
-        # The group reaches workers that outlived their parent, the tree those that left the group.
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, sign)
-        for member in tree:
-            with suppress(psutil.NoSuchProcess):
-                member.send_signal(sign)
-        deadline = time.monotonic() + GRACE_S
-        while any(map(_running, tree)) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        process.terminate()  # vLLM then stops its workers in order.
+    _await_exit([process])
+    # The group reaches workers that outlived their parent, the tree those that left the group.
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    for member in tree:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+    _await_exit(tree)
+
+
+def _await_exit(tree: list[psutil.Process]) -> None:
+    deadline = time.monotonic() + GRACE_S
+    while any(map(_running, tree)) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 @contextmanager

@@ -32,7 +32,7 @@ async def send_wave(client: Client, wave: Wave) -> WaveResult:
             logprobs=True,
             on_token=on_token,
             ignore_eos=True,
-            cache_salt=wave.salt and f"{wave.salt}-{index}",
+            cache_salt=wave.salt_of(index),
         )
         started[index].set()
         decoding[index].set()
@@ -50,13 +50,12 @@ async def _tour(
     client: Client, plan: Sequence[Wave], geometry: Geometry, last: WaveResult, max_tokens: int
 ) -> AsyncIterator[WaveResult]:
     """Repeats known probes, kept out of the prefix cache, until they have filled the last block and gone round."""
-    group = geometry.attention
-    if not (geometry.blocks and group and group.block_tokens and "highest_filled_block" in last.counters):
+    if not (geometry.blocks and geometry.block_tokens and "highest_filled_block" in last.counters):
         return
     longest = max((probe for wave in plan for probe in wave.probes), key=lambda probe: len(probe.prompt))
     spent_tokens = 0
     for lap in count():
-        unused_tokens = (geometry.blocks - 1 - last.counters["highest_filled_block"]) * group.block_tokens
+        unused_tokens = (geometry.blocks - 1 - last.counters["highest_filled_block"]) * geometry.block_tokens
         copies = min(MAX_TOUR_REQUESTS, -(-unused_tokens // len(longest.prompt.split())))
         out_of_reach = spent_tokens + unused_tokens > max_tokens
         final = out_of_reach or not unused_tokens

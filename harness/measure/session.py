@@ -7,11 +7,13 @@ from harness.evidence import Evidence, Exam, Geometry, Sample, Wave, WaveResult
 from harness.measure.accuracy import Score, take_exam
 from harness.measure.client import Client, Endpoint
 from harness.measure.conditions import confirm
-from harness.measure.probe_plan import plan_waves
+from harness.measure.probe_plan import calm_waves, plan_waves
 from harness.measure.probes import run_probes
 from harness.measure.settings import AccuracySettings, ProbeSettings, TimingSettings
 from harness.measure.timing import time_server
 from harness.measure.words import vocabulary
+
+FLOOR_QUESTIONS = 32
 
 ShouldStop = Callable[[Sample | WaveResult], bool]
 
@@ -28,6 +30,11 @@ class Workload:
     block_sizes: tuple[int, ...] = ()
     waves: tuple[Wave, ...] = ()
     calm: bool = False
+
+    def for_floor(self, baseline: Evidence) -> "Workload":
+        asked = self.exam.questions[: min(FLOOR_QUESTIONS, self.accuracy.logprob_questions)]
+        exam = replace(self.exam, questions=asked)
+        return replace(self, exam=exam, timing=TimingSettings(), waves=planned_waves(baseline), calm=True)
 
 
 def planned_waves(evidence: Evidence) -> tuple[Wave, ...]:
@@ -57,11 +64,9 @@ async def measure(
             return replace(evidence, stopped_early=stopped)
         words = await vocabulary(client)
         if workload.probes.enabled and endpoint.logprobs:
-            group = known.attention
-            sizes = [*workload.block_sizes, *([group.block_tokens] if group and group.block_tokens else [])]
-            plan = workload.waves or plan_waves(words, known, sizes, workload.probes.copy_tokens)
+            plan = workload.waves or plan_waves(words, known, workload.block_sizes, workload.probes.copy_tokens)
             if workload.calm:
-                plan = tuple(replace(wave, preempt=False) for wave in plan if wave.name != "repeat")
+                plan = calm_waves(plan)
             tour_tokens = None if workload.calm else workload.probes.max_tour_tokens
             start = await client.counters()
             waves = await run_probes(client, plan, known, tour_tokens, watch)

@@ -35,11 +35,11 @@ def _parse(kind: Any, text: str, where: object) -> Any:
         raise UsageError(f"{where}: damaged ({'.'.join(map(str, first['loc']))} {first['msg']})") from error
 
 
-def _write(path: Path, record: object) -> None:
+def _write(path: Path, record: Any) -> None:
     write_atomic(path, _adapter(type(record)).dump_json(record, indent=1))
 
 
-def _write_lines(path: Path, records: tuple[object, ...]) -> None:
+def _write_lines(path: Path, records: tuple[Any, ...]) -> None:
     write_atomic(path, b"".join(_adapter(type(record)).dump_json(record) + b"\n" for record in records))
 
 
@@ -74,6 +74,10 @@ class CellFolder:
         self.log.unlink(missing_ok=True)
         _write(self.path / "cell.json", cell)
 
+    def configuration(self) -> Cell:
+        path = self.path / "cell.json"
+        return _parse(Cell, read_text(path), path)
+
     def save(self, result: Result) -> None:
         found = result.evidence
         _write(self.path / "geometry.json", found.geometry)
@@ -106,7 +110,10 @@ class CellFolder:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """`index` names the manifest to read: the latest grid's, or an earlier one's."""
+
     path: Path
+    index: str = "run.json"
 
     def cell(self, cell_id: str) -> CellFolder:
         return CellFolder(self.path / "cells" / cell_id)
@@ -132,7 +139,7 @@ class RunFolder:
         _write(path, manifest)
 
     def manifest(self) -> Manifest:
-        path = self.path / "run.json"
+        path = self.path / self.index
         if not path.is_file():
             raise UsageError(f"{self.path} is not a stored run: it has no run.json")
         text = read_text(path)
@@ -154,8 +161,10 @@ def locate_cell(path: Path) -> tuple[RunFolder, Entry]:
     path = path.resolve()
     if not (path / "cell.json").is_file():
         raise UsageError(f"{path} is not a stored cell; those lie in runs/<name>/cells/")
-    run = RunFolder(path.parent.parent)
-    for entry in run.manifest().entries:
-        if entry.id == path.name:
-            return run, entry
-    raise UsageError(f"{path.name} belongs to an earlier grid of this run; repeat the sweep that made it")
+    root = path.parent.parent
+    for index in ("run.json", *sorted((f"earlier/{old.name}" for old in root.glob("earlier/*.json")), reverse=True)):
+        run = RunFolder(root, index)
+        for entry in run.manifest().entries:
+            if entry.id == path.name:
+                return run, entry
+    raise UsageError(f"no index in {root} lists the cell {path.name}")

@@ -11,15 +11,12 @@ from harness.engine.server import Timeouts
 from harness.errors import UsageError
 from harness.evidence import Evidence
 from harness.measure.session import ShouldStop, Workload, planned_waves
-from harness.measure.settings import TimingSettings
 from harness.store.records import Entry
 from harness.store.run import NOT_RUN, CellFolder
 from harness.sweep.judging import Judge, Standard
 from harness.sweep.plan import Plan, now
 from harness.sweep.run_cell import run_cell
 from harness.verdict.stopping import Watch
-
-FLOOR_QUESTIONS = 32
 
 
 class Progress(Protocol):
@@ -96,19 +93,12 @@ class Runner:
         retry = bool(entry.twin and entry.twin.passed)
         result = self._step(folder, entry.cell, lambda: self._launch(folder, entry.cell, workload, never, retry))
         if result.state == "measured" and entry.floor_id:
-            asked = workload.exam.questions[: min(FLOOR_QUESTIONS, workload.accuracy.logprob_questions)]
-            calm = replace(
-                workload,
-                exam=replace(workload.exam, questions=asked),
-                timing=TimingSettings(),
-                waves=planned_waves(result.evidence),
-                calm=True,
-            )
+            calm = workload.for_floor(result.evidence)
             place, cell = self.run.reference(entry.floor_id), self.plan.floors[entry.floor_id]
             self._step(place, cell, lambda: self._launch(place, cell, calm, never, retry=False))
         if result.state == "measured" and entry.transformers_id:
             oracle = self.run.reference(entry.transformers_id)
-            job = (entry.cell, workload.exam, result.evidence, oracle.log, self.timeouts.start_s)
+            job = (entry.cell, workload.exam.questions, result.evidence, oracle.log, self.timeouts.start_s)
             self._step(oracle, entry.cell, lambda: run_transformers(*job))
         return self.judge.standard(entry, result)
 

@@ -7,10 +7,8 @@ from harness.verdict import sentences
 from harness.verdict.divergence import diverge
 from harness.verdict.floor import Floor, unmeasured_floor
 from harness.verdict.paired import paired_score
-from harness.verdict.records import Comparison, Detector, PairedScore, Rules, Status, Verdict
+from harness.verdict.records import Comparison, Detector, PairedScore, Rules, Status, Verdict, worst
 from harness.verdict.speed import compare_speed
-
-SEVERITY: tuple[Status, ...] = ("regression", "error", "inconclusive", "pass", "unsupported")
 
 
 def _scores(reference: Evidence, cell: Evidence, rules: Rules) -> tuple[tuple[PairedScore, ...], int]:
@@ -84,10 +82,6 @@ def cross_check(name: str, other: Evidence, baseline: Evidence, rules: Rules, *,
     if authority:
         return Comparison(name, "regression", reason, ("divergence",), divergence=found)
     return Comparison(name, "inconclusive", f"{reason}, so one of the two is broken", divergence=found)
-
-
-def worst(statuses: Sequence[Status]) -> Status:
-    return min(statuses, key=SEVERITY.index)
 
 
 def conclude(comparisons: Sequence[Comparison]) -> Verdict:

@@ -1,10 +1,17 @@
 """The rules of a verdict and what it consists of. Scores and drops are fractions unless named `points`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["pass", "regression", "inconclusive", "unsupported", "error"]
 Detector = Literal["accuracy", "divergence", "probes", "speed", "crash"]
+
+SEVERITY: tuple[Status, ...] = ("regression", "error", "inconclusive", "pass", "unsupported")
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    return min(statuses, key=SEVERITY.index)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,22 @@
+"""Running sweeps from a benchmark, and printing its table."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+
+from harness.engine.launchers import Launchers
+from harness.outcome import JudgedRun
+from harness.sweep.families import families
+from harness.sweep.main import run_sweep
+from harness.sweep.overrides import expand
+
+
+def sweep(overrides: Sequence[str], launchers: Launchers) -> JudgedRun:
+    grid = expand(overrides)
+    return run_sweep(grid.config, families(grid), overrides, Console(stderr=True), launchers)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+    print()

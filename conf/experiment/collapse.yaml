@@ -1,0 +1,27 @@
+# @package _global_
+# For `reproduce kernel-block-size`: a model that can do gsm8k, so that the score itself collapses.
+# Needs about 14 GB of memory.
+defaults:
+  - override /platform: cpu
+name: collapse
+model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+dataset: gsm8k
+limit: 64
+engine:
+  pool_tokens: 12288
+accuracy:
+  max_tokens: 160
+  concurrency: 48
+  logprob_questions: 8
+probes:
+  enabled: false
+timing:
+  concurrency: []
+baseline: # `paged` reads the shared shots once for a whole batch, which matters at this size.
+  backend: paged
+hydra:
+  sweeper:
+    params:
+      backend: paged
+      block_size: 128
+      padding: none

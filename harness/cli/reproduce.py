@@ -1,0 +1,49 @@
+"""Run a known bug, broken and fixed, side by side. With no name, list the cases."""
+
+import argparse
+import shlex
+import textwrap
+
+from rich.console import Console
+
+from harness.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION, UsageError, choose
+from harness.faults import FAULTS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", metavar="NAME")
+    parser.add_argument("overrides", nargs="*", help="as for sweep, such as experiment=collapse")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.name is None:
+        for name, kind in FAULTS.items():
+            print(name, textwrap.indent(textwrap.fill(kind.mechanism, 100), "    "), sep="\n")
+        return EXIT_OK
+    name = choose("case", args.name, FAULTS)
+
+    from harness.sweep.families import families
+    from harness.sweep.overrides import expand
+    from harness.sweep.reproduction import reproduction_overrides
+
+    overrides = reproduction_overrides(name, args.overrides)
+    grid = expand(overrides)
+    found = families(grid)
+    if len(grid.points) != 2:
+        raise UsageError("reproduce runs one configuration, broken and fixed; use sweep for a grid")
+
+    from harness.report.side_by_side import print_side_by_side
+    from harness.sweep.main import report_folder, run_sweep
+
+    console = Console()
+    judged = run_sweep(grid.config, found, overrides, console)
+    broken, fixed = sorted((c for c in judged.cells if not c.is_baseline), key=lambda c: not c.cell.faulty)
+    print_side_by_side(broken, fixed, console)
+    print(f"Report: {report_folder(grid.config) / 'index.html'}")
+    if fixed.verdict.status == "regression":
+        return EXIT_REGRESSION
+    if (broken.verdict.status, fixed.verdict.status) != ("regression", "pass"):
+        print("Not reproduced: that takes the broken engine caught and the fixed one passing.")
+        return EXIT_NO_VERDICT
+    print(f"Reproduced. Next: kvharness diagnose {shlex.quote(str(broken.directory))}")
+    return EXIT_OK

@@ -1,0 +1,59 @@
+"""A server that someone else started: what it serves, and which of our requests it understands."""
+
+import asyncio
+import json
+from dataclasses import dataclass, replace
+from urllib.parse import urlsplit
+
+from harness.errors import UsageError
+from harness.measure.client import Client, Endpoint
+
+
+class Unreachable(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Attached:
+    endpoint: Endpoint
+    max_model_tokens: int | None
+
+
+def base_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise UsageError("a server's URL looks like http://127.0.0.1:8000")
+    if parts.username or parts.password or parts.query:
+        raise UsageError("keep credentials out of the URL: the key is read from OPENAI_API_KEY")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/completions').removesuffix('/v1')}"
+
+
+async def _attach(endpoint: Endpoint) -> Attached:
+    async with Client(replace(endpoint, timeout_s=30)) as client:
+        try:
+            served = {str(card["id"]): card for card in json.loads(await client.fetch("/v1/models") or "")["data"]}
+        except (ValueError, LookupError, TypeError):
+            served = {}
+    if not endpoint.model and len(served) > 1:
+        raise UsageError(f"{endpoint.url} serves several models; choose one with --model: {', '.join(served)}")
+    model = endpoint.model if endpoint.model in served or len(served) != 1 else next(iter(served))
+    card = served.get(model, {})
+    endpoint = replace(endpoint, model=model, vllm=card.get("owned_by") == "vllm")
+    error = None
+    for logprobs in (True, False):
+        async with Client(endpoint) as client:
+            reply = await client.complete("One, two, three,", 2, logprobs=logprobs)
+        if not (error := reply.error):
+            has_logprobs = reply.nan or any(len(step.top) > 1 for step in reply.steps)
+            length = card.get("max_model_len")
+            return Attached(replace(endpoint, logprobs=has_logprobs), length if isinstance(length, int) else None)
+    raise Unreachable(f"{endpoint.url} cannot complete a prompt: {error}")
+
+
+def attach(url: str, model: str | None, api_key: str | None, dev_routes: bool, timeout_s: float) -> Attached:
+    """Without `dev_routes`, nothing but completions and read-only routes is ever asked of the server."""
+    return asyncio.run(_attach(Endpoint(base_url(url), model or "", api_key, timeout_s, dev_routes=dev_routes)))

@@ -1,0 +1,1 @@
+"""Around a diagnosis: the engines that it runs, and the bundle that it leaves."""

@@ -1,0 +1,115 @@
+"""What a diagnosis starts from: a suspect command, a healthy one, and the healthy one's answers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+from harness.diagnose.trials import Engine, NoEngine, Script, Setup
+from harness.engine import logs
+from harness.engine.command import serve_command
+from harness.engine.launchers import Launchers
+from harness.engine.server import StartFailure, Timeouts, serve
+from harness.errors import UsageError
+from harness.evidence import Evidence, Geometry, Probe, Wave
+from harness.measure.client import Endpoint
+from harness.measure.session import planned_waves
+from harness.plugin.settings import FAULT
+from harness.serve_command import ServeCommand
+from harness.store.run import locate_cell
+from harness.sweep.judging import floor_of, judge_run
+from harness.triage.commands import blend, describe, differences, settings_of, with_settings
+from harness.verdict.floor import Floor
+
+QUESTIONS_PER_WAVE = 8
+
+
+@dataclass(frozen=True)
+class Case:
+    """Settings move from `suspect` toward `base`, on the suspect's build. `reference` gave `answers`."""
+
+    suspect: ServeCommand
+    base: ServeCommand
+    reference: ServeCommand
+    answers: Evidence
+    floor: Floor
+    questions: Script = ()
+
+    @property
+    def keys(self) -> list[str]:
+        return differences(self.suspect, self.base)
+
+    @property
+    def probes(self) -> Script:
+        return planned_waves(self.answers)
+
+    def command(self, setup: Setup) -> ServeCommand:
+        command = blend(self.suspect, self.base, [self.keys[index] for index in setup.kept])
+        if setup.pool is None:
+            return command
+        sizes = {"--max-model-len": setup.pool.max_model_tokens, "--num-gpu-blocks-override": setup.pool.blocks}
+        return with_settings(command, settings_of(command) | {flag: (flag, str(n)) for flag, n in sizes.items()})
+
+    def needed(self, setup: Setup) -> list[str]:
+        return [describe(self.suspect, self.keys[index]) for index in setup.kept]
+
+
+class Engines:
+    """Starts one engine at a time, each with a log of its own."""
+
+    def __init__(self, launchers: Launchers, folder: Path) -> None:
+        self.launchers, self.folder, self.numbers = launchers, folder, count(1)
+        self.last_failure = ""
+
+    def next_log(self) -> Path:
+        log = self.folder / f"{next(self.numbers):03}.log"
+        log.unlink(missing_ok=True)
+        return log
+
+    def start(self, command: ServeCommand) -> Engine:
+        @contextmanager
+        def engine() -> Iterator[tuple[Endpoint, Geometry]]:
+            log, self.last_failure = self.next_log(), ""
+            try:
+                with serve(command, self.launchers, log, Timeouts()) as server:
+                    yield server.endpoint, server.geometry() or Geometry()
+            except StartFailure as failure:
+                text = logs.read_log(log)
+                self.last_failure = f"{failure}: {logs.refusal(text) or logs.cause(text) or f'see {log}'}"
+                raise NoEngine(self.last_failure) from failure
+            logs.read_log(log)
+
+        return engine()
+
+
+def case_of_cell(path: Path) -> Case:
+    run, entry = locate_cell(path)
+    cells = {cell.id: cell for cell in judge_run(run).cells}
+    judged, baseline = cells[entry.id], cells[entry.baseline_id or entry.id]
+    if judged.verdict.status != "regression" or set(judged.verdict.detectors) <= {"speed", "crash"}:
+        raise UsageError(
+            f"{entry.id} has no wrong answers to reduce ({judged.verdict.status}: {judged.verdict.reason})"
+        )
+    alarmed = [comparison.reference for comparison in judged.verdict.comparisons if comparison.status == "regression"]
+    if "baseline" in alarmed:
+        reference, answers = baseline.cell, baseline.result.evidence
+    else:
+        reference_id = entry.twin.id if entry.twin and "against" in alarmed else entry.floor_id
+        folder = run.reference(str(reference_id))
+        reference, answers = folder.configuration(), folder.load().evidence
+    prompts = {question.id: question.prompt for question in judged.exam.questions}
+    asked = [
+        Probe(prompts[s.id], len(s.completion.steps)) for s in answers.samples if s.completion.steps and s.id in prompts
+    ]
+    starts = range(0, len(asked), QUESTIONS_PER_WAVE)
+    suspect, base = serve_command(judged.cell), serve_command(baseline.cell)
+    return Case(
+        suspect=suspect,
+        # An injected fault stands for a bug in the build, so it is no setting and stays in every trial.
+        base=replace(base, env=base.env | {FAULT: judged.cell.fault}) if judged.cell.faulty else base,
+        reference=serve_command(reference),
+        answers=answers,
+        floor=floor_of(run, entry),
+        questions=tuple(Wave("questions", tuple(asked[start : start + QUESTIONS_PER_WAVE])) for start in starts),
+    )

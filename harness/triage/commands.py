@@ -1,0 +1,93 @@
+"""A command line as separate settings, so that each can be put back to the baseline's."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from harness.errors import UsageError
+from harness.serve_command import SECRET_NAME, ServeCommand
+
+# A setting is keyed by its flag (with dashes) or its variable. A flag's value is its words, the flag included.
+Settings = dict[str, tuple[str, ...]]
+
+OWN_FLAGS = ("--host", "--port", "--served-model-name", "--uds", "--api-key", "--ssl-keyfile", "--ssl-certfile")
+FORM = 'the form is --serve "NAME=value ... vllm serve MODEL --flag ..."'
+
+
+def settings_of(command: ServeCommand) -> Settings:
+    found: Settings = {name: (value,) for name, value in command.env.items()}
+    key = "-"
+    for word in command.args:
+        if re.match(r"--?[A-Za-z]", word):
+            key = word.partition("=")[0].replace("_", "-")
+            found.pop(key, None)
+        found[key] = (*found.get(key, ()), word)
+    return found
+
+
+def with_settings(command: ServeCommand, found: Settings) -> ServeCommand:
+    args = tuple(word for key, words in found.items() if key.startswith("-") for word in words)
+    return replace(command, args=args, env={key: words[0] for key, words in found.items() if not key.startswith("-")})
+
+
+def differences(suspect: ServeCommand, base: ServeCommand) -> list[str]:
+    ours, theirs = settings_of(suspect), settings_of(base)
+    return [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+
+
+def blend(suspect: ServeCommand, base: ServeCommand, kept: Iterable[str]) -> ServeCommand:
+    """The suspect's build and its `kept` settings, with all others as in `base`."""
+    ours, found = settings_of(suspect), settings_of(base)
+    for key in kept:
+        found.pop(key, None)
+        found |= {key: ours[key]} if key in ours else {}
+    return with_settings(suspect, found)
+
+
+def describe(command: ServeCommand, key: str) -> str:
+    words = settings_of(command).get(key)
+    if words is None:
+        return f"no {key}"
+    return shlex.join(words) if key.startswith("-") else f"{key}={shlex.quote(words[0])}"
+
+
+def _python_of(program: str) -> str | None:
+    """None for a bare name that this environment can answer itself."""
+    if "/" not in program:
+        return None
+    path = Path(shutil.which(program) or program).expanduser().absolute()
+    return str(path if path.name.startswith("python") else path.with_name("python"))
+
+
+def parse_command(line: str) -> ServeCommand:
+    """Read as words; no shell ever runs it. Secrets go to the environment, where they are never stored."""
+    try:
+        words = shlex.split(re.sub(r"\\\r?\n", " ", line))
+    except ValueError as error:
+        raise UsageError(f"--serve: {error}; {FORM}") from error
+    env = {}
+    words = words[1:] if words[:1] in (["env"], ["$"]) else words
+    while words and (assignment := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", words[0], re.DOTALL)):
+        env[assignment[1]] = assignment[2]
+        words.pop(0)
+    if operators := {"|", "||", "&", "&&", ";", ">", ">>", "2>&1"}.intersection(words):
+        raise UsageError(f"--serve takes one command, without {operators.pop()}; {FORM}")
+    is_cli = words[1:2] == ["serve"] and Path(words[0]).name == "vllm"
+    if not is_cli and words[1:3] != ["-m", "vllm.entrypoints.openai.api_server"]:
+        raise UsageError(f"--serve: not a `vllm serve` command; {FORM}")
+    found = settings_of(ServeCommand("", tuple(words[2 if is_cli else 3 :]), env))
+    named = [word.removeprefix("--model=") for word in found.pop("--model", ()) if word != "--model"]
+    models = [*found.pop("-", ()), *named]
+    if len(models) != 1:
+        raise UsageError(f"--serve: name one model, right after `serve`; {FORM}")
+    for key in [key for key in found if key in OWN_FLAGS or SECRET_NAME.search(key)]:
+        secret = found.pop(key)[-1]
+        if not key.startswith("-"):
+            os.environ[key] = secret
+        elif key == "--hf-token":
+            os.environ["HF_TOKEN"] = secret.removeprefix("--hf-token=")
+    return with_settings(ServeCommand(models[0], python=_python_of(words[0])), found)

@@ -31,14 +31,15 @@ def run(args: argparse.Namespace) -> int:
     minutes = (60 if gpus() else 5) if args.minutes is None else args.minutes
     if not minutes > 0:
         raise UsageError("--minutes must be above 0")
-    case = case_of_cell(args.cell_dir) if args.cell_dir else None
-    command = None if case else parse_command(args.serve)
-    out = args.out or (
-        Path("reports", f"bundle-{digest(command.shell())[:8]}") if command else args.cell_dir / "bundle"
-    )
+    if args.cell_dir:
+        case = case_of_cell(args.cell_dir)
+        find_case, out = (lambda _: case), args.out or args.cell_dir / "bundle"
+    else:
+        command = parse_command(args.serve)
+        find_case = partial(case_of_command, command)
+        out = args.out or Path("reports", f"bundle-{digest(command.shell())[:8]}")
     out.mkdir(parents=True, exist_ok=True)
     with Launchers() as launchers:
-        find_case = partial(case_of_command, command) if command else lambda _: case
         summary = diagnose(find_case, out, launchers, minutes * 60, partial(print, file=sys.stderr))
     found = summary["status"] == "regression"
     if args.json:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from itertools import combinations
-from os.path import commonprefix
 
 from harness.diagnose.trials import Failure
 from harness.evidence import GroupGeometry
@@ -92,7 +91,7 @@ def observe(isolated: Failure, smallest: Failure) -> set[str]:
     kernel_tokens = group.kernel_block_tokens or group.block_tokens or 0
     counters = isolated.results[-1].counters
     prompts = {probe.prompt for wave in smallest.script for probe in wave.probes}
-    shared_words = max((len(commonprefix(pair).split()) for pair in combinations(prompts, 2)), default=0)
+    begin_alike = any(one.split()[:2] == other.split()[:2] for one, other in combinations(prompts, 2))
     lengths = [found.context_tokens(request) for found in (isolated, smallest) for request in found.wrong]
     simple = place.fresh_pool and smallest.requests == 1 and not smallest.script[-1].preempt
     beyond_window = (place.beyond_window_tokens or 0) > 0
@@ -106,7 +105,7 @@ def observe(isolated: Failure, smallest: Failure) -> set[str]:
         "beyond window": beyond_window and place.fresh_pool and not long_prompt,
         "company": place.fresh_pool and smallest.requests > 1,
         "same batch": place.fresh_pool and not place.alone,
-        "parted prefix": place.fresh_pool and shared_words > 1 and smallest.results[-1].counters.get("cached_tokens"),
+        "parted prefix": place.fresh_pool and begin_alike and smallest.results[-1].counters.get("cached_tokens"),
         "preemption": smallest.script[-1].preempt,
         "high ids": not place.fresh_pool and not recycled,
         "recycled": not place.fresh_pool and recycled,

@@ -31,7 +31,7 @@ def _first(value: Any) -> Any:
 
 
 def _parse(row: dict[str, Any], line: int, where: str) -> tuple[int, str, _Row]:
-    listed = row.get("metrics") if isinstance(row.get("metrics"), list) else []
+    listed = row["metrics"] if isinstance(row.get("metrics"), list) else []
     metric = next((str(name).lower() for name in ("exact_match", *listed, "acc") if str(name).lower() in row), None)
     if type(row.get("doc_id")) is not int or metric is None:
         raise UsageError(f"{where}: not a row of `lm_eval --log_samples`, which has doc_id and exact_match or acc")

@@ -1,10 +1,13 @@
-"""Linear layers on oneDNN-packed float32 weights. Half-precision results are rounded back."""
+"""Linear layers on packed weights, computed in float32. Half-precision results are rounded back."""
+
+from collections.abc import Callable
 
 import torch
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 
 TYPICAL_BATCH_TOKENS = 16
+FLOAT16_UNDERFLOW = 2.0**-25
 
 
 def pack(model: torch.nn.Module) -> None:
@@ -19,11 +22,21 @@ def pack(model: torch.nn.Module) -> None:
             _pack_layer(layer)  # Its weight stays: the embedding may share it.
 
 
+def _product(weight: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Decoding is bound by reading weights, so those that came from a 16-bit checkpoint are stored in 16 bits."""
+    has_fbgemm = "fbgemm" in torch.backends.quantized.supported_engines
+    if has_fbgemm and weight.half().float().sub_(weight).abs_().max() <= FLOAT16_UNDERFLOW:
+        narrow = torch.ops.quantized.linear_prepack_fp16(weight, None)
+        return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, narrow)
+    wide = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_BATCH_TOKENS)
+    return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, wide, None, "none", [], "")
+
+
 def _pack_layer(layer: torch.nn.Module) -> None:
-    packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.data.float(), TYPICAL_BATCH_TOKENS)
-    linear = torch.ops.mkldnn._linear_pointwise.default
+    product = _product(layer.weight.data.float())
 
     def apply(_: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return linear(x.float(), packed, None if bias is None else bias.float(), "none", [], "").to(x.dtype)
+        result = product(x.float())
+        return (result if bias is None else result + bias).to(x.dtype)
 
     layer.quant_method.apply = apply

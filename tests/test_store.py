@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from harness.errors import UsageError
+from harness.store.run import RunFolder
+from harness.sweep.judging import judge_run
+
+
+def test_a_run_of_format_1_opens_whole(stored_run):
+    run = judge_run(RunFolder(stored_run))
+    assert [cell.verdict.status for cell in run.cells] == ["pass", "pass", "regression", "unsupported", "unsupported"]
+    evidence = run.cells[1].result.evidence
+    assert (len(evidence.samples), len(evidence.timings), evidence.geometry.attention.kernel_block_tokens) == (2, 2, 16)
+    assert evidence.waves and evidence.conditions and len(run.cells[1].exam.questions) == 2
+
+
+def test_saving_and_loading_changes_nothing(stored_run):
+    run = RunFolder(stored_run)
+    result = run.cell(run.manifest().entries[1].id).load()
+    run.cell("copy").save(result)
+    assert run.cell("copy").load() == result
+
+
+def test_report_rebuilds_from_the_store(cli, stored_run, tmp_path):
+    assert cli("report", stored_run, "--out", tmp_path / "out")[0] == 1
+    names = {path.name for path in (tmp_path / "out").iterdir()}
+    assert names == {"index.html", "summary.md", "junit.xml", "status.json", "cells.csv"}
+
+
+def test_an_unfinished_cell_is_an_error_and_a_cut_file_is_named(stored_run):
+    cell = judge_run(RunFolder(stored_run)).cells[1].directory
+    (cell / "samples.jsonl").write_text((cell / "samples.jsonl").read_text().split("\n")[0])
+    with pytest.raises(UsageError, match="holds 1 of 2"):
+        judge_run(RunFolder(stored_run))
+    (cell / "result.json").unlink()
+    assert judge_run(RunFolder(stored_run)).cells[1].verdict.status == "error"
+
+
+def test_a_newer_format_and_a_folder_that_is_no_run_are_refused(cli, stored_run):
+    (stored_run / "run.json").write_text(json.dumps({"format": 99}))
+    for folder, message in ((stored_run, "format 99"), (stored_run.parent, "not a stored run")):
+        code, _, error = cli("report", folder)
+        assert (code, message in error) == (2, True)
+
+
+def test_two_sweeps_cannot_share_a_name(stored_run):
+    with (
+        RunFolder(stored_run).locked(),
+        pytest.raises(UsageError, match="another sweep"),
+        RunFolder(stored_run).locked(),
+    ):
+        pass

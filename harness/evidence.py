@@ -63,25 +63,26 @@ class Sample:
 
 @dataclass(frozen=True)
 class Probe:
+    """Only probes with the same `salt` share cached blocks. One that is not `scored` just fills the pool."""
+
     prompt: str
     max_tokens: int
+    salt: str | None = None
+    scored: bool = True
 
 
 @dataclass(frozen=True)
 class Wave:
     """Requests in flight together. The first goes ahead; the rest join once it has produced a token.
 
-    A `salt` keeps the wave out of the prefix cache. With `preempt`, the engine is told to preempt all of
-    them once each has begun to decode.
+    With `preempt`, the engine is told to preempt all of them once each has begun to decode. A `tour` wave
+    repeats planned probes as this engine's pool required.
     """
 
     name: str
     probes: tuple[Probe, ...]
-    salt: str | None = None
     preempt: bool = False
-
-    def salt_of(self, request: int) -> str | None:
-        return self.salt and f"{self.salt}-{request}"
+    tour: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from harness.diagnose.trials import Failure, Lab, Script, SmallPool, only
-from harness.evidence import Probe
+from harness.evidence import Probe, Wave
 
 T = TypeVar("T")
 LADDER_RUNGS = 10
@@ -63,8 +63,7 @@ def smaller_pool(lab: Lab, failure: Failure) -> Failure:
         return failure
     blocks = -(-(completion.prompt_tokens + failure.probe.max_tokens) // geometry.block_tokens)
     pool = SmallPool(blocks * geometry.block_tokens, blocks * len(geometry.groups) + 1)
-    alone = replace(only(failure.script[-1], failure.victim), preempt=False)
-    laps = tuple(replace(alone, salt=f"lap{lap}") for lap in range(LAPS_ON_SMALL_POOL))
+    laps = tuple(Wave("lap", (replace(failure.probe, salt=f"lap{lap}"),)) for lap in range(LAPS_ON_SMALL_POOL))
     return lab.trial(replace(failure.setup, pool=pool), laps) or failure
 
 

@@ -12,6 +12,7 @@ from harness.cell import Cell, Result
 from harness.engine import logs
 from harness.evidence import Completion, Evidence, Question, Step
 from harness.measure.client import TOP_LOGPROBS
+from harness.measure.probe_plan import asks_something_new
 
 MAX_QUESTIONS = 16
 SCRIPT = Path(__file__).with_name("transformers_reference.py")
@@ -22,7 +23,7 @@ def run_transformers(
 ) -> Result:
     prompts = {question.id: question.prompt for question in questions}
     samples = [sample for sample in baseline.samples if sample.completion.token_ids][:MAX_QUESTIONS]
-    waves = [result for result in baseline.waves if not result.wave.salt and result.wave.name != "repeat"]
+    waves = [result for result in baseline.waves if asks_something_new(result.wave)]
     requests = [(prompts[sample.id], sample.completion.token_ids) for sample in samples]
     for result in waves:
         requests += [(p.prompt, c.token_ids) for p, c in zip(result.wave.probes, result.completions, strict=True)]

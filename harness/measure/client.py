@@ -167,11 +167,15 @@ class Client:
         if self.endpoint.dev_routes:
             await self.fetch(f"/reset_prefix_cache?reset_running_requests={str(preempt).lower()}", {})
 
-    async def count_tokens(self, text: str) -> int | None:
-        if not self.endpoint.vllm:
-            return None
-        reply = await self.fetch("/tokenize", {"model": self.endpoint.model, "prompt": text})
-        return json.loads(reply)["count"] if reply else None
+    async def tokenize(self, text: str) -> list[int]:
+        """Empty if the server cannot."""
+        body = {"model": self.endpoint.model, "prompt": text}
+        reply = await self.fetch("/tokenize", body) if self.endpoint.vllm else None
+        return json.loads(reply)["tokens"] if reply else []
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        reply = await self.fetch("/detokenize", {"model": self.endpoint.model, "tokens": tokens})
+        return json.loads(reply)["prompt"] if reply else ""
 
     async def counters(self) -> dict[str, int]:
         """The engine's own counts: vLLM's metrics, and the worker's where our probe is in it."""

@@ -13,6 +13,8 @@ from harness.measure.words import Vocabulary
 MARK = ["\n", "Code", ":"]  # One token each. Small models copy a marked line far more reliably than a bare list.
 CUE_TOKENS = len(MARK) + 6
 COMMON_BOUNDARY_TOKENS = 128  # A boundary of every power-of-two block up to this size.
+LEDGER_LINE_TOKENS, RESIDUE_TOKENS = 16, 512
+LEDGER, RESIDUE, REPEAT = "ledger", "residue", "repeat"
 ASSUMED_MAX_TOKENS, ASSUMED_CHUNK_TOKENS = 2048, 512
 
 
@@ -50,23 +52,45 @@ def plan_waves(
         places = zip((edge - 1, edge - 11, edge - 16), spares, strict=True)
         return probes(words, *([*words[:place], spare, *words[place + 1 :]] for place, spare in places))
 
-    waves = []
+    def ledger(tokens: int) -> tuple[Probe, ...]:
+        """One text that is all marked lines, and a request for each: together they depend on every block of it."""
+        words = vocabulary.draw(random.Random(LEDGER), tokens)
+        starts = range(0, tokens - LEDGER_LINE_TOKENS + 1, LEDGER_LINE_TOKENS)
+        cues = [slice(max(start, vocabulary.special_tokens), start + 2 * len(MARK)) for start in starts]
+        for cue in cues:
+            words[cue.start : cue.start + len(MARK)] = MARK
+        rest = LEDGER_LINE_TOKENS - 2 * len(MARK)
+        return tuple(Probe("".join(words + words[cue]), rest) for cue in cues if tokens + CUE_TOKENS <= room)
+
+    def residue(tokens: int) -> tuple[Probe, ...]:
+        """A run of the first token. Each becomes an attention sink, so a stray read of its pages swamps the rest."""
+        return (Probe(vocabulary.first_token * min(tokens, room), 1, scored=False),)
+
     edges = boundaries([*block_sizes, geometry.block_tokens or 1])
-    for edge in edges:
-        around = [(edge - 1, 12), (edge, 30), (edge + 1, 56), (edge - 9, edge - 40)]
-        waves.append(Wave(f"boundaries-{edge}", copying("boundaries", *around)))
-        waves.append(Wave(f"prefixes-{edge}", parting(edge)))
+    waves = [
+        Wave(f"boundaries-{e}", copying("boundaries", (e - 1, 12), (e, 30), (e + 1, 56), (e - 9, e - 40)))
+        for e in edges
+    ]
+    # Shorter sequences take over the first ones' rows while their pages are still cached; then those come back.
+    waves.append(Wave("shorter", copying("shorter", (33, 12), (41, 12), (57, 20), (73, 40))))
+    waves.append(replace(waves[0], name=REPEAT))
+    waves += [Wave(f"prefixes-{edge}", parting(edge)) for edge in edges]
     # The short prompt leads, so that the long ones are prefilled beside its decoding.
     across = [(43, 12), (chunk + 45, min(120, chunk + 12)), (edges[-1] + 53, edges[-1] - 8)]
     waves.append(Wave("long", copying("long", *across)))
     if window:
         beyond = [(window + extra, extra + 6) for extra in (21, 42, 70) if window > 2 * CUE_TOKENS]
         waves.append(Wave("window", copying("window", *beyond)))
-    waves.append(replace(waves[0], name="repeat"))
+    waves.append(Wave(LEDGER, ledger(edges[-1])))
     waves.append(Wave("preemption", copying("preemption", (42, 12), (47, 14), (70, 30)), preempt=True))
+    waves.append(Wave(RESIDUE, residue(max(RESIDUE_TOKENS, 2 * edges[-1]))))
     return tuple(wave for wave in waves if wave.probes)
+
+
+def asks_something_new(wave: Wave) -> bool:
+    return not wave.tour and wave.name not in (REPEAT, RESIDUE)
 
 
 def calm_waves(plan: Iterable[Wave]) -> tuple[Wave, ...]:
     """Each probe once and undisturbed, as a reference should answer it."""
-    return tuple(replace(wave, preempt=False) for wave in plan if wave.name != "repeat")
+    return tuple(replace(wave, preempt=False) for wave in plan if asks_something_new(wave))

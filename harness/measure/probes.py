@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
 from itertools import count
 
-from harness.evidence import Completion, Geometry, Wave, WaveResult
+from harness.evidence import Completion, Geometry, Probe, Wave, WaveResult
 from harness.measure.client import Client
+from harness.measure.probe_plan import LEDGER, RESIDUE
 
 TOKENS_BEFORE_PREEMPTION = 3
-MAX_TOUR_REQUESTS = 64
+MAX_FILLERS, FILLER_OUTPUT_TOKENS, WAVES_PER_LAP = 64, 2, 12
 
 
 async def send_wave(client: Client, wave: Wave) -> WaveResult:
@@ -29,10 +31,10 @@ async def send_wave(client: Client, wave: Wave) -> WaveResult:
         completion = await client.complete(
             probe.prompt,
             probe.max_tokens,
-            logprobs=True,
+            logprobs=probe.scored,
             on_token=on_token,
             ignore_eos=True,
-            cache_salt=wave.salt_of(index),
+            cache_salt=probe.salt,
         )
         started[index].set()
         decoding[index].set()
@@ -47,27 +49,47 @@ async def send_wave(client: Client, wave: Wave) -> WaveResult:
 
 
 async def _tour(
-    client: Client, plan: Sequence[Wave], geometry: Geometry, last: WaveResult, max_tokens: int
+    client: Client, planned: Sequence[WaveResult], geometry: Geometry, max_tokens: int
 ) -> AsyncIterator[WaveResult]:
-    """Repeats known probes, kept out of the prefix cache, until they have filled the last block and gone round."""
-    if not (geometry.blocks and geometry.block_tokens and "highest_filled_block" in last.counters):
+    """Takes known probes once round the pool, which vLLM hands out oldest first.
+
+    Copies of the ledger fill it. Those that land on the last block are audited line by line. When the lap
+    comes back to the residue, the first wave runs again on top of it.
+    """
+    waves = {result.wave.name: result.wave for result in planned}
+    counters = planned[-1].counters
+    if not (geometry.blocks and geometry.block_tokens and "filled_blocks" in counters and LEDGER in waves):
         return
-    longest = max((probe for wave in plan for probe in wave.probes), key=lambda probe: len(probe.prompt))
-    spent_tokens = 0
-    for lap in count():
-        unused_tokens = (geometry.blocks - 1 - last.counters["highest_filled_block"]) * geometry.block_tokens
-        copies = min(MAX_TOUR_REQUESTS, -(-unused_tokens // len(longest.prompt.split())))
-        out_of_reach = spent_tokens + unused_tokens > max_tokens
-        final = out_of_reach or not unused_tokens
-        before = last.counters["highest_filled_block"]
-        probes = plan[0].probes if final else (longest,) * copies
-        last = await send_wave(client, Wave("recycled" if final else "tour", probes, salt=f"lap{lap}"))
-        yield last
-        spent_tokens += sum(completion.prompt_tokens for completion in last.completions)
-        if final or "highest_filled_block" not in last.counters:
+
+    def salted(probes: Sequence[Probe], salt: str) -> tuple[Probe, ...]:
+        return tuple(replace(probe, salt=salt) for probe in probes)
+
+    ledger = waves[LEDGER].probes
+    filler = replace(ledger[0], max_tokens=FILLER_OUTPUT_TOKENS)
+    filler_tokens = next(r for r in planned if r.wave.name == LEDGER).completions[0].prompt_tokens
+    filler_blocks = max(1, filler_tokens // geometry.block_tokens) * len(geometry.groups)
+    per_wave = min(MAX_FILLERS, max(1, geometry.blocks // (WAVES_PER_LAP * filler_blocks)))
+    lap_start = planned[-2 if planned[-1].wave.name == RESIDUE else -1].counters["filled_blocks"]
+    # Without a prefix cache vLLM reuses the same few blocks for ever, so there is no lap to make.
+    lap_tokens = geometry.blocks // filler_blocks * filler_tokens
+    left = 2 * geometry.blocks // filler_blocks if geometry.prefix_caching and lap_tokens <= max_tokens else 0
+    audited = recycled = False
+    for number in count():
+        to_residue = (geometry.blocks - 1 - counters.get("filled_blocks", 0) + lap_start) // filler_blocks
+        if not recycled and min(to_residue, left) <= 0:
+            result = await send_wave(client, Wave("recycled", salted(planned[0].wave.probes, "recycled"), tour=True))
+            counters, recycled = result.counters, True
+            yield result
+        if left <= 0 or (audited and recycled):
             return
-        if last.counters["highest_filled_block"] == before and not geometry.prefix_caching:
-            spent_tokens = max_tokens  # Without a prefix cache, vLLM reuses the same blocks for ever.
+        salts = [f"{number}-{copy}" for copy in range(per_wave if recycled else min(per_wave, to_residue))]
+        result = await send_wave(client, Wave("tour", tuple(replace(filler, salt=salt) for salt in salts), tour=True))
+        yield result
+        if result.counters.get("last_block_fills", 0) > counters.get("last_block_fills", 0):
+            lines = tuple(probe for salt in salts for probe in salted(ledger, salt))
+            result, audited = await send_wave(client, Wave("audit", lines, tour=True)), True
+            yield result
+        counters, left = result.counters, left - len(salts)
 
 
 async def run_probes(
@@ -88,7 +110,7 @@ async def run_probes(
         if ends_with(await send_wave(client, wave)):
             return tuple(results)
     if results and max_tour_tokens is not None:
-        async for result in _tour(client, plan, geometry, results[-1], max_tour_tokens):
+        async for result in _tour(client, tuple(results), geometry, max_tour_tokens):
             if ends_with(result):
                 break
     return tuple(results)

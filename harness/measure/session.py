@@ -39,7 +39,7 @@ class Workload:
 
 def planned_waves(evidence: Evidence) -> tuple[Wave, ...]:
     """The probes that this evidence answered, without the tour, which depends on each engine's pool."""
-    return tuple(result.wave for result in evidence.waves if not result.wave.salt)
+    return tuple(result.wave for result in evidence.waves if not result.wave.tour)
 
 
 async def measure(

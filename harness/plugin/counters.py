@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 COUNTED = (
+    "filled_blocks",
+    "last_block_fills",
     "recycled_blocks",
     "prefills_at_boundary",
     "decodes_at_boundary",
@@ -21,7 +23,8 @@ class _Request:
 
 
 class Counters:
-    def __init__(self, block_tokens: int, window_tokens: int | None) -> None:
+    def __init__(self, blocks: int, block_tokens: int, window_tokens: int | None) -> None:
+        self.last_block = blocks - 1
         self.block_tokens = block_tokens
         self.window_tokens = window_tokens
         self.counts = dict.fromkeys(COUNTED, 0)
@@ -59,6 +62,8 @@ class Counters:
             # A block counts once a sequence has filled it. vLLM hands a part-filled one straight
             # out again, which says nothing about the rest of the pool.
             for block in blocks[computed // self.block_tokens : length // self.block_tokens]:
+                self.counts["filled_blocks"] += 1
+                self.counts["last_block_fills"] += block == self.last_block
                 self.counts["recycled_blocks"] += block in self.filled_blocks
                 self.filled_blocks.add(block)
         decodes = computed >= request.prompt_tokens

@@ -109,10 +109,11 @@ class Probe:
     def kvharness_counters(self: Any) -> dict[str, int]:
         """Counts since the first call, which starts the counting."""
         if "kvharness_counts" not in vars(self):
-            groups = self.kvharness_geometry()["groups"]
+            geometry = self.kvharness_geometry()
+            groups = geometry["groups"]
             paging = [group for group in groups if group["kind"] != "MambaSpec"] or groups
             windows = [group["window_tokens"] for group in groups if group.get("window_tokens")]
-            self.kvharness_counts = Counters(paging[0]["block_tokens"], min(windows, default=None))
+            self.kvharness_counts = Counters(geometry["blocks"], paging[0]["block_tokens"], min(windows, default=None))
             execute_model = self.execute_model
 
             def counted(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:

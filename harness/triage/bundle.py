@@ -91,11 +91,11 @@ def in_words(summary: dict[str, Any]) -> str:
 
 def _wave(wave: Wave, yardstick: Yardstick) -> dict[str, Any]:
     requests = []
-    for index, probe in enumerate(wave.probes):
-        body = {**asdict(probe), "temperature": 0, "logprobs": TOP_LOGPROBS, "ignore_eos": True}
-        steps = yardstick.expected[digest(probe.prompt)].steps[: probe.max_tokens]
-        salt = {"cache_salt": wave.salt_of(index)} if wave.salt else {}
-        requests.append({"body": body | salt, "expected": [(step.token, step.top) for step in steps]})
+    for probe in wave.probes:
+        body = {"prompt": probe.prompt, "max_tokens": probe.max_tokens, "cache_salt": probe.salt, "ignore_eos": True}
+        steps = yardstick.expected[digest(probe.prompt)].steps[: probe.max_tokens] if probe.scored else ()
+        expected = [(step.token, step.top) for step in steps]
+        requests.append({"body": body | {"temperature": 0, "logprobs": TOP_LOGPROBS}, "expected": expected})
     return {"preempt": wave.preempt, "preempt_after_tokens": TOKENS_BEFORE_PREEMPTION, "requests": requests}
 
 

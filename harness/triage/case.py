@@ -34,15 +34,12 @@ class Case:
     reference: ServeCommand
     answers: Evidence
     floor: Floor
+    probes: Script
     questions: Script = ()
 
     @property
     def keys(self) -> list[str]:
         return differences(self.suspect, self.base)
-
-    @property
-    def probes(self) -> Script:
-        return planned_waves(self.answers)
 
     def command(self, setup: Setup) -> ServeCommand:
         command = blend(self.suspect, self.base, [self.keys[index] for index in setup.kept])
@@ -111,5 +108,6 @@ def case_of_cell(path: Path) -> Case:
         reference=serve_command(reference),
         answers=answers,
         floor=floor_of(run, entry),
+        probes=planned_waves(baseline.result.evidence),
         questions=tuple(Wave("questions", tuple(asked[start : start + QUESTIONS_PER_WAVE])) for start in starts),
     )

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import replace
 
 from harness.cell import Cell
 from harness.diagnose.trials import NoEngine
@@ -87,10 +86,7 @@ def case_of_command(suspect: ServeCommand, engines: Engines) -> Case:
     for command, evidence in candidates:
         witness = next((found for _, found in candidates if found is not evidence and agree(found, evidence)), None)
         if witness := witness or confirmed(evidence):
-            by_name = {result.wave.name: result for result in evidence.waves}
-            # The suspect gets the waves as planned, with their preemption and repeat.
-            planned = tuple(replace(by_name.get(wave.name, evidence.waves[0]), wave=wave) for wave in waves)
-            return Case(suspect, stock, command, replace(evidence, waves=planned), measure_floor(evidence, witness))
+            return Case(suspect, stock, command, evidence, measure_floor(evidence, witness), waves)
     raise NoReference(
         f"no healthy reference: stock vLLM agrees with neither a second kernel nor transformers. {engines.last_failure}"
     )

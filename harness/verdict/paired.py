@@ -58,14 +58,18 @@ def detectable_losses(noise_each_way: int, level: float) -> float:
     return optimize.brentq(power_gap, 0, 2 * too_few_losses[-1] + 10)
 
 
+def raises_alarm(losses: np.ndarray, gains: np.ndarray, filters: int, rules: Rules) -> bool:
+    """The exact test at the end, or the sequential one at any point of these running totals."""
+    at_the_end = p_value(int(losses[-1]), int(gains[-1])) <= alpha(rules, "accuracy", filters)
+    return at_the_end or first_call(losses, gains, alpha(rules, "early accuracy", filters)) is not None
+
+
 def paired_score(name: str, pairs: Sequence[tuple[bool, bool]], filters: int, rules: Rules) -> PairedScore:
     """`pairs` holds (reference, cell) correctness in the seeded order."""
     before, after = np.asarray(pairs, dtype=bool).T
     losses, gains = np.cumsum(before & ~after), np.cumsum(~before & after)
     n, lost, gained, right = len(pairs), int(losses[-1]), int(gains[-1]), int(before.sum())
-    level = alpha(rules, "accuracy", filters)
-    called_after = first_call(losses, gains, alpha(rules, "early accuracy", filters))
-    detectable = detectable_losses(min(lost, gained), level)
+    detectable = detectable_losses(min(lost, gained), alpha(rules, "accuracy", filters))
     return PairedScore(
         filter=name,
         n=n,
@@ -79,6 +83,6 @@ def paired_score(name: str, pairs: Sequence[tuple[bool, bool]], filters: int, ru
         detectable_drop=detectable / n if detectable <= right else None,
         # A score that has less than the margin to lose stays inside it however broken the cell is.
         has_power=bool(right / n >= MIN_REFERENCE_SCORE and _limits(right, n, 0.05)[0] > rules.margin_points / 100),
-        alarm=p_value(lost, gained) <= level or called_after is not None,
-        called_after=called_after,
+        alarm=raises_alarm(losses, gains, filters, rules),
+        called_after=first_call(losses, gains, alpha(rules, "early accuracy", filters)),
     )

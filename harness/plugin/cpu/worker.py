@@ -27,9 +27,13 @@ class TorchCpuWorker(KvWorker, CPUWorker):
         linear.pack(self.model_runner.get_model())
 
     def determine_available_memory(self) -> int:
-        """A budget for unpadded pages, so that padding costs capacity as it does on a GPU."""
+        """A budget in unpadded pages, so that padding costs capacity as on a GPU. One sequence always fits."""
         if self.cache_config.kv_cache_memory_bytes:
             return super().determine_available_memory()
-        tokens = int(os.getenv(settings.POOL_TOKENS) or 2 * self.model_config.max_model_len + 512)
-        specs = self.model_runner.get_kv_cache_spec().values()
-        return sum(allocator.page_of(spec).content_bytes * -(-tokens // spec.block_size) for spec in specs)
+        longest = self.model_config.max_model_len
+        tokens = int(os.getenv(settings.POOL_TOKENS) or longest * 3 // 2)
+        plain, padded = self.model_runner.get_kv_cache_spec().values(), self.get_kv_cache_spec().values()
+        return max(
+            sum(allocator.page_of(spec).content_bytes * -(-tokens // spec.block_size) for spec in plain),
+            sum(spec.page_size_bytes * (longest // spec.block_size + 2) for spec in padded),
+        )

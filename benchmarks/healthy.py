@@ -1,0 +1,56 @@
+"""Healthy cells on the real engine, across backends, block sizes, paddings and batching. None may raise an alarm."""
+
+import sys
+
+from benchmarks.common import print_table, sweep
+from harness.engine.launchers import Launchers
+
+DTYPES = ("float32", "bfloat16")
+BATCHING = "engine.args='','--max-num-seqs 3'"
+GRIDS = (
+    ("backend=sdpa", "block_size=16,32,128", "padding=none,align", BATCHING),
+    ("backend=paged", "block_size=16,128", "padding=none", BATCHING),
+    ("backend=paged", "block_size=16", "padding=align,double", "engine.args='','--max-num-batched-tokens 96'"),
+)
+
+
+def main() -> int:
+    rows, alarms = [], 0
+    with Launchers() as launchers:
+        for dtype in DTYPES:
+            common = ["platform=cpu", "name=bench-healthy", "limit=4", "accuracy.max_tokens=32", "timing=none"]
+            runs = [sweep([*common, f"dtype={dtype}", *grid, *sys.argv[1:]], launchers) for grid in GRIDS]
+            cells = [cell for run in runs for cell in run.cells if not cell.is_baseline]
+            statuses = [cell.verdict.status for cell in cells]
+            found = [c.divergence for cell in cells for c in cell.verdict.comparisons if c.divergence]
+            alarms += statuses.count("regression")
+            rows.append(
+                [
+                    dtype,
+                    len(found),
+                    statuses.count("regression"),
+                    statuses.count("pass"),
+                    sum(each.tokens for each in found),
+                    f"{max(each.floor_mean_nats or 0 for each in found):.2g}",
+                    f"{max(each.peak_nats for each in found):.2g}",
+                    f"{min(each.peak_bound_nats for each in found):.2g}",
+                    f"{max(each.ratio_to_floor or 0 for each in found):.2f}",
+                ]
+            )
+    header = [
+        "dtype",
+        "comparisons",
+        "alarms",
+        "passes",
+        "tokens",
+        "floor, mean",
+        "largest peak",
+        "bound",
+        "largest ratio",
+    ]
+    print_table(header, rows)
+    return int(alarms > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

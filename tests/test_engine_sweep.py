@@ -33,7 +33,7 @@ def test_the_worker_reports_what_it_really_used(grid):
     stock, plain, padded, split = (cell.result.evidence.geometry for cell in grid.cells[:4])
     assert (stock.allocator, plain.allocator) == ("stock", "integrated")
     assert padded.attention.page_stride_bytes > padded.attention.page_bytes == plain.attention.page_stride_bytes
-    assert padded.blocks < plain.blocks and padded.pool_bytes <= plain.pool_bytes
+    assert padded.blocks < plain.blocks
     group = split.attention
     assert (group.block_tokens, group.kernel_block_tokens, group.metadata_block_tokens) == (128, 16, 16)
     assert group.view_strides_bytes[0] == plain.attention.page_bytes

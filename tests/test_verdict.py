@@ -163,3 +163,8 @@ def test_speed_gates_only_a_twin_beyond_margin_and_noise(seconds, gate, status):
     found = judge(timed([1.0, 1.01, 0.99, 1.0]), timed(seconds), gate_speed=gate)
     assert found.status == status
     assert all(change.interval[0] < change.slowdown < change.interval[1] for change in found.speed) and found.speed
+
+
+def test_pieces_of_a_character_are_matched_by_id_and_not_by_label():
+    first, second = (Completion(steps=(Step(t, TOP | {t: -0.1}),) * 2, token_ids=(7, 7)) for t in ("\ufffd", ""))
+    assert distances(first, second) == [0.0, 0.0]

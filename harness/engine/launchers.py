@@ -17,6 +17,7 @@ HOUSE_ENV = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST
 HOUSE_CPU_ENV = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # Or each start builds CUDA kernels in the background.
     # OpenMP's long default spin makes a step ten times slower once anything else wants a core.
     "GOMP_SPINCOUNT": "5000",
     # Keep freed activations in the process, or every step pays for their page faults again.

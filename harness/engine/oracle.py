@@ -44,7 +44,8 @@ def run_transformers(
         except subprocess.SubprocessError as error:
             text = logs.read_log(log)
             return Result("error", logs.cause(text) or type(error).__name__, log_tail=logs.tail(text))
-        scored = (Completion(steps=tuple(Step(*step) for step in steps)) for steps in json.load(reply))
+        replies = zip(json.load(reply), requests, strict=True)
+    scored = (Completion(steps=tuple(Step(*step) for step in steps), token_ids=ids) for steps, (_, ids) in replies)
     evidence = Evidence(
         samples=tuple(replace(sample, completion=next(scored), correct={}, extracted={}) for sample in samples),
         waves=tuple(replace(r, completions=tuple(next(scored) for _ in r.completions)) for r in waves),

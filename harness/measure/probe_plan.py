@@ -74,7 +74,7 @@ def plan_waves(
     # Shorter sequences take over the first ones' rows while their pages are still cached; then those come back.
     waves.append(Wave("shorter", copying("shorter", (33, 12), (41, 12), (57, 20), (73, 40))))
     waves.append(replace(waves[0], name=REPEAT))
-    waves += [Wave(f"prefixes-{edge}", parting(edge)) for edge in edges]
+    waves += [Wave(f"prefixes-{edge}", parting(2 * edge)) for edge in edges]
     # The short prompt leads, so that the long ones are prefilled beside its decoding.
     across = [(43, 12), (chunk + 45, min(120, chunk + 12)), (edges[-1] + 53, edges[-1] - 8)]
     waves.append(Wave("long", copying("long", *across)))

@@ -23,6 +23,7 @@ PRELOAD = (
     "vllm.entrypoints.cli.run_batch",
     "vllm.entrypoints.cli.serve",
     "vllm.v1.engine.core",
+    "vllm.model_executor.layers.quantization.online.base",
     "harness.plugin.cpu.worker",
     "vllm.model_executor.models.llama",
 )

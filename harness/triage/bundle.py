@@ -52,7 +52,7 @@ def summarise(case: Case, diagnosis: Diagnosis, yardstick: Yardstick) -> dict[st
 
 
 def _where(place: Location) -> str:
-    parts = [f"output token {place.output_token}, in {place.phase}, with {place.context_tokens} tokens in the cache"]
+    parts = [f"output token {place.output_token}, in {place.phase}, at length {place.context_tokens}"]
     if place.block:
         parts.append(f"slot {place.tokens_in_block} of block {place.block}")
     for name, past in (("first chunk", place.beyond_chunk_tokens), ("window", place.beyond_window_tokens)):

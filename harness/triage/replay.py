@@ -105,10 +105,11 @@ def first_wrong(expected: list[Step], actual: list[Step], bound_nats: float) -> 
             return f"token {number} has NaN logprobs"
         named = {name: value for name, value in wanted_top.items() if name and "\ufffd" not in name}
         shifts = [abs(value - top.get(name, min(value, *top.values()))) for name, value in named.items()]
-        gap = wanted_top[want] - wanted_top.get(token, min(wanted_top.values()))
+        whole = want in named and token and "\ufffd" not in token
+        gap = named[want] - named.get(token, min(wanted_top.values())) if whole else 0
         if (nats := max(sum(shifts) / max(len(shifts), 1), gap / 2)) > bound_nats:
             return f"token {number} is {nats:.2g} nats off: expected {want!r}, got {token!r}"
-        if token != want:
+        if token != want or not whole:
             break
     return None
 

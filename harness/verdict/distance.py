@@ -33,16 +33,23 @@ def first_answers(found: Iterable[Answer]) -> dict[str, Completion]:
     return {answer.prompt_hash: answer.completion for answer in reversed(list(found))}
 
 
+def _is_whole(token: str) -> bool:
+    """Pieces of a character share their labels, so they cannot be told apart."""
+    return bool(token) and "\ufffd" not in token
+
+
 def _step_nats(expected: Step, actual: Step) -> float:
     if not expected.top:
         return 0.0
     shift = 0.0
     if actual.top:
-        # Pieces of a character share one label, so they cannot be told apart.
-        named = {token: value for token, value in expected.top.items() if token and "\ufffd" not in token}
         cutoff = min(actual.top.values())  # A token that left the list is at most this likely.
-        shifts = [abs(value - actual.top.get(token, min(value, cutoff))) for token, value in named.items()]
+        shifts = [
+            abs(v - actual.top.get(token, min(v, cutoff))) for token, v in expected.top.items() if _is_whole(token)
+        ]
         shift = sum(shifts) / max(len(shifts), 1)
+        if not (_is_whole(expected.token) and _is_whole(actual.token)):
+            return shift
     # To swap two tokens, one of them must have moved by half their gap. This needs no logprobs from `actual`.
     cutoff = min(expected.top.values())
     gap = expected.top.get(expected.token, cutoff) - expected.top.get(actual.token, cutoff)
@@ -51,9 +58,11 @@ def _step_nats(expected: Step, actual: Step) -> float:
 
 def distances(expected: Completion, actual: Completion) -> list[float]:
     """Per token, the mean change of the reference's top logprobs, up to and including where the two part ways."""
+    by_id = expected.token_ids and actual.token_ids
+    ours, theirs = (side.token_ids if by_id else [step.token for step in side.steps] for side in (expected, actual))
     nats = []
-    for reference_step, step in zip(expected.steps, actual.steps, strict=False):
+    for reference_step, step, wanted, chosen in zip(expected.steps, actual.steps, ours, theirs, strict=False):
         nats.append(_step_nats(reference_step, step))
-        if reference_step.token != step.token:
+        if wanted != chosen:
             break
     return nats

@@ -47,7 +47,7 @@ FAULTS = {
         "an order in which they were not written.",
         ("vllm-omni",),
         ("backend=paged",),
-        ("backend=FLEX_ATTENTION",),
+        ("backend=FLASHINFER",),
     ),
     "row-stride": FaultKind(
         "A sliding-window group's per-sequence table is copied into a narrower one and read with its old row "

@@ -11,7 +11,8 @@ from harness.verdict.distance import answers, distances, first_answers
 
 RESOLUTION_NATS = 1e-4  # Added before taking logs: differences far below it mean nothing.
 MIN_REQUESTS = 8
-MIN_LOG_SPREAD = 0.25
+MIN_RELATIVE_SPREAD = 0.2
+GUMBEL_SPREAD_VARIANCE = 1.1  # n times the relative variance of the standard deviation of n Gumbel draws.
 FLOAT32_CEILING_NATS, HALF_CEILING_NATS = 0.05, 3.0  # No rounding moves logprobs further.
 
 
@@ -24,13 +25,17 @@ class Floor:
     peaks: tuple[float, ...] = ()
 
     def peak_bound_nats(self, level: float) -> float:
-        """What one more healthy request exceeds with probability `level`, taking log peaks to be normal."""
+        """What one more healthy request exceeds with probability `level`.
+
+        A peak is a maximum over tokens, so a Gumbel law is fitted by moments, its scale at the upper 95% limit.
+        """
         if not self.peaks:
             return self.ceiling_nats
-        logs = np.log(np.add(self.peaks, RESOLUTION_NATS))
-        spread = max(float(logs.std(ddof=1)), MIN_LOG_SPREAD) * math.sqrt(1 + 1 / len(logs))
-        predicted = math.exp(logs.mean() + stats.t.isf(level, len(logs) - 1) * spread)
-        return min(max(predicted, 2 * max(self.peaks), 10 * RESOLUTION_NATS), self.ceiling_nats)
+        mean = float(np.mean(self.peaks))
+        spread = max(float(np.std(self.peaks, ddof=1)), MIN_RELATIVE_SPREAD * mean)
+        spread *= 1 + stats.norm.isf(0.05) * math.sqrt(GUMBEL_SPREAD_VARIANCE / len(self.peaks))
+        predicted = mean + spread * (stats.gumbel_r.isf(level) - stats.gumbel_r.mean()) / stats.gumbel_r.std()
+        return float(min(max(predicted, 2 * max(self.peaks), 10 * RESOLUTION_NATS), self.ceiling_nats))
 
 
 def unmeasured_floor(evidence: Evidence) -> Floor:

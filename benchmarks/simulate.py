@@ -1,6 +1,7 @@
 """Error rates and power of the accuracy verdict, by simulation through the production tests.
 
 Both runs of a healthy pair are drawn alike. A sweep's cells share one baseline, as real ones do.
+Arguments: stored runs, whose flip rates are simulated too.
 """
 
 import os
@@ -15,11 +16,13 @@ from scipy import stats
 
 from benchmarks.common import print_table
 from harness.files import read_jsonl
+from harness.store.run import RunFolder
+from harness.sweep.judging import judge_run
 from harness.verdict.budget import SHARES, alpha
 from harness.verdict.paired import first_call, raises_alarm
 from harness.verdict.records import Rules
 
-QUESTIONS, FILTERS, SWEEPS, TRIALS = 1319, 2, 3000, 1000
+QUESTIONS, FILTERS, SWEEPS, TRIALS = 1319, 2, 2000, 1000
 STRICT_MISSES = 0.05  # Of the right answers, those that the strict filter does not find.
 rng = np.random.default_rng(0)
 
@@ -39,6 +42,13 @@ def _noisy_run(score: float, flips: float) -> Run:
     chance = np.where(place[0] < 2 * flips, 0.5, place[0] < score + flips)
     right = rng.random(QUESTIONS) < chance
     return np.stack([right, right & (place[1] > STRICT_MISSES)])
+
+
+def _measured(folder: Path) -> tuple[float, float]:
+    """The score and the flip rate of the noisiest comparison in a stored, healthy run."""
+    comparisons = (found for cell in judge_run(RunFolder(folder)).cells for found in cell.verdict.comparisons)
+    noisiest = max((score for found in comparisons for score in found.scores), key=lambda s: s.lost + s.gained)
+    return noisiest.reference_score, (noisiest.lost + noisiest.gained) / noisiest.n
 
 
 def _published() -> dict[str, np.ndarray]:
@@ -91,6 +101,9 @@ def main() -> int:
         print("Set GSM8K_DIR to a folder with example_model_solutions.jsonl.", file=sys.stderr)
         return 2
     sources = {f"score 0.8, {flips:.0%} flips": partial(_noisy_run, 0.8, flips) for flips in (0.01, 0.04, 0.08)}
+    for folder in sys.argv[1:]:
+        score, flips = _measured(Path(folder))
+        sources[f"as measured: score {score:.2f}, {flips:.1%} flips"] = partial(_noisy_run, score, flips)
     published = _published()
     for one, other in combinations(published, 2):
         if one.split("_")[1] == other.split("_")[1]:

@@ -12,17 +12,18 @@ from harness.verdict.records import PairedScore, Rules
 
 POWER = 0.8
 MIN_REFERENCE_SCORE = 0.1
-BETS = np.array([0.7, 0.9, 0.99])  # The share of flips that are losses, under each alternative.
+# Under each alternative, the share of flips that are losses; and the stake on it.
+BETS, STAKES = np.array([0.8, 0.97]), np.array([0.1, 0.9])
 
 
 def first_call(lost: np.ndarray, gained: np.ndarray, level: float) -> int | None:
     """After how many questions a collapse is called, given running totals of flips.
 
-    The mean likelihood ratio over BETS is a supermartingale while losses are no likelier than gains, so
+    The staked likelihood ratio is a supermartingale while losses are no likelier than gains, so
     by Ville's inequality it ever reaches 1/level with probability at most `level`, however often we look.
     """
     log_ratios = np.outer(lost, np.log(2 * BETS)) + np.outer(gained, np.log(2 * (1 - BETS)))
-    called = np.logaddexp.reduce(log_ratios, axis=1) >= math.log(len(BETS) / level)
+    called = np.logaddexp(*(log_ratios + np.log(STAKES)).T) >= -math.log(level)
     return int(called.argmax()) + 1 if called.any() else None
 
 

@@ -2,11 +2,13 @@
 
 import asyncio
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from harness.engine.attach import Attached
 from harness.errors import UsageError
-from harness.evidence import Evidence, Geometry
+from harness.evidence import Completion, Evidence, Geometry, Question, Sample
+from harness.measure.accuracy import Score
 from harness.measure.session import Workload, measure, planned_waves
 from harness.measure.settings import AccuracySettings
 from harness.measure.tasks import scorer_for
@@ -55,6 +57,11 @@ def live_reference(server: Attached, second: Attached | None, workload: Workload
     return Reference(workload, evidence, measure_floor(evidence, other))
 
 
+def _unpair_if_empty(score: Score, question: Question, completion: Completion) -> Sample:
+    sample = score(question, completion)
+    return sample if completion.text else replace(sample, prompt_hash="without min_tokens")
+
+
 def check(
     server: Attached, reference: Reference, rules: Rules, early_stop: bool
 ) -> tuple[Verdict, list[str], list[str]]:
@@ -65,9 +72,8 @@ def check(
     waves = planned_waves(reference.evidence)
     workload = replace(reference.workload, waves=waves, probes=replace(reference.workload.probes, enabled=bool(waves)))
     if workload.exam.min_tokens and not server.endpoint.vllm:
-        raise UsageError(
-            "the reference answered with min_tokens, which only vLLM takes; use one with accuracy.min_tokens=0"
-        )
+        unused.append("min_tokens: only vLLM takes it, so this server's empty answers are left unpaired")
+        workload = replace(workload, score=partial(_unpair_if_empty, workload.score))
     evidence = _ask(server, workload, Watch(reference.evidence, reference.floor, rules) if early_stop else None)
     comparison = compare("against", reference.evidence, evidence, reference.floor, rules)
     if comparison.divergence is None:

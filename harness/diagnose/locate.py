@@ -84,19 +84,23 @@ def _geometry_facts(group: GroupGeometry, layout: str | None) -> dict[str, objec
     }
 
 
+def _filled_last_block(failure: Failure) -> bool:
+    return bool(failure.results[-1].counters.get("last_block_fills"))
+
+
 def observe(isolated: Failure, smallest: Failure) -> set[str]:
     """The keys of NEEDS and SIGNS that hold. Whatever survived the reduction is needed."""
     place, geometry = locate(isolated, smallest), smallest.geometry
     group = geometry.attention or GroupGeometry("unknown", 0)
     kernel_tokens = group.kernel_block_tokens or group.block_tokens or 0
-    counters = isolated.results[-1].counters
+    counters = smallest.results[-1].counters
     prompts = {probe.prompt for wave in smallest.script for probe in wave.probes}
     begin_alike = any(one.split()[:2] == other.split()[:2] for one, other in combinations(prompts, 2))
     lengths = [found.context_tokens(request) for found in (isolated, smallest) for request in found.wrong]
     simple = place.fresh_pool and smallest.requests == 1 and not smallest.script[-1].preempt
     beyond_window = (place.beyond_window_tokens or 0) > 0
     long_prompt = simple and (place.beyond_chunk_tokens or 0) > 0
-    recycled = counters.get("recycled_blocks") or smallest.requests > 1
+    recycled = counters.get("recycled_blocks")
     facts = _geometry_facts(group, geometry.layout) | {
         "first block": simple and place.context_tokens <= kernel_tokens,
         "second block": simple and 0 < kernel_tokens < place.context_tokens <= 2 * kernel_tokens,
@@ -105,12 +109,11 @@ def observe(isolated: Failure, smallest: Failure) -> set[str]:
         "beyond window": beyond_window and place.fresh_pool and not long_prompt,
         "company": place.fresh_pool and smallest.requests > 1,
         "same batch": place.fresh_pool and not place.alone,
-        "parted prefix": place.fresh_pool and begin_alike and smallest.results[-1].counters.get("cached_tokens"),
+        "parted prefix": place.fresh_pool and begin_alike and counters.get("cached_tokens"),
         "preemption": smallest.script[-1].preempt,
         "high ids": not place.fresh_pool and not recycled,
         "recycled": not place.fresh_pool and recycled,
-        "last block": not place.fresh_pool
-        and counters.get("highest_filled_block") == (isolated.geometry.blocks or 0) - 1,
+        "last block": not place.fresh_pool and all(map(_filled_last_block, (isolated, smallest))),
         "nan": smallest.completion.nan,
         "at boundary": kernel_tokens and all(length % kernel_tokens == 0 for length in lengths),
         "decode": place.phase == "decode",

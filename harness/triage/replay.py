@@ -108,7 +108,7 @@ def first_wrong(expected: list[Step], actual: list[Step], bound_nats: float) -> 
         whole = want in named and token and "\ufffd" not in token
         gap = named[want] - named.get(token, min(wanted_top.values())) if whole else 0
         if (nats := max(sum(shifts) / max(len(shifts), 1), gap / 2)) > bound_nats:
-            return f"token {number} is {nats:.2g} nats off: expected {want!r}, got {token!r}"
+            return f"at token {number} the logprobs are {nats:.2g} nats off (expected {want!r}, got {token!r})"
         if token != want or not whole:
             break
     return None

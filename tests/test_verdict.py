@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from harness.evidence import FLEXIBLE, STRICT, Completion, Evidence, Geometry, Sample, Step, TimedBatch, TimedRequest
+from harness.evidence import (
+    FLEXIBLE,
+    STRICT,
+    Completion,
+    Evidence,
+    Geometry,
+    GroupGeometry,
+    Sample,
+    Step,
+    TimedBatch,
+    TimedRequest,
+)
 from harness.verdict.distance import distances
 from harness.verdict.floor import measure_floor, unmeasured_floor
 from harness.verdict.judge import compare
@@ -134,6 +145,13 @@ def test_one_wild_request_and_a_small_shift_of_all_are_both_caught():
 
 def test_without_a_floor_visible_noise_is_no_pass():
     assert judge(noisy(0), noisy(2)).status == "inconclusive"
+
+
+def test_one_kernel_run_twice_is_no_floor():
+    def on(backend):
+        return replace(noisy(0), geometry=Geometry(groups=(GroupGeometry("FullAttentionSpec", 1, backend),)))
+
+    assert [bool(measure_floor(on("A"), on(other)).peaks) for other in "AB"] == [False, True]
 
 
 def test_a_broken_kernel_cannot_widen_the_floor():

@@ -81,6 +81,7 @@ class Lab:
         self.deadline = time.monotonic() + budget_s
         self.launches = 0
         self.cut_short = False
+        self.failed_request = ""
 
     def has_time(self) -> bool:
         self.cut_short |= time.monotonic() > self.deadline
@@ -100,6 +101,7 @@ class Lab:
             return None
 
     def wrong_steps(self, result: WaveResult) -> dict[int, int]:
+        self.failed_request = next((c.error for c in result.completions if c.error), self.failed_request)
         steps = enumerate(map(self.yardstick.first_wrong_step, answers_in(result)))
         return {request: step for request, step in steps if step is not None}
 

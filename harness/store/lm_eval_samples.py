@@ -34,7 +34,9 @@ def _parse(row: dict[str, Any], line: int, where: str) -> tuple[int, str, _Row]:
     listed = row["metrics"] if isinstance(row.get("metrics"), list) else []
     metric = next((str(name).lower() for name in ("exact_match", *listed, "acc") if str(name).lower() in row), None)
     if type(row.get("doc_id")) is not int or metric is None:
-        raise UsageError(f"{where}: not a row of `lm_eval --log_samples`, which has doc_id and exact_match or acc")
+        raise UsageError(
+            f"{where}: not a row of `lm_eval --log_samples`, which has an integer doc_id and exact_match or acc"
+        )
     if row[metric] not in (0, 1):
         raise UsageError(f"{where}: {metric} is {row[metric]!r}; only scores of 0 and 1 can be paired")
     arguments = row.get("arguments")

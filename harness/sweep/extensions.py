@@ -39,7 +39,7 @@ def named_files(kind: str, folders: Sequence[Path]) -> dict[str, Path]:
 @cache
 def read_extension(kind: str, path: Path) -> Extension:
     try:
-        file = _File.model_validate(yaml.load(read_text(path), yaml.BaseLoader))  # Values stay text, as typed.
+        file = _File.model_validate(yaml.load(read_text(path), yaml.BaseLoader) or {})  # Values stay text, as typed.
     except yaml.YAMLError as error:
         raise UsageError(f"{path}: {error}") from error
     except ValidationError as error:

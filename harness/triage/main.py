@@ -35,8 +35,8 @@ def diagnose(
     tour_tokens = CPU_TOUR_TOKENS if PLATFORM in case.suspect.env else GPU_TOUR_TOKENS
     found = investigate(lab, len(case.keys), case.probes, case.questions, tour_tokens, say)
     if found is None:
-        if engines.last_failure:
-            return {"status": "error", "reason": engines.last_failure}
+        if reason := engines.last_failure or lab.failed_request:
+            return {"status": "error", "reason": reason}
         return {"status": "inconclusive", "reason": f"no request went wrong by over {yardstick.bound_nats:.2g} nats"}
     summary = summarise(case, found, yardstick)
     write_bundle(out, case, found, yardstick, summary)

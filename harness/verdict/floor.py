@@ -44,11 +44,19 @@ def unmeasured_floor(evidence: Evidence) -> Floor:
     return Floor(FLOAT32_CEILING_NATS if exact else HALF_CEILING_NATS)
 
 
+def _arithmetic(evidence: Evidence) -> tuple[object, ...] | None:
+    used = evidence.geometry
+    return (used.attention.backend, used.dtype, used.kv_cache_dtype) if used and used.attention else None
+
+
 def measure_floor(baseline: Evidence, other: Evidence | None) -> Floor:
     """A pair that differs by more than rounding can explain gives no floor: one of the two is broken."""
     unmeasured = unmeasured_floor(baseline)
+    # One kernel run twice may show no noise at all, and every other kernel would then look broken.
+    if other is None or (_arithmetic(other) and _arithmetic(other) == _arithmetic(baseline)):
+        return unmeasured
     expected = first_answers(answers(baseline))
-    actual = first_answers(answers(other)) if other else {}
+    actual = first_answers(answers(other))
     nats = {prompt: distances(expected[prompt], actual[prompt]) for prompt in expected if prompt in actual}
     peaks = tuple(max(series) for series in nats.values())
     if len(peaks) < MIN_REQUESTS or max(peaks) > unmeasured.ceiling_nats:

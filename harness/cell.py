@@ -21,6 +21,9 @@ class Extension:
     needs_cuda: bool = False
     proof_log: tuple[str, ...] = ()
     proof_modules: tuple[str, ...] = ()
+    proof_worker: tuple[str, ...] = ()
+    proof_absent: tuple[str, ...] = ()
+    packages: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from hypothesis import settings
 from rich.console import Console
 
 from harness.cli.main import main
-from harness.engine.launchers import Launchers
+from harness.engine.launchers import HOUSE_ENV, Launchers
 from harness.sweep.families import families
 from harness.sweep.main import run_sweep
 from harness.sweep.overrides import expand, literal
@@ -63,7 +63,9 @@ def stored_run(tmp_path):
 
 @pytest.fixture(scope="session")
 def launchers():
-    with Launchers() as shared:
+    with Launchers() as shared, pytest.MonkeyPatch.context() as patch:
+        # A launcher serves one environment, and this variable changes with every test.
+        patch.setitem(HOUSE_ENV, "PYTEST_CURRENT_TEST", "")
         yield shared
 
 

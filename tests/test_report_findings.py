@@ -56,7 +56,7 @@ def test_memory_counts_tail_and_padding_over_all_groups():
     state = GroupGeometry("MambaSpec", 1, block_tokens=512, page_bytes=590, padded_page_bytes=600)
     samples = (sample(0, True), sample(1, True, error="HTTP 500"))
     memory = request_memory(Evidence(Geometry(groups=(attention, state)), samples))
-    assert (memory.used_bytes, memory.tail_bytes, memory.padding_bytes) == (1280 + 590, 768, 352 + 10)
+    assert (memory.used_bytes, memory.tail_bytes, memory.padding_bytes) == (1280 + 590, 768, 352 + 610)
 
 
 def test_flips_pair_only_answers_to_the_same_prompt():

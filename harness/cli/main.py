@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from harness.errors import EXIT_NO_VERDICT, EXIT_USAGE, UsageError
 
-COMMANDS = ("sweep", "report", "compare", "check", "reproduce", "diagnose")
+COMMANDS = ("sweep", "report", "compare", "check", "reproduce", "diagnose", "plan")
 EXIT_INTERRUPTED = 130
 
 

@@ -21,6 +21,8 @@ def refusal_before_launch(cell: Cell, build: Build) -> str | None:
         return f"backend {backend} runs on platform=cpu only"
     if on_cpu and (names := [extension.name for extension in cell.extensions if extension.needs_cuda]):
         return f"{names[0]} needs CUDA"
+    if lacking := [(e.name, name) for e in cell.extensions for name in e.packages if name not in build.packages]:
+        return "{} needs the package {} in the engine's Python".format(*lacking[0])
     if needs_plugin(cell) and not build.supported:
         return (
             f"the plugin supports vLLM {', '.join(SUPPORTED_VLLM)}, not {build.version}; "
@@ -38,6 +40,8 @@ def mismatches(cell: Cell, geometry: Geometry | None) -> list[str]:
     if backend.startswith("vllm."):  # The probe reports vLLM's own backends by name.
         backend = AUTO
     backend = {path: name for name, path in CPU_BACKENDS.items()}.get(backend, backend)
+    # On a hybrid model these policies choose among the multiples of block_size.
+    planned = cell.block_policy in ("aggregate", "least-waste") and len(paging) < len(geometry.groups)
     settings: list[tuple[str, object, Sequence[object]]] = [
         ("dtype", cell.dtype, [geometry.dtype]),
         ("kv_cache_dtype", cell.kv_cache_dtype, [geometry.kv_cache_dtype]),
@@ -47,7 +51,7 @@ def mismatches(cell: Cell, geometry: Geometry | None) -> list[str]:
         ("block_policy", cell.block_policy, [geometry.block_policy]),
         ("allocator", cell.allocator if cell.allocator == "integrated" else "stock", [geometry.allocator]),
         ("backend", backend, [group.backend for group in paging]),
-        ("block_size", cell.block_size, [group.block_tokens for group in paging]),
+        ("block_size", None if planned else cell.block_size, [group.block_tokens for group in paging]),
         ("window", cell.window, [geometry.window_tokens or 0]),
     ]
     return [
@@ -66,5 +70,9 @@ def missing_proofs(cell: Cell, server: Server, log_text: str) -> list[str]:
             absent += [
                 f"the worker has not imported {m}" for m in (extension.proof_modules if unloaded is None else unloaded)
             ]
+        absent += [f"the log says '{found[0]}'" for p in extension.proof_absent if (found := re.search(p, log_text))]
+        if claims := extension.proof_worker:
+            false = server.call_worker("kvharness_false_claims", *claims)
+            absent += [f"{claim} does not hold in the worker" for claim in (claims if false is None else false)]
         missing += [f"{extension.name} is not shown to be active: {why}" for why in absent]
     return missing

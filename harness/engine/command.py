@@ -40,6 +40,7 @@ def serve_command(cell: Cell) -> ServeCommand:
         settings.BACKEND: backend if ours else None,
         settings.ALLOCATOR: "integrated" if cell.allocator == "integrated" else None,
         settings.PADDING: cell.padding,
+        settings.BLOCK_POLICY: None if cell.block_policy == "stock" else cell.block_policy,
         settings.POOL_TOKENS: cell.pool_tokens if on_cpu else None,
         settings.FAULT: cell.fault,
         "VLLM_KV_CACHE_LAYOUT": cell.layout,

@@ -37,9 +37,11 @@ def tail(text: str) -> str:
 
 def refusal(text: str) -> str | None:
     """Why the plugin, or vLLM itself, refused the configuration by design."""
-    for _, message in EXCEPTION.findall(text) + re.findall(f"()({REFUSAL_MARK}.+)", text):
+    for kind, message in EXCEPTION.findall(text) + re.findall(f"()({REFUSAL_MARK}.+)", text):
         if REFUSAL_MARK in message:
             return message.partition(REFUSAL_MARK)[2].split(" [type=")[0].strip()
+        if kind.endswith("KVCachedConfigError"):
+            return f"kvcached refuses it: {message.strip()}"
         if any(phrase in message for phrase in VLLM_REFUSALS):
             return f"vLLM refuses it: {message.strip()}"
     return None

@@ -108,6 +108,7 @@ def serve(command: ServeCommand, launchers: Launchers, log: Path, timeouts: Time
     port, name = free_port(), f"kvharness-{uuid.uuid4().hex[:12]}"
     args = ["serve", command.model, "--worker-extension-cls", PROBE, *command.args]
     args += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", name]
+    command = replace(command, env={key: value.replace("{server}", name) for key, value in command.env.items()})
     launcher, late_env = launchers.launcher_for(command)
     log.parent.mkdir(parents=True, exist_ok=True)
     pid = launcher.start(args, late_env, log)

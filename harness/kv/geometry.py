@@ -10,6 +10,7 @@ from dataclasses import dataclass
 LAYOUTS = ("LBNHC", "LBHNC", "BLNHC", "BLHNC", "BHLNC", "LHBNC")
 PADDINGS = ("none", "align", "double")
 ALIGN_BYTES = 4096
+STRIDE_ALIGNMENT_BYTES = 16
 REFUSAL_MARK = "refused by design: "
 
 
@@ -29,6 +30,7 @@ class Page:
     slot_bytes: int
     padded_bytes: int | None = None
     kernel_blocks: int = 1
+    interleave: bool = False  # Under a block-outermost layout, layers may take turns by kernel block.
 
     def __post_init__(self) -> None:
         if min(self.heads, self.slots, self.slot_bytes, self.kernel_blocks) < 1:
@@ -117,7 +119,8 @@ def derive(groups: Sequence[Sequence[Stack]], layout: str, budget_bytes: int) ->
                     shape=(sizes["B"], sizes["H"], sizes["N"], sizes["C"]),
                     strides_bytes=(strides["B"], strides["H"], strides["N"], strides["C"]),
                 )
-            start_bytes += sizes["L"] * page.allocated_bytes * (1 if layout[0] == "B" else blocks)
+            stack_bytes = sizes["L"] * page.allocated_bytes
+            start_bytes += stack_bytes // page.kernel_blocks if layout[0] == "B" else stack_bytes * blocks
     return Pool(blocks, block_bytes, views)
 
 
@@ -127,6 +130,8 @@ def _strides_bytes(page: Page, sizes: dict[str, int], layout: str, block_bytes: 
     if page.padded and scattered:
         raise Unsupported(f"layout {layout} scatters a page's heads, so a page has no end to pad")
     interleaved = layout[0] == "B" and block_bytes != page.content_bytes
+    if page.interleave and block_bytes % (page.kernel_blocks * STRIDE_ALIGNMENT_BYTES) == 0:
+        interleaved = False
     if page.kernel_blocks > 1 and (scattered or interleaved):
         raise Unsupported(
             f"layout {layout} does not keep a layer's pages whole and back to back, so they cannot be split "

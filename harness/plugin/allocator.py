@@ -33,7 +33,7 @@ def layer_specs(group: Any) -> dict[str, KVCacheSpec]:
     return by_layer or dict.fromkeys(group.layer_names, group.kv_cache_spec)
 
 
-def page_of(spec: KVCacheSpec, kernel_block_tokens: int | None = None) -> Page:
+def page_of(spec: KVCacheSpec, kernel_block_tokens: int | None = None, interleave: bool = False) -> Page:
     if not spec.has_layer_views:
         raise Unsupported(f"{type(spec).__name__} lays out its own memory; use allocator=stock")
     kernel_block_tokens = getattr(spec, "storage_block_size", None) or kernel_block_tokens or spec.block_size
@@ -43,6 +43,7 @@ def page_of(spec: KVCacheSpec, kernel_block_tokens: int | None = None) -> Page:
         slot_bytes=spec.state_content_size_bytes,
         padded_bytes=spec.page_size_bytes,
         kernel_blocks=spec.block_size // kernel_block_tokens if isinstance(spec, AttentionSpec) else 1,
+        interleave=interleave,
     )
 
 
@@ -65,7 +66,8 @@ def allocate_kv_cache(
             if layer in owners:
                 stacks[spec].append(layer)
                 dtypes[layer] = getattr(spec, "dtype", torch.int8)
-        groups.append([Stack(tuple(v), page_of(spec, kernel_tokens.get(index))) for spec, v in stacks.items()])
+        pages = {spec: page_of(spec, kernel_tokens.get(index), kv_cache_config.has_mamba_layers) for spec in stacks}
+        groups.append([Stack(tuple(layers), pages[spec]) for spec, layers in stacks.items()])
     pool = derive(groups, layout.name, budget_bytes=tensors[0].size)
     if pool.blocks != kv_cache_config.num_blocks:
         raise Unsupported(

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 COUNTED = (
+    "blocks_taken",
     "filled_blocks",
     "last_block_fills",
     "recycled_blocks",
@@ -58,10 +59,11 @@ class Counters:
         request.blocks = request.blocks or [[] for _ in new_blocks or ()]
         for group, blocks in enumerate(new_blocks or ()):
             request.blocks[group] += blocks
+            self.counts["blocks_taken"] += sum(map(bool, blocks))  # Block 0 is a placeholder.
         for blocks in request.blocks:
             # A block counts once a sequence has filled it. vLLM hands a part-filled one straight
             # out again, which says nothing about the rest of the pool.
-            for block in blocks[computed // self.block_tokens : length // self.block_tokens]:
+            for block in filter(None, blocks[computed // self.block_tokens : length // self.block_tokens]):
                 self.counts["filled_blocks"] += 1
                 self.counts["last_block_fills"] += block == self.last_block
                 self.counts["recycled_blocks"] += block in self.filled_blocks

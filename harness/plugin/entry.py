@@ -16,5 +16,7 @@ def general() -> None:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
         register_backend(AttentionBackendEnum.CUSTOM, backend)
+    if os.getenv(settings.BLOCK_POLICY, "stock") != "stock":
+        import_module("harness.plugin.block_policy").install()
     if fault := os.getenv(settings.FAULT):
         import_module("harness.plugin.faults.inject").inject(fault)

@@ -106,6 +106,11 @@ class Probe:
     def kvharness_missing_modules(self, *names: str) -> list[str]:
         return [name for name in names if name not in sys.modules]
 
+    def kvharness_false_claims(self, *claims: str) -> list[str]:
+        """A claim `module:name` holds if that value, or what it returns when called, is true. Imports nothing."""
+        values = {c: getattr(sys.modules.get(c.partition(":")[0]), c.partition(":")[2], None) for c in claims}
+        return [claim for claim, value in values.items() if not (value() if callable(value) else value)]
+
     def kvharness_counters(self: Any) -> dict[str, int]:
         """Counts since the first call, which starts the counting."""
         if "kvharness_counts" not in vars(self):

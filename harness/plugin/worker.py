@@ -4,14 +4,14 @@ import os
 from dataclasses import replace
 
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec
-from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.utils import select_common_block_size
 
 from harness.kv.geometry import padded_bytes
 from harness.plugin import allocator, settings
+from harness.plugin.block_policy import BlockPolicyWorker
 
 
-class KvWorker(Worker):
+class KvWorker(BlockPolicyWorker):
     padding = "none"
 
     def init_device(self) -> None:

@@ -11,6 +11,7 @@ from harness.report.text import GLYPHS, MISSING, change, count, number, one_line
 MAX_ROWS = 40
 MAX_TABLE_BYTES = 30_000
 MAX_LISTED = 8
+MAX_POLICY_TABLES = 3
 MAX_COMMAND_CHARS = 2000
 COLUMNS = ("cell", "status", "dataset", "n", "score", "change, points", "TTFT ms", "tokens/s", "evidence")
 
@@ -36,6 +37,11 @@ def summary_md(overview: Overview) -> str:
     if (command := overview.next_command) and len(command) <= MAX_COMMAND_CHARS:
         fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", command))])
         blocks += [overview.next_step, f"{fence}sh\n{command}\n{fence}"]
+    for table in overview.policy_tables[:MAX_POLICY_TABLES]:
+        rows = [table.columns, *table.rows[:MAX_ROWS]]
+        head, *body = (f"| {' | '.join(_text(field, 60) for field in row)} |" for row in rows)
+        grid = "\n".join([head, "|---" * len(table.columns) + "|", *body])
+        blocks += [f"### {_text(table.title)}", grid, _text(table.caption)]
     return "\n\n".join([*blocks, *_table(overview.entries)]) + "\n"
 
 

@@ -30,12 +30,15 @@ def request_memory(evidence: Evidence) -> Memory | None:
     if not evidence.geometry or not evidence.geometry.groups or not tokens.any():
         return None
     used_bytes = tail_bytes = padding_bytes = 0.0
-    for group in evidence.geometry.groups:
+    groups = evidence.geometry.groups
+    # Every block is as large as the widest group's pages, whichever group holds it.
+    block_bytes = max(group.layers * (group.padded_page_bytes or group.page_bytes or 0) for group in groups)
+    for group in groups:
         if not group.page_bytes or not group.block_tokens:
             return None
         filled = np.ones(1) if group.kind == "MambaSpec" else tokens / group.block_tokens
         filled_pages, held_pages = (group.layers * float(pages.mean()) for pages in (filled, np.ceil(filled)))
         used_bytes += filled_pages * group.page_bytes
         tail_bytes += (held_pages - filled_pages) * group.page_bytes
-        padding_bytes += held_pages * ((group.padded_page_bytes or group.page_bytes) - group.page_bytes)
+        padding_bytes += held_pages * (block_bytes / group.layers - group.page_bytes)
     return Memory(used_bytes, tail_bytes, padding_bytes)

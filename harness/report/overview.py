@@ -9,6 +9,7 @@ from harness.outcome import JudgedRun
 from harness.report.axes import separating
 from harness.report.entry import WORST_FIRST, Entry, entries_of, worst_first
 from harness.report.family import Family, families_of
+from harness.report.policies import PolicyTable, policy_tables
 from harness.report.text import count, points
 
 
@@ -23,6 +24,10 @@ class Overview:
     @cached_property
     def families(self) -> list[Family]:
         return families_of(self.entries)
+
+    @cached_property
+    def policy_tables(self) -> list[PolicyTable]:
+        return policy_tables(self.families)
 
     @cached_property
     def counts(self) -> dict[str, int]:

@@ -10,6 +10,7 @@ from harness.outcome import JudgedRun
 from harness.report.entry import Entry
 from harness.report.family import Family
 from harness.report.overview import Overview
+from harness.report.policies import PolicyTable
 from harness.report.scores import short_name
 from harness.report.text import number, one_line, percent
 
@@ -31,6 +32,11 @@ def print_summary(run: JudgedRun, console: Console) -> None:
         say(_odd_answers(family))
         if family.fastest:
             say(f"Fastest passing cell: {family.fastest.id}, {family.fastest_figures}.")
+    for policies in overview.policy_tables:
+        console.print()
+        say(policies.title, "bold")
+        console.print(_policy_table(policies))
+        say(policies.caption, "dim")
     console.print()
     for entry in overview.having("regression", "error", "inconclusive", "unsupported"):
         mark = f" ({entry.fault_mark})" if entry.fault_mark else ""
@@ -65,6 +71,15 @@ def _table(family: Family) -> Table:
         )
         status = Text(entry.standing, STYLES.get(entry.standing, "dim"))
         table.add_row(_name(entry), status, *(figures if entry.scored else ()))
+    return table
+
+
+def _policy_table(policies: PolicyTable) -> Table:
+    table = Table(*policies.columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in policies.rows:
+        table.add_row(*(Text(one_line(field)) for field in row))
     return table
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import Annotated
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -20,6 +21,8 @@ class _Strict(BaseModel):
 class _Proof(_Strict):
     log: list[re.Pattern[str]] = []
     modules: list[str] = []
+    worker: list[Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]] = []
+    absent: list[re.Pattern[str]] = []
 
 
 class _File(_Strict):
@@ -28,6 +31,7 @@ class _File(_Strict):
     python_path: list[str] = []
     class_path: str | None = Field(None, alias="class")
     needs_cuda: bool = False
+    packages: list[str] = []
     proof: _Proof = _Proof()
 
 
@@ -46,11 +50,12 @@ def read_extension(kind: str, path: Path) -> Extension:
         first = error.errors()[0]
         raise UsageError(
             f"{path}: {'.'.join(map(str, first['loc'])) or 'the file'}: {first['msg']}. "
-            "Valid keys: env, args, python_path, class, needs_cuda, proof.log, proof.modules"
+            "Valid keys: env, args, python_path, class, needs_cuda, packages, "
+            "proof.log, proof.modules, proof.worker, proof.absent"
         ) from error
     if kind == "backend" and not file.class_path:
         raise UsageError(f"{path}: a backend needs `class`, the path of its AttentionBackend")
-    if kind == "allocator" and not (file.proof.log or file.proof.modules):
+    if kind == "allocator" and not (file.proof.log or file.proof.modules or file.proof.worker):
         raise UsageError(f"{path}: an allocator needs proof.log or proof.modules, to show that it is really active")
     return Extension(
         name=path.stem,
@@ -61,4 +66,7 @@ def read_extension(kind: str, path: Path) -> Extension:
         needs_cuda=file.needs_cuda,
         proof_log=tuple(pattern.pattern for pattern in file.proof.log),
         proof_modules=tuple(file.proof.modules),
+        proof_worker=tuple(file.proof.worker),
+        proof_absent=tuple(pattern.pattern for pattern in file.proof.absent),
+        packages=tuple(name.lower() for name in file.packages),
     )

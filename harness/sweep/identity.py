@@ -14,6 +14,7 @@ from harness.files import digest
 
 def label(cell: Cell) -> str:
     parts = [cell.backend.rpartition(".")[2], f"b{cell.block_size or 'auto'}", cell.padding, cell.allocator]
+    parts += [] if cell.block_policy == "stock" else [cell.block_policy]
     return re.sub(r"[^\w.-]", "_", "-".join(parts + (["fault", cell.fault] if cell.faulty else [])))
 
 

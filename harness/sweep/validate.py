@@ -13,6 +13,7 @@ from harness.engine.build import find_build
 from harness.engine.command import serve_command
 from harness.errors import UsageError, choose
 from harness.faults import FAULTS
+from harness.hybrid import policy, tiny
 from harness.kv.geometry import LAYOUTS, PADDINGS
 from harness.measure.settings import BUILTIN, GSM8K
 from harness.plugin import settings
@@ -21,7 +22,6 @@ from harness.sweep.extensions import named_files, read_extension
 from harness.sweep.schema import CellConfig, SweepConfig
 
 DTYPES = (AUTO, "float32", "bfloat16", "float16")
-BLOCK_POLICIES = ("stock",)
 MAX_COUNT = 2**24
 
 
@@ -76,6 +76,8 @@ def _model(value: str) -> str:
     folder = Path(value).expanduser()
     if (folder / "config.json").is_file():
         return str(folder.resolve())
+    if value in tiny.CONFIGS:
+        return str(tiny.cached(value))
     if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", value):
         raise UsageError(f"model={value}: neither a hub name nor a folder with a config.json")
     return value
@@ -107,6 +109,7 @@ def make_cell(config: CellConfig, platform: str, folders: Sequence[Path]) -> Cel
     allocator, by_allocator = _extensible("allocator", config.allocator, ["integrated", "stock"], folders)
     devices = ",".join(map(str, config.devices)) if isinstance(config.devices, list) else config.devices
     named_data = config.dataset.lower() in (AUTO, GSM8K, BUILTIN)
+    block_policy, block_size = policy.resolve(config.block_policy, config.block_size, engine.env)
     cell = Cell(
         model=_model(config.model),
         platform=platform,
@@ -116,8 +119,8 @@ def make_cell(config: CellConfig, platform: str, folders: Sequence[Path]) -> Cel
         tp=_count("tp", config.tp),
         devices=None if devices is None else str(devices),
         backend=backend,
-        block_size=None if str(config.block_size).lower() == AUTO else _count("block_size", config.block_size),
-        block_policy=choose("block_policy", config.block_policy, BLOCK_POLICIES),
+        block_size=_count("block_size", block_size),
+        block_policy=block_policy,
         padding=choose("padding", config.padding, PADDINGS),
         layout=choose("layout", config.layout, (AUTO, *LAYOUTS)),
         allocator=allocator,

@@ -15,7 +15,8 @@ def pack(model: torch.nn.Module) -> None:
         return
     for layer in model.modules():
         method = getattr(layer, "quant_method", None)
-        if isinstance(layer, LinearBase) and type(method) is UnquantizedLinearMethod:
+        # An SSM layer keeps its convolution in a linear layer, as a weight with three axes.
+        if isinstance(layer, LinearBase) and type(method) is UnquantizedLinearMethod and layer.weight.ndim == 2:
             _pack_layer(layer)
             layer.weight.data = layer.weight.new_empty(()).expand(layer.weight.shape)
         elif isinstance(layer, ParallelLMHead) and type(method) is UnquantizedEmbeddingMethod:

@@ -1,5 +1,7 @@
 """torch stand-ins for the compiled ops that vLLM's CPU worker calls."""
 
+from typing import Any
+
 import torch
 
 
@@ -13,6 +15,14 @@ def compute_slot_mapping(
     rows = torch.repeat_interleave(query_start_loc.diff().long())
     positions = positions[: len(rows)]
     slot_mapping[: len(rows)] = block_table[rows, positions // block_size] * block_size + positions % block_size
+
+
+def zero_blocks(runner: Any, block_ids: list[int]) -> None:
+    """vLLM's CPU runner takes these ids for kernel blocks, and so wipes other sequences' pages after a split."""
+    for layer in runner.compilation_config.static_forward_context.values():
+        cache = getattr(layer, "kv_cache", None)
+        if isinstance(cache, torch.Tensor) and cache.numel():
+            cache.unflatten(0, (runner.kv_cache_config.num_blocks, -1))[block_ids] = 0
 
 
 def install() -> None:

@@ -2,15 +2,23 @@
 
 import os
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
+from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from harness.plugin import allocator, settings
-from harness.plugin.cpu import linear, ops
+from harness.plugin.cpu import linear, ops, ssm
 from harness.plugin.worker import KvWorker
 
+SSM_STATES = 32
+
 ops.install()
+
+
+def _pages(spec: Any, tokens: int) -> int:
+    return SSM_STATES if isinstance(spec, MambaSpec) else -(-tokens // spec.block_size)
 
 
 class TorchCpuWorker(KvWorker, CPUWorker):
@@ -25,6 +33,8 @@ class TorchCpuWorker(KvWorker, CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         linear.pack(self.model_runner.get_model())
+        ssm.install(self.vllm_config)
+        self.model_runner._zero_block_ids = partial(ops.zero_blocks, self.model_runner)
 
     def determine_available_memory(self) -> int:
         """A budget in unpadded pages, so that padding costs capacity as on a GPU. One sequence always fits."""
@@ -34,6 +44,6 @@ class TorchCpuWorker(KvWorker, CPUWorker):
         tokens = int(os.getenv(settings.POOL_TOKENS) or longest * 3 // 2)
         plain, padded = self.model_runner.get_kv_cache_spec().values(), self.get_kv_cache_spec().values()
         return max(
-            sum(allocator.page_of(spec).content_bytes * -(-tokens // spec.block_size) for spec in plain),
+            sum(allocator.page_of(spec).content_bytes * _pages(spec, tokens) for spec in plain),
             sum(spec.page_size_bytes * (longest // spec.block_size + 2) for spec in padded),
         )

@@ -1,0 +1,19 @@
+# @package _global_
+# The block policies on Granite-4.0-H-Small. Needs one 80 GB GPU; has never been run by this project.
+defaults:
+  - override /platform: gpu
+name: hybrid-granite
+model: ibm-granite/granite-4.0-h-small
+dataset: gsm8k
+engine:
+  max_model_len: 8192
+  args: [--no-enable-prefix-caching, --max-num-seqs=64, --kv-cache-memory-bytes=8589934592]
+timing:
+  concurrency: [1, 8, 32, 64]
+hydra:
+  sweeper:
+    params:
+      backend: auto
+      block_size: auto
+      padding: none
+      block_policy: aggregate,least-waste,manual-192,manual-272,manual-384,manual-512

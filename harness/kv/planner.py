@@ -1,0 +1,198 @@
+"""Block sizes for models that mix attention and SSM layers."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import count
+from math import gcd, lcm
+
+from harness.kv.geometry import STRIDE_ALIGNMENT_BYTES
+from harness.kv.packing import Layer, Lengths, anchor, by_kind, group_bytes, mean_blocks, pack, split_evenly
+
+POLICIES = ("stock", "aggregate", "least-waste", "manual")
+ALIGNMENT_BYTES = STRIDE_ALIGNMENT_BYTES
+KERNEL_BLOCK_TOKENS = 16
+TYPICAL_MAX_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class Attention:
+    token_bytes: int
+    window_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """What one device caches: per attention layer a token's keys and values, per SSM layer a state."""
+
+    attention: tuple[Attention, ...]
+    states_bytes: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        sizes = [*self.states_bytes, *(layer.token_bytes for layer in self.attention)]
+        windows = [layer.window_tokens for layer in self.attention if layer.window_tokens is not None]
+        if not sizes or min(sizes + windows) < 1:
+            raise ValueError("a cache needs at least one layer, and positive sizes")
+
+    def needed_bytes(self, lengths: Lengths) -> Fraction:
+        """What a sequence would hold, on average, if nothing were rounded up."""
+        windows = {layer.window_tokens for layer in self.attention}
+        tokens = {window: mean_blocks(Layer(1, 1, window), lengths) for window in windows}
+        paged = sum(layer.token_bytes * tokens[layer.window_tokens] for layer in self.attention)
+        return paged + Fraction(sum(self.states_bytes))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`layers` lists attention first. In a `packed` plan a state may span several layers' pages."""
+
+    shape: CacheShape
+    block_tokens: int
+    layers: tuple[Layer, ...]
+    groups: list[list[int]]
+    packed: bool = False
+    reason: str = ""
+
+    @property
+    def block_bytes(self) -> int:
+        return max(group_bytes(self.layers, group) for group in self.groups)
+
+    @property
+    def state_blocks(self) -> int:
+        return sum(self.layers[group[0]].block_tokens is None for group in self.groups)
+
+    @property
+    def state_padding_bytes(self) -> int:
+        return self.state_blocks * self.block_bytes - sum(self.shape.states_bytes)
+
+    def blocks(self, lengths: Lengths) -> Fraction:
+        return sum((mean_blocks(self.layers[group[0]], lengths) for group in self.groups), Fraction())
+
+    def waste_bytes(self, lengths: Lengths) -> Fraction:
+        return self.blocks(lengths) * self.block_bytes - self.shape.needed_bytes(lengths)
+
+    def sequences(self, budget_bytes: int, lengths: Lengths) -> int:
+        """vLLM keeps one block of the pool as a placeholder."""
+        return max(0, budget_bytes // self.block_bytes - 1) // self.blocks(lengths)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def typical_lengths(max_model_tokens: int) -> Lengths:
+    return (range(1, min(max_model_tokens, TYPICAL_MAX_TOKENS) + 1),)
+
+
+def parse_lengths(text: str) -> Lengths:
+    """`100,500-2000` is the length 100 and every length from 500 to 2000."""
+    lengths = []
+    for part in text.split(","):
+        ends = [end.strip() for end in part.split("-")]
+        if len(ends) > 2 or not all(end.isdecimal() for end in ends) or not 0 < int(ends[0]) <= int(ends[-1]) < 2**31:
+            raise ValueError(f"'{part}' is neither a length in tokens nor a range such as 1-8192")
+        lengths.append(range(int(ends[0]), int(ends[-1]) + 1))
+    return tuple(lengths)
+
+
+def stock(shape: CacheShape, kernel_block_tokens: int = KERNEL_BLOCK_TOKENS) -> Plan:
+    """vLLM's rule: grow the block until one layer's page holds a state, and make all pages that size."""
+    token_bytes = max((layer.token_bytes for layer in shape.attention), default=0)
+    state_bytes = max(shape.states_bytes, default=1)
+    block_tokens = kernel_block_tokens
+    if token_bytes:
+        block_tokens = round_up(-(-state_bytes // token_bytes), kernel_block_tokens)
+    layers = _layers(shape, block_tokens, state_alignment_bytes=1)
+    if not shape.states_bytes and len(by_kind(layers)) == 1:
+        return Plan(shape, block_tokens, layers, by_kind(layers))
+    page_bytes = max(layer.page_bytes for layer in layers)
+    alike = defaultdict(list)
+    for index, layer in enumerate(layers):
+        alike[layer].append(index)
+    widened = tuple(_widened(layer, page_bytes) for layer in layers)
+    return Plan(shape, block_tokens, widened, split_evenly(list(alike.values())))
+
+
+def _widened(layer: Layer, page_bytes: int) -> Layer:
+    """A narrower attention layer takes more tokens per block if they fill the page exactly."""
+    if layer.block_tokens and page_bytes % layer.page_bytes == 0:
+        return Layer(page_bytes, layer.block_tokens * page_bytes // layer.page_bytes, layer.window_tokens)
+    return replace(layer, page_bytes=page_bytes)
+
+
+def _layers(shape: CacheShape, block_tokens: int, state_alignment_bytes: int = ALIGNMENT_BYTES) -> tuple[Layer, ...]:
+    attention = [Layer(a.token_bytes * block_tokens, block_tokens, a.window_tokens) for a in shape.attention]
+    return (*attention, *(Layer(round_up(size, state_alignment_bytes)) for size in shape.states_bytes))
+
+
+def _packed(shape: CacheShape, block_tokens: int) -> Plan:
+    layers = _layers(shape, block_tokens)
+    return Plan(shape, block_tokens, layers, pack(layers), packed=True)
+
+
+def _step_tokens(shape: CacheShape, kernel_block_tokens: int) -> int:
+    """The smallest run of kernel blocks that leaves every layer's page aligned."""
+    token_bytes = gcd(ALIGNMENT_BYTES, *(layer.token_bytes for layer in shape.attention))
+    return lcm(kernel_block_tokens, ALIGNMENT_BYTES // token_bytes)
+
+
+def _obstacle(shape: CacheShape) -> str:
+    if not shape.states_bytes:
+        return "the model has no SSM state, so its block size stays as it is"
+    return "" if shape.attention else "the model has no attention layer, so no block holds tokens"
+
+
+def calculate_optimal_block_size(shape: CacheShape, kernel_block_tokens: int = KERNEL_BLOCK_TOKENS) -> int:
+    """The smallest aligned multiple of the kernel's block that holds a state over all attention layers.
+
+    Layers with a shorter window than others give their blocks back earlier, and so do not count.
+    """
+    if _obstacle(shape):
+        return kernel_block_tokens
+    one_token = _layers(shape, 1)
+    token_bytes = group_bytes(one_token, anchor(one_token))
+    return round_up(-(-max(shape.states_bytes) // token_bytes), _step_tokens(shape, kernel_block_tokens))
+
+
+def aggregate(shape: CacheShape, kernel_block_tokens: int = KERNEL_BLOCK_TOKENS) -> Plan:
+    fallback = stock(shape, kernel_block_tokens)
+    if obstacle := _obstacle(shape):
+        return replace(fallback, reason=obstacle)
+    block_tokens = calculate_optimal_block_size(shape, kernel_block_tokens)
+    if block_tokens < fallback.block_tokens:
+        return _packed(shape, block_tokens)
+    if fallback.block_tokens == kernel_block_tokens:
+        return replace(fallback, reason="a state already fits one page of the smallest block")
+    if len(anchor(_layers(shape, 1))) == 1:
+        return replace(fallback, reason="a state has only one attention layer's page to span")
+    return replace(fallback, reason="all attention layers together need no smaller block than one alone")
+
+
+def least_waste(shape: CacheShape, lengths: Lengths, kernel_block_tokens: int = KERNEL_BLOCK_TOKENS) -> Plan:
+    """The block that wastes least on unfilled pages and state padding together. Stock wins a tie."""
+    reason = _obstacle(shape)
+    best = replace(stock(shape, kernel_block_tokens), reason=reason or "no other block size wastes less")
+    if reason:
+        return best
+    least_bytes = best.waste_bytes(lengths)
+    smallest = calculate_optimal_block_size(shape, kernel_block_tokens)
+    for block_tokens in count(smallest, _step_tokens(shape, kernel_block_tokens)):
+        plan = _packed(shape, block_tokens)
+        # The states take at least one block, so from here on their padding alone loses.
+        if plan.block_bytes - sum(shape.states_bytes) >= least_bytes:
+            break
+        if (waste_bytes := plan.waste_bytes(lengths)) < least_bytes:
+            best, least_bytes = plan, waste_bytes
+    return best
+
+
+def manual(shape: CacheShape, block_tokens: int, kernel_block_tokens: int = KERNEL_BLOCK_TOKENS) -> Plan:
+    step_tokens = _step_tokens(shape, kernel_block_tokens)
+    if block_tokens < 1 or block_tokens % step_tokens:
+        raise ValueError(f"block size {block_tokens} is not a positive multiple of {step_tokens} tokens")
+    if _obstacle(shape):
+        return stock(shape, block_tokens)
+    plan = _packed(shape, block_tokens)
+    if block_tokens < calculate_optimal_block_size(shape, kernel_block_tokens):
+        return replace(plan, reason="a state is larger than these pages together, so they leave every block part empty")
+    return plan

@@ -1,0 +1,174 @@
+"""The planner's policies inside vLLM: the block size in each worker, the cache groups wherever they are formed."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.kv_cache_interface import (
+    FullAttentionSpec,
+    KVCacheConfig,
+    KVCacheGroupSpec,
+    KVCacheLayout,
+    KVCacheSpec,
+    MambaSpec,
+    SlidingWindowSpec,
+    UniformTypeKVCacheSpecs,
+)
+from vllm.v1.worker.gpu_worker import Worker
+from vllm.v1.worker.utils import select_common_block_size
+
+from harness.kv import planner
+from harness.kv.geometry import Unsupported
+from harness.kv.packing import Layer, pack
+from harness.plugin import settings
+
+logger = init_logger("vllm.kvharness")
+
+Specs = dict[str, KVCacheSpec]
+
+
+def _window_tokens(spec: KVCacheSpec) -> int | None:
+    return spec.sliding_window if isinstance(spec, SlidingWindowSpec) else None
+
+
+def shape_of(specs: Specs) -> planner.CacheShape:
+    attention, states_bytes = [], []
+    for spec in specs.values():
+        if isinstance(spec, MambaSpec):
+            states_bytes.append(spec.state_content_size_bytes)
+        elif type(spec) in (FullAttentionSpec, SlidingWindowSpec):
+            attention.append(planner.Attention(spec.page_size_bytes // spec.block_size, _window_tokens(spec)))
+        else:
+            raise Unsupported(f"the block policies cannot plan for {type(spec).__name__}; use block_policy=stock")
+    return planner.CacheShape(tuple(attention), tuple(states_bytes))
+
+
+def _attention_backends(vllm_config: Any, specs: Specs) -> list[Any]:
+    layers = vllm_config.compilation_config.static_forward_context
+    return list({layers[name].get_attn_backend() for name in specs if not isinstance(specs[name], MambaSpec)})
+
+
+def _kernel_block_tokens(vllm_config: Any, specs: Specs) -> int:
+    backends = _attention_backends(vllm_config, specs)
+    sizes = [[getattr(size, "base", size) for size in b.get_supported_kernel_block_sizes()] for b in backends]
+    return max(map(min, sizes), default=1)
+
+
+def _plan(policy: str, vllm_config: Any, specs: Specs, requested_tokens: int) -> planner.Plan:
+    shape, kernel_tokens = shape_of(specs), _kernel_block_tokens(vllm_config, specs)
+    if policy == "manual":
+        try:
+            return planner.manual(shape, requested_tokens, kernel_tokens)
+        except ValueError as error:
+            raise Unsupported(str(error)) from error
+    step_tokens = max(kernel_tokens, requested_tokens)  # As under vLLM's rule, --block-size sets the step.
+    if policy == "aggregate":
+        return planner.aggregate(shape, step_tokens)
+    mix = os.getenv(settings.LENGTHS)
+    lengths = planner.parse_lengths(mix) if mix else planner.typical_lengths(vllm_config.model_config.max_model_len)
+    return planner.least_waste(shape, lengths, step_tokens)
+
+
+def _apply(policy: str, vllm_config: Any, specs: Specs, requested_tokens: int) -> bool:
+    """Replaces the block size that vLLM chose for `specs`. False if the policy keeps vLLM's."""
+    if policy not in planner.POLICIES:
+        raise ValueError(f"unknown {settings.BLOCK_POLICY} '{policy}'; valid: {', '.join(planner.POLICIES)}")
+    if policy == "stock" or not any(isinstance(spec, MambaSpec) for spec in specs.values()):
+        return False
+    plan = _plan(policy, vllm_config, specs, requested_tokens)
+    if not plan.packed:
+        logger.info("Block policy %s keeps vLLM's rule: %s.", policy, plan.reason)
+        return False
+    cache = vllm_config.cache_config
+    if cache.mamba_cache_mode == "all":
+        raise Unsupported("SSM cache mode 'all' ties the block to the scan's chunk size; use block_policy=stock")
+    if vllm_config.parallel_config.pipeline_parallel_size > 1:
+        raise Unsupported("pipeline stages would each plan a block size of their own; use block_policy=stock")
+    if any(size % planner.ALIGNMENT_BYTES for size in plan.shape.states_bytes):
+        cache.mamba_page_size_padded = planner.round_up(max(plan.shape.states_bytes), planner.ALIGNMENT_BYTES)
+    else:
+        cache.mamba_page_size_padded = None
+    cache.block_size = plan.block_tokens
+    if cache.mamba_cache_mode == "align":
+        cache.mamba_block_size = plan.block_tokens
+    logger.info("Block policy %s sets the block size to %d tokens.", policy, plan.block_tokens)
+    return True
+
+
+def _spanning_layouts(supported: list[str]) -> list[str]:
+    """A state can span several layers' pages only where a block keeps them side by side."""
+    layouts = [KVCacheLayout[name] for name in supported]
+    spanning = [layout.name for layout in layouts if layout.is_block_outermost and layout.is_block_compact]
+    requested = os.getenv("VLLM_KV_CACHE_LAYOUT")
+    if not spanning or (requested and requested not in spanning):
+        raise Unsupported(
+            f"layout {requested or ', '.join(supported)} keeps layers apart, so a state cannot span their pages. "
+            f"Use {' or '.join(f'layout={name}' for name in spanning) or 'another backend'}, or block_policy=stock"
+        )
+    return spanning
+
+
+class BlockPolicyWorker(Worker):
+    block_policy = "stock"
+    states_span_layers = False
+
+    def init_device(self) -> None:
+        self.requested_block_tokens = self.cache_config.block_size  # vLLM raises it once the model is loaded.
+        super().init_device()
+
+    def get_kv_cache_spec(self) -> Specs:
+        specs = super().get_kv_cache_spec()
+        self.block_policy = os.getenv(settings.BLOCK_POLICY, "stock")
+        self.states_span_layers = _apply(self.block_policy, self.vllm_config, specs, self.requested_block_tokens)
+        if not self.states_span_layers:
+            return specs
+        # A windowed layer would otherwise choose a block size of its own.
+        return {
+            name: replace(spec, block_size=self.cache_config.block_size) if _window_tokens(spec) else spec
+            for name, spec in super().get_kv_cache_spec().items()
+        }
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        supported = super().get_supported_kv_cache_layouts()
+        return _spanning_layouts(supported) if self.states_span_layers else supported
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        if self.states_span_layers and os.getenv(settings.ALLOCATOR) != "integrated":
+            block_tokens = self.cache_config.block_size
+            backends = _attention_backends(self.vllm_config, self.model_runner.get_kv_cache_spec())
+            if select_common_block_size(block_tokens, backends) != block_tokens:
+                raise Unsupported(
+                    f"this backend splits a block of {block_tokens} tokens, and vLLM's create_kv_cache_views "
+                    "cannot split pages that lie side by side; use allocator=integrated"
+                )
+        super().initialize_from_config(kv_cache_config)
+
+
+def packed_groups(specs: Specs) -> list[KVCacheGroupSpec]:
+    names = list(specs)
+    layers = [
+        Layer(spec.page_size_bytes, None if isinstance(spec, MambaSpec) else spec.block_size, _window_tokens(spec))
+        for spec in specs.values()
+    ]
+    groups = []
+    for indices in pack(layers):
+        members = {names[index]: specs[names[index]] for index in indices}
+        # vLLM looks for a bare MambaSpec when it starts the SSM kernels, so equal layers are never wrapped.
+        alike = len(set(members.values())) == 1
+        spec = specs[names[indices[0]]] if alike else UniformTypeKVCacheSpecs.from_specs(members)
+        groups.append(KVCacheGroupSpec(list(members), spec))
+    return groups
+
+
+def install() -> None:
+    """Call in every process: the engine core forms the groups, and a worker does to profile its graphs."""
+    stock_groups = kv_cache_utils._get_packed_kv_cache_groups
+
+    def groups(vllm_config: Any, specs: Specs) -> list[KVCacheGroupSpec] | None:
+        hybrid = {isinstance(spec, MambaSpec) for spec in specs.values()} == {True, False}
+        spanning = vllm_config.cache_config.get_resolved_kv_cache_layout().is_block_outermost
+        return packed_groups(specs) if hybrid and spanning else stock_groups(vllm_config, specs)
+
+    kv_cache_utils._get_packed_kv_cache_groups = groups

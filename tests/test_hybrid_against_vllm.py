@@ -83,13 +83,13 @@ shapes = st.builds(
 )
 
 
-def specs_of(shape, block_tokens):
+def specs_of(shape, block_tokens, padded_bytes=None):
     specs = []
     for layer in shape.attention:
         common = {"block_size": block_tokens, "num_kv_heads": layer.token_bytes // 32, "head_size": 8}
         window = {"sliding_window": layer.window_tokens} if layer.window_tokens else {}
         specs.append((SlidingWindowSpec if window else FullAttentionSpec)(**common, **window, dtype=torch.half))
-    specs += [MambaSpec(block_tokens, ((size,),), (torch.int8,)) for size in shape.states_bytes]
+    specs += [MambaSpec(block_tokens, ((size,),), (torch.int8,), padded_bytes) for size in shape.states_bytes]
     return {str(index): spec for index, spec in enumerate(specs)}
 
 
@@ -111,6 +111,7 @@ def test_stock_groups_are_those_of_vllm(shape):
 @settings(deadline=None)
 @given(shapes, st.sampled_from([16, 48, 160]))
 def test_the_plugin_forms_the_planned_groups(shape, block_tokens):
-    specs = specs_of(shape, block_tokens)
+    plan = planner.manual(shape, block_tokens)
+    specs = specs_of(shape, block_tokens, plan.layers[-1].page_bytes)
     assert shape_of(specs) == shape
-    assert_same_memory(packed_groups(specs), planner.manual(shape, block_tokens))
+    assert_same_memory(packed_groups(specs), plan)

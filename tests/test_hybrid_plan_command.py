@@ -30,7 +30,7 @@ def policies(capsys):
     ("name", "block_sizes"),
     [
         ("qwen3-next-80b-a3b", [544, 48, 48]),
-        ("granite-4.0-h-small", [528, 144, 400]),
+        ("granite-4.0-h-small", [528, 144, 128]),
         ("falcon-h1-7b", [1568, 48, 144]),
     ],
 )
@@ -48,7 +48,7 @@ def test_a_folder_with_a_sparse_windows_file_gives_the_same_plan(policies, tmp_p
 def test_the_mix_of_lengths_steers_least_waste(policies):
     granite = SHAPES / "granite-4.0-h-small.json"
     assert policies(granite, "--lengths", "1056")["least-waste"]["block_size"] == 528
-    assert policies(granite, "--lengths", "200-270")["least-waste"]["block_size"] == 272
+    assert policies(granite, "--lengths", "1-131072")["least-waste"]["block_size"] == 400
 
 
 def test_the_table_shows_manual_and_its_warning(capsys):

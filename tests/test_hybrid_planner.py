@@ -39,8 +39,8 @@ def test_the_optimal_block_is_workable_and_no_smaller_one_is(shape, kernel_token
 
 @quick
 @given(hybrids, mixes)
-def test_least_waste_is_beaten_by_no_policy_and_no_workable_size(shape, lengths):
-    sizes = [size for size in range(16, 1200, 16) if is_workable(shape, size, 16)]
+def test_least_waste_is_beaten_by_no_policy_and_no_manual_size(shape, lengths):
+    sizes = range(16, 1200, 16)
     rivals = [planner.stock(shape), planner.aggregate(shape), *(planner.manual(shape, size) for size in sizes)]
     best = planner.least_waste(shape, lengths)
     assert 0 <= best.waste_bytes(lengths) <= min(rival.waste_bytes(lengths) for rival in rivals)

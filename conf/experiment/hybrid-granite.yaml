@@ -16,4 +16,4 @@ hydra:
       backend: auto
       block_size: auto
       padding: none
-      block_policy: aggregate,least-waste,manual-192,manual-272,manual-384,manual-512
+      block_policy: aggregate,least-waste,manual-128,manual-272,manual-400,manual-512

@@ -19,6 +19,7 @@ timing:
   concurrency: [1, 4, 16]
   input_tokens: 64
   output_tokens: 8
+  repeats: 5
 hydra:
   sweeper:
     params:

@@ -71,8 +71,6 @@ def _build(name: str, folder: Path) -> None:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
-    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
-    unreadable = [token for token, text in enumerate(texts) if not text or "\ufffd" in text]
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIGS[name]), dtype=torch.float32)
@@ -84,8 +82,6 @@ def _build(name: str, folder: Path) -> None:
                 parameter.fill_(-2.5)
             elif "conv1d" in parameter_name:
                 parameter.normal_(std=0.3)
-        # Logprobs are compared by text, so tokens without a text of their own are kept out of the answers.
-        model.lm_head.weight[unreadable] = 0
     partial = folder.with_name(f".{folder.name}.{os.getpid()}.partial")
     try:
         model.save_pretrained(partial)

@@ -127,6 +127,9 @@ def _layers(shape: CacheShape, block_tokens: int, state_alignment_bytes: int = A
 
 def _packed(shape: CacheShape, block_tokens: int) -> Plan:
     layers = _layers(shape, block_tokens)
+    if group_bytes(layers, anchor(layers)) < max(shape.states_bytes):
+        # A state now sets the block's width, which has to divide evenly among its kernel blocks.
+        layers = _layers(shape, block_tokens, lcm(ALIGNMENT_BYTES, block_tokens))
     return Plan(shape, block_tokens, layers, pack(layers), packed=True)
 
 
@@ -169,17 +172,20 @@ def aggregate(shape: CacheShape, kernel_block_tokens: int = KERNEL_BLOCK_TOKENS)
 
 
 def least_waste(shape: CacheShape, lengths: Lengths, kernel_block_tokens: int = KERNEL_BLOCK_TOKENS) -> Plan:
-    """The block that wastes least on unfilled pages and state padding together. Stock wins a tie."""
+    """The block that wastes least on unfilled pages and state padding together. Stock wins a tie.
+
+    It may be below the aggregate size: pages that nearly fill a state's width can cost less than padding each state.
+    """
     reason = _obstacle(shape)
     best = replace(stock(shape, kernel_block_tokens), reason=reason or "no other block size wastes less")
     if reason:
         return best
     least_bytes = best.waste_bytes(lengths)
-    smallest = calculate_optimal_block_size(shape, kernel_block_tokens)
-    for block_tokens in count(smallest, _step_tokens(shape, kernel_block_tokens)):
+    step_tokens = _step_tokens(shape, kernel_block_tokens)
+    for block_tokens in count(step_tokens, step_tokens):
         plan = _packed(shape, block_tokens)
         # The states take at least one block, so from here on their padding alone loses.
-        if plan.block_bytes - sum(shape.states_bytes) >= least_bytes:
+        if group_bytes(plan.layers, anchor(plan.layers)) - sum(shape.states_bytes) >= least_bytes:
             break
         if (waste_bytes := plan.waste_bytes(lengths)) < least_bytes:
             best, least_bytes = plan, waste_bytes

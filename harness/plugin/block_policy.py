@@ -86,10 +86,8 @@ def _apply(policy: str, vllm_config: Any, specs: Specs, requested_tokens: int) -
         raise Unsupported("SSM cache mode 'all' ties the block to the scan's chunk size; use block_policy=stock")
     if vllm_config.parallel_config.pipeline_parallel_size > 1:
         raise Unsupported("pipeline stages would each plan a block size of their own; use block_policy=stock")
-    if any(size % planner.ALIGNMENT_BYTES for size in plan.shape.states_bytes):
-        cache.mamba_page_size_padded = planner.round_up(max(plan.shape.states_bytes), planner.ALIGNMENT_BYTES)
-    else:
-        cache.mamba_page_size_padded = None
+    pages_bytes = tuple(layer.page_bytes for layer in plan.layers if layer.block_tokens is None)
+    cache.mamba_page_size_padded = None if pages_bytes == plan.shape.states_bytes else max(pages_bytes)
     cache.block_size = plan.block_tokens
     if cache.mamba_cache_mode == "align":
         cache.mamba_block_size = plan.block_tokens

@@ -5,7 +5,7 @@ ifneq ($(GSM8K_DIR),)
 export GSM8K_DIR
 endif
 
-.PHONY: setup sweep reproduce test lint pins bench-timing simulate bench-healthy bench-faults
+.PHONY: setup sweep reproduce test lint pins bench-timing simulate bench-healthy bench-faults bench-allocator
 
 setup: .venv/installed
 
@@ -47,3 +47,6 @@ bench-healthy: setup
 
 bench-faults: setup
 	$(BIN)/python -m benchmarks.faults $(ARGS)
+
+bench-allocator: setup
+	$(BIN)/python -m benchmarks.allocator_speed $(ARGS)

@@ -45,4 +45,4 @@ def investigate(
     isolated, smallest = reduce(lab, first)
     observed = observe(isolated, smallest)
     needs = tuple(phrase for name, phrase in NEEDS.items() if name in observed)
-    return Diagnosis(smallest, needs, locate(isolated, smallest), rank(observed), minimal=not lab.cut_short)
+    return Diagnosis(smallest, needs, locate(smallest), rank(observed), minimal=not lab.cut_short)

@@ -53,12 +53,14 @@ def _past(tokens: int, limit: int | None) -> int | None:
     return tokens - limit if limit else None
 
 
-def _needs_history(isolated: Failure, smallest: Failure) -> bool:
-    """True if a small pool stood in for the history, or the history could not be cut down to a few requests."""
-    return smallest.setup.pool is not None or (len(isolated.script) > 1 and smallest.requests > 4)
+def _needs_used_pool(smallest: Failure) -> bool:
+    """True if a small pool stood in for the history, or what is left of that still fills most of the pool."""
+    filled = smallest.results[-1].counters.get("filled_blocks", 0)
+    long_history = len(smallest.script) > 1 and 2 * filled > (smallest.geometry.blocks or 2 * filled)
+    return smallest.setup.pool is not None or long_history
 
 
-def locate(isolated: Failure, smallest: Failure) -> Location:
+def locate(smallest: Failure) -> Location:
     geometry, step = smallest.geometry, smallest.wrong[smallest.victim]
     context, block_tokens = smallest.context_tokens(smallest.victim), geometry.block_tokens
     return Location(
@@ -70,7 +72,7 @@ def locate(isolated: Failure, smallest: Failure) -> Location:
         beyond_chunk_tokens=_past(smallest.completion.prompt_tokens, geometry.chunk_tokens),
         beyond_window_tokens=_past(context, geometry.window_tokens),
         alone=len(smallest.script[-1].probes) == 1,
-        fresh_pool=not _needs_history(isolated, smallest),
+        fresh_pool=not _needs_used_pool(smallest),
     )
 
 
@@ -90,7 +92,7 @@ def _filled_last_block(failure: Failure) -> bool:
 
 def observe(isolated: Failure, smallest: Failure) -> set[str]:
     """The keys of NEEDS and SIGNS that hold. Whatever survived the reduction is needed."""
-    place, geometry = locate(isolated, smallest), smallest.geometry
+    place, geometry = locate(smallest), smallest.geometry
     group = geometry.attention or GroupGeometry("unknown", 0)
     kernel_tokens = group.kernel_block_tokens or group.block_tokens or 0
     counters = smallest.results[-1].counters

@@ -4,13 +4,14 @@ A cache is [kernel blocks, KV heads, tokens, key and value]; queries are [tokens
 Both kernels compute in float32 and never let a slot outside a sequence reach its output.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-TILE_TOKENS = 512
+TILE_TOKENS = 1024  # Over all sequences of a batch.
 MASKED = -1e30  # Finite, so that a tile with nothing to attend to gets weight 0 and not NaN.
 
 
@@ -97,16 +98,15 @@ class PageListPlan:
             self.batches.append((torch.tensor(rows, device=batch[0].pages.device), len(batch), tiles))
 
     def attend(self, query: torch.Tensor, cache: torch.Tensor, scale: float, output: torch.Tensor) -> None:
-        blocks, kv_heads, tokens, width = cache.shape
-        by_head = cache.as_strided((kv_heads, blocks, tokens * width), (tokens * width, cache.stride(0), 1))
+        kv_heads = cache.shape[1]
         size = query.shape[-1]
         for rows, sequences, tiles in self.batches:
             # [KV head, sequence, head of its group, query, size]
             grouped = query[rows].float().view(sequences, -1, kv_heads, query.shape[1] // kv_heads, size)
             grouped = (grouped * scale).permute(2, 0, 3, 1, 4).contiguous()
-            total, log_mass = _attend_tile(grouped, by_head, width, tiles[0])
+            total, log_mass = _attend_tile(grouped, cache, tiles[0])
             for tile in tiles[1:]:
-                part, part_log_mass = _attend_tile(grouped, by_head, width, tile)
+                part, part_log_mass = _attend_tile(grouped, cache, tile)
                 total = torch.lerp(total, part, torch.sigmoid(part_log_mass - log_mass))
                 log_mass = torch.logaddexp(log_mass, part_log_mass)
             output[rows] = total.permute(1, 3, 0, 2, 4).reshape(len(rows), -1, size).to(output.dtype)
@@ -121,7 +121,7 @@ def _tiles(batch: Sequence[Span], block_tokens: int, window: int | None) -> list
         full = min(len(pages) for pages in lists) - 1
         shared = int((table[:, :full] == table[:1, :full]).all(0).cumprod(0).sum())
     tiles = [_Tile(table[:1, :shared], None, None)] if shared else []
-    tile_pages = max(1, TILE_TOKENS // block_tokens)
+    tile_pages = max(1, TILE_TOKENS // (block_tokens * len(batch)))
     for start in range(shared, table.shape[1], tile_pages):
         pages = table[:, start : start + tile_pages]
         offsets = torch.arange(pages.shape[1] * block_tokens, device=pages.device) + start * block_tokens
@@ -133,11 +133,20 @@ def _tiles(batch: Sequence[Span], block_tokens: int, window: int | None) -> list
     return tiles
 
 
-def _attend_tile(
-    grouped: torch.Tensor, by_head: torch.Tensor, width: int, tile: _Tile
-) -> tuple[torch.Tensor, torch.Tensor]:
-    kv_heads, size = grouped.shape[0], grouped.shape[-1]
-    kv = by_head.index_select(1, tile.pages.flatten()).view(kv_heads, -1, width).float()
+def _read(cache: torch.Tensor, pages: torch.Tensor) -> torch.Tensor:
+    """These pages as [KV heads, tokens, key and value], addressed by the block stride alone."""
+    blocks, kv_heads, tokens, width = cache.shape
+    run, stride = tokens * width, cache.stride(0)
+    # Every head's run starts at a multiple of `unit`. torch gathers along a first axis without copying the rest.
+    unit = math.gcd(run, stride)
+    runs = cache.as_strided((((blocks - 1) * stride + (kv_heads - 1) * run) // unit + 1, run), (unit, 1))
+    starts = pages * (stride // unit) + torch.arange(kv_heads, device=pages.device)[:, None] * (run // unit)
+    return runs.index_select(0, starts.flatten()).view(kv_heads, -1, width).float()
+
+
+def _attend_tile(grouped: torch.Tensor, cache: torch.Tensor, tile: _Tile) -> tuple[torch.Tensor, torch.Tensor]:
+    kv_heads, size, width = grouped.shape[0], grouped.shape[-1], cache.shape[-1]
+    kv = _read(cache, tile.pages.flatten())
     if tile.unused_slots is not None:
         kv.index_fill_(1, tile.unused_slots, 0)
     kv = kv.view(kv_heads * len(tile.pages), -1, width)

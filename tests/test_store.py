@@ -10,6 +10,7 @@ from harness.sweep.judging import judge_run
 def test_a_run_of_format_1_opens_whole(stored_run):
     run = judge_run(RunFolder(stored_run))
     assert [cell.verdict.status for cell in run.cells] == ["pass", "pass", "regression", "unsupported", "unsupported"]
+    assert run.cells[2].cell.fault == "kernel-block-size"
     evidence = run.cells[1].result.evidence
     assert (len(evidence.samples), len(evidence.timings), evidence.geometry.attention.kernel_block_tokens) == (2, 2, 16)
     assert evidence.waves and evidence.conditions and len(run.cells[1].exam.questions) == 2

@@ -41,9 +41,12 @@ def run_cell(
     try:
         with serve(command, launchers, log, timeouts) as server:
             result = _measure(cell, server, workload, should_stop, log)
+            while_running = logs.read_log(log)
     except StartFailure as failure:
         result = Result("error", str(failure), crashes=1)
     text = logs.read_log(log)
+    if not result.crashes:  # Even an orderly stop logs errors, which would only mislead.
+        text = while_running
     if result.crashes and not result.evidence.geometry and (reason := logs.refusal(text)):
         result = Result("unsupported", reason)
     elif result.crashes and (cause := logs.cause(text)):

@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 from benchmarks.common import print_table, sweep
@@ -40,16 +41,17 @@ def _diagnosis(cell: JudgedCell, launchers: Launchers) -> list[object]:
     out = cell.directory / "bundle"
     found = diagnose(lambda _: case_of_cell(cell.directory), out, launchers, BUDGET_S, partial(print, file=sys.stderr))
     if found["status"] != "regression":
-        return [f"**MISS** ({found['reason']})", "", "", "", ""]
+        return [f"**MISS** ({found['reason']})", "", "", ""]
     first = found["suspects"][0]["kind"] if found["suspects"] else "none fits"
-    replay = subprocess.run([sys.executable, out / "replay.py"], stdout=sys.stderr).returncode
-    return [
-        first if first == cell.cell.fault else f"**MISS** ({first})",
-        ", ".join(found["needs"]) or "nothing",
-        found["requests"],
-        found["seconds"],
-        "yes" if replay == 1 else f"**MISS** (exit {replay})",
-    ]
+    needs = ", ".join(found["needs"]) or "nothing"
+    return [first if first == cell.cell.fault else f"**MISS** ({first})", needs, found["requests"], found["seconds"]]
+
+
+def _with_replay(row: list[object], cell: JudgedCell) -> list[object]:
+    code = subprocess.run([sys.executable, cell.directory / "bundle" / "replay.py"], stdout=sys.stderr).returncode
+    row = [*row, "yes" if code == 1 else f"**MISS** (exit {code})"]
+    print(*row, sep=" | ", file=sys.stderr)
+    return row
 
 
 def main() -> int:
@@ -60,8 +62,9 @@ def main() -> int:
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_args()
     platform = expand(args.overrides).config.device_kind
-    detections, diagnoses = [], []
-    with Launchers() as launchers:
+    detections, replays = [], []
+    # On a CPU a replay is mostly Python's imports, which can overlap the next fault. A GPU holds one engine.
+    with Launchers() as launchers, ThreadPoolExecutor(1) as background:
         for dtype in args.dtypes:
             for fault in args.faults:
                 own = ["name=bench-faults", "limit=8", "timing=none", f"dtype={dtype}", f"fault={fault}"]
@@ -69,8 +72,9 @@ def main() -> int:
                 detections.append([f"`{fault}`", dtype, _threshold(baseline, cell), *_detection(cell)])
                 print(*detections[-1], sep=" | ", file=sys.stderr)
                 if dtype == "float32" and cell.verdict.status == "regression" and not args.no_diagnosis:
-                    diagnoses.append([f"`{fault}`", *_diagnosis(cell, launchers)])
-                    print(*diagnoses[-1], sep=" | ", file=sys.stderr)
+                    replays.append(background.submit(_with_replay, [f"`{fault}`", *_diagnosis(cell, launchers)], cell))
+                    wait(replays if platform == "gpu" else ())
+    diagnoses = [replay.result() for replay in replays]
     print_table(["fault", "dtype", "8-point threshold", "kvharness", "detector", "tokens", "nats / bound"], detections)
     print_table(["fault", "ranked first", "needs", "requests", "seconds", "bundle replays"], diagnoses)
     return int(any("MISS" in str(field) for row in detections + diagnoses for field in row))

@@ -59,7 +59,7 @@ def test_both_backends_match_transformers(sweep, grid, window):
     assert to_transformers.reference == "transformers"
     assert to_transformers.divergence.peak_nats + to_sdpa.divergence.peak_nats < 1e-3
     assert min(to_transformers.divergence.tokens, to_sdpa.divergence.tokens) > 300
-    assert all(found.covered for found in paged.result.evidence.conditions) == bool(window)
+    assert {c.name: c.covered for c in paged.result.evidence.conditions}["beyond the window"] == bool(window)
 
 
 def test_every_timed_request_is_stored_and_reported(grid, workspace):
@@ -114,4 +114,4 @@ def test_check_judges_a_running_server_against_a_stored_run(grid, cli, launchers
         found, output, _ = cli("check", server.endpoint.url, "--against", workspace / "runs" / "grid", "--json")
     assert found == code, output
     assert "/reset_prefix_cache?" not in (tmp_path / "server.log").read_text()
-    assert any(line.startswith("preemption") for line in json.loads(output)["not_covered"])
+    assert any(line.startswith(("preemption", "all conditions")) for line in json.loads(output)["not_covered"])

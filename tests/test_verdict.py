@@ -35,12 +35,12 @@ def marks(right, n):
     return [True] * right + [False] * (n - right)
 
 
-def noisy(seed, noise=0.02, requests=24, dtype="bfloat16"):
+def noisy(seed, noise=0.02, requests=24, dtype="bfloat16", offset=0.0):
     rng = np.random.default_rng(seed)
 
     def completion():
         return Completion(
-            steps=tuple(Step("a", {t: v + rng.normal(0, noise) for t, v in TOP.items()}) for _ in range(20))
+            steps=tuple(Step("a", {t: v + rng.normal(offset, noise) for t, v in TOP.items()}) for _ in range(20))
         )
 
     samples = tuple(Sample(i, str(i), completion(), {FLEXIBLE: False}) for i in range(requests))
@@ -139,7 +139,7 @@ def test_one_wild_request_and_a_small_shift_of_all_are_both_caught():
     wild = with_answer(noisy(2), 5, Completion(steps=(Step("a", TOP), Step("c", {"c": -0.1, "a": -5.0}))))
     outlier = judge(noisy(0), wild, floor).divergence.outlier
     assert (outlier.request, outlier.step, outlier.tokens_seen) == ("question 5", 1, 102)
-    shifted = judge(noisy(0), noisy(2, noise=0.062), floor)
+    shifted = judge(noisy(0), noisy(2, offset=0.06), floor)
     assert (shifted.status, shifted.divergence.outlier) == ("regression", None)
 
 

@@ -41,6 +41,7 @@ SIGNS = {
     "undeclared layout": "the resolved layout is not one that the backend declares",
     "first block": "it shows within the first kernel block",
     "several heads": "the model has several KV heads",
+    "chunked": "a prompt of the failing batch was prefilled in several steps",
     "nan": "the logits are NaN",
     "at boundary": "each wrong token comes when the length is a multiple of the block",
     "last block": "it began once the pool's last block was in use",
@@ -95,7 +96,7 @@ def observe(isolated: Failure, smallest: Failure) -> set[str]:
     place, geometry = locate(smallest), smallest.geometry
     group = geometry.attention or GroupGeometry("unknown", 0)
     kernel_tokens = group.kernel_block_tokens or group.block_tokens or 0
-    counters = smallest.results[-1].counters
+    *_, earlier, counters = [{}, *(result.counters for result in smallest.results)]
     prompts = {probe.prompt for wave in smallest.script for probe in wave.probes}
     begin_alike = any(one.split()[:2] == other.split()[:2] for one, other in combinations(prompts, 2))
     lengths = [found.context_tokens(request) for found in (isolated, smallest) for request in found.wrong]
@@ -116,6 +117,7 @@ def observe(isolated: Failure, smallest: Failure) -> set[str]:
         "high ids": not place.fresh_pool and not recycled,
         "recycled": not place.fresh_pool and recycled,
         "last block": not place.fresh_pool and all(map(_filled_last_block, (isolated, smallest))),
+        "chunked": counters.get("later_chunks", 0) > earlier.get("later_chunks", 0),
         "nan": smallest.completion.nan,
         "at boundary": kernel_tokens and all(length % kernel_tokens == 0 for length in lengths),
         "decode": place.phase == "decode",

@@ -19,7 +19,7 @@ SIGNATURES: dict[str, tuple[set[str], set[str]]] = {
     "extra-page": ({"recycled", "at boundary"}, {"last block", "decode"}),
     "padding-write": ({"last block"}, {"recycled", "high ids"}),
     "stale-table-tail": ({"company"}, {"same batch"}),
-    "chunk-offset": ({"long prompt"}, set()),
+    "chunk-offset": ({"chunked"}, {"long prompt", "company", "same batch"}),
     "false-prefix-hit": ({"parted prefix"}, {"company", "same batch"}),
     "stale-rewind": ({"preemption"}, {"decode", "company", "same batch"}),
 }

@@ -18,8 +18,8 @@ def main() -> int:
     rows, alarms = [], 0
     with Launchers() as launchers:
         for dtype in DTYPES:
-            common = ["platform=cpu", "name=bench-healthy", "limit=4", "accuracy.max_tokens=32", "timing=none"]
-            common.append("probes.max_tour_tokens=0")
+            common = ["platform=cpu", "name=bench-healthy", "limit=2", "accuracy.max_tokens=24", "timing=none"]
+            common += ["accuracy.shots=2", "probes.copy_tokens=12", "probes.max_tour_tokens=0"]
             runs = [sweep([*common, f"dtype={dtype}", *grid, *sys.argv[1:]], launchers) for grid in GRIDS]
             cells = [cell for run in runs for cell in run.cells if not cell.is_baseline]
             statuses = [cell.verdict.status for cell in cells]

@@ -1,6 +1,6 @@
 # @package _global_
 # For `reproduce kernel-block-size`: a model that can do gsm8k, so that the score itself collapses.
-# Needs about 14 GB of memory.
+# Needs about 16 GB of memory.
 defaults:
   - override /platform: cpu
 name: collapse
@@ -8,10 +8,10 @@ model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 dataset: gsm8k
 limit: 64
 engine:
-  pool_tokens: 12288
+  pool_tokens: 14336
 accuracy:
-  max_tokens: 160
-  concurrency: 48
+  max_tokens: 128
+  concurrency: 64
   logprob_questions: 8
 probes:
   enabled: false

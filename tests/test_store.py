@@ -1,3 +1,4 @@
+import csv
 import json
 
 import pytest
@@ -25,6 +26,9 @@ def test_saving_and_loading_changes_nothing(stored_run):
 
 def test_report_rebuilds_from_the_store(cli, stored_run, tmp_path):
     assert cli("report", stored_run, "--out", tmp_path / "out")[0] == 1
+    with (tmp_path / "out" / "cells.csv").open() as table:
+        healthy, broken = (float(row["divergence_share_of_bound"]) for row in list(csv.DictReader(table))[1:3])
+    assert healthy < 0.1 and broken > 1
     names = {path.name for path in (tmp_path / "out").iterdir()}
     assert names == {"index.html", "summary.md", "junit.xml", "status.json", "cells.csv"}
 

@@ -45,12 +45,12 @@ def plan_waves(
     def copying(label: str, *shapes: tuple[int, int]) -> tuple[Probe, ...]:
         return probes(*(marked(label, tokens, source) for tokens, source in shapes))
 
-    def parting(edge: int) -> tuple[Probe, ...]:
-        """Prompts that differ from the first in one word of a block, which their answer has to copy."""
-        words = marked("prefixes", edge + 4 + CUE_TOKENS, edge - 18)
-        spares = vocabulary.draw(random.Random("spares"), 8)[-3:]
-        places = zip((edge - 1, edge - 11, edge - 16), spares, strict=True)
-        return probes(words, *([*words[:place], spare, *words[place + 1 :]] for place, spare in places))
+    def parting(tokens: int, source: int, *places: int) -> tuple[Probe, ...]:
+        """Prompts that each differ from the first in one word, which their answer has to copy."""
+        words = marked("prefixes", tokens + CUE_TOKENS, source)
+        spares = vocabulary.draw(random.Random("spares"), 8)[-len(places) :]
+        swaps = zip(places, spares, strict=True)
+        return probes(words, *([*words[:place], spare, *words[place + 1 :]] for place, spare in swaps))
 
     def ledger(tokens: int) -> tuple[Probe, ...]:
         """One text that is all marked lines, and a request for each: together they depend on every block of it."""
@@ -74,7 +74,9 @@ def plan_waves(
     # Shorter sequences take over the first ones' rows while their pages are still cached; then those come back.
     waves.append(Wave("shorter", copying("shorter", (33, 12), (41, 12), (57, 20), (73, 40))))
     waves.append(replace(waves[0], name=REPEAT))
-    waves += [Wave(f"prefixes-{edge}", parting(2 * edge)) for edge in edges]
+    for edge in edges:  # Inside the second block at the earliest, so that the first is a hit.
+        far = 2 * edge
+        waves.append(Wave(f"prefixes-{edge}", parting(far + 4, far - 18, far - 1, far - 11, far - 16)))
     # The short prompt leads, so that the long ones are prefilled beside its decoding.
     across = [(43, 12), (chunk + 45, min(120, chunk + 12)), (edges[-1] + 53, edges[-1] - 8)]
     waves.append(Wave("long", copying("long", *across)))
@@ -83,6 +85,8 @@ def plan_waves(
         waves.append(Wave("window", copying("window", *beyond)))
     waves.append(Wave(LEDGER, ledger(edges[-1])))
     waves.append(Wave("preemption", copying("preemption", (42, 12), (47, 14), (70, 30)), preempt=True))
+    # A small model copies reliably only from a short prompt, and only the first few words.
+    waves += [Wave(f"prefixes-short-{e}", parting(e + 24, e - 6, e - 1, e - 4, e)) for e in edges]
     waves.append(Wave(RESIDUE, residue(max(RESIDUE_TOKENS, 2 * edges[-1]))))
     return tuple(wave for wave in waves if wave.probes)
 

@@ -10,6 +10,7 @@ from harness.report.axes import Axes, axes_of
 from harness.report.memory import Memory, request_memory
 from harness.report.scores import Answers, tally
 from harness.report.text import GLYPHS, shell
+from harness.verdict.divergence import MAX_RATIO_TO_FLOOR
 from harness.verdict.latency import by_concurrency, figures
 from harness.verdict.records import Comparison, Divergence, PairedScore
 
@@ -131,11 +132,11 @@ class Entry:
 
     @property
     def share_of_bound(self) -> float | None:
-        """The larger of peak and mean divergence, each as a share of its own bound."""
+        """The larger of the peak and the mean's excess over the floor, each as a share of what is allowed."""
         found = self.divergence
         if not found or found.peak_bound_nats <= 0:
             return None
-        mean = found.ratio_to_floor / found.ratio_bound if found.ratio_to_floor and found.ratio_bound else 0
+        mean = ((found.ratio_to_floor or 1) - 1) / (MAX_RATIO_TO_FLOOR - 1)
         return max(found.peak_nats / found.peak_bound_nats, mean)
 
     @property

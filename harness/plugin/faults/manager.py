@@ -13,12 +13,15 @@ def free_one_page_early() -> None:
     def remove(manager: Any, request_id: str, computed_tokens: int, *args: Any, **kwargs: Any) -> None:
         remove_skipped_blocks(manager, request_id, computed_tokens, *args, **kwargs)
         skipped_tokens = manager.get_num_skipped_tokens(computed_tokens)
-        if skipped_tokens > 0 and len(manager.req_to_blocks) > 1:
-            oldest = skipped_tokens // manager.block_size
-            block = manager.req_to_blocks[request_id][oldest]
-            if not block.is_null:
-                manager.block_pool.evict_blocks({block.block_id})  # Uncached, it is the next one handed out.
-                manager._remove_blocks_in_range(request_id, oldest, oldest + 1)
+        oldest, blocks = skipped_tokens // manager.block_size, manager.req_to_blocks.get(request_id, ())
+        if (
+            skipped_tokens > 0
+            and len(manager.req_to_blocks) > 1
+            and oldest < len(blocks)
+            and not blocks[oldest].is_null
+        ):
+            manager.block_pool.evict_blocks({blocks[oldest].block_id})  # Uncached, it is the next one handed out.
+            manager._remove_blocks_in_range(request_id, oldest, oldest + 1)
 
     SlidingWindowManager.remove_skipped_blocks = remove
 

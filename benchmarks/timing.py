@@ -1,12 +1,17 @@
-"""Our timings beside those of `vllm bench serve`, on one server, taking turns."""
+"""Our timings beside those of `vllm bench serve`, on one server.
+
+A shared machine's speed drifts by more than the tolerance from one minute to the next. So both clients run at
+once, each with its own streams, half a request apart: they then meet the same machine and the same batches.
+"""
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
 from benchmarks.common import print_table
 from harness.engine.command import serve_command
@@ -14,13 +19,13 @@ from harness.engine.launchers import Launchers
 from harness.engine.server import Server, Timeouts, serve
 from harness.measure.client import Client
 from harness.measure.settings import TimingSettings
-from harness.measure.timing import time_server
+from harness.measure.timing import time_batch
 from harness.measure.words import vocabulary
 from harness.sweep.families import families
 from harness.sweep.overrides import expand
 from harness.verdict.latency import figures
 
-LEVELS, TURNS, ROUNDS, INPUT_TOKENS, OUTPUT_TOKENS, TOLERANCE = (1, 4), 3, 5, 64, 24, 0.10
+LEVELS, ROUNDS, INPUT_TOKENS, OUTPUT_TOKENS, TOLERANCE = (1, 4), 16, 64, 24, 0.10
 THEIR_NAMES = {
     "ttft_p50_ms": "median_ttft_ms",
     "tpot_p50_ms": "median_tpot_ms",
@@ -30,12 +35,22 @@ THEIR_NAMES = {
 }
 
 
-async def _ours(server: Server, concurrency: int) -> dict[str, float]:
-    settings = TimingSettings([concurrency], INPUT_TOKENS, OUTPUT_TOKENS, rounds=ROUNDS, repeats=1)
+async def _generated_tokens(client: Client) -> float:
+    found = re.search(r"^vllm:generation_tokens_total\S* (\S+)", await client.fetch("/metrics") or "", re.MULTILINE)
+    return float(found[1]) if found else 0
+
+
+async def _both(server: Server, model: str, concurrency: int, result: Path) -> tuple[dict[str, float], ...]:
+    settings = TimingSettings([concurrency], INPUT_TOKENS, OUTPUT_TOKENS, rounds=ROUNDS)
     async with Client(server.endpoint) as client:
-        found = figures(await time_server(client, await vocabulary(client), settings))
+        words = await vocabulary(client)
+        await time_batch(client, words, replace(settings, rounds=1), 2 * concurrency, repeat=-1)
         await client.reset_prefix_cache()
-    return found
+        halfway = await _generated_tokens(client) + concurrency * OUTPUT_TOKENS // 2
+        theirs = asyncio.create_task(asyncio.to_thread(_theirs, server, model, concurrency, result))
+        while await _generated_tokens(client) < halfway and not theirs.done():
+            await asyncio.sleep(0.05)
+        return figures([await time_batch(client, words, settings, concurrency, repeat=0)]), await theirs
 
 
 def _theirs(server: Server, model: str, concurrency: int, result: Path) -> dict[str, float]:
@@ -70,15 +85,12 @@ def main() -> int:
         serve(serve_command(cell), launchers, Path(scratch, "server.log"), Timeouts()) as server,
     ):
         for level in LEVELS:
-            turns = [
-                (asyncio.run(_ours(server, level)), _theirs(server, cell.model, level, Path(scratch, "result.json")))
-                for _ in range(TURNS)
-            ]
+            sides = asyncio.run(_both(server, cell.model, level, Path(scratch, "result.json")))
             for name in THEIR_NAMES:
-                ours, theirs = (median(turn[side][name] for turn in turns) for side in (0, 1))
+                ours, theirs = (side[name] for side in sides)
                 worst = max(worst, abs(ours / theirs - 1))
                 rows.append([level, name, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs - 1:+.1%}"])
-    print_table(["concurrency", "figure", "kvharness", "vllm bench serve", "difference"], rows)
+    print_table(["streams each", "figure", "kvharness", "vllm bench serve", "difference"], rows)
     return int(worst > TOLERANCE)
 
 

@@ -30,7 +30,7 @@ async def timed_request(client: Client, prompt: str, output_tokens: int, salt: s
     )
 
 
-async def _batch(
+async def time_batch(
     client: Client, vocabulary: Vocabulary, settings: TimingSettings, concurrency: int, repeat: int
 ) -> TimedBatch:
     rng = random.Random(f"{concurrency} {repeat}")
@@ -55,11 +55,11 @@ async def time_server(client: Client, vocabulary: Vocabulary, settings: TimingSe
     cached_before = (await client.counters()).get("cached_tokens", 0)
     await client.call_worker("kvharness_stop_counting")
     warm_up = replace(settings, rounds=1, output_tokens=min(4, settings.output_tokens))
-    await _batch(client, vocabulary, warm_up, max(settings.concurrency), repeat=-1)
+    await time_batch(client, vocabulary, warm_up, max(settings.concurrency), repeat=-1)
     batches = []
     for repeat in range(settings.repeats):
         for concurrency in settings.concurrency:
-            batches.append(await _batch(client, vocabulary, settings, concurrency, repeat))
+            batches.append(await time_batch(client, vocabulary, settings, concurrency, repeat))
             if any(request.error for request in batches[-1].requests):
                 return tuple(batches)
     if cached := (await client.counters()).get("cached_tokens", cached_before) - cached_before:

@@ -34,7 +34,7 @@ from harness.evidence import (
 )
 from harness.files import digest
 from harness.kv.geometry import padded_bytes
-from harness.measure.client import KEPT_STEPS, TOP_LOGPROBS, Client
+from harness.measure.client import TOP_LOGPROBS, Client
 from harness.measure.conditions import confirm
 from harness.measure.probe_plan import calm_waves, plan_waves
 from harness.measure.probes import run_probes
@@ -50,7 +50,8 @@ GPU: Any = OmegaConf.load(Path(__file__).parents[1] / "conf/platform/gpu.yaml")
 WORDS = tuple(f" {word}" for word in files("harness.measure").joinpath("words.txt").read_text().split())
 QUESTIONS, FAMILY_CELLS, HEALTHY_VARIANTS = 1319, 50, 4
 LAYERS, TOKEN_BYTES, POOL_BYTES = 36, 4096, 60 * 2**30  # Qwen3-4B in bfloat16, on a GPU of 80 GB.
-PROMPT_TOKENS, ANSWER_TOKENS = 900, (KEPT_STEPS, 200)
+LOGGED_STEPS = 64
+PROMPT_TOKENS, ANSWER_TOKENS = 900, (LOGGED_STEPS, 200)
 RIGHT_SHARE, FLIPPED_SHARE, REWORDED_SHARE, BROKEN_SHARE, NOISE_NATS = 0.85, 0.03, 0.3, 0.3, 0.03
 SWAPPED_SHARE = 0.05  # Of steps, whose least likely listed token is another one.
 BACKENDS, BLOCK_SIZES = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION"), (16, 48, 128)
@@ -128,8 +129,8 @@ class _Answers:
         luck = self.rng.random()
         right ^= luck < FLIPPED_SHARE / 2 / (RIGHT_SHARE if right else 1 - RIGHT_SHARE)
         right &= not (self.broken and luck < BROKEN_SHARE)
-        start = self._completion(question.prompt, KEPT_STEPS)
-        rest = _text(luck if luck < REWORDED_SHARE else question.id, tokens - KEPT_STEPS)
+        start = self._completion(question.prompt, LOGGED_STEPS)
+        rest = _text(luck if luck < REWORDED_SHARE else question.id, tokens - LOGGED_STEPS)
         answer = question.target if right else "41"
         text = f"{start.text}{''.join(rest)}\n#### {answer}"
         made = replace(start, text=text, output_tokens=tokens, finish_reason="stop")

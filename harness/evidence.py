@@ -24,6 +24,7 @@ class Completion:
     finish_reason: str | None = None
     nan: bool = False
     error: str | None = None
+    retries: int = 0  # How often the server answered 429 or 503 first.
 
 
 @dataclass(frozen=True)
@@ -187,6 +188,10 @@ class Evidence:
     def completions(self) -> list[Completion]:
         probed = [completion for result in self.waves for completion in result.completions]
         return [sample.completion for sample in self.samples] + probed
+
+    @property
+    def retries(self) -> int:
+        return sum(completion.retries for completion in self.completions)
 
     @property
     def failures(self) -> list[str]:

@@ -28,6 +28,7 @@ class JudgedCell:
     known_failure: KnownFailure | None = None
     canary: bool = False
     floor: Floor | None = None  # Its family's.
+    reused: bool = False  # Measured by an earlier sweep, so its timings are from another day.
 
     @cached_property
     def totals(self) -> Totals:

@@ -1,12 +1,11 @@
 """A streaming client for an OpenAI-compatible completions server, and for vLLM's extra routes."""
 
 import asyncio
-import json
 import math
 import time
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -14,12 +13,22 @@ import aiohttp
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness.evidence import Completion, Step
+from harness.evidence import Completion
+from harness.measure.stream import KEPT_STEPS as KEPT_STEPS
+from harness.measure.stream import MAX_LINE_BYTES as MAX_LINE_BYTES
+from harness.measure.stream import Stream, StreamError
 
 TOP_LOGPROBS = 5
-KEPT_STEPS = 64
-MAX_LINE_BYTES = 2 * 2**20
 CONNECT_ONLY = aiohttp.ClientTimeout(total=None, sock_connect=10)
+MAX_REPLY_BYTES = 32 * 2**20
+MAX_ERROR_CHARS = 500
+
+BUSY_STATUSES = (429, 503)
+MAX_RETRIES = 4
+FIRST_RETRY_S = 0.25
+MAX_RETRY_AFTER_S = 30
+
+COUNTER_METRICS = {"vllm:num_preemptions_total": "preemptions", "vllm:prefix_cache_hits_total": "cached_tokens"}
 
 
 @dataclass(frozen=True)
@@ -35,103 +44,58 @@ class Endpoint:
     dev_routes: bool = True
 
 
-class StreamError(Exception):
-    pass
+class ServerBusy(StreamError):
+    def __init__(self, message: str, retry_after: str) -> None:
+        super().__init__(message)
+        self.wait_s = min(int(retry_after), MAX_RETRY_AFTER_S) if retry_after.isdecimal() else 0
 
 
-def _decode(data: bytes) -> Any:
-    try:
-        return msgspec.json.decode(data)
-    except msgspec.DecodeError:  # NaN and Infinity are no JSON, but servers send them.
-        return json.loads(data)
-
-
-class _Stream:
-    """Collects the events of one response."""
-
-    def __init__(self) -> None:
-        self.text = ""
-        self.steps: list[Step] = []
-        self.token_ids: list[int] = []
-        self.usage: dict[str, int] = {}
-        self.finish_reason: str | None = None
-        self.nan = False
-        self.unfinished_line = b""
-
-    def feed(self, received: bytes) -> int:
-        """Returns how many events with a token these bytes completed."""
-        *lines, self.unfinished_line = (self.unfinished_line + received).split(b"\n")
-        if len(self.unfinished_line) > MAX_LINE_BYTES:
-            raise StreamError(f"malformed reply: a line of more than {MAX_LINE_BYTES // 2**20} MiB")
-        events = 0
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[len("data:") :].strip()) != b"[DONE]":
-                events += self.add(_decode(data))
-        return events
-
-    def add(self, event: dict[str, Any]) -> bool:
-        """Returns whether the event carried a token."""
-        if event.get("error"):
-            raise StreamError(f"error event: {event['error']}")
-        self.usage = event.get("usage") or self.usage
-        if not event["choices"]:
-            return False
-        choice = event["choices"][0]
-        self.text += choice.get("text") or ""
-        self.token_ids += choice.get("token_ids") or ()
-        self.finish_reason = choice.get("finish_reason") or self.finish_reason
-        if not (logprobs := choice.get("logprobs")):
-            return bool(choice.get("text") or choice.get("token_ids"))
-        for token, top in zip(logprobs.get("tokens") or (), logprobs.get("top_logprobs") or (), strict=False):
-            top = top or {}
-            if any(value is None or math.isnan(value) for value in top.values()):
-                self.nan, top = True, {}  # The rest of such a list is no measurement either.
-            finite = {name: value for name, value in top.items() if math.isfinite(value)}
-            self.steps.append(Step(token, finite))
-        return bool(choice.get("text") or choice.get("token_ids") or logprobs.get("tokens"))
-
-    def finish(self) -> Completion:
-        if self.finish_reason is None:
-            raise StreamError("the stream was cut before the answer ended")
-        if self.finish_reason in ("abort", "error"):
-            raise StreamError(f"the server ended the request with '{self.finish_reason}'")
-        output_tokens = self.usage.get("completion_tokens", len(self.token_ids) or len(self.steps))
-        if self.token_ids and output_tokens != len(self.token_ids):
-            raise StreamError(f"{len(self.token_ids)} tokens arrived of {output_tokens} generated")
-        if self.finish_reason == "length" and not (output_tokens or self.text):
-            raise StreamError("the stream carried no token")
-        steps = tuple(self.steps[:KEPT_STEPS])
-        return Completion(
-            text=self.text,
-            steps=steps,
-            token_ids=tuple(self.token_ids[: len(steps)]),
-            prompt_tokens=self.usage.get("prompt_tokens", 0),
-            output_tokens=output_tokens,
-            finish_reason=self.finish_reason,
-            nan=self.nan,
-        )
-
-
-async def _read(
+async def _read_stream(
     response: aiohttp.ClientResponse,
-    stream: _Stream,
+    stream: Stream,
     on_token: Callable[[float], None] | None,
     deadline: asyncio.Timeout,
     timeout_s: float,
 ) -> None:
-    """Moving a timer costs as much as a token does, so the deadline is set a little late and moved rarely."""
-    slack_s, moved = timeout_s / 100, -math.inf
-    while True:
+    """Only a token extends the deadline: keep-alive comments do not.
+
+    Moving a timer costs as much as reading a token, so the deadline is set a little late and moved rarely.
+    """
+    slack_s = timeout_s / 100
+    last_moved = -math.inf
+    while not stream.done:
         received = await response.content.readany()
         arrived = time.perf_counter()
-        if arrived - moved > slack_s:
+        token_events = stream.feed(received or b"\n")
+        if token_events and arrived - last_moved > slack_s:
             deadline.reschedule(asyncio.get_running_loop().time() + timeout_s + slack_s)
-            moved = arrived
-        for _ in range(stream.feed(received or b"\n")):
-            if on_token:
+            last_moved = arrived
+        if on_token:
+            for _ in range(token_events):
                 on_token(arrived)
         if not received:
             return
+
+
+async def _read_text(response: aiohttp.ClientResponse) -> str:
+    try:
+        content = await response.content.readexactly(MAX_REPLY_BYTES)
+    except asyncio.IncompleteReadError as end:
+        content = end.partial
+    return content.decode(errors="replace")
+
+
+def _counters_in(metrics: str) -> dict[str, int]:
+    """A counter with a value that cannot be read is left out, so that its condition counts as unconfirmed."""
+    counts = {}
+    for metric, counter in COUNTER_METRICS.items():
+        lines = [line for line in metrics.splitlines() if line.startswith(metric)]
+        with suppress(ValueError, OverflowError, IndexError):
+            families = text_string_to_metric_families("\n".join(lines))
+            values = [sample.value for family in families for sample in family.samples if sample.name == metric]
+            if values:
+                counts[counter] = int(sum(values))
+    return counts
 
 
 async def _tell_sent(_: aiohttp.ClientSession, context: SimpleNamespace, __: object) -> None:
@@ -170,11 +134,13 @@ class Client:
         stop: tuple[str, ...] = (),
         on_token: Callable[[float], None] | None = None,
         on_sent: Callable[[float], None] | None = None,
+        retry: bool = True,
         **vllm_fields: Any,
     ) -> Completion:
         """A greedy completion. A failure is returned in `error`, never raised and never as an empty answer.
 
         `on_sent` gets the time at which the request is written to its connection, `on_token` that of each arrival.
+        With `retry`, a server that is busy is asked again a few times.
         """
         body = {
             "model": self.endpoint.model,
@@ -190,41 +156,69 @@ class Client:
             body["logprobs"] = TOP_LOGPROBS
         if self.endpoint.vllm:
             body |= {"return_token_ids": True} | {name: value for name, value in vllm_fields.items() if value}
-        stream, url, timeout_s = _Stream(), f"{self.endpoint.url}/v1/completions", self.endpoint.timeout_s
-        try:
-            async with (
-                asyncio.timeout(timeout_s) as deadline,
-                self.session.post(
-                    url, json=body, timeout=CONNECT_ONLY, trace_request_ctx={"on_sent": on_sent}
-                ) as response,
-            ):
-                if response.status != 200:
-                    raise StreamError(f"HTTP {response.status}: {await response.text(errors='replace')}")
-                await _read(response, stream, on_token, deadline, timeout_s)
-            return stream.finish()
-        except TimeoutError:
-            cause = f"no reply for {self.endpoint.timeout_s:g} s"
-        except (StreamError, aiohttp.ClientError) as error:
-            cause = str(error) or type(error).__name__
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            cause = f"malformed reply: {error!r}"
-        key = self.endpoint.api_key
-        return Completion(error=(cause.replace(key, "***") if key else cause)[:500])
+        retries = 0
+        while True:
+            try:
+                return replace(await self._request(body, on_token, on_sent), retries=retries)
+            except ServerBusy as busy:
+                if not retry or retries == MAX_RETRIES:
+                    return self._failure(f"{busy} (after {retries} retries)", retries)
+                await asyncio.sleep(max(busy.wait_s, FIRST_RETRY_S * 2**retries))
+                retries += 1
+            except TimeoutError:
+                return self._failure(f"no reply for {self.endpoint.timeout_s:g} s", retries)
+            except (StreamError, aiohttp.ClientError) as error:
+                return self._failure(str(error) or type(error).__name__, retries)
+            except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+                return self._failure(f"malformed reply: {error!r}", retries)
+
+    async def _request(
+        self, body: dict[str, Any], on_token: Callable[[float], None] | None, on_sent: Callable[[float], None] | None
+    ) -> Completion:
+        url = f"{self.endpoint.url}/v1/completions"
+        stream = Stream(body["max_tokens"])
+        async with (
+            asyncio.timeout(self.endpoint.timeout_s) as deadline,
+            self.session.post(url, json=body, timeout=CONNECT_ONLY, trace_request_ctx={"on_sent": on_sent}) as response,
+        ):
+            if response.status != 200:
+                message = f"HTTP {response.status}: {await _read_text(response)}"
+                if response.status in BUSY_STATUSES:
+                    raise ServerBusy(message, response.headers.get("Retry-After", ""))
+                raise StreamError(message)
+            await _read_stream(response, stream, on_token, deadline, self.endpoint.timeout_s)
+        return stream.finish()
+
+    def _failure(self, cause: str, retries: int) -> Completion:
+        if self.endpoint.api_key:
+            cause = cause.replace(self.endpoint.api_key, "***")
+        return Completion(error=cause[:MAX_ERROR_CHARS], retries=retries)
 
     async def fetch(self, path: str, body: dict[str, Any] | None = None) -> str | None:
         """GET, or POST with a body. None if the server lacks the route or does not answer."""
+        method = "GET" if body is None else "POST"
         try:
-            method = "GET" if body is None else "POST"
-            async with self.session.request(method, self.endpoint.url + path, json=body) as response:
-                return await response.text(errors="replace") if response.status == 200 else None
+            async with (
+                asyncio.timeout(self.endpoint.timeout_s),
+                self.session.request(method, self.endpoint.url + path, json=body) as response,
+            ):
+                return await _read_text(response) if response.status == 200 else None
         except (TimeoutError, aiohttp.ClientError):
+            return None
+
+    async def fetch_field(self, path: str, body: dict[str, Any] | None, name: str, kind: Any) -> Any:
+        """One field of a JSON reply. None if the route is missing, or answers with anything else."""
+        reply = await self.fetch(path, body)
+        try:
+            return msgspec.convert(msgspec.json.decode(reply or "", type=dict).get(name), kind)
+        except (msgspec.DecodeError, RecursionError):
             return None
 
     async def call_worker(self, method: str, *args: str) -> Any:
         if not self.endpoint.dev_routes:
             return None
-        reply = await self.fetch("/collective_rpc", {"method": method, "args": args})
-        return json.loads(reply)["results"][0] if reply else None
+        results = await self.fetch_field("/collective_rpc", {"method": method, "args": args}, "results", list)
+        return results[0] if results else None
 
     async def reset_prefix_cache(self, *, preempt: bool = False) -> None:
         if self.endpoint.dev_routes:
@@ -232,21 +226,21 @@ class Client:
 
     async def tokenize(self, text: str) -> list[int]:
         """Empty if the server cannot."""
+        if not self.endpoint.vllm:
+            return []
         body = {"model": self.endpoint.model, "prompt": text}
-        reply = await self.fetch("/tokenize", body) if self.endpoint.vllm else None
-        return json.loads(reply)["tokens"] if reply else []
+        return await self.fetch_field("/tokenize", body, "tokens", list[int]) or []
 
     async def detokenize(self, tokens: list[int]) -> str:
-        reply = await self.fetch("/detokenize", {"model": self.endpoint.model, "tokens": tokens})
-        return json.loads(reply)["prompt"] if reply else ""
+        body = {"model": self.endpoint.model, "tokens": tokens}
+        return await self.fetch_field("/detokenize", body, "prompt", str) or ""
 
     async def counters(self) -> dict[str, int]:
         """The engine's own counts: vLLM's metrics, and the worker's where our probe is in it."""
-        names = {"vllm:num_preemptions_total": "preemptions", "vllm:prefix_cache_hits_total": "cached_tokens"}
-        counts: Counter[str] = Counter()
-        metrics = await self.fetch("/metrics") if self.endpoint.vllm else None
-        wanted = "\n".join(line for line in (metrics or "").splitlines() if line.startswith(tuple(names)))
-        for family in text_string_to_metric_families(wanted):
-            for sample in family.samples:
-                counts[names[sample.name]] += int(sample.value)
-        return {**counts, **(await self.call_worker("kvharness_counters") or {})}
+        counts = {}
+        if self.endpoint.vllm:
+            counts = _counters_in(await self.fetch("/metrics") or "")
+        worker_counts = await self.call_worker("kvharness_counters")
+        if isinstance(worker_counts, dict):
+            counts |= worker_counts
+        return counts

@@ -53,7 +53,7 @@ def load_runs(paths: Sequence[Path], since: datetime | None = None, say: Say = l
     runs, skipped = [], []
     for folder in folders.values():
         try:
-            manifest = folder.manifest()
+            manifest = folder.unlinked_manifest()
             started = moment(manifest.started_at)
             if since is None or started >= since:
                 runs.append(Run(folder, manifest, started, _figures(folder, manifest, say)))

@@ -1,6 +1,5 @@
 """A run's folder. `result.json` is written last, so a cell without it has no result."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -21,6 +20,7 @@ from harness.files import MAX_FILE_BYTES, read_text, write_atomic
 from harness.store.lock import locked_folder
 from harness.store.records import FORMAT, Entry, Manifest
 from harness.store.released import ReleasableEvidence
+from harness.store.validation import baseline_flaw, evidence_flaw, exam_flaw, manifest_flaw
 
 T = TypeVar("T")
 NOT_RUN = Result("error", "not run: the sweep ended first. The same command carries on")
@@ -29,6 +29,11 @@ LISTS: dict[str, tuple[str, Any]] = {
     "waves": ("probes.jsonl", WaveResult),
     "timings": ("timings.jsonl", TimedBatch),
 }
+REWRITE_INDEX = "The sweep command that made it writes it again, and keeps the finished cells"
+
+
+class NewerFormat(UsageError):
+    """Unlike a damaged index, this one must not be replaced."""
 
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
@@ -41,6 +46,11 @@ def _parse(kind: Any, text: str, where: object) -> Any:
     except ValidationError as error:
         first = error.errors()[0]
         raise UsageError(f"{where}: damaged ({'.'.join(map(str, first['loc']))} {first['msg']})") from error
+
+
+def _refuse(flaw: str | None, where: Path) -> None:
+    if flaw:
+        raise UsageError(f"{where}: damaged ({flaw})")
 
 
 def _write(path: Path, record: Any) -> None:
@@ -120,6 +130,11 @@ class CellFolder:
             _Summary(short, len(found.samples), len(found.waves), len(found.timings)),
         )
 
+    def summary(self) -> Result:
+        """The result without its geometry and its long lists."""
+        path = self.path / "result.json"
+        return _parse(_Summary, read_text(path), path).result if path.exists() else NOT_RUN
+
     def load(self) -> Result:
         path, geometry = self.path / "result.json", self.path / "geometry.json"
         if not path.exists():  # A sweep that was killed leaves just the log.
@@ -130,6 +145,7 @@ class CellFolder:
         for name, (file, kind) in LISTS.items():
             parts[name] = _read_lines(self.path / file, kind, getattr(summary, name))
         evidence = replace(summary.result.evidence, **parts)
+        _refuse(evidence_flaw(evidence), self.path)
         return replace(summary.result, evidence=evidence)
 
     @property
@@ -153,9 +169,17 @@ class CellFolder:
             )
 
     def copy_from(self, other: "CellFolder") -> None:
+        (self.path / "result.json").unlink(missing_ok=True)
         for source in sorted(other.path.iterdir(), key=lambda path: path.name == "result.json"):
             if source.is_file() and not source.name.startswith("."):
                 write_atomic(self.path / source.name, source.read_bytes())
+
+
+def _repeats(new: Manifest, old: Manifest) -> bool:
+    """Whether `new` is a later sweep of the same grid."""
+    if manifest_flaw(new):
+        return False
+    return (new.name, new.entries) == (old.name, old.entries) and new.started_at >= old.started_at
 
 
 @dataclass(frozen=True)
@@ -174,29 +198,96 @@ class RunFolder:
     def locked(self) -> AbstractContextManager[None]:
         return locked_folder(self.path, f"another sweep is writing to {self.path}; choose another name=")
 
-    def save_manifest(self, manifest: Manifest, *, amend: bool = False) -> None:
-        """An earlier, different grid under this name keeps its index beside the cells that it lists."""
+    def earlier(self) -> list["RunFolder"]:
+        """The indices of this folder's other sweeps, oldest first."""
+        return [RunFolder(self.path, f"earlier/{old.name}") for old in sorted(self.path.glob("earlier/run-*.json"))]
+
+    def save_manifest(self, manifest: Manifest, *, amend: bool = False, remeasure: bool = False) -> None:
+        """A grid that was swept here before keeps its `started_at`, unless it is to be measured again.
+
+        The index that is replaced moves to earlier/. `amend` updates the index of the sweep that is running.
+        """
         path = self.path / "run.json"
-        if not amend and path.exists() and (old := self.manifest()).entries != manifest.entries:
-            _write(self.path / "earlier" / f"run-{old.started_at.replace(':', '')}.json", old)
+        stored = self._replaceable_manifest()
+        if stored and (amend or (stored.entries == manifest.entries and not remeasure)):
+            if _repeats(manifest, stored) or amend:
+                manifest = replace(manifest, started_at=stored.started_at)
+            _write(path, manifest)
+            return
+        repeated = None if remeasure else self._earlier_sweep_of(manifest)
+        if repeated:
+            manifest = replace(manifest, started_at=repeated.unlinked_manifest().started_at)
+        if stored:
+            _write(self.path / "earlier" / f"run-{stored.started_at.replace(':', '')}.json", stored)
         _write(path, manifest)
+        if repeated and _repeats(manifest, repeated.unlinked_manifest()):  # Or `stored` has just taken its file.
+            (self.path / repeated.index).unlink()
+
+    def _replaceable_manifest(self) -> Manifest | None:
+        """A damaged index is set aside, so that a sweep can carry on with the cells that it finds."""
+        path = self.path / "run.json"
+        if not path.exists():
+            return None
+        try:
+            return RunFolder(self.path).unlinked_manifest()
+        except NewerFormat:
+            raise
+        except UsageError:
+            path.replace(self.path / "run.json.damaged")
+            return None
+
+    def _earlier_sweep_of(self, manifest: Manifest) -> "RunFolder | None":
+        for run in reversed(self.earlier()):
+            with suppress(UsageError):
+                if _repeats(manifest, run.unlinked_manifest()):
+                    return run
+        return None
+
+    def redate(self, started_at: str) -> None:
+        """Gives the run this start if a cell of it was measured since: a run is as new as its last measurement."""
+        manifest = self.manifest()
+        if manifest.started_at == started_at:
+            return
+        for entry in manifest.entries:
+            result = self.cell(entry.id).summary()
+            refused_without_launch = result.state == "unsupported" and not result.seconds
+            if result.finished_at >= started_at and not refused_without_launch:
+                _write(self.path / self.index, replace(manifest, started_at=started_at))
+                return
 
     def manifest(self) -> Manifest:
+        manifest = self.unlinked_manifest()
+        if flaw := baseline_flaw(manifest):
+            raise UsageError(f"{self.path / self.index}: damaged ({flaw}). {REWRITE_INDEX}")
+        return manifest
+
+    def unlinked_manifest(self) -> Manifest:
+        """For readers that follow no entry to its baseline: it may be missing."""
         path = self.path / self.index
         if not path.is_file():
             raise UsageError(f"{self.path} is not a stored run: it has no run.json")
-        text = read_text(path)
-        version = _parse(dict[str, Any], text, path).get("format")
-        if version != FORMAT:
-            raise UsageError(f"{path}: format {json.dumps(version)} is not known to this kvharness; upgrade it")
-        return _parse(Manifest, text, path)
+        try:
+            text = read_text(path)
+            version = _parse(dict[str, Any], text, path).get("format")
+            if isinstance(version, int) and version > FORMAT:
+                raise NewerFormat(f"{path}: format {version} is not known to this kvharness; upgrade it")
+            _refuse(None if version == FORMAT else "it names no known format", path)
+            manifest = _parse(Manifest, text, path)
+            _refuse(manifest_flaw(manifest), path)
+        except NewerFormat:
+            raise
+        except UsageError as error:
+            raise UsageError(f"{error}. {REWRITE_INDEX}") from error
+        return manifest
 
     def save_exam(self, exam_id: str, exam: Exam) -> None:
         _write(self.path / "exams" / f"{exam_id}.json", exam)
 
     def exam(self, exam_id: str) -> Exam:
         path = self.path / "exams" / f"{exam_id}.json"
-        return _parse(Exam, read_text(path), path)
+        exam = _parse(Exam, read_text(path), path)
+        _refuse(exam_flaw(exam), path)
+        return exam
 
 
 def locate_cell(path: Path) -> tuple[RunFolder, Entry]:
@@ -205,8 +296,8 @@ def locate_cell(path: Path) -> tuple[RunFolder, Entry]:
     if not (path / "cell.json").is_file():
         raise UsageError(f"{path} is not a stored cell; those lie in runs/<name>/cells/")
     root = path.parent.parent
-    for index in ("run.json", *sorted((f"earlier/{old.name}" for old in root.glob("earlier/*.json")), reverse=True)):
-        run = RunFolder(root, index)
+    latest = RunFolder(root)
+    for run in (latest, *reversed(latest.earlier())):
         for entry in run.manifest().entries:
             if entry.id == path.name:
                 return run, entry

@@ -1,9 +1,15 @@
 """What was asked of a server and what it answered. Detectors see these records and nothing else."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 STRICT, FLEXIBLE = "strict-match", "flexible-extract"
+
+
+def letters(text: str) -> str:
+    """What a text and its tokens have in common, however a server labels spaces and the pieces of a character."""
+    return re.sub(r"[^A-Za-z0-9]+", "", text)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +31,15 @@ class Completion:
     nan: bool = False
     error: str | None = None
     retries: int = 0  # How often the server answered 429 or 503 first.
+    lacks_logprobs: bool = False  # They were asked for, and some text came without them.
+
+    @property
+    def failure(self) -> str | None:
+        if self.nan and not self.error:
+            return "the server sent NaN logprobs"
+        if self.lacks_logprobs:
+            return "the server sent text without the logprobs that were asked for"
+        return self.error
 
 
 @dataclass(frozen=True)
@@ -195,5 +210,5 @@ class Evidence:
 
     @property
     def failures(self) -> list[str]:
-        untimed = [c.error or "the server sent NaN logprobs" for c in self.completions if c.error or c.nan]
+        untimed = [completion.failure for completion in self.completions if completion.failure]
         return untimed + [r.error for batch in self.timings for r in batch.requests if r.error]

@@ -29,6 +29,7 @@ class JudgedCell:
     canary: bool = False
     floor: Floor | None = None  # Its family's.
     reused: bool = False  # Measured by an earlier sweep, so its timings are from another day.
+    missing: str | None = None  # What its stored evidence lacks.
 
     @cached_property
     def totals(self) -> Totals:
@@ -36,13 +37,13 @@ class JudgedCell:
 
     def differences(self, baseline: Evidence) -> Differences:
         """From the answers of its baseline."""
-        if "_differences" not in vars(self):
-            vars(self)["_differences"] = differences(baseline.samples, self.result.evidence.samples)
-        return vars(self)["_differences"]
+        if baseline is vars(self).get("_baseline"):
+            return vars(self)["_differences"]
+        return differences(baseline.samples, self.result.evidence.samples)
 
-    def remember(self, totals: Totals, from_baseline: Differences) -> None:
-        """Spares a report from reading released evidence again."""
-        vars(self).update(totals=totals, _differences=from_baseline)
+    def remember(self, totals: Totals, from_baseline: Differences, baseline: Evidence | None = None) -> None:
+        """Spares a report from reading released evidence again. `from_baseline` holds for that `baseline` alone."""
+        vars(self).update(totals=totals, _differences=from_baseline, _baseline=baseline)
 
     @property
     def is_baseline(self) -> bool:

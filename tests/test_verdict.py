@@ -192,3 +192,46 @@ def test_speed_gates_only_a_twin_beyond_margin_and_noise(seconds, gate, status):
 def test_pieces_of_a_character_are_matched_by_id_and_not_by_label():
     first, second = (Completion(steps=(Step(t, TOP | {t: -0.1}),) * 2, token_ids=(7, 7)) for t in ("\ufffd", ""))
     assert distances(first, second) == [0.0, 0.0]
+
+
+def test_a_likely_drop_in_score_is_no_pass_on_logprobs():
+    def with_score(evidence, right):
+        samples = (replace(sample, correct={FLEXIBLE: sample.id < right}) for sample in evidence.samples)
+        return replace(evidence, samples=tuple(samples))
+
+    comparison = judge(with_score(noisy(0), 12), with_score(noisy(2), 7), measure_floor(noisy(0), noisy(1)))
+    assert comparison.divergence.within_bound
+    assert (comparison.status, "probably fell" in comparison.reason) == ("inconclusive", True)
+
+
+def parting(seed, rate, logged=20, garbage_from=None):
+    """Answers of 60 tokens, of which `logged` have logprobs. Each token starts another text with this probability."""
+    rng = np.random.default_rng(seed)
+    top = {" aa": -0.70, " bb": -0.70001}
+
+    def sample(index):
+        start = min(rng.geometric(rate) - 1 if rate else 60, garbage_from or 60)
+        tokens = [" aa"] * start + [" bb"] * (60 - start)
+        steps = tuple(Step(token, top) for token in tokens[: logged if index < 16 else 0])
+        return Sample(index, str(index), Completion("".join(tokens), steps, (), 9, 60, "length"), {FLEXIBLE: False})
+
+    return Evidence(samples=tuple(map(sample, range(64))))
+
+
+def test_garbage_past_the_stored_logprobs_is_caught_by_its_rate():
+    assert judge(parting(0, 0), parting(1, 0, garbage_from=21)).detectors == ("text",)
+
+
+@pytest.mark.parametrize("rate", [0.001, 0.01, 0.1])
+def test_answers_that_part_at_near_ties_everywhere_raise_no_alarm(rate):
+    texts = [judge(parting(0, 0), parting(seed, rate)).text for seed in range(100)]
+    assert not any(text and text.alarm for text in texts)
+    assert sum(bool(text and text.doubtful) for text in texts) <= 1
+
+
+def test_a_filter_that_one_side_lacks_is_no_agreement():
+    healthy = scored(marks(800, 1000))
+    one_filter = replace(
+        healthy, samples=tuple(replace(s, correct={STRICT: s.correct[STRICT]}) for s in healthy.samples)
+    )
+    assert [judge(healthy, one_filter).status, judge(one_filter, healthy).status] == ["inconclusive"] * 2

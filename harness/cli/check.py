@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shared-shots", action="store_true", help="the same shots for every question, which is faster")
     add("--max-tokens", type=int, default=AccuracySettings.max_tokens)
     add("--concurrency", type=int, default=16)
-    add("--timeout", type=float, default=600, metavar="SECONDS", help="the longest silence within a request")
+    add("--timeout", type=float, default=600, metavar="SECONDS", help="the longest wait for a request's next token")
     add("--allow-reset", action="store_true", help="preempt through vLLM's development route: disturbs other users")
     add("--no-early-stop", action="store_true", help="ask every question, even after an alarm")
     add_verdict_options(parser)
@@ -58,8 +58,13 @@ def run(args: argparse.Namespace) -> int:
 
     key = os.getenv("OPENAI_API_KEY") or os.getenv("VLLM_API_KEY")
 
+    models = []
+
     def healthy(address: str) -> Attached:
-        return attach(address, args.model, os.getenv("KVHARNESS_AGAINST_KEY", key), False, args.timeout)
+        reference_key = os.getenv("KVHARNESS_AGAINST_KEY", key)
+        attached = attach(address, args.model, reference_key, False, args.timeout, exact_name=False)
+        models.append(f"{attached.endpoint.model} at {attached.endpoint.url}")
+        return attached
 
     settings = AccuracySettings(
         shared_shots=args.shared_shots, max_tokens=args.max_tokens, concurrency=args.concurrency
@@ -67,6 +72,7 @@ def run(args: argparse.Namespace) -> int:
     reference = None if is_live else stored_reference(Path(args.against), args.limit, settings)
     try:
         server = attach(url, args.model, key, args.allow_reset, args.timeout)
+        models.append(f"{server.endpoint.model} at {url}")
         if reference is None:
             first, second = healthy(args.against), args.floor and healthy(args.floor)
             workload = Workload(*build_exam(dataset_name, folder, args.limit, settings), settings)
@@ -75,4 +81,4 @@ def run(args: argparse.Namespace) -> int:
         return announce({url: Verdict("error", str(error))}, args.json)
     verdict, unused, uncovered = check(server, reference, rules, early_stop=not args.no_early_stop)
     dataset = [reference.workload.exam.dataset]
-    return announce({url: verdict}, args.json, dataset=dataset, not_used=unused, not_covered=uncovered)
+    return announce({url: verdict}, args.json, model=models, dataset=dataset, not_used=unused, not_covered=uncovered)

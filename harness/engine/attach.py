@@ -32,12 +32,14 @@ def base_url(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/completions').removesuffix('/v1')}"
 
 
-async def _attach(endpoint: Endpoint) -> Attached:
-    async with Client(replace(endpoint, timeout_s=30)) as client:
+async def _attach(endpoint: Endpoint, exact_name: bool) -> Attached:
+    async with Client(replace(endpoint, timeout_s=min(endpoint.timeout_s, 30))) as client:
         try:
             served = {str(card["id"]): card for card in json.loads(await client.fetch("/v1/models") or "")["data"]}
-        except (ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError, RecursionError):
             served = {}
+    if endpoint.model and served and endpoint.model not in served and (exact_name or len(served) > 1):
+        raise UsageError(f"{endpoint.url} does not serve '{endpoint.model}'. It serves: {', '.join(served)}")
     if not endpoint.model and len(served) > 1:
         raise UsageError(f"{endpoint.url} serves several models; choose one with --model: {', '.join(served)}")
     model = endpoint.model if endpoint.model in served or len(served) != 1 else next(iter(served))
@@ -54,6 +56,12 @@ async def _attach(endpoint: Endpoint) -> Attached:
     raise Unreachable(f"{endpoint.url} cannot complete a prompt: {error}")
 
 
-def attach(url: str, model: str | None, api_key: str | None, dev_routes: bool, timeout_s: float) -> Attached:
-    """Without `dev_routes`, nothing but completions and read-only routes is ever asked of the server."""
-    return asyncio.run(_attach(Endpoint(base_url(url), model or "", api_key, timeout_s, dev_routes=dev_routes)))
+def attach(
+    url: str, model: str | None, api_key: str | None, dev_routes: bool, timeout_s: float, exact_name: bool = True
+) -> Attached:
+    """Without `dev_routes`, nothing but completions and read-only routes is ever asked of the server.
+
+    Without `exact_name`, a server's only model is taken whatever it is called.
+    """
+    endpoint = Endpoint(base_url(url), model or "", api_key, timeout_s, dev_routes=dev_routes)
+    return asyncio.run(_attach(endpoint, exact_name))

@@ -176,7 +176,7 @@ class Client:
         self, body: dict[str, Any], on_token: Callable[[float], None] | None, on_sent: Callable[[float], None] | None
     ) -> Completion:
         url = f"{self.endpoint.url}/v1/completions"
-        stream = Stream(body["max_tokens"])
+        stream = Stream(body["max_tokens"], wants_logprobs="logprobs" in body)
         async with (
             asyncio.timeout(self.endpoint.timeout_s) as deadline,
             self.session.post(url, json=body, timeout=CONNECT_ONLY, trace_request_ctx={"on_sent": on_sent}) as response,

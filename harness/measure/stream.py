@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from harness.evidence import Completion, Step
+from harness.evidence import Completion, Step, letters
 
 KEPT_STEPS = 2048
 MAX_LINE_BYTES = 2 * 2**20
@@ -28,8 +28,9 @@ def _decode(data: bytes) -> Any:
 
 
 class Stream:
-    def __init__(self, max_tokens: int) -> None:
+    def __init__(self, max_tokens: int, wants_logprobs: bool) -> None:
         self.max_tokens = max_tokens
+        self.wants_logprobs = wants_logprobs
         self.text: str | None = None
         self.steps: list[Step] = []
         self.token_ids: list[int] = []
@@ -94,6 +95,13 @@ class Stream:
         count = self.usage.get(name)
         return default if count is None else int(count)
 
+    def _lacks_logprobs(self, text: str) -> bool:
+        """Letters are counted, not tokens: some servers list neither an end token nor the pieces of a character."""
+        if not (self.wants_logprobs and text):
+            return False
+        listed = "".join(step.token for step in self.steps)
+        return not self.steps or len(letters(text)) > len(letters(listed))
+
     def finish(self) -> Completion:
         if self.finish_reason is None:
             raise StreamError("the stream was cut before the answer ended")
@@ -115,4 +123,5 @@ class Stream:
             output_tokens=output_tokens,
             finish_reason=str(self.finish_reason),
             nan=self.nan,
+            lacks_logprobs=self._lacks_logprobs(self.text),
         )

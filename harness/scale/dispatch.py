@@ -47,7 +47,7 @@ class Dispatcher:
     def execute(self) -> None:
         self.runner(self.plan.manifest.hardware).store_inputs()
         self._find_stored()
-        self.plan.run.save_manifest(placed_manifest(self.plan, self.placed))
+        self.plan.run.save_manifest(placed_manifest(self.plan, self.placed), remeasure=self.plan.config.remeasure)
         for position, kind in sorted(self.placed.items()):
             runner, entry = self._on(position, kind)
             runner.announce(entry, stored=True)

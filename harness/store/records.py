@@ -10,11 +10,16 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Twin:
-    """The cell with the same axes in the `against` or `anchor` run. A copy of it lies among the references."""
+    """The cell with the same axes in the `against` or `anchor` run. A copy of it lies among the references.
+
+    So do that run's baseline and noise-floor engine, unless the run was stored without them.
+    """
 
     id: str
     passed: bool
     same_hardware: bool
+    baseline_id: str | None = None
+    floor_id: str | None = None
 
 
 @dataclass(frozen=True)

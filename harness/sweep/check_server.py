@@ -19,6 +19,8 @@ from harness.verdict.judge import compare, conclude
 from harness.verdict.records import Rules, Verdict
 from harness.verdict.stopping import Watch
 
+WITHOUT_MIN_TOKENS = "without min_tokens"
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -36,7 +38,7 @@ def stored_reference(path: Path, limit: int | None, settings: AccuracySettings) 
     if len(cells) > 1:
         raise UsageError(f"{path} has several baselines; name one: {', '.join(str(c.directory) for c in cells)}")
     judged = cells[0]
-    if judged.cell.faulty or judged.verdict.status not in ("pass", "inconclusive"):
+    if judged.cell.faulty or judged.missing or judged.verdict.status not in ("pass", "inconclusive"):
         raise UsageError(
             f"{judged.directory} is no healthy reference ({judged.verdict.status}, fault={judged.cell.fault})"
         )
@@ -58,7 +60,7 @@ def live_reference(server: Attached, second: Attached | None, workload: Workload
 
 def _unpair_if_empty(score: Score, question: Question, completion: Completion) -> Sample:
     sample = score(question, completion)
-    return sample if completion.text else replace(sample, prompt_hash="without min_tokens")
+    return sample if completion.text else replace(sample, prompt_hash=WITHOUT_MIN_TOKENS)
 
 
 def check(
@@ -75,6 +77,9 @@ def check(
         workload = replace(workload, score=partial(_unpair_if_empty, workload.score))
     evidence = _ask(server, workload, Watch(reference.evidence, reference.floor, rules) if early_stop else None)
     comparison = compare("against", reference.evidence, evidence, reference.floor, rules)
+    if comparison.status == "pass" and any(sample.prompt_hash == WITHOUT_MIN_TOKENS for sample in evidence.samples):
+        reason = "it gave empty answers that min_tokens spared the reference; sweep with accuracy.min_tokens=0"
+        comparison = replace(comparison, status="inconclusive", reason=reason, detectors=(), accuracy_tested=False)
     if comparison.divergence is None:
         unused.append("divergence and probes: they need top logprobs from both sides")
     elif not reference.floor.peaks:

@@ -3,30 +3,66 @@
 from dataclasses import replace
 
 from harness.errors import UsageError
+from harness.evidence import Evidence
+from harness.outcome import JudgedCell
 from harness.store.run import RunFolder
-from harness.sweep.judging import judge_run, verdict_of
-from harness.sweep.twins import find_twin
-from harness.verdict.floor import unmeasured_floor
-from harness.verdict.judge import compare
-from harness.verdict.records import Rules, Verdict
+from harness.sweep.judging import judge_run, same_measurement, verdict_of
+from harness.sweep.twins import comparable_twin, same_axes
+from harness.verdict.floor import same_arithmetic, unmeasured_floor
+from harness.verdict.judge import compare, floor_growth
+from harness.verdict.records import Comparison, Rules, Verdict
+
+
+def _floor_engine(run: RunFolder, baseline: JudgedCell) -> Evidence:
+    entry = next(entry for entry in run.manifest().entries if entry.id == baseline.id)
+    return run.reference(entry.floor_id).load().evidence if entry.floor_id else Evidence()
+
+
+def _against(base: RunFolder, twin: JudgedCell, new: RunFolder, cell: JudgedCell, rules: Rules) -> Verdict:
+    result = cell.result
+    floor = twin.floor or unmeasured_floor(twin.result.evidence)
+    same_hardware = twin.hardware == cell.hardware
+    if cell.is_baseline and same_measurement(twin.result, result):
+        comparisons = [Comparison("against", "pass", "not compared: both runs hold the same stored baseline")]
+    else:
+        gate_speed = same_hardware and not cell.reused
+        comparisons = [compare("against", twin.result.evidence, result.evidence, floor, rules, gate_speed=gate_speed)]
+    if cell.is_baseline and same_hardware and floor.peaks:
+        floor_engine = _floor_engine(new, cell)
+        if same_arithmetic(_floor_engine(base, twin), floor_engine):
+            comparisons += filter(None, [floor_growth("against", result.evidence, floor_engine, floor, rules)])
+    verdict = verdict_of(result, comparisons, twin_passed=twin.verdict.status == "pass")
+    if verdict.status == "pass" and (missing := cell.missing or twin.missing):
+        return Verdict("inconclusive", missing, comparisons=verdict.comparisons)
+    return verdict
 
 
 def compare_runs(base: RunFolder, new: RunFolder, rules: Rules) -> dict[str, Verdict]:
-    """Verdicts by the new run's cell ids, its canary aside. A measured cell without a healthy twin is inconclusive."""
-    before, after = judge_run(base), judge_run(new)
-    cells = [cell for cell in after.cells if not cell.canary]
-    twins = {cell.id: find_twin(cell.cell, cell.is_baseline, before.cells) for cell in cells}
+    """Verdicts by the new run's cell ids, its canary aside.
+
+    A measured cell without a healthy twin is inconclusive. So is one that only the base run has, under its id there.
+    """
+    before = judge_run(base)
+    cells = [cell for cell in judge_run(new).cells if not cell.canary]
+    twins = {cell.id: comparable_twin(cell.cell, cell.is_baseline, cell.exam, before.cells) for cell in cells}
     if not any(twins.values()):
         raise UsageError(f"no cell of {new.path} has a healthy twin, with the same axes, in {base.path}")
     rules = replace(rules, comparisons=sum(twin is not None for twin in twins.values()))
+
     verdicts = {}
     for cell in cells:
-        twin, result = twins[cell.id], cell.result
-        if twin is None:
-            lonely = Verdict("inconclusive", f"{base.path} has no healthy cell with the same axes")
-            verdicts[cell.id] = lonely if result.state == "measured" else Verdict(result.state, result.reason)
+        if twin := twins[cell.id]:
+            verdicts[cell.id] = _against(base, twin, new, cell, rules)
+        elif cell.result.state == "measured":
+            verdicts[cell.id] = Verdict("inconclusive", f"{base.path} has no healthy cell with the same axes")
+        else:
+            verdicts[cell.id] = Verdict(cell.result.state, cell.result.reason)
+
+    paired = {twin.id for twin in twins.values() if twin}
+    for old in before.cells:
+        if old.id in paired or old.cell.faulty or old.result.state == "unsupported":
             continue
-        floor, gate = twin.floor or unmeasured_floor(twin.result.evidence), twin.hardware == cell.hardware
-        comparison = compare("against", twin.result.evidence, result.evidence, floor, rules, gate_speed=gate)
-        verdicts[cell.id] = verdict_of(result, [comparison], twin_passed=twin.verdict.status == "pass")
+        was_healthy = old.verdict.status in ("pass", "inconclusive")
+        if was_healthy or not any(same_axes(old.cell, cell.cell) for cell in cells):
+            verdicts.setdefault(old.id, Verdict("inconclusive", f"{new.path} lacks this cell of {base.path}"))
     return verdicts

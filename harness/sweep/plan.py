@@ -9,6 +9,7 @@ from pathlib import Path
 from harness.cell import AUTO, Cell, Result
 from harness.engine.build import hardware
 from harness.errors import UsageError
+from harness.evidence import Exam
 from harness.files import digest
 from harness.measure.probe_plan import boundaries
 from harness.measure.session import Workload
@@ -23,7 +24,7 @@ from harness.sweep.judging import judge_run
 from harness.sweep.known_failures import Listed, read_known_failures
 from harness.sweep.refusals import refusals_for
 from harness.sweep.schema import SweepConfig
-from harness.sweep.twins import find_twin
+from harness.sweep.twins import comparable_twin
 from harness.verdict.records import Rules
 
 FALLBACK_NOTE = (
@@ -75,19 +76,39 @@ def _other_runs(config: SweepConfig, run: RunFolder) -> dict[str, JudgedRun]:
     return others
 
 
-def _with_twins(
-    entries: list[Entry], key: str, others: Sequence[JudgedCell], machine: str
-) -> tuple[list[Entry], dict[str, JudgedCell]]:
-    """A canary gets no twin: it has to be caught as a new cell would be, and not for being slower."""
-    paired, twins = [], {}
-    for entry in entries:
-        if not entry.canary and (other := find_twin(entry.cell, entry.baseline_id is None, others)):
-            twin_id = f"{key}-{other.id}-{digest(other.result.finished_at)[:4]}"
-            twin = Twin(twin_id, other.verdict.status == "pass", other.hardware == machine)
-            entry = replace(entry, twin=twin) if key == "against" else replace(entry, anchor=twin)
-            twins[twin.id] = other
-        paired.append(entry)
-    return paired, twins
+class _Twins:
+    """Finds twins in the `against` or the `anchor` run, and lists what has to be copied from there."""
+
+    def __init__(self, key: str, other: JudgedRun, machine: str) -> None:
+        self.key = key
+        self.machine = machine
+        self.cells = {cell.id: cell for cell in other.cells}
+        self.run = RunFolder(other.cells[0].directory.parents[1])
+        self.floor_ids = {entry.id: entry.floor_id for entry in self.run.manifest().entries}
+        self.folders: dict[str, CellFolder] = {}
+        self.hardware: dict[str, str] = {}
+
+    def _copy(self, folder: CellFolder, measured_with: JudgedCell) -> str:
+        name = f"{self.key}-{folder.path.name}-{digest(measured_with.result.finished_at)[:4]}"
+        self.folders[name] = folder
+        return name
+
+    def add_to(self, entry: Entry, exam: Exam) -> Entry:
+        """A canary gets no twin: it has to be caught as a new cell would be, and not for being slower."""
+        if entry.canary:
+            return entry
+        other = comparable_twin(entry.cell, entry.baseline_id is None, exam, list(self.cells.values()))
+        if other is None:
+            return entry
+        twin_id = self._copy(self.run.cell(other.id), other)
+        self.hardware[twin_id] = other.hardware
+        twin = Twin(twin_id, other.verdict.status == "pass", other.hardware == self.machine)
+        baseline = self.cells[other.baseline_id or other.id]
+        twin = replace(twin, baseline_id=self._copy(self.run.cell(baseline.id), baseline))
+        floor_id = self.floor_ids[baseline.id]
+        if floor_id and self.run.reference(floor_id).path.is_dir() and "noise floor" not in baseline.verdict.detectors:
+            twin = replace(twin, floor_id=self._copy(self.run.reference(floor_id), baseline))
+        return replace(entry, twin=twin) if self.key == "against" else replace(entry, anchor=twin)
 
 
 def _with_known_failures(entries: list[Entry], listed: Sequence[Listed]) -> list[Entry]:
@@ -95,6 +116,13 @@ def _with_known_failures(entries: list[Entry], listed: Sequence[Listed]) -> list
         replace(entry, known_failure=next((known.failure for known in listed if known.matches(entry.cell)), None))
         for entry in entries
     ]
+
+
+def _comparisons(entry: Entry) -> int:
+    """A cell meets its baseline and its twins. A baseline meets its twins, and its noise floor meets theirs."""
+    if entry.baseline_id is None:
+        return 2 * len(entry.twins)
+    return 1 + len(entry.twins)
 
 
 def make_plan(config: SweepConfig, families: Sequence[Family], overrides: Sequence[str]) -> Plan:
@@ -125,13 +153,17 @@ def make_plan(config: SweepConfig, families: Sequence[Family], overrides: Sequen
             cell_id = folder_name(label(cell), cell, baseline_id)
             entries.append(Entry(cell_id, cell, exam_id, member.overrides, baseline_id, canary=member.canary))
 
-    machine, twins = hardware(config.device_kind), dict[str, JudgedCell]()
+    machine = hardware(config.device_kind)
+    folders: dict[str, CellFolder] = {}
+    twin_hardware: dict[str, str] = {}
     for key, other in others.items():
         place = getattr(config, key)
-        entries, found = _with_twins(entries, key, other.cells, machine)
-        if not found:
+        twins = _Twins(key, other, machine)
+        entries = [twins.add_to(entry, workloads[entry.exam_id].exam) for entry in entries]
+        if not twins.folders:
             raise UsageError(f"{key}={place} has no healthy cell with the axes of any cell of this grid")
-        twins |= found
+        folders |= twins.folders
+        twin_hardware |= twins.hardware
         if alone := [entry.id for entry in entries if key not in entry.twins and not entry.canary]:
             notes.append(f"No healthy twin in {place}, so not judged against it: {', '.join(alone)}.")
         if other.hardware != machine and not (config.cluster or config.cores):
@@ -144,7 +176,7 @@ def make_plan(config: SweepConfig, families: Sequence[Family], overrides: Sequen
         require_accuracy=config.require == "accuracy",
         false_alarm_rate=config.false_alarm_rate,
         speed_margin_percent=config.speed_margin,
-        comparisons=sum((entry.baseline_id is not None) + len(entry.twins) for entry in entries),
+        comparisons=sum(map(_comparisons, entries)),
     )
     command = shlex.join(["kvharness", "sweep", *overrides])
     manifest = Manifest(
@@ -159,8 +191,6 @@ def make_plan(config: SweepConfig, families: Sequence[Family], overrides: Sequen
         config.reports_dir,
         anchor=config.anchor,
     )
-    folders = {name: CellFolder(twin.directory) for name, twin in twins.items()}
-    twin_hardware = {name: twin.hardware for name, twin in twins.items()}
     reasons = refusals_for(config, [entry.cell for entry in entries])
     refusals = {entry.id: reason for entry, reason in zip(entries, reasons, strict=True) if reason}
     return Plan(config, run, manifest, workloads, floors, folders, twin_hardware, refusals)

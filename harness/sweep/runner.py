@@ -39,7 +39,7 @@ class Runner:
 
     def execute(self) -> None:
         self.store_inputs()
-        self.run.save_manifest(self.plan.manifest)
+        self.run.save_manifest(self.plan.manifest, remeasure=self.plan.config.remeasure)
         for entry in self.plan.manifest.entries:
             self.measure(entry)
 
@@ -98,6 +98,10 @@ class Runner:
 
     def _reusable(self, entry: Entry, cell: Cell, result: Result) -> bool:
         """A stopped cell is complete only while the alarm that stopped it stands."""
+        if self.plan.config.remeasure and result.finished_at < self.plan.manifest.started_at:
+            return False
+        if entry.baseline_id and self.judge.missing_part(entry, result, self._standard(entry).evidence):
+            return False
         if result.evidence.stopped_early and not (
             self.plan.config.early_stop and self._status(entry, result) == "regression"
         ):
@@ -134,7 +138,7 @@ class Runner:
         return result
 
     def _baseline(self, entry: Entry) -> None:
-        if self.plan.config.reuse_baselines:
+        if self.plan.config.reuse_baselines and not self.plan.config.remeasure:
             borrow_baseline(self.run, entry)
         workload, folder = self.plan.workloads[entry.exam_id], self.run.cell(entry.id)
         job = (folder, entry.cell, workload, _never, entry.passed_before)
@@ -153,15 +157,17 @@ class Runner:
 
         def produce() -> Result:
             standard = self._standard(entry)
-            twins = [self.run.reference(twin.id).load().evidence for twin in entry.twins.values()]
-            references = [standard.evidence, *twins] if standard.evidence else twins
+            references = [(standard.evidence, standard.floor)] if standard.evidence else []
+            for twin in entry.twins.values():
+                evidence = self.run.reference(twin.id).load().evidence
+                references.append((evidence, self.judge.twin_floor(twin, standard.floor)))
             watched = references if self.plan.config.early_stop else []
 
             def watch() -> ShouldStop:
-                watches = [Watch(reference, standard.floor, self.rules) for reference in watched]
+                watches = [Watch(reference, floor, self.rules) for reference, floor in watched]
                 return lambda news: any(stop(news) for stop in watches)
 
-            waves = planned_waves(references[0]) if references else ()
+            waves = planned_waves(references[0][0]) if references else ()
             workload = replace(self.plan.workloads[entry.exam_id], waves=waves)
             return self._launch(folder, entry.cell, workload, watch, entry.passed_before)
 

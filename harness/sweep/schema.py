@@ -73,3 +73,4 @@ class SweepConfig(CellConfig):
     cores: int | None = None
     cluster: dict[str, Any] = field(default_factory=dict)  # Filled from `hydra.launcher`, unless that is the basic one.
     parts: list[Any] = field(default_factory=list)  # Grids that are run as one: each maps keys to their values.
+    remeasure: bool = False

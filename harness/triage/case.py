@@ -18,7 +18,7 @@ from harness.measure.session import planned_waves
 from harness.plugin.settings import FAULT
 from harness.serve_command import ServeCommand
 from harness.store.run import locate_cell
-from harness.sweep.judging import judge_run
+from harness.sweep.judging import Judge, judge_run
 from harness.triage.commands import blend, describe, differences, settings_of, with_settings, without_secrets
 from harness.verdict.floor import Floor, unmeasured_floor
 
@@ -85,30 +85,40 @@ def case_of_cell(path: Path) -> Case:
     run, entry = locate_cell(path)
     cells = {cell.id: cell for cell in judge_run(run).cells}
     judged, baseline = cells[entry.id], cells[entry.baseline_id or entry.id]
-    if judged.verdict.status != "regression" or set(judged.verdict.detectors) <= {"speed", "crash"}:
+    detectors = set(judged.verdict.detectors)
+    if judged.verdict.status != "regression" or detectors <= {"speed", "crash"}:
         raise UsageError(
             f"{entry.id} has no wrong answers to reduce ({judged.verdict.status}: {judged.verdict.reason})"
         )
     alarmed = [comparison.reference for comparison in judged.verdict.comparisons if comparison.status == "regression"]
-    if "baseline" in alarmed:
-        reference, answers = baseline.cell, baseline.result.evidence
+    twin = next((twin for name, twin in entry.twins.items() if name in alarmed), None)
+    suspect_cell = judged.cell
+    floor = judged.floor or unmeasured_floor(baseline.result.evidence)
+    if detectors <= {"noise floor", "speed"}:  # The baseline agrees with its twin, so it is the other engine.
+        suspect_cell = run.reference(str(entry.floor_id)).configuration()
+        folder = run.cell(baseline.id)
+    elif "baseline" in alarmed:
+        folder = run.cell(baseline.id)
+    elif twin:
+        folder = run.reference(twin.id)
+        floor = Judge(run, run.manifest().rules).twin_floor(twin, floor)
     else:
-        reference_id = next((twin.id for name, twin in entry.twins.items() if name in alarmed), entry.floor_id)
-        folder = run.reference(str(reference_id))
-        reference, answers = folder.configuration(), folder.load().evidence
+        folder = run.reference(str(entry.floor_id))
+    reference = folder.configuration()
+    answers = folder.load().evidence
     prompts = {question.id: question.prompt for question in judged.exam.questions}
     asked = [
         Probe(prompts[s.id], len(s.completion.steps)) for s in answers.samples if s.completion.steps and s.id in prompts
     ]
     starts = range(0, len(asked), QUESTIONS_PER_WAVE)
-    suspect, base, healthy = (without_secrets(serve_command(c)) for c in (judged.cell, baseline.cell, reference))
+    suspect, base, healthy = (without_secrets(serve_command(c)) for c in (suspect_cell, baseline.cell, reference))
     return Case(
         suspect=suspect,
         # An injected fault stands for a bug in the build, so it is no setting and stays in every trial.
         base=replace(base, env=base.env | {FAULT: judged.cell.fault}) if judged.cell.faulty else base,
         reference=healthy,
         answers=answers,
-        floor=judged.floor or unmeasured_floor(answers),
+        floor=floor,
         probes=planned_waves(baseline.result.evidence),
         questions=tuple(Wave("questions", tuple(asked[start : start + QUESTIONS_PER_WAVE])) for start in starts),
     )

@@ -2,7 +2,7 @@
 
 from harness.verdict.records import Rules
 
-SHARES = {"accuracy": 0.83, "early accuracy": 0.10, "peak": 0.03, "shift": 0.01, "speed": 0.03}
+SHARES = {"accuracy": 0.83, "early accuracy": 0.10, "peak": 0.03, "shift": 0.01, "text": 0.01, "speed": 0.02}
 
 
 def alpha(rules: Rules, test: str, tests: int = 1) -> float:

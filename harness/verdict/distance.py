@@ -16,25 +16,36 @@ class Answer:
     prompt_hash: str
     completion: Completion
     probe: bool
+    max_tokens: int | None = None  # A probe's own limit.
 
 
 def answers_in(item: Sample | WaveResult) -> Iterator[Answer]:
     if isinstance(item, Sample):
         yield Answer(f"question {item.id}", item.prompt_hash, item.completion, probe=False)
         return
-    for index, (probe, completion) in enumerate(zip(item.wave.probes, item.completions, strict=True)):
-        yield Answer(f"probe {item.wave.name}/{index}", _prompt_hash(probe.prompt), completion, probe=True)
+    for index, (probe, completion) in enumerate(zip(item.wave.probes, item.completions, strict=False)):
+        label = f"probe {item.wave.name}/{index}"
+        yield Answer(label, _prompt_hash(probe.prompt), completion, probe=True, max_tokens=probe.max_tokens)
+
+
+def all_answers(evidence: Evidence) -> Iterator[Answer]:
+    """In the order asked. Requests that only fill the pool are left out."""
+    for sample in evidence.samples:
+        yield from answers_in(sample)
+    for result in evidence.waves:
+        for probe, answer in zip(result.wave.probes, answers_in(result), strict=False):
+            if probe.scored:
+                yield answer
 
 
 def answers(evidence: Evidence) -> list[Answer]:
     """Every answer that has logprobs, in the order asked."""
-    items: list[Sample | WaveResult] = [*evidence.samples, *evidence.waves]
-    return [answer for item in items for answer in answers_in(item) if answer.completion.steps]
+    return [answer for answer in all_answers(evidence) if answer.completion.steps]
 
 
 def unlabelled_answers(evidence: Evidence) -> list[tuple[str, Completion]]:
     """The prompt hash and completion of each of `answers`, at a third of the cost."""
-    probed = (pair for result in evidence.waves for pair in zip(result.wave.probes, result.completions, strict=True))
+    probed = (pair for result in evidence.waves for pair in zip(result.wave.probes, result.completions, strict=False))
     found = [(sample.prompt_hash, sample.completion) for sample in evidence.samples if sample.completion.steps]
     return found + [(_prompt_hash(probe.prompt), completion) for probe, completion in probed if completion.steps]
 
@@ -43,7 +54,7 @@ def first_answers(found: Iterable[Answer]) -> dict[str, Completion]:
     return {answer.prompt_hash: answer.completion for answer in reversed(list(found))}
 
 
-def _is_whole(token: str) -> bool:
+def is_whole(token: str) -> bool:
     """Pieces of a character share their labels, so they cannot be told apart."""
     return bool(token) and "\ufffd" not in token
 
@@ -55,10 +66,10 @@ def _step_nats(expected: Step, actual: Step) -> float:
     if actual.top:
         cutoff = min(actual.top.values())  # A token that left the list is at most this likely.
         shifts = [
-            abs(v - actual.top.get(token, min(v, cutoff))) for token, v in expected.top.items() if _is_whole(token)
+            abs(v - actual.top.get(token, min(v, cutoff))) for token, v in expected.top.items() if is_whole(token)
         ]
         shift = sum(shifts) / max(len(shifts), 1)
-        if not (_is_whole(expected.token) and _is_whole(actual.token)):
+        if not (is_whole(expected.token) and is_whole(actual.token)):
             return shift
     # To swap two tokens, one of them must have moved by half their gap. This needs no logprobs from `actual`.
     cutoff = min(expected.top.values())
@@ -66,22 +77,33 @@ def _step_nats(expected: Step, actual: Step) -> float:
     return max(shift, gap / 2)
 
 
+def common_steps(one: Completion, other: Completion) -> int:
+    """For how many steps the two chose the same tokens: by their ids, where both servers gave them."""
+    ours: Sequence[object] = one.token_ids
+    theirs: Sequence[object] = other.token_ids
+    if not (ours and theirs):
+        ours = [step.token for step in one.steps]
+        theirs = [step.token for step in other.steps]
+    limit = min(len(one.steps), len(other.steps), len(ours), len(theirs))
+    if ours[:limit] == theirs[:limit]:
+        return limit
+    return next(at for at in range(limit) if ours[at] != theirs[at])
+
+
 class Expected:
     """A reference's answer, laid out once for all the answers that are held against it."""
 
     def __init__(self, completion: Completion) -> None:
+        self.completion = completion
         self.steps, self.token_ids = completion.steps, completion.token_ids
-        self.tops = [[pair for pair in step.top.items() if _is_whole(pair[0])] for step in self.steps]
+        self.tops = [[pair for pair in step.top.items() if is_whole(pair[0])] for step in self.steps]
 
     def distances(self, actual: Completion) -> list[float]:
-        ours: Sequence[object] = self.token_ids
-        theirs: Sequence[object] = actual.token_ids
-        if not (ours and theirs):
-            ours, theirs = ([step.token for step in steps] for steps in (self.steps, actual.steps))
+        if not any(self.tops):  # No label can be matched, which is not a distance of zero.
+            return []
+        compared = actual.steps[: common_steps(self.completion, actual) + 1]
         nats = []
-        for expected, listed, step, wanted, chosen in zip(
-            self.steps, self.tops, actual.steps, ours, theirs, strict=False
-        ):
+        for expected, listed, step in zip(self.steps, self.tops, compared, strict=False):
             try:  # `_step_nats` in the usual case, where both list the same tokens and choose the same one.
                 shift, top = 0.0, step.top
                 for token, logprob in listed:
@@ -89,8 +111,6 @@ class Expected:
                 nats.append(shift / len(listed) if step.token == expected.token else _step_nats(expected, step))
             except (KeyError, ZeroDivisionError):
                 nats.append(_step_nats(expected, step))
-            if wanted != chosen:
-                break
         return nats
 
 

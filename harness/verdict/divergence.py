@@ -2,16 +2,19 @@
 
 import math
 from collections import defaultdict
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
 from scipy import stats
 
 from harness.evidence import Completion, Evidence
+from harness.verdict import sentences
 from harness.verdict.budget import alpha
-from harness.verdict.distance import Answer, Expected, answers, unlabelled_answers
+from harness.verdict.distance import Answer, Expected, all_answers, answers, first_answers, unlabelled_answers
 from harness.verdict.floor import MIN_REQUESTS, RESOLUTION_NATS, Floor
 from harness.verdict.records import Divergence, Outlier, Rules
+from harness.verdict.soundness import first_misspelt, flaws
 
 MAX_RATIO_TO_FLOOR = 2.0
 MIN_TOKENS = 100
@@ -25,6 +28,20 @@ class Yardstick:
         self.expected = dict(reversed(asked))
         self.bound_nats = floor.peak_bound_nats(alpha(rules, "peak", len(asked)))
         self._laid_out: dict[str, Expected] = {}
+        self.reference = reference
+
+    @cached_property
+    def texts(self) -> dict[str, Completion]:
+        """As `expected`, with the answers that have no logprobs too."""
+        return first_answers(all_answers(self.reference))
+
+    @cached_property
+    def flaw(self) -> str | None:
+        """Why the reference cannot be trusted."""
+        if problems := flaws(self.reference):
+            return problems[0]
+        misspelt = first_misspelt(self.reference)
+        return misspelt and sentences.misspelt(misspelt)
 
     def distances(self, prompt_hash: str, completion: Completion) -> list[float]:
         """`expected` may gain prompts later, as when a diagnosis shortens one."""

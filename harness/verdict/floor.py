@@ -8,6 +8,7 @@ from scipy import stats
 
 from harness.evidence import Evidence
 from harness.verdict.distance import answers, distances, first_answers
+from harness.verdict.soundness import flaws
 
 RESOLUTION_NATS = 1e-4  # Added before taking logs: differences far below it mean nothing.
 MIN_REQUESTS = 8
@@ -49,15 +50,21 @@ def _arithmetic(evidence: Evidence) -> tuple[object, ...] | None:
     return (used.attention.backend, used.dtype, used.kv_cache_dtype) if used and used.attention else None
 
 
+def same_arithmetic(one: Evidence, other: Evidence) -> bool:
+    """Whether both engines are known to have used the same kernel and dtypes."""
+    return _arithmetic(one) is not None and _arithmetic(one) == _arithmetic(other)
+
+
 def measure_floor(baseline: Evidence, other: Evidence | None) -> Floor:
     """A pair that differs by more than rounding can explain gives no floor: one of the two is broken."""
     unmeasured = unmeasured_floor(baseline)
     # One kernel run twice may show no noise at all, and every other kernel would then look broken.
-    if other is None or (_arithmetic(other) and _arithmetic(other) == _arithmetic(baseline)):
+    if other is None or same_arithmetic(baseline, other) or flaws(baseline) or flaws(other):
         return unmeasured
     expected = first_answers(answers(baseline))
     actual = first_answers(answers(other))
     nats = {prompt: distances(expected[prompt], actual[prompt]) for prompt in expected if prompt in actual}
+    nats = {prompt: series for prompt, series in nats.items() if series}
     peaks = tuple(max(series) for series in nats.values())
     if len(peaks) < MIN_REQUESTS or max(peaks) > unmeasured.ceiling_nats:
         return unmeasured

@@ -7,18 +7,40 @@ from harness.verdict import sentences
 from harness.verdict.divergence import Yardstick, diverge
 from harness.verdict.floor import Floor, unmeasured_floor
 from harness.verdict.paired import paired_score
-from harness.verdict.records import Comparison, Detector, PairedScore, Rules, Status, Verdict, worst
+from harness.verdict.records import Comparison, Detector, PairedScore, Rules, Status, TextAgreement, Verdict, worst
+from harness.verdict.soundness import first_misspelt, flaws
 from harness.verdict.speed import compare_speed
+from harness.verdict.text import compare_text, unanswered_probes
+
+LIKELY_DROP_P_VALUE = 0.05
 
 
 def _scores(reference: Evidence, cell: Evidence, rules: Rules) -> tuple[tuple[PairedScore, ...], int]:
-    """Paired scores per filter, and how many of the cell's questions found no partner."""
+    """Paired scores per filter, and how many of the cell's questions lack a partner under any of them."""
     before = {(sample.id, sample.prompt_hash): sample.correct for sample in reference.samples}
-    pairs = [(before.get((sample.id, sample.prompt_hash)), sample.correct) for sample in cell.samples]
-    scored = [(old, new) for old, new in pairs if old and new]
-    filters = [name for name in (scored[0][1] if scored else ()) if all(name in a and name in b for a, b in scored)]
-    scores = (paired_score(f, [(old[f], new[f]) for old, new in scored], len(filters), rules) for f in filters)
-    return tuple(scores), len(pairs) - len(scored)
+    filters = list(dict.fromkeys(name for sample in (*cell.samples, *reference.samples) for name in sample.correct))
+    pairs: dict[str, list[tuple[bool, bool]]] = {name: [] for name in filters}
+    unpaired = 0
+    for sample in cell.samples:
+        old_marks = before.pop((sample.id, sample.prompt_hash), {})
+        shared = [name for name in filters if name in old_marks and name in sample.correct]
+        for name in shared:
+            pairs[name].append((old_marks[name], sample.correct[name]))
+        unpaired += not shared or shared != filters
+    scored = [name for name in filters if pairs[name]]
+    return tuple(paired_score(name, pairs[name], len(scored), rules) for name in scored), unpaired
+
+
+def _doubt(scores: Sequence[PairedScore], text: TextAgreement | None, cell: Evidence) -> str | None:
+    """What speaks against a pass on logprobs alone, although it raises no alarm."""
+    if cell.samples and not scores:
+        return "no question was answered from the same prompt on both sides"
+    for score in scores:
+        if score.p_value <= LIKELY_DROP_P_VALUE or score.drop_interval[0] > 0:
+            return sentences.likely_drop(score)
+    if text and text.doubtful:
+        return sentences.text_alarm(text)
+    return None
 
 
 def compare(
@@ -32,8 +54,10 @@ def compare(
     yardstick: Yardstick | None = None,
 ) -> Comparison:
     """`yardstick` is that of this reference, floor and rules, for a caller that has many cells to compare."""
+    yardstick = yardstick or Yardstick(reference, floor, rules)
     scores, unpaired = _scores(reference, cell, rules)
     divergence = diverge(reference, cell, floor, rules, yardstick)
+    text = compare_text(yardstick.texts, cell, yardstick.bound_nats, rules)
     speed = compare_speed(reference.timings, cell.timings, rules, gate_speed)
 
     alarms: dict[Detector, str] = {}
@@ -42,6 +66,11 @@ def compare(
     if divergence and divergence.alarm:
         by_probe = divergence.outlier and divergence.outlier.request.startswith("probe")
         alarms["probes" if by_probe else "divergence"] = sentences.divergence_alarm(divergence)
+    if not yardstick.flaw:
+        if misspelt := first_misspelt(cell):
+            alarms["text"] = sentences.misspelt(misspelt)
+        elif text and text.alarm:
+            alarms["text"] = sentences.text_alarm(text)
     if slower := [change for change in speed if change.alarm]:
         alarms["speed"] = sentences.speed_alarm(max(slower, key=lambda change: change.slowdown))
 
@@ -55,41 +84,78 @@ def compare(
         support["accuracy"] = sentences.accuracy_pass(scores)
     if divergence and divergence.within_bound:
         support["divergence"] = sentences.divergence_pass(divergence)
-    gap = sentences.accuracy_gap(scores, unpaired, rules)
 
-    status: Status
-    carried: dict[Detector, str] = {}
+    failures = flaws(cell)
+    failures += [f"{label} came back without logprobs" for label in unanswered_probes(yardstick.expected, cell)]
+    gap = sentences.accuracy_gap(scores, unpaired, rules)
+    status: Status = "inconclusive"
+    detectors: tuple[Detector, ...] = ()
     if alarms:
-        status, carried, reason = "regression", alarms, "; ".join(alarms.values())
-    elif cell.failures:
-        status, reason = "error", f"failed requests: {len(cell.failures)}; the first: {cell.failures[0]}"
-    elif reference.failures:
-        status, reason = "inconclusive", f"the reference has failed requests: {reference.failures[0]}"
+        status = "regression"
+        detectors = tuple(alarms)
+        reason = "; ".join(alarms.values())
+    elif failures:
+        status = "error"
+        reason = f"failed requests: {len(failures)}; the first: {failures[0]}"
+    elif yardstick.flaw:
+        reason = f"the reference has failed requests: {yardstick.flaw}"
     elif cell.stopped_early:
-        status, reason = "inconclusive", "the cell was stopped before it had answered everything"
-    elif accuracy_tested or (support and not rules.require_accuracy):
-        status, carried = "pass", support
-        reason = "; ".join([*support.values(), *([] if accuracy_tested else [f"accuracy untested: {gap}"])])
+        reason = "the cell was stopped before it had answered everything"
+    elif accuracy_tested:
+        status = "pass"
+        detectors = tuple(support)
+        reason = "; ".join(support.values())
+    elif not support:
+        reason = f"{gap}, and {sentences.divergence_gap(divergence)}"
+    elif rules.require_accuracy:
+        reason = f"{gap}, and accuracy is required"
+    elif doubt := _doubt(scores, text, cell):
+        reason = doubt
     else:
-        other = "accuracy is required" if support else sentences.divergence_gap(divergence)
-        status, reason = "inconclusive", f"{gap}, and {other}"
+        status = "pass"
+        detectors = tuple(support)
+        reason = f"{support['divergence']}; accuracy untested: {gap}"
+
     if status != "error" and ("accuracy" not in alarms or any(score.detectable_drop for score in scores)):
         reason += f"; {sentences.sensitivity(scores)}"
+    if cell.retries:
+        reason += f"; {cell.retries} retries after HTTP 429 or 503"
     tested = accuracy_tested and status == "pass"
-    return Comparison(name, status, reason, tuple(carried), tested, scores, divergence, speed)
+    return Comparison(name, status, reason, detectors, tested, scores, divergence, speed, text)
 
 
 def cross_check(name: str, other: Evidence, baseline: Evidence, rules: Rules, *, authority: bool) -> Comparison:
     """A baseline against an independent computation. Unless that is an authority, either may be the broken one."""
-    found = diverge(other, baseline, unmeasured_floor(baseline), rules)
-    if found is None:
-        return Comparison(name, "inconclusive", sentences.divergence_gap(found))
-    if not found.alarm:
-        return Comparison(name, "pass", sentences.divergence_pass(found), ("divergence",), divergence=found)
-    reason = sentences.divergence_alarm(found)
-    if authority:
-        return Comparison(name, "regression", reason, ("divergence",), divergence=found)
-    return Comparison(name, "inconclusive", f"{reason}, so one of the two is broken", divergence=found)
+    floor = unmeasured_floor(baseline)
+    yardstick = Yardstick(other, floor, rules)
+    divergence = diverge(other, baseline, floor, rules, yardstick)
+    if divergence and divergence.alarm:
+        reason = sentences.divergence_alarm(divergence)
+        if authority:
+            return Comparison(name, "regression", reason, ("divergence",), divergence=divergence)
+        return Comparison(name, "inconclusive", f"{reason}, so one of the two is broken", divergence=divergence)
+    if flaw := Yardstick(baseline, floor, rules).flaw:
+        return Comparison(name, "error", f"the baseline's answers are unusable: {flaw}")
+    if yardstick.flaw:
+        return Comparison(name, "inconclusive", f"its answers are unusable: {yardstick.flaw}")
+    if divergence is None:
+        return Comparison(name, "inconclusive", sentences.divergence_gap(divergence))
+    text = compare_text(yardstick.texts, baseline, yardstick.bound_nats, rules)
+    if text and text.alarm:
+        return Comparison(name, "inconclusive", f"{sentences.text_alarm(text)}, so one of the two is broken", text=text)
+    return Comparison(name, "pass", sentences.divergence_pass(divergence), ("divergence",), divergence=divergence)
+
+
+def floor_growth(name: str, baseline: Evidence, other: Evidence, old_floor: Floor, rules: Rules) -> Comparison | None:
+    """A regression if a baseline and its noise-floor engine lie further apart than the same two did in run `name`."""
+    divergence = diverge(baseline, other, old_floor, rules)
+    if divergence is None or not divergence.alarm:
+        return None
+    reason = (
+        "the noise floor has grown, so the baseline's or the floor's kernel changed: "
+        f"between the two, {sentences.divergence_alarm(divergence)}"
+    )
+    return Comparison(name, "regression", reason, ("noise floor",), divergence=divergence)
 
 
 def conclude(comparisons: Sequence[Comparison]) -> Verdict:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["pass", "regression", "inconclusive", "unsupported", "error"]
-Detector = Literal["accuracy", "divergence", "probes", "speed", "crash"]
+Detector = Literal["accuracy", "divergence", "probes", "speed", "crash", "text", "noise floor"]
 
 SEVERITY: tuple[Status, ...] = ("regression", "error", "inconclusive", "pass", "unsupported")
 
@@ -74,6 +74,17 @@ class Divergence:
 
 
 @dataclass(frozen=True)
+class TextAgreement:
+    """Answers that part from the reference's at a place that no logprobs cover, and the `first` of them."""
+
+    unexplained: int
+    first: str
+    p_value: float
+    doubtful: bool
+    alarm: bool
+
+
+@dataclass(frozen=True)
 class SpeedChange:
     """`slowdown` is a ratio: above 1 is worse, for latency and throughput alike."""
 
@@ -94,6 +105,7 @@ class Comparison:
     scores: tuple[PairedScore, ...] = ()
     divergence: Divergence | None = None
     speed: tuple[SpeedChange, ...] = ()
+    text: TextAgreement | None = None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.verdict.records import Divergence, PairedScore, Rules, SpeedChange
+from harness.verdict.records import Divergence, PairedScore, Rules, SpeedChange, TextAgreement
 
 
 def accuracy_alarm(score: PairedScore) -> str:
@@ -57,6 +57,24 @@ def divergence_gap(found: Divergence | None) -> str:
     if found.ratio_bound is not None:
         return f"{found.tokens} tokens put divergence at up to {found.ratio_bound:.1f} times the noise floor"
     return f"no usable noise floor covers the {found.tokens} tokens compared (peak {found.peak_nats:.2g} nats)"
+
+
+def likely_drop(score: PairedScore) -> str:
+    return (
+        f"{score.filter} probably fell ({score.lost} lost, {score.gained} gained, p={score.p_value:.1g}), "
+        "which more questions would settle"
+    )
+
+
+def misspelt(label: str) -> str:
+    return f"the text of {label} is not what its own tokens spell"
+
+
+def text_alarm(text: TextAgreement) -> str:
+    return (
+        f"{text.unexplained} answers end early or differ where no logprobs cover them, first {text.first} "
+        f"(p={text.p_value:.1g})"
+    )
 
 
 def speed_alarm(change: SpeedChange) -> str:

@@ -1,0 +1,70 @@
+"""Whether one engine's evidence can be used at all, before it is compared with anything."""
+
+import re
+from collections import Counter
+
+from harness.evidence import Completion, Evidence, Step, letters
+from harness.verdict.distance import all_answers, is_whole
+
+MIN_GREEDY_LOGPROB = -50.0  # The likeliest of a million tokens has at least -14.
+MAX_STOP_STRING_LETTERS = 64
+
+# Labels that are not text: special tokens, bytes, and vLLM's `--return-tokens-as-token-ids`.
+_NOT_TEXT = re.compile(r"\s*(<.+>|\[.+\]|bytes:.*|token_id:\d+)", re.DOTALL)
+
+
+def is_special(token: str) -> bool:
+    return not token or bool(_NOT_TEXT.fullmatch(token))
+
+
+def _is_usable(step: Step) -> bool:
+    if len(step.top) < 2 and (is_whole(step.token) or not step.top):
+        return False
+    return max(step.top.values()) > MIN_GREEDY_LOGPROB
+
+
+def flaws(evidence: Evidence) -> list[str]:
+    """Failed requests, and answers that cannot stand as evidence."""
+    problems = list(evidence.failures)
+    for question, times in Counter(sample.id for sample in evidence.samples).items():
+        if times > 1:
+            problems.append(f"question {question} was answered {times} times")
+    for result in evidence.waves:
+        if len(result.completions) != len(result.wave.probes):
+            problems.append(f"the probes '{result.wave.name}' do not have one answer each")
+    for answer in all_answers(evidence):
+        completion = answer.completion
+        if completion.error or completion.nan:
+            continue
+        if not all(map(_is_usable, completion.steps)):
+            problems.append(f"{answer.label} has no usable top logprobs")
+    return problems
+
+
+def spells_its_text(completion: Completion) -> bool:
+    """Whether the tokens and the text tell the same story. The tokens may run on into a stop string."""
+    if not completion.steps or completion.finish_reason is None:
+        return True
+    tokens = [step.token for step in completion.steps]
+    if "".join(tokens) == completion.text or tokens[0].startswith("token_id:"):
+        return True
+    text = letters(completion.text)
+    spelt = ""
+    for token in tokens:
+        piece = letters(token)
+        if text.startswith(piece, len(spelt)) or not is_special(token):
+            spelt += piece
+    if len(spelt) > len(text):
+        cut_at_stop = completion.finish_reason == "stop" and len(spelt) - len(text) <= MAX_STOP_STRING_LETTERS
+        return cut_at_stop and spelt.startswith(text)
+    if len(tokens) < completion.output_tokens:  # Only the first tokens are stored.
+        return text.startswith(spelt)
+    return text == spelt
+
+
+def first_misspelt(evidence: Evidence) -> str | None:
+    """The label of the first answer whose text is not what its own tokens spell."""
+    for answer in all_answers(evidence):
+        if not spells_its_text(answer.completion):
+            return answer.label
+    return None

@@ -27,6 +27,7 @@ from harness.measure.timing import time_server
 from harness.measure.words import vocabulary
 from harness.sweep.families import families
 from harness.sweep.overrides import expand
+from harness.verdict.disturbance import disturbance
 from harness.verdict.latency import figures
 
 ALLOCATORS = ("stock", "integrated")
@@ -46,6 +47,8 @@ def tokens_per_s(cell: Cell, settings: TimingSettings, launchers: Launchers) -> 
         batches = asyncio.run(_time(server.endpoint, settings))
     if wrong := wrong + [request.error for batch in batches for request in batch.requests if request.error]:
         raise SystemExit(wrong[0])
+    if cause := disturbance(batches):
+        raise SystemExit(f"the timings were disturbed: {cause}")
     return figures(batches)["output_tokens_per_s"]
 
 

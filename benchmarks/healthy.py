@@ -1,9 +1,10 @@
-"""Healthy cells on the real engine, across backends, block sizes, paddings and batching. None may raise an alarm."""
+"""Healthy cells on the real engine, across backends, block sizes, paddings and batching. Every one has to pass."""
 
 import sys
 
 from benchmarks.common import print_table, sweep
 from harness.engine.launchers import Launchers
+from harness.outcome import JudgedRun
 
 DTYPES = ("float32", "bfloat16")
 BATCHING = "engine.args='','--max-num-seqs 3'"
@@ -14,8 +15,15 @@ GRIDS = (
 )
 
 
+def problems_of(run: JudgedRun) -> list[str]:
+    """A cell that was refused, failed or stayed undecided shows nothing about false alarms. Baselines count too."""
+    unpassed = [cell for cell in run.cells if cell.verdict.status != "pass"]
+    return [f"{cell.id}: {cell.verdict.status}: {cell.verdict.reason}" for cell in unpassed]
+
+
 def main() -> int:
-    rows, alarms = [], 0
+    rows = []
+    problems = []
     with Launchers() as launchers:
         for dtype in DTYPES:
             common = ["platform=cpu", "name=bench-healthy", "limit=2", "accuracy.max_tokens=24", "timing=none"]
@@ -24,7 +32,7 @@ def main() -> int:
             cells = [cell for run in runs for cell in run.cells if not cell.is_baseline]
             statuses = [cell.verdict.status for cell in cells]
             found = [c.divergence for cell in cells for c in cell.verdict.comparisons if c.divergence]
-            alarms += statuses.count("regression")
+            problems += [f"{dtype}: {problem}" for run in runs for problem in problems_of(run)]
             rows.append(
                 [
                     dtype,
@@ -32,10 +40,10 @@ def main() -> int:
                     statuses.count("regression"),
                     statuses.count("pass"),
                     sum(each.tokens for each in found),
-                    f"{max(each.floor_mean_nats or 0 for each in found):.2g}",
-                    f"{max(each.peak_nats for each in found):.2g}",
-                    f"{min(each.peak_bound_nats for each in found):.2g}",
-                    f"{max(each.ratio_to_floor or 0 for each in found):.2f}",
+                    f"{max((each.floor_mean_nats or 0 for each in found), default=0):.2g}",
+                    f"{max((each.peak_nats for each in found), default=0):.2g}",
+                    f"{min((each.peak_bound_nats for each in found), default=0):.2g}",
+                    f"{max((each.ratio_to_floor or 0 for each in found), default=0):.2f}",
                 ]
             )
     header = [
@@ -50,7 +58,9 @@ def main() -> int:
         "largest ratio",
     ]
     print_table(header, rows)
-    return int(alarms > 0)
+    for problem in problems:
+        print(problem, file=sys.stderr)
+    return int(bool(problems))
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
 Both clients run at once, so that they meet the same machine. They still do not get the same service: a request's TTFT
 depends on the scheduler step that it catches. So each talks through a relay that times the same requests on the
-wire, and the clients are compared by how far each is from its relay. `--known-delays` puts a server with fixed delays
-in the engine's place.
+wire, which shows how much of a difference is the clients' own. The exit code goes by the whole difference.
+`--known-delays` puts a server with fixed delays in the engine's place.
 """
 
 import argparse
@@ -126,8 +126,9 @@ def main() -> int:
             for name in THEIR_NAMES:
                 ours, our_wire, theirs, their_wire = found = [side[name] for side in sides]
                 own = (ours / our_wire) / (theirs / their_wire) - 1
-                worst = max(worst, abs(own))
-                rows.append([level, name, *(f"{x:.1f}" for x in found), f"{ours / theirs - 1:+.1%}", f"{own:+.1%}"])
+                difference = ours / theirs - 1
+                worst = max(worst, abs(difference))
+                rows.append([level, name, *(f"{x:.1f}" for x in found), f"{difference:+.1%}", f"{own:+.1%}"])
     print_table(COLUMNS, rows)
     return int(worst > TOLERANCE)
 

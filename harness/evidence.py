@@ -128,11 +128,26 @@ class TimedRequest:
 
 
 @dataclass(frozen=True)
+class Contention:
+    """How the cores that a cell may use were spent during one batch. "Own" is the engine's processes and our client."""
+
+    cores: int
+    elapsed_s: float
+    busy_s: float  # CPU time of all processes on these cores.
+    own_s: float
+    waited_s: float | None  # Of own threads that were ready to run. None where the kernel does not say.
+    stolen_s: float  # By the hypervisor.
+    throttled_s: float  # By a cgroup's quota.
+    gpu_processes: int | None  # Others on the cell's GPUs. None where nvidia-smi cannot tell.
+
+
+@dataclass(frozen=True)
 class TimedBatch:
     concurrency: int
     repeat: int
     window_s: float
     requests: tuple[TimedRequest, ...]
+    contention: Contention | None = None  # None: not measured.
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from harness.evidence import (
     STRICT,
     Completion,
     Condition,
+    Contention,
     Evidence,
     Exam,
     Geometry,
@@ -33,6 +34,8 @@ HOSTILE = (
 )
 RIGHT = " She has 3 + 4 = 7 apples, and keeps every one of them." * 5 + "\n#### 7"
 WRONG = " She has 3 + 5 = 8 apples, and keeps every one of them." * 5 + "\n#### 8"
+QUIET = Contention(2, 2.0, busy_s=3.02, own_s=3.0, waited_s=0.1, stolen_s=0.01, throttled_s=0, gpu_processes=0)
+BUSY = replace(QUIET, busy_s=4.0, own_s=2.0, waited_s=1.5)
 
 
 @cache
@@ -55,13 +58,14 @@ def samples(questions, right, wrong_text=None):
     return tuple(sample(at, at < right, None if at < right else wrong_text) for at in range(questions))
 
 
-def timings(pace):
-    """TTFT is 100 ms x concurrency / pace; throughput is 10 x concurrency x pace tokens/s."""
-    return tuple(
-        TimedBatch(level, repeat, 2 / pace, (TimedRequest(100 * level / pace, 2000, (90, 110), 64, 20),) * level)
-        for level in (1, 4, 8)
-        for repeat in range(2)
-    )
+def timings(pace, contention=QUIET, spread=0.0):
+    """TTFT is 100 ms x concurrency / pace; throughput is 10 x concurrency x pace tokens/s, give or take `spread`."""
+    batches = []
+    for level in (1, 4, 8):
+        requests = (TimedRequest(100 * level / pace, 2000, (90, 110), 64, 20),) * level
+        for repeat, stretch in enumerate((1 - spread, 1 + spread)):
+            batches.append(TimedBatch(level, repeat, 2 / pace * stretch, requests, contention))
+    return tuple(batches)
 
 
 def geometry(cell):

@@ -60,6 +60,7 @@ def test_a_click_opens_the_evidence_and_escape_closes_it(show):
     for text in (
         "injected fault",
         "kvharness sweep backend=paged",
+        "name=demo-rerun remeasure=true",
         "8 kernel blocks of 16 tokens",
         "last line",
     ):

@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 from pydantic import TypeAdapter
 
+from harness.engine.devices import VISIBLE, visible_gpus
 from harness.engine.launchers import Launchers
 from harness.engine.logs import read_log
 from harness.evidence import Geometry
@@ -126,7 +127,9 @@ def serve(command: ServeCommand, launchers: Launchers, log: Path, timeouts: Time
     except psutil.NoSuchProcess as error:
         raise StartFailure("the server exited while starting") from error
     try:
-        server = Server(Endpoint(f"http://127.0.0.1:{port}", name, timeout_s=timeouts.request_s), process)
+        url = f"http://127.0.0.1:{port}"
+        gpu_uuids = tuple(gpu.uuid for gpu in visible_gpus(launchers.environment(command).get(VISIBLE)))
+        server = Server(Endpoint(url, name, timeout_s=timeouts.request_s, pid=pid, gpu_uuids=gpu_uuids), process)
         asyncio.run(_await_completion(server, timeouts.start_s))
         yield server
     finally:

@@ -49,8 +49,8 @@ def _figures(cell: JudgedCell, baseline: JudgedCell, protocol: dict[str, str], r
         accuracy=score.value if score else None,
         divergence_nats=_finite(divergence.mean_nats) if divergence else None,
         floor_nats=_finite(divergence.floor_mean_nats) if divergence else None,
-        ttft_p50_ms=_finite(entry.ttft_p50_ms),
-        output_tokens_per_s=_finite(entry.output_tokens_per_s),
+        ttft_p50_ms=None if entry.timing_mark else _finite(entry.ttft_p50_ms),
+        output_tokens_per_s=None if entry.timing_mark else _finite(entry.output_tokens_per_s),
         facts=facts,
     )
 

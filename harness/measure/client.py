@@ -42,6 +42,8 @@ class Endpoint:
     logprobs: bool = True
     vllm: bool = True
     dev_routes: bool = True
+    pid: int | None = None  # Of a server on this machine that we started.
+    gpu_uuids: tuple[str, ...] = ()  # The GPUs that such a server may use.
 
 
 class ServerBusy(StreamError):

@@ -9,6 +9,7 @@ from itertools import pairwise
 from harness.collector import collector_paused
 from harness.evidence import TimedBatch, TimedRequest
 from harness.measure.client import Client
+from harness.measure.contention import ContentionMeter
 from harness.measure.settings import TimingSettings
 from harness.measure.words import Vocabulary
 
@@ -20,7 +21,13 @@ async def timed_request(client: Client, prompt: str, output_tokens: int, salt: s
     # The clock starts at the write: until then a request waits for a connection, or for its turn in a burst.
     starts = [time.perf_counter()]
     completion = await client.complete(
-        prompt, output_tokens, on_token=arrivals.append, on_sent=starts.append, ignore_eos=True, cache_salt=salt
+        prompt,
+        output_tokens,
+        on_token=arrivals.append,
+        on_sent=starts.append,
+        retry=False,  # The pause before a retry would be missing from TTFT, and would lighten the load.
+        ignore_eos=True,
+        cache_salt=salt,
     )
     if completion.error or completion.output_tokens != output_tokens or not arrivals:
         error = completion.error or f"{completion.output_tokens} tokens came back, not {output_tokens}"
@@ -49,6 +56,7 @@ async def time_batch(
             requests.append(await timed_request(client, prompt, settings.output_tokens, salt))
 
     with collector_paused():  # One pass over a sweep's heap would hold up every stream at once.
+        meter = ContentionMeter(client.endpoint.pid, client.endpoint.gpu_uuids)
         start = time.perf_counter()
         async with asyncio.TaskGroup() as streams:
             for _ in range(concurrency):
@@ -56,7 +64,8 @@ async def time_batch(
                 # Or the first answers would wait unread until the last request is built.
                 for _turn in range(LOOP_TURNS_PER_REQUEST):
                     await asyncio.sleep(0)
-        return TimedBatch(concurrency, repeat, time.perf_counter() - start, tuple(requests))
+        window_s = time.perf_counter() - start
+        return TimedBatch(concurrency, repeat, window_s, tuple(requests), meter.read())
 
 
 async def time_server(client: Client, vocabulary: Vocabulary, settings: TimingSettings) -> tuple[TimedBatch, ...]:

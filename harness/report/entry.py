@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from urllib.parse import quote
 
 from harness.evidence import FLEXIBLE, Evidence, Geometry, GroupGeometry
 from harness.outcome import JudgedCell, JudgedRun
 from harness.report.axes import Axes, axes_of
 from harness.report.memory import Memory
+from harness.report.rerun import rerun_command
 from harness.report.scores import Answers
 from harness.report.text import GLYPHS, one_line, shell
 from harness.report.totals import Totals, totals_of
@@ -25,6 +27,7 @@ class Entry:
     build: str = ""
     hardware: str = ""
     model: str = ""
+    run_name: str = ""
 
     @property
     def context(self) -> str:
@@ -73,7 +76,8 @@ class Entry:
     def marks(self) -> list[str]:
         untested = "accuracy untested" if self.accuracy_untested else ""
         early = "stopped early" if self.evidence.stopped_early else ""
-        return [mark for mark in (self.fault_mark, self.canary_mark, self.known_mark, untested, early) if mark]
+        marks = (self.fault_mark, self.canary_mark, self.known_mark, untested, early, self.timing_warning)
+        return [mark for mark in marks if mark]
 
     @property
     def canary_mark(self) -> str:
@@ -136,6 +140,36 @@ class Entry:
         return self.speed[max(self.speed)]["output_tokens_per_s"] if self.speed else None
 
     @property
+    def timing(self) -> str | None:
+        """How far the timings can be trusted: `disturbed`, `reused`, `unchecked` or `quiet`. None without any."""
+        if not self.speed:
+            return None
+        if self.totals.disturbance:
+            return "disturbed"
+        if self.judged.reused:
+            return "reused"
+        return "quiet" if self.totals.timing_checked else "unchecked"
+
+    @property
+    def timing_mark(self) -> str:
+        """Stands beside a timing from which nothing may be concluded."""
+        return self.timing if self.timing in ("disturbed", "reused") else ""
+
+    @property
+    def timing_warning(self) -> str:
+        """The mark, where it stands apart from the figures."""
+        return f"timing {self.timing_mark}" if self.timing_mark else ""
+
+    @property
+    def timing_reason(self) -> str:
+        reasons = {
+            "disturbed": self.totals.disturbance,
+            "reused": "measured by an earlier sweep",
+            "unchecked": "what else used the CPU or GPU is not known",
+        }
+        return reasons.get(self.timing or "", "")
+
+    @property
     def comparisons(self) -> tuple[Comparison, ...]:
         return self.judged.verdict.comparisons if self.scored else ()
 
@@ -175,7 +209,7 @@ class Entry:
 
     @property
     def rerun(self) -> str:
-        return shell(["kvharness", "sweep", *self.judged.overrides])
+        return rerun_command(self.judged.overrides, self.run_name)
 
     @property
     def diagnose(self) -> str | None:
@@ -189,7 +223,7 @@ def entries_of(run: JudgedRun) -> list[Entry]:
 
     hardware = [cell.hardware or run.hardware for cell in run.cells]
     models = [cell.cell.model for cell in run.cells]
-    return list(map(Entry, run.cells, _builds(run), telling(hardware), telling(models)))
+    return list(map(Entry, run.cells, _builds(run), telling(hardware), telling(models), repeat(run.name)))
 
 
 def _builds(run: JudgedRun) -> list[str]:

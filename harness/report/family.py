@@ -48,11 +48,19 @@ class Family:
     def concurrency(self) -> int | None:
         return max((level for entry in self.members for level in entry.speed), default=None)
 
-    @property
-    def fastest(self) -> Entry | None:
+    @cached_property
+    def _contenders(self) -> list[Entry]:
         top = self.concurrency
-        fit = [e for e in self.cells if e.status == "pass" and not e.fault_mark and top in e.speed]
-        return max(fit, key=lambda entry: entry.output_tokens_per_s or 0, default=None)
+        return [entry for entry in self.cells if entry.status == "pass" and not entry.fault_mark and top in entry.speed]
+
+    @cached_property
+    def fastest(self) -> Entry | None:
+        """The passing cell whose throughput is shown to be above that of every other."""
+        if len(self._contenders) < 2 or any(entry.timing_mark for entry in self._contenders):
+            return None
+        leader = max(self._contenders, key=lambda entry: entry.output_tokens_per_s or 0)
+        rivals = [entry for entry in self._contenders if entry is not leader]
+        return leader if all(_shown_faster(leader, rival) for rival in rivals) else None
 
     @property
     def fastest_figures(self) -> str:
@@ -62,8 +70,34 @@ class Family:
         rate = fastest.speed[top]["output_tokens_per_s"]
         stated = f"{number(rate)} tokens/s at concurrency {top}"
         stated += f" on {fastest.build}" if fastest.build else ""
-        reference = self.baseline.speed.get(top, {}).get("output_tokens_per_s") if self.baseline else None
-        return f"{stated}, {rate / reference:.2f} times the baseline's" if reference else stated
+        compared = list(self._contenders)
+        baseline = self.baseline
+        if baseline and top in baseline.speed and not baseline.timing_mark:
+            compared.append(baseline)
+            if _shown_faster(fastest, baseline) or _shown_faster(baseline, fastest):
+                stated += f", {rate / baseline.speed[top]['output_tokens_per_s']:.2f} times the baseline's"
+        if any(entry.timing == "unchecked" for entry in compared):
+            stated += " (unchecked for other work on the machine)"
+        return stated
+
+    @property
+    def ranking(self) -> str:
+        """The fastest cell, or why none is named. Empty where there are no two to rank."""
+        if self.fastest:
+            return f"Fastest passing cell: {self.fastest.id}, {self.fastest_figures}."
+        if len(self._contenders) < 2:
+            return ""
+        marks = [entry.timing_mark for entry in self._contenders if entry.timing_mark]
+        if marks:
+            kinds = " or ".join(sorted(set(marks)))
+            return f"No ranking by speed: the timings of {count(len(marks), 'passing cell')} are {kinds}."
+        return "No ranking by speed: the timings do not separate the cells."
+
+
+def _shown_faster(entry: Entry, other: Entry) -> bool:
+    interval = entry.totals.throughput_interval
+    other_interval = other.totals.throughput_interval
+    return bool(interval and other_interval and interval[0] > other_interval[1])
 
 
 def families_of(entries: list[Entry]) -> list[Family]:

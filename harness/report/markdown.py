@@ -22,12 +22,12 @@ def summary_md(overview: Overview) -> str:
         overview.fault_warning,
         *overview.notes[:MAX_LISTED],
         overview.where,
-        " ".join(overview.certainty),
+        " ".join(overview.certainty[:-1]),
+        *overview.certainty[-1:],  # The longest, which would be cut off after the others.
         overview.uncovered and f"Not covered: {overview.uncovered}.",
     ]
     for family in overview.families[:MAX_LISTED]:
-        fastest = family.fastest and f" Fastest passing cell: {family.fastest.id}, {family.fastest_figures}."
-        facts.append(f"{family.title}: {family.protocol}.{fastest or ''}")
+        facts.append(f"{family.title}: {family.protocol}. {family.ranking}")
     about = [run.name, overview.hardware, *overview.references, overview.tally]
     blocks = [
         f"## {GLYPHS[overview.status]} kvharness: {overview.headline}",

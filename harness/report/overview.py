@@ -12,6 +12,11 @@ from harness.report.family import Family, families_of
 from harness.report.policies import PolicyTable, policy_tables
 from harness.report.text import count, points
 
+FALSE_ALARM_BASIS = (
+    "That is proven for accuracy, whose tests are exact. The rest assume a Gumbel tail (peak), t tests (shift, speed), "
+    "and answers that part at a like rate with and without logprobs (text). docs/verdicts.md says what was measured."
+)
+
 
 @dataclass(frozen=True)
 class Overview:
@@ -102,7 +107,16 @@ class Overview:
             advice = ", so take it off the list" if recovered and (known, False) not in listed else ""
             state = f"{'passes again' if recovered else 'still fails'} in {count(number, 'cell')}{advice}"
             notes += [f"Known failure {state}: {known.reason} ({known.link})"] if known else []
-        return [*notes, *self.run.notes]
+        return [*notes, *self.run.notes, *self._timing_notes()]
+
+    def _timing_notes(self) -> list[str]:
+        disturbed = [entry for entry in self.entries if entry.timing == "disturbed"]
+        if not disturbed:
+            return []
+        return [
+            f"The timings of {count(len(disturbed), 'cell')} were disturbed, so they are neither judged nor ranked. "
+            f"In {disturbed[0].id}, {disturbed[0].timing_reason}."
+        ]
 
     @cached_property
     def where(self) -> str:
@@ -130,7 +144,7 @@ class Overview:
         sentences.append(self._sensitivity())
         if any(entry.comparisons for entry in self.entries):
             rate = self.run.rules.false_alarm_rate
-            sentences.append(f"A healthy sweep raises an alarm at most {100 * rate:g}% of the time.")
+            sentences.append(f"False alarms are budgeted at {100 * rate:g}% of healthy sweeps. {FALSE_ALARM_BASIS}")
         return [sentence for sentence in sentences if sentence]
 
     @property

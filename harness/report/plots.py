@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
+from itertools import cycle, product
 
 import matplotlib
 import numpy as np
@@ -149,18 +149,20 @@ def _by_concurrency(axes: Axes, family: Family, key: str, unit: str) -> str | No
         return None
     named = timed
     if len(timed) > MAX_LINES:
-        ranked = sorted(timed, key=lambda entry: entry.speed[max(entry.speed)][key])
+        comparable = [entry for entry in timed if not entry.timing_mark]
+        ranked = sorted(comparable, key=lambda entry: entry.speed[max(entry.speed)][key])
         notable = [family.baseline, family.fastest, *ranked[:2], *ranked[-2:]]
         named = [entry for entry in timed if entry in notable]
     looks = zip(cycle("osv^P<>X"), cycle(LINE_COLOURS))
     lines = []
     for entry in timed:
         series = (list(entry.speed), [found[key] for found in entry.speed.values()])
+        dashes = ":" if entry.timing_mark else "-"
         if entry in named:
             marker, colour = LOOKS["baseline"] if entry is family.baseline else next(looks)
-            lines += axes.plot(*series, marker=marker, color=colour, markersize=4, linewidth=1.1)
+            lines += axes.plot(*series, dashes, marker=marker, color=colour, markersize=4, linewidth=1.1)
         else:
-            axes.plot(*series, ".-", color="#d5dae0", linewidth=0.6, markersize=2, zorder=1)
+            axes.plot(*series, dashes, marker=".", color="#d5dae0", linewidth=0.6, markersize=2, zorder=1)
     levels = sorted({level for entry in timed for level in entry.speed})
     axes.set_xscale("log", base=2)
     axes.set_xticks(levels, [str(level) for level in levels])
@@ -168,9 +170,19 @@ def _by_concurrency(axes: Axes, family: Family, key: str, unit: str) -> str | No
     axes.update_datalim([(levels[0], 0)])  # So that the margin above the highest point is a share of the whole axis.
     axes.autoscale_view()
     axes.set(xlabel="concurrent requests", ylabel=unit, ylim=(0, None))
-    axes.legend(lines, [_label(entry) for entry in named], loc="center left", bbox_to_anchor=(1, 0.5))
+    if named:
+        axes.legend(lines, [_timed_label(entry) for entry in named], loc="center left", bbox_to_anchor=(1, 0.5))
     rest = f" Grey: {len(timed) - len(named)} more cells." if len(named) < len(timed) else ""
-    return f"All repeats together. Each cell's details have tails and intervals.{rest}"
+    return f"All repeats together. Each cell's details have tails and intervals.{rest}{_spoiled(timed, 'Dotted')}"
+
+
+def _timed_label(entry: Entry) -> str:
+    return f"{_label(entry)} ({entry.timing_mark})" if entry.timing_mark else _label(entry)
+
+
+def _spoiled(entries: list[Entry], look: str) -> str:
+    marks = sorted({entry.timing_mark for entry in entries if entry.timing_mark})
+    return f" {look}: timing {' or '.join(marks)}, not to be compared." if marks else ""
 
 
 def _trade_off(axes: Axes, family: Family) -> str | None:
@@ -183,17 +195,20 @@ def _trade_off(axes: Axes, family: Family) -> str | None:
     lows, highs = 100 * np.array([score.interval for score in scores.values()]).T
     axes.vlines(rates, lows, highs, color="#d5dae0", linewidth=1, zorder=1)
     for standing, (marker, colour) in reversed(LOOKS.items()):
-        for faulty in (False, True):
-            found = [xy for e, xy in points.items() if (e.standing, bool(e.fault_mark)) == (standing, faulty)]
-            if found:
+        for faulty, timing_mark in product((False, True), ("", "disturbed", "reused")):
+            kind = (standing, faulty, timing_mark)
+            alike = [xy for e, xy in points.items() if (e.standing, bool(e.fault_mark), e.timing_mark) == kind]
+            if alike:
                 label, fill = (f"{standing} (fault)", "white") if faulty else (standing, colour)
-                axes.plot(*np.array(found).T, marker, color=colour, mfc=fill, markersize=5, label=label)
+                label += f" ({timing_mark})" if timing_mark else ""
+                alpha = 0.35 if timing_mark else 1
+                axes.plot(*np.array(alike).T, marker, color=colour, mfc=fill, markersize=5, alpha=alpha, label=label)
     if family.fastest in points:
         axes.plot(*points[family.fastest], "o", color=INK, mfc="none", markersize=11, label="fastest passing")
     name = one_line(short_name(next(iter(scores.values())).filter), 30)
     axes.set(xlabel=f"output tokens/s at concurrency {top}", ylabel=f"score ({name}), %")
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
-    return "Each score with its 95% Wilson interval."
+    return f"Each score with its 95% Wilson interval.{_spoiled(list(points), 'Faint')}"
 
 
 def _memory(axes: Axes, family: Family) -> str | None:

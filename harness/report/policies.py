@@ -11,6 +11,7 @@ from harness.report.family import Family
 from harness.report.text import MISSING, number, size
 
 SPEEDS = {"TTFT ms": "ttft_p50_ms", "TPOT ms": "tpot_p50_ms", "tok/s": "output_tokens_per_s"}
+SPOILED = "†"
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ def _name(entry: Entry, family: Family, hand_tuned: Entry | None) -> str:
 
 def _speeds(entry: Entry) -> list[list[str]]:
     rows = [[str(level), *(number(found.get(key)) for key in SPEEDS.values())] for level, found in entry.speed.items()]
+    if entry.timing_mark:
+        rows = [[level, *(f"{figure}{SPOILED}" for figure in figures)] for level, *figures in rows]
     return rows or [[MISSING] * (1 + len(SPEEDS))]
 
 
@@ -84,6 +87,10 @@ def _table(family: Family) -> PolicyTable | None:
     spans = ", ".join(" to ".join(dict.fromkeys((str(span[0]), str(span[-1])))) for span in lengths)
     caption = f"Waste per sequence, and how many sequences fit the pool, over lengths of {spans} tokens."
     caption += " Hand-tuned is the passing manual size that wastes least." if hand_tuned else ""
+    if marks := sorted({entry.timing_mark for entry in plans if entry.timing_mark}):
+        caption += f" {SPOILED} Timing {' or '.join(marks)}: not to be compared."
+    if any(entry.timing == "unchecked" for entry in plans):
+        caption += " Timings are unchecked for other work on the machine."
     columns = ["policy", "status", "block", "waste", "ratio", "fit", "batch", *SPEEDS]
     return PolicyTable(f"Block policies: {family.title}", caption, columns, rows)
 

@@ -27,6 +27,8 @@ def status_json(overview: Overview) -> str:
             "accuracy_tested": entry.judged.verdict.accuracy_tested,
             "not_covered": entry.uncovered,
             "rerun": entry.rerun,
+            "timing": entry.timing,
+            "timing_reason": entry.timing_reason,
         }
         for entry in overview.entries
     ]

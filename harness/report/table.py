@@ -81,6 +81,8 @@ def _row(entry: Entry) -> dict[str, Any]:
         "request_used_bytes": memory and round(memory.used_bytes),
         "request_tail_bytes": memory and round(memory.tail_bytes),
         "request_padding_bytes": memory and round(memory.padding_bytes),
+        "timing": entry.timing,
+        "timing_reason": entry.timing_reason,
         **{f"score_{one_line(name)}": value for name, value in scores.items() if name not in SCORE_COLUMNS},
     }
 

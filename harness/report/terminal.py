@@ -30,8 +30,7 @@ def print_summary(run: JudgedRun, console: Console) -> None:
         say(family.protocol, "dim")
         console.print(_table(family))
         say(_odd_answers(family))
-        if family.fastest:
-            say(f"Fastest passing cell: {family.fastest.id}, {family.fastest_figures}.")
+        say(family.ranking)
     for policies in overview.policy_tables:
         console.print()
         say(policies.title, "bold")
@@ -85,9 +84,10 @@ def _policy_table(policies: PolicyTable) -> Table:
 
 def _name(entry: Entry) -> Text:
     name = Text(one_line(entry.id))
-    if entry.fault_mark:
-        name.append(f"\n  {one_line(entry.fault_mark)}", "yellow")
-    if details := [mark for mark in (entry.build, entry.detectors, *entry.marks) if mark and mark != entry.fault_mark]:
+    warnings = [mark for mark in (entry.fault_mark, entry.timing_warning) if mark]
+    for warning in warnings:
+        name.append(f"\n  {one_line(warning)}", "yellow")
+    if details := [mark for mark in (entry.build, entry.detectors, *entry.marks) if mark and mark not in warnings]:
         name.append(f"\n  {'; '.join(details)}", "dim")
     return name
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from harness.evidence import Evidence, Sample
 from harness.report.memory import Memory, request_memory
 from harness.report.scores import Answers, tally
+from harness.verdict.disturbance import checked, disturbance
 from harness.verdict.latency import by_concurrency, figures
+from harness.verdict.speed import throughput_interval
 
 KINDS = ("lost", "gained", "reworded")
 KEPT_DIFFERENCES = 10
@@ -17,6 +19,9 @@ class Totals:
     answers: Answers
     memory: Memory | None
     speed: dict[int, dict[str, float]]
+    throughput_interval: tuple[float, float] | None = None  # At the highest concurrency.
+    disturbance: str = ""
+    timing_checked: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,4 +60,11 @@ def differences(baseline: Sequence[Sample], samples: Sequence[Sample]) -> Differ
 def totals_of(evidence: Evidence) -> Totals:
     levels = by_concurrency(evidence.timings)
     speed = {level: found for level, batches in levels.items() if (found := figures(batches))}
-    return Totals(tally(evidence.samples), request_memory(evidence), speed)
+    return Totals(
+        answers=tally(evidence.samples),
+        memory=request_memory(evidence),
+        speed=speed,
+        throughput_interval=throughput_interval(levels[max(speed)]) if speed else None,
+        disturbance=disturbance(evidence.timings),
+        timing_checked=checked(evidence.timings),
+    )

@@ -9,6 +9,7 @@ from scipy import stats
 
 from harness.evidence import TimedBatch
 from harness.verdict.budget import alpha
+from harness.verdict.disturbance import disturbance
 from harness.verdict.latency import by_concurrency, figures
 from harness.verdict.records import Rules, SpeedChange
 
@@ -22,10 +23,26 @@ def _load(batches: Sequence[TimedBatch]) -> set[tuple[int, int, int]]:
     return {(len(b.requests), r.prompt_tokens, r.output_tokens) for b in batches for r in b.requests}
 
 
+def throughput_interval(batches: Sequence[TimedBatch]) -> tuple[float, float] | None:
+    """In tokens/s at 95%, over the repeats of one level. A single repeat has none."""
+    repeats = [figures([batch], series=()) for batch in batches]
+    log_rates = [math.log(repeat["output_tokens_per_s"]) for repeat in repeats if repeat]
+    if len(log_rates) < 2:
+        return None
+    half_width = stats.t.ppf(0.975, len(log_rates) - 1) * np.std(log_rates, ddof=1) / math.sqrt(len(log_rates))
+    mean = np.mean(log_rates)
+    return math.exp(mean - half_width), math.exp(mean + half_width)
+
+
 def compare_speed(
     reference: Sequence[TimedBatch], cell: Sequence[TimedBatch], rules: Rules, gate: bool
 ) -> tuple[SpeedChange, ...]:
-    """Only like loads are compared. With `gate`, a slowdown shown to exceed the margin raises the alarm."""
+    """Only like loads are compared, and none that was disturbed.
+
+    With `gate`, a slowdown shown to exceed the margin raises the alarm.
+    """
+    if disturbance(reference) or disturbance(cell):
+        return ()
     before, after = by_concurrency(reference), by_concurrency(cell)
     levels = [level for level in after if _load(before.get(level, ())) == _load(after[level])]
     changes = []

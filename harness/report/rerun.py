@@ -1,0 +1,28 @@
+"""The command that measures one cell again, and leaves the run that it came from as it is."""
+
+import re
+from collections.abc import Sequence
+
+from harness.report.text import shell
+
+MAX_NAME_CHARS = 100
+REPLACED_KEYS = ("name", "remeasure")
+
+
+def rerun_name(run_name: str) -> str:
+    """`night` gives `night-rerun`, which gives `night-rerun-2`. It is never the run's own name."""
+    stem = run_name or "cell"
+    suffix = "-rerun"
+    if earlier := re.fullmatch(r"(.+)-rerun(?:-([0-9]{1,6}))?", run_name):
+        stem = earlier[1]
+        suffix = f"-rerun-{int(earlier[2] or 1) + 1}"
+    return stem[: MAX_NAME_CHARS - len(suffix)] + suffix
+
+
+def rerun_command(overrides: Sequence[str], run_name: str) -> str:
+    kept = [line for line in overrides if _key(line) not in REPLACED_KEYS]
+    return shell(["kvharness", "sweep", *kept, f"name={rerun_name(run_name)}", "remeasure=true"])
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0].strip().lstrip("+~").lower()

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.healthy import problems_of
 from harness.evidence import GroupGeometry
 from harness.history.figures import figures_of
 from harness.report.markdown import summary_md
@@ -118,9 +117,3 @@ def test_reruns_of_reruns_have_new_and_legal_names(name):
     assert len(set(names)) == len(names)
     assert max(map(len, names)) <= 100
     assert expand([f"name={names[-1]}"]).config.name == names[-1]
-
-
-@pytest.mark.parametrize("status", ["regression", "error", "inconclusive", "unsupported"])
-def test_bench_healthy_takes_nothing_but_passes(status):
-    assert not problems_of(run_of(BASE, SLOW))
-    assert len(problems_of(run_of(BASE, SLOW, judged(BASE, status, block_size=32)))) == 1

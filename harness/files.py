@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness.credentials import blank_unmistakable
 from harness.errors import UsageError
 
 MAX_FILE_BYTES = 512 * 2**20
@@ -92,12 +91,11 @@ def read_jsonl(path: Path, max_lines: int = MAX_LINES) -> Iterator[tuple[int, di
 
 
 def write_atomic(path: Path, content: str | bytes) -> None:
-    """Every result, report and bundle is written here, so no token of the environment gets into one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(blank_unmistakable(content.encode() if isinstance(content, str) else content))
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

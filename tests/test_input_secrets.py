@@ -1,15 +1,17 @@
 """Tokens and keys never reach runs/, reports or bundles."""
 
 import json
+import shlex
 
 import pytest
 
-from harness.credentials import SECRET_NAME, blank, refuse_secrets
+from harness.credentials import SECRET_NAME, blank, is_secret, refuse_secrets
 from harness.engine.build import find_build
 from harness.errors import UsageError
 from harness.files import write_atomic
 from harness.sweep.families import families
 from harness.sweep.overrides import expand, literal
+from harness.triage.commands import parse_command
 
 SECRETS = {"HF_TOKEN": "made-up-hub-token-1", "AWS_SECRET_ACCESS_KEY": "made/up+aws/key/2", "PGPASSWORD": "made-up-3"}
 
@@ -66,13 +68,89 @@ def test_what_only_resembles_a_secret_is_let_through(monkeypatch):
     assert "VLLM_API_KEY" in flagged and all(name.endswith(("KEY", "KEY_ID", "TOKEN")) for name in flagged), flagged
 
 
-def test_text_and_files_are_blanked(exported, monkeypatch, tmp_path):
+HUSH = "hu5hHu5hhu5hHu5h"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("OTEL_EXPORTER_OTLP_HEADERS", f"Authorization=Basic {HUSH}"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", f"tenant=a,authorization=Basic%20{HUSH}"),
+        ("OTEL_EXPORTER_OTLP_TRACES_HEADERS", f"x-team={HUSH}"),
+        ("EXTRA", f"X-Api-Key: {HUSH}"),
+        ("API_KEYS", f"{HUSH},another-key"),
+        ("DB_PWD", HUSH),
+        ("SMTP_PASS", HUSH),
+        ("BACKEND_TOKEN", HUSH),
+        ("SERVICE_KEY", HUSH),
+        ("REGISTRY_CREDENTIALS", HUSH),
+        ("STORAGE", f"AccountName=me;AccountKey={HUSH}==;EndpointSuffix=a"),
+        ("DATABASE", f"Server=a;Uid=me;Pwd={HUSH};"),
+        ("DATABASE", f"host=a password={HUSH} user=me"),
+        ("HTTPS_PROXY", f"http://me:a/{HUSH}@127.0.0.1:1"),
+        ("HTTPS_PROXY", f"http://me:12/{HUSH}@127.0.0.1:1"),
+        ("HTTPS_PROXY", f"http://me@corp:a@#{HUSH}@127.0.0.1"),
+        ("HTTPS_PROXY", f"me:{HUSH}@127.0.0.1:3128"),
+        ("SETTINGS", f'{{"client_secret": "{HUSH}"}}'),
+        ("IDENTITY", f"-----BEGIN RSA PRIVATE KEY-----\n{HUSH}\n-----END RSA PRIVATE KEY-----"),
+    ],
+)
+def test_every_command_and_log_knows_the_same_secrets(monkeypatch, name, value):
+    with pytest.raises(UsageError, match="Export it") as refusal:
+        expand([literal(f"engine.env.{name}", value)])
+    assert HUSH not in str(refusal.value)
+    assert HUSH not in blank(f"INFO {name}={value} started")
+    assert HUSH not in blank(repr({name: value}))
+    monkeypatch.setenv(name, "")
+    assert parse_command(f"{name}={shlex.quote(value)} vllm serve m").shell() == "vllm serve m"
+    assert HUSH not in blank(f"the engine said {value}")  # parse_command has exported it.
+
+
+@pytest.mark.parametrize("value", ["HuggingFaceTB/SmolLM2-135M-Instruct", "3f2a9c1d7e5b4a6f8c0d3f2a9c1d7e5b4a6f8c0d"])
+@pytest.mark.parametrize("name", ["BUILD_CACHE_KEY", "MODEL_KEY", "BUILDKITE_STEP_KEY"])
+def test_an_ordinary_variable_changes_and_refuses_nothing(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    monkeypatch.setenv("ANY_OTHER_KEY", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert families(expand(["platform=cpu", f"engine.args=[--revision,{value}]", f"engine.env.{name}={value}"]))
+    assert blank(f"loading {value}") == f"loading {value}"
+    assert parse_command(f"{name}={value} vllm serve m").env == {name: value}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("--max-num-batched-tokens", "64"),
+        ("--long-prefill-token-threshold", "64"),
+        ("--tokenizer", "http://127.0.0.1:8000/tokenizer@main"),
+        ("--allow-credentials", ""),
+        ("--allowed-headers", '["Authorization"]'),
+        ("--ssl-keyfile", "server.key"),
+        ("--hf-overrides.eos_token", "END"),
+        ("--hf-overrides", '{"num_key_value_heads": 2, "pad_token": "padding-token", "token": 50256}'),
+        ("--compilation-config", '{"inductor_passes": {"post_pass": "my.module.fuse"}}'),
+        ("VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD", "256"),
+        ("ENABLE_FUSION_PASS", "1"),
+        ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1"),
+        ("GOOGLE_APPLICATION_CREDENTIALS", "keys/account.json"),
+        ("OLDPWD", "/no/such/folder"),
+        ("IMAGE", "vllm:v1@sha256:12345abcdef"),
+    ],
+)
+def test_an_ordinary_setting_is_no_secret(name, value):
+    assert not is_secret(name, value)
+    refuse_secrets(f"{name} {value}")
+
+
+def test_logs_are_blanked(exported, monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", "http://me:proxy-word@127.0.0.1:1")
     text = f"a {SECRETS['PGPASSWORD']} proxy-word s3://u:p@h https://h/?token=abc&b=1 Bearer abcdefgh"
     assert blank(text) == "a *** *** s3://u:***@h https://h/?token=***&b=1 Bearer ***"
-    monkeypatch.setenv("PIN_SECRET", "12345678")
-    write_atomic(tmp_path / "result.json", json.dumps([f"HTTP 500: {SECRETS['HF_TOKEN']}", 0.123456789]))
-    assert json.loads((tmp_path / "result.json").read_text()) == ["HTTP 500: ***", 0.123456789]
+
+
+def test_evidence_is_stored_as_it_is(monkeypatch, tmp_path):
+    monkeypatch.setenv("DB_PASSWORD", "The answer is 18.")
+    write_atomic(tmp_path / "samples.jsonl", json.dumps({"text": "The answer is 18."}))
+    assert json.loads((tmp_path / "samples.jsonl").read_text()) == {"text": "The answer is 18."}
 
 
 @pytest.mark.engine

@@ -10,9 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from harness.credentials import is_secret
 from harness.engine.build import PACKAGE
 from harness.plugin import settings
-from harness.serve_command import SECRET_NAME, ServeCommand
+from harness.serve_command import ServeCommand
 
 HOUSE_ENV = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 HOUSE_CPU_ENV = {
@@ -46,7 +47,7 @@ def inherited_env() -> dict[str, str]:
 
 def vllm_variables() -> dict[str, str]:
     """The inherited settings of vLLM itself, which are part of what a cell measures."""
-    return {k: v for k, v in inherited_env().items() if k.startswith("VLLM_") and not SECRET_NAME.search(k)}
+    return {k: v for k, v in inherited_env().items() if k.startswith("VLLM_") and not is_secret(k, v)}
 
 
 class Launcher:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.cell import Cell, Result
+from harness.credentials import blank
 from harness.engine import logs
 from harness.engine.build import find_build
 from harness.engine.checks import mismatches, missing_proofs, refusal_before_launch
@@ -65,4 +66,7 @@ def run_cell(
         result = replace(result, reason=f"{outside}: {result.reason}", crashes=0)
     elif result.crashes and _oom_kills() > oom_kills:
         result = replace(result, reason=f"{result.reason}; the system ran out of memory and killed a process")
-    return replace(result, command=command.shell(), log_tail=logs.tail(text), seconds=time.monotonic() - started)
+    seconds = time.monotonic() - started
+    return replace(
+        result, reason=blank(result.reason), command=command.shell(), log_tail=logs.tail(text), seconds=seconds
+    )

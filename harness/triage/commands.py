@@ -8,20 +8,15 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from harness.credentials import ANY_SHAPE, is_secret
 from harness.errors import UsageError
-from harness.serve_command import SECRET_NAME, ServeCommand
+from harness.serve_command import ServeCommand
 
 # A setting is keyed by its flag (with dashes) or its variable. A flag's value is its words, the flag included.
 Settings = dict[str, tuple[str, ...]]
 
 OWN_FLAGS = ("--host", "--port", "--served-model-name", "--uds", "--api-key", "--ssl-keyfile", "--ssl-certfile")
-# A secret inside a value: the password of a URL, or a field of JSON or of a dotted flag.
-HELD_SECRET = re.compile(
-    r"""://[^/\s@"]*:[^/\s@"]+@"""
-    r"""|(["']|(?<!\S)--[\w.-]+\.)"""
-    r"""(key|token|[\w-]*(secret|password|(api|access|secret)[-_]?key|(api|access|auth|hf)[-_]token))(["']\s*:|[ =])""",
-    re.IGNORECASE,
-)
+HELD_SECRET = ANY_SHAPE
 FORM = 'the form is --serve "NAME=value ... vllm serve MODEL --flag ..."'
 
 
@@ -74,19 +69,22 @@ def without_secrets(command: ServeCommand) -> ServeCommand:
     """Secrets go to the environment, which engines inherit and no bundle holds. One that cannot go there is refused."""
     if HELD_SECRET.search(command.model):
         raise UsageError("the model's address holds a password, which the bundle would show; use a local copy")
-    found = settings_of(command)
-    for key, words in list(found.items()):
-        named, held = SECRET_NAME.search(key), HELD_SECRET.search(" ".join(words))
+    kept: Settings = {}
+    for key, words in settings_of(command).items():
         if not key.startswith("-"):
-            if named or held:
-                os.environ[key] = found.pop(key)[0]
-        elif held:
-            raise UsageError(f"{key} holds a secret, which the bundle would show; pass it in a variable instead")
-        elif named:
-            del found[key]
-            if key == "--hf-token" and (token := words[1] if words[1:] else words[0].partition("=")[2]):
-                os.environ["HF_TOKEN"] = token
-    return with_settings(command, found)
+            if is_secret(key, words[0]):
+                os.environ[key] = words[0]
+                continue
+        else:
+            value = " ".join([words[0].partition("=")[2], *words[1:]]).strip()
+            if key == "--hf-token" and value:
+                os.environ["HF_TOKEN"] = value
+            if key in ("--hf-token", "--api-key"):
+                continue
+            if is_secret(key, value):
+                raise UsageError(f"{key} holds a secret, which the bundle would show; pass it in a variable instead")
+        kept[key] = words
+    return with_settings(command, kept)
 
 
 def parse_command(line: str) -> ServeCommand:

@@ -1,5 +1,6 @@
 """The grid as families: cells that share a model, dtype and dataset, with their baseline and noise reference."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -9,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from harness.cell import AUTO, NONE, Cell
 from harness.errors import UsageError
 from harness.sweep.overrides import Grid, config_errors
+from harness.sweep.replaced import overruled
 from harness.sweep.schema import CellConfig
 from harness.sweep.validate import check_sweep, make_cell
 
@@ -47,8 +49,20 @@ def _floor_overlay(baseline: Cell) -> dict[str, Any]:
     return {"backend": "sdpa" if baseline.backend == "paged" else "paged", "layout": AUTO, "padding": NONE}
 
 
+def setting_notes(grid: Grid, planned: Sequence[Family]) -> list[str]:
+    """The settings that were given and will not reach an engine."""
+    notes = list(grid.notes)
+    for family in planned:
+        for cell in (family.baseline.cell, family.floor, *(member.cell for member in family.members)):
+            notes += overruled(cell)
+    return list(dict.fromkeys(notes))
+
+
 def families(grid: Grid) -> list[Family]:
-    """A baseline takes whatever else it needs (engine, tp, arguments) from the first cell of its family."""
+    """A baseline takes whatever else it needs (engine, tp, arguments) from the first cell of its family.
+
+    Prints `setting_notes` to stderr, so that every command that builds a grid shows them.
+    """
     config = grid.config
     check_sweep(config)
 
@@ -74,4 +88,7 @@ def families(grid: Grid) -> list[Family]:
         others = tuple(member for member in found[key].members if member.cell != cell)
         if point.canary or others == found[key].members:
             found[key] = replace(found[key], members=(*others, Member(cell, point.overrides, point.canary)))
-    return list(found.values())
+    planned = list(found.values())
+    for note in setting_notes(grid, planned):
+        print(f"kvharness: {note}", file=sys.stderr)
+    return planned

@@ -15,6 +15,7 @@ GROUPS = ("platform", "experiment", "accuracy", "timing", "launcher")
 LAUNCHER_KEYS = ("hydra/launcher", "hydra.launcher.")
 CELL_OVERLAYS = ("baseline.", "floor.")
 ENV = "engine.env."
+ARGS = "engine.args"
 DTYPES = (AUTO, "float32", "bfloat16", "float16")
 MAX_COUNT = 2**24
 

@@ -1,5 +1,6 @@
 """One override in Hydra's grammar, which here also takes paths as people type them."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -12,14 +13,15 @@ from hydra.errors import HydraException
 
 from harness.credentials import refuse_secrets
 from harness.errors import UsageError, unknown
-from harness.sweep.keys import CELL_KEYS, LAUNCHER_KEYS, checked, is_cell_key, is_text, spelled
+from harness.sweep.keys import ARGS, CELL_KEYS, LAUNCHER_KEYS, checked, is_cell_key, is_text, spelled, without_overlay
 
 MAX_CELLS = 2000
 MAX_OVERRIDE_CHARS = 16_000
 MAX_OVERRIDE_DEPTH = 10
 QUOTING = "A value with = , ( or { needs inner quotes: \"engine.args='--flag a=b,c'\""
-LIST_KEYS = ("devices", "engine.args")
+LIST_KEYS = ("devices", ARGS)
 SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag|str|int|float|bool)\(")
+QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 
 
 def escaped(value: Any) -> Any:
@@ -55,6 +57,48 @@ def _as_text(key: str, text: str) -> str:
     return ",".join(_word(piece.strip()) for piece in pieces) if any(map(str.strip, pieces)) else text
 
 
+def _split_commas(text: str) -> list[str]:
+    """At the commas that stand outside quotes and brackets."""
+    pieces = []
+    start = depth = 0
+    for match in re.finditer(rf"{QUOTED}|\\.|[\[\](){{}},]", text):
+        if match[0] in ("[", "(", "{"):
+            depth += 1
+        elif match[0] in ("]", ")", "}"):
+            depth -= 1
+        elif match[0] == "," and not depth:
+            pieces.append(text[start : match.start()].strip())
+            start = match.end()
+    return [*pieces, text[start:].strip()]
+
+
+def _as_item(text: str) -> str:
+    is_escaped = "\\" in text and "{" not in text
+    return text if not text or text[0] in "'\"" or is_escaped else _quoted(text)
+
+
+def _as_args(text: str) -> str:
+    """Hydra refuses bare JSON, and in a list it would turn `true` into `True` and `1.10` into 1.1."""
+    values = []
+    for value in _split_commas(text):
+        if value.startswith("[") and value.endswith("]"):
+            value = f"[{','.join(map(_as_item, _split_commas(value[1:-1])))}]"
+        elif value.startswith("-") and re.search(r"""(?<!\\)[{\['"]""", value):
+            value = _quoted(value)
+        elif re.fullmatch(r"""(['"])-.*\{.*\1""", value) and not re.fullmatch(QUOTED, value):
+            value = _quoted(value[1:-1])  # The same quotes around the whole and within it.
+        values.append(value)
+    return ",".join(values)
+
+
+def args_line(key: str, value: Any) -> str:
+    """The override that gives this list or string. Its interpolations stay alive."""
+    if isinstance(value, list):
+        words = [json.dumps(item) if isinstance(item, dict | list) else str(item) for item in value]
+        return f"{key}=[{','.join(map(_quoted, words))}]"
+    return f"{key}={'null' if value is None else _quoted(str(value))}"
+
+
 def _depth(line: str) -> int:
     depth = deepest = 0
     for bracket in re.findall(r"[\[\](){}]", line):
@@ -78,7 +122,11 @@ def parse_override(line: str) -> Override:
     if not (equals or head.startswith("~")) or re.search("[\0\ud800-\udfff]", line):
         raise unreadable
     key = spelled(name)
-    line = head.strip().removesuffix(name) + key + equals + (_as_text(key, text) if is_text(key) else text)
+    if is_text(key):
+        text = _as_text(key, text)
+    elif without_overlay(key) == ARGS:
+        text = _as_args(text)
+    line = head.strip().removesuffix(name) + key + equals + text
     try:
         override = OverridesParser.create().parse_overrides([line])[0]
     except (HydraException, ValueError) as error:
@@ -90,11 +138,26 @@ def parse_override(line: str) -> Override:
     return override
 
 
+def single_overrides(line: str) -> list[Override]:
+    """`engine.env={A: 1, B: 2}` as one override for each key, so that a later mapping adds to it."""
+    override = parse_override(line)
+    key = override.key_or_group
+    is_mapping = not override.is_delete() and isinstance(override.value(), dict) and override.value()
+    if not is_mapping or key.startswith(LAUNCHER_KEYS) or key == "cluster":
+        return [override]
+    overrides = []
+    for entry in _split_commas(str(override.input_line).partition("=")[2].strip()[1:-1]):
+        name, _, value = entry.partition(":")
+        overrides += single_overrides(f"{key}.{name.strip()}={value.strip()}")
+    return overrides
+
+
 def parse_axis(key: object, value: object, where: str) -> Override:
     """An entry of a preset's axes. A YAML list gives one value each, unless the key itself takes a list."""
     if isinstance(value, list) and str(key).lower() not in LIST_KEYS:
         value = ",".join(_word(str("null" if each is None else each)) for each in value)
-    axis = parse_override(f"{key}={value}")
+    is_args_list = isinstance(value, list) and str(key).lower() == ARGS
+    axis = parse_override(args_line(ARGS, value) if is_args_list else f"{key}={value}")
     if not is_cell_key(axis.key_or_group):
         raise unknown(f"key under {where}", axis.key_or_group, CELL_KEYS)
     return axis

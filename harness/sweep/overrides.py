@@ -26,18 +26,20 @@ from harness.errors import UsageError, choose
 from harness.faults import FAULTS
 from harness.installation import CONF, install_command
 from harness.sweep.extensions import yaml_files
-from harness.sweep.keys import ALL_KEYS, CELL_KEYS, CELL_OVERLAYS, GROUPS, LAUNCHER_KEYS, checked, is_judged_alone
+from harness.sweep.keys import ALL_KEYS, ARGS, CELL_KEYS, CELL_OVERLAYS, GROUPS, LAUNCHER_KEYS, checked, is_judged_alone
 from harness.sweep.override_line import (
     MAX_CELLS,
     QUOTING,
+    args_line,
     axis_lines,
     escaped,
     literal,
     parse_axis,
-    parse_override,
+    single_overrides,
     value_of,
 )
 from harness.sweep.presets import AXES, searched_first
+from harness.sweep.replaced import combined_args
 from harness.sweep.schema import CellConfig, SweepConfig
 from harness.sweep.validate import check_sweep, make_cell
 
@@ -45,6 +47,7 @@ __all__ = ["ALL_KEYS", "CELL_KEYS", "CONF", "LAUNCHER_KEYS", "QUOTING", "Grid", 
 
 MAX_EXPANSION = 1000
 FEW_CELLS = 50
+ARGS_KEYS = (ARGS, *(overlay + ARGS for overlay in CELL_OVERLAYS))
 LAUNCHER_PLUGINS = {"ray": ("ray", "hydra_ray_launcher")} | dict.fromkeys(
     ("slurm", "local", "submitit_slurm", "submitit_local"), ("slurm", "hydra_submitit_launcher")
 )
@@ -68,6 +71,7 @@ class Grid:
     config: SweepConfig
     points: tuple[Point, ...]
     folders: tuple[Path, ...]
+    notes: tuple[str, ...] = ()  # The flags that an override has dropped.
 
 
 @contextmanager
@@ -120,7 +124,7 @@ def _point(start: Point, choices: Iterable[tuple[str, Any]]) -> Point:
     config, lines = deepcopy(start.config), {line.partition("=")[0]: line for line in start.overrides}
     for line, value in choices:
         key = line.partition("=")[0]
-        OmegaConf.update(config, key.lstrip("+"), value, merge=False)
+        OmegaConf.update(config, key.lstrip("+"), value, merge=isinstance(value, dict))
         lines[key] = line
     return Point(config, tuple(lines.values()))
 
@@ -145,13 +149,35 @@ def _telling(axes: Mapping[str, list[str]]) -> Iterator[Iterable[str]]:
         yield from ((first | {key: line}).values() for line in lines[1:] if not is_judged_alone(key))
 
 
+def _read_overrides(lines: Sequence[str]) -> tuple[dict[str, Override], dict[str, list[Override]]]:
+    """The last override of each key; and apart from those, every override of a key that holds flags."""
+    given: dict[str, Override] = {}
+    given_args: dict[str, list[Override]] = {}
+    for line in lines:
+        for override in single_overrides(line):
+            key = override.key_or_group
+            if key in ARGS_KEYS and not override.is_delete():
+                given_args.setdefault(key, []).append(override)
+            else:
+                given_args.pop(key, None)
+                given[key] = override
+    return given, given_args
+
+
+def _unresolved(config: DictConfig, key: str) -> Any:
+    value: Any = OmegaConf.to_container(config)
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
 def expand(lines: Sequence[str], config_dir: Path | None = None) -> Grid:
     """The preset's axes (`hydra.sweeper.params`) stay, except those that a part or the command line sets."""
     config_dir = config_dir and config_dir.expanduser()
     if config_dir and not config_dir.is_dir():
         raise UsageError(f"--config-dir {config_dir}: no such folder")
     folders = (config_dir.absolute(), CONF) if config_dir else (CONF,)
-    given = {override.key_or_group: override for override in map(parse_override, lines)}
+    given, given_args = _read_overrides(lines)
     fixed = [_fixed_line(override, folders) for override in given.values() if not override.is_sweep_override()]
     if missing := _missing_launcher(given):
         raise UsageError(f"this launcher needs the `{missing}` extra: {install_command(missing)}")
@@ -162,6 +188,15 @@ def expand(lines: Sequence[str], config_dir: Path | None = None) -> Grid:
     ):
         composed = compose("config", fixed, return_hydra_config=True)
         values = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+        shared = [str(override.input_line) for override in given.values() if not override.is_sweep_override()]
+        preset_args = _unresolved(values, ARGS)
+        notes = []
+        for key, overrides in given_args.items():
+            args, dropped = combined_args(_unresolved(values, key), overrides)
+            notes += dropped
+            if len(args) == 1:
+                OmegaConf.update(values, key, args[0], merge=False, force_add=True)
+                shared.append(args_line(key, args[0]))
         if _expansion(OmegaConf.to_container(values)) > MAX_EXPANSION:
             raise UsageError(f"the config's interpolations could multiply past the limit of {MAX_EXPANSION}")
         config = cast(SweepConfig, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(SweepConfig), values)))
@@ -175,9 +210,13 @@ def expand(lines: Sequence[str], config_dir: Path | None = None) -> Grid:
         for part in config.parts or [{}]:
             axes = preset | _axes(part, "parts") | given
             parts.append({key: axis_lines(a) for key, a in axes.items() if a.is_sweep_override() or key not in given})
+            axis = [axes[ARGS]] if ARGS in parts[-1] else []
+            args, dropped = combined_args(preset_args, axis + given_args.get(ARGS, []))
+            notes += dropped
+            if axis or len(args) > 1:
+                parts[-1][ARGS] = [args_line(ARGS, value) for value in args]
         if not 0 < (size := sum(math.prod(map(len, choices.values())) for choices in parts)) <= MAX_CELLS:
             raise UsageError(f"the grid has {size} cells; the limits are 1 and {MAX_CELLS}")
-        shared = [str(override.input_line) for override in given.values() if not override.is_sweep_override()]
         shared += ["parts=[]"] * bool(config.parts) + ["canary=none"] * (config.canary != NONE)
         shared += [f"--config-dir={folders[0]}"] if config_dir else []
         # These are resolved, and go through OmegaConf again.
@@ -194,4 +233,4 @@ def expand(lines: Sequence[str], config_dir: Path | None = None) -> Grid:
         points = [_point(start, map(parsed.__getitem__, combination)) for combination in combinations]
         if config.canary != NONE:
             points.insert(1, _canary(points[0], config.canary, config.device_kind))
-    return Grid(config, tuple(points), folders)
+    return Grid(config, tuple(points), folders, tuple(dict.fromkeys(notes)))

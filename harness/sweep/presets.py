@@ -1,5 +1,6 @@
 """A user's own config folder, as a source for Hydra: files are read as people save them, and checked by line."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ from harness.credentials import refuse_secrets
 from harness.errors import UsageError, choose
 from harness.files import find_file, read_text
 from harness.sweep.extensions import yaml_files
-from harness.sweep.keys import CELL_KEYS, GROUPS, TYPES, checked, is_text, spelled, without_overlay
+from harness.sweep.keys import ARGS, CELL_KEYS, GROUPS, TYPES, checked, is_text, spelled, without_overlay
 from harness.sweep.override_line import axis_lines, parse_axis, value_of
 from harness.sweep.schema import SweepConfig
 from harness.yaml_file import MAX_YAML_BYTES, YAML_SUFFIXES, as_typed, compose_yaml, entries, is_null, refusal
@@ -58,6 +59,13 @@ def _data(path: Path, node: yaml.Node) -> Any:
         raise refusal(path, node, f"{node.value[:40]!r} is no {node.tag.rpartition(':')[2]}") from error
 
 
+def _typed(path: Path, key: str, node: yaml.Node) -> Any:
+    """As text. Among `engine.args`, a mapping or list is JSON that YAML has read as its own."""
+    if without_overlay(key.lower()) != ARGS or not isinstance(node, yaml.SequenceNode):
+        return as_typed(path, node)
+    return [item.value if isinstance(item, yaml.ScalarNode) else json.dumps(_data(path, item)) for item in node.value]
+
+
 def _is_section(key: str) -> bool:
     inner = without_overlay(key.lower())
     return inner in OPEN_SECTIONS or is_dataclass(TYPES.get(inner))
@@ -78,7 +86,7 @@ def _axes(path: Path, node: yaml.Node, where: str) -> dict[str, Any]:
     axes = {}
     for key, name, inner in _leaves(path, node, ""):
         with _at(path, name):
-            value = None if is_null(inner) else as_typed(path, inner)
+            value = None if is_null(inner) else _typed(path, key, inner)
             if value is not None and (isinstance(value, list) or "${" not in value):
                 axis = parse_axis(key, value, where)
                 for line in axis_lines(axis):
@@ -101,8 +109,8 @@ def _value(path: Path, key: str, node: yaml.Node, schema: DictConfig) -> Any:
         return _data(path, node)
     if key in GROUPS and not isinstance(node, yaml.MappingNode):
         raise UsageError(f"{key} is a group: choose its option under `defaults`, with `- override /{key}: NAME`")
-    typed = (is_text(key) or without_overlay(key) == "engine.args") and not is_null(node)
-    value = as_typed(path, node) if typed else _data(path, node)
+    typed = (is_text(key) or without_overlay(key) == ARGS) and not is_null(node)
+    value = _typed(path, key, node) if typed else _data(path, node)
     refuse_secrets({key: value})
     OmegaConf.update(schema, without_overlay(key), value, merge=False)
     if "${" not in str(value):

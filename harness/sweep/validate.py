@@ -1,17 +1,16 @@
 """Config values, checked once, before any server starts."""
 
 import re
-import shlex
 import shutil
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 from harness.cell import AUTO, NONE, Cell, Extension
-from harness.credentials import SECRET_NAME, refuse_secrets, stored_secret
+from harness.credentials import refuse_secrets
 from harness.engine.build import find_build
 from harness.engine.command import serve_command
 from harness.errors import UsageError, choose
@@ -20,6 +19,7 @@ from harness.hybrid import policy, tiny
 from harness.hybrid.config import check_servable, layer_count
 from harness.measure.settings import BUILTIN, GSM8K
 from harness.plugin import settings
+from harness.sweep.engine_args import check_words, flags_of, words_of
 from harness.sweep.extensions import named_files, read_extension
 from harness.sweep.keys import DTYPES, MAX_COUNT, TYPES, checked
 from harness.sweep.schema import CellConfig, SweepConfig
@@ -27,9 +27,19 @@ from harness.sweep.schema import CellConfig, SweepConfig
 __all__ = ["DTYPES", "MAX_COUNT", "check_sweep", "make_cell"]
 
 
+MAX_NAME_BYTES = 255  # A folder's, on common file systems.
+JOINERS = "\u200c\u200d"
+
+
+def _check_name(name: str) -> None:
+    """Combining marks and joiners belong to their letter."""
+    letters = "".join(char for char in name[1:] if unicodedata.category(char)[0] != "M" and char not in JOINERS)
+    if not re.fullmatch(r"\w[\w .+-]{0,99}", name[:1] + letters) or len(name.encode()) > MAX_NAME_BYTES:
+        raise UsageError(f"name={name!r}: use up to 100 letters, digits, spaces and . _ + - ({MAX_NAME_BYTES} bytes)")
+
+
 def check_sweep(config: SweepConfig) -> None:
-    if not re.fullmatch(r"\w[\w .+-]{0,99}", config.name):
-        raise UsageError(f"name={config.name!r}: use up to 100 letters, digits, spaces and . _ + -")
+    _check_name(config.name)
     for key in TYPES:
         checked(key, attrgetter(key)(config))
     config.require = checked("require", config.require)
@@ -69,15 +79,6 @@ def _extensible(kind: str, value: str, builtin: Sequence[str], folders: Sequence
     return extension.name, [extension]
 
 
-def _args(value: Any) -> tuple[str, ...]:
-    if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(word, dict | list) for word in value)):
-        raise UsageError("engine.args: expected a list of words, or one string; put JSON in quotes")
-    try:
-        return tuple(map(str, value) if isinstance(value, list) else shlex.split(str(value or "")))
-    except ValueError as error:
-        raise UsageError(f"engine.args: {error}") from error
-
-
 def _model(value: str) -> str:
     folder = _path("model", value)
     if find_file(folder, "config.json").is_file():
@@ -98,10 +99,10 @@ def _engine_names(python: str | None, python_path: str | None) -> tuple[list[str
 
 def _check_command(cell: Cell, variables: Sequence[str]) -> None:
     command = serve_command(cell)
-    flags = [arg.partition("=")[0] for arg in command.args if arg.startswith("--")]
-    for name in [*command.env, *flags]:
-        if SECRET_NAME.search(name):
-            raise stored_secret(name)
+    refuse_secrets(command.env, "engine.env")
+    refuse_secrets([{flag: value} for flag, value in flags_of(command.args)])
+    check_words(cell.args)
+    for name in command.env:
         if name.upper().startswith(("VLLM_", "KVHARNESS_")) and not name.isupper():
             raise UsageError(f"engine.env.{name} would be ignored: the variable's name is {name.upper()}")
         if name.startswith("VLLM_") and variables and name not in variables:
@@ -142,7 +143,7 @@ def make_cell(config: CellConfig, platform: str, folders: Sequence[Path]) -> Cel
         chunk_tokens=checked("engine.chunk_tokens", engine.chunk_tokens),
         pool_tokens=checked("engine.pool_tokens", engine.pool_tokens),
         python=python,
-        args=_args(engine.args),
+        args=words_of(engine.args),
         env=engine.env,
         extensions=(*by_backend, *by_allocator),
         window_layers=window_layers,

@@ -99,7 +99,8 @@ def test_a_patch_is_judged_against_its_twin(sweep, grid, cli, workspace):
     assert len(run.cells[2].result.evidence.samples) == 1
     code, output, _ = cli("compare", main, workspace / "runs" / "patched", "--json")
     statuses = [verdict["status"] for verdict in json.loads(output)["cells"].values()]
-    assert (code, statuses) == (1, [cell.verdict.status for cell in run.cells])
+    lacking = ["inconclusive"] * 2  # Main's other two cells.
+    assert (code, statuses) == (1, [cell.verdict.status for cell in run.cells] + lacking)
 
 
 def test_an_out_of_tree_allocator_that_ignores_padding_is_caught(sweep):

@@ -8,6 +8,7 @@ from harness.outcome import JudgedCell
 from harness.store.run import RunFolder
 from harness.sweep.judging import judge_run, same_measurement, verdict_of
 from harness.sweep.twins import comparable_twin, same_axes
+from harness.verdict.disturbance import disturbance
 from harness.verdict.floor import same_arithmetic, unmeasured_floor
 from harness.verdict.judge import compare, floor_growth
 from harness.verdict.records import Comparison, Rules, Verdict
@@ -27,6 +28,8 @@ def _against(base: RunFolder, twin: JudgedCell, new: RunFolder, cell: JudgedCell
     else:
         gate_speed = same_hardware and not cell.reused
         comparisons = [compare("against", twin.result.evidence, result.evidence, floor, rules, gate_speed=gate_speed)]
+        if cause := disturbance(result.evidence.timings) or disturbance(twin.result.evidence.timings):
+            comparisons = [replace(comparisons[0], reason=f"{comparisons[0].reason}; speed not judged: {cause}")]
     if cell.is_baseline and same_hardware and floor.peaks:
         floor_engine = _floor_engine(new, cell)
         if same_arithmetic(_floor_engine(base, twin), floor_engine):

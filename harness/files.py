@@ -12,7 +12,17 @@ from harness.errors import UsageError
 
 MAX_FILE_BYTES = 512 * 2**20
 MAX_LINES = 1_000_000
+MAX_LINE_CHARS = 64_000_000
 MAX_JSON_DEPTH = 100
+
+
+def _too_large(path: Path, max_bytes: int) -> UsageError:
+    limit = f"{max_bytes // 2**20} MiB" if max_bytes >= 2**20 else f"{max_bytes // 2**10} KiB"
+    return UsageError(f"{path}: larger than the limit of {limit}")
+
+
+def _not_utf8(path: Path, line: int) -> UsageError:
+    return UsageError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8")
 
 
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
@@ -24,13 +34,36 @@ def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from error
     if max(size, len(content)) > max_bytes:
-        limit = f"{max_bytes // 2**20} MiB" if max_bytes >= 2**20 else f"{max_bytes // 2**10} KiB"
-        raise UsageError(f"{path}: larger than the limit of {limit}")
+        raise _too_large(path, max_bytes)
     try:
         return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from error
+        raise _not_utf8(path, content.count(b"\n", 0, error.start) + 1) from error
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """As `read_text`, but one line at a time: the number and the stripped text of each that is not blank."""
+    number = 1
+    chars = 0
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+                raise _too_large(path, MAX_FILE_BYTES)
+            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
+            while line := text.readline(MAX_LINE_CHARS + 1):
+                if len(line) > MAX_LINE_CHARS:
+                    raise UsageError(f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} characters")
+                chars += len(line)
+                if chars > MAX_FILE_BYTES:  # A pipe has no size.
+                    raise _too_large(path, MAX_FILE_BYTES)
+                line.encode()  # Fails on a byte that was not decoded, now that its line is known.
+                if line := line.removeprefix("\ufeff").strip():  # Joined files keep their BOMs.
+                    yield number, line
+                number += 1
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise _not_utf8(path, number) from error
 
 
 def find_file(folder: Path, *names: str) -> Path:
@@ -68,26 +101,34 @@ def parse_json(text: str) -> Any:
     return value
 
 
-def read_jsonl(path: Path, max_lines: int = MAX_LINES) -> Iterator[tuple[int, dict[str, Any]]]:
+def parse_jsonl(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each line's number and object, with top-level keys in lower case."""
-    text = read_text(path).rstrip()
-    if text.count("\n") >= max_lines:
-        raise UsageError(f"{path}: more than the limit of {max_lines:,} lines")
-    lines = text.split("\n")
-    for number, line in enumerate(lines, 1):
-        if not (line := line.removeprefix("\ufeff").strip()):  # Joined files keep their BOMs.
-            continue
+    for number, line in lines:
         try:
             row = parse_json(line)
         except json.JSONDecodeError as error:
-            cut = 1 < number == len(lines) and line.startswith("{") and not line.endswith(("}", "},"))
-            cause = "the last line is cut off" if cut else "not one JSON object per line"
+            is_open = line.startswith("{") and not line.endswith(("}", "},"))
+            is_cut = number > 1 and is_open and next(lines, None) is None
+            cause = "the last line is cut off" if is_cut else "not one JSON object per line"
             raise UsageError(f"{path}, line {number}: {cause} ({error.msg})") from error
         except ValueError as error:
             raise UsageError(f"{path}, line {number}: {error}") from error
         if not isinstance(row, dict):
             raise UsageError(f"{path}, line {number}: expected a JSON object")
         yield number, lower_keys(row)
+
+
+def at_most(path: Path, lines: Iterator[tuple[int, str]], max_lines: int) -> Iterator[tuple[int, str]]:
+    for number, line in lines:
+        if number > max_lines:
+            raise UsageError(f"{path}: more than the limit of {max_lines:,} lines")
+        yield number, line
+
+
+def read_jsonl(path: Path, max_lines: int = MAX_LINES) -> Iterator[tuple[int, dict[str, Any]]]:
+    """For a file that may be held whole, so that one past a limit is refused before its first row."""
+    lines = list(at_most(path, read_lines(path), max_lines))
+    yield from parse_jsonl(path, iter(lines))
 
 
 def write_atomic(path: Path, content: str | bytes) -> None:

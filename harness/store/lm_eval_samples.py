@@ -1,88 +1,197 @@
 """lm-eval's own `--log_samples` files: one row per question and filter, in any order."""
 
+import json
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from harness.errors import UsageError
 from harness.evidence import Completion, Evidence, Sample
-from harness.files import digest, lower_keys, read_jsonl
+from harness.json_rows import stream_rows
+from harness.store.lm_eval_rows import Row, parse_row
 
 SHOWN = 5
+MAX_FILTERS = 1000
+ONLY_FILTER = "none"
+
+# What a metric is over a file's answered questions.
+Kind = Literal["0 or 1", "not 0 or 1", "incomplete", "absent"]
 
 
 @dataclass(frozen=True)
-class _Row:
-    line: int
-    prompt_hash: str
-    text: str | None
-    correct: bool
+class SampleFile:
+    """`filters` holds each filter's rows by `doc_id`. Without names in the rows, filters are numbered."""
+
+    path: Path
+    filters: dict[str, dict[int, Row]]
+    is_named: bool
+
+    @property
+    def questions(self) -> dict[int, Row]:
+        return next(iter(self.filters.values()))
+
+    def has_failed(self, doc_id: int) -> bool:
+        return any(rows[doc_id].text is None for rows in self.filters.values())
+
+    def kinds(self) -> dict[tuple[str, str], Kind]:
+        """By metric and filter."""
+        answered = [doc_id for doc_id in self.questions if not self.has_failed(doc_id)]
+        kinds: dict[tuple[str, str], Kind] = {}
+        for name, rows in self.filters.items():
+            distinct = {tuple(rows[doc_id].marks.items()) for doc_id in answered}
+            seen = defaultdict(list)
+            for metric, mark in (pair for marks in distinct for pair in marks):
+                seen[metric].append(mark)
+            for metric, marks in seen.items():
+                if "other" in marks:
+                    kinds[metric, name] = "not 0 or 1"
+                elif "missing" in marks or len(marks) < len(distinct):
+                    kinds[metric, name] = "incomplete"
+                else:
+                    kinds[metric, name] = "0 or 1"
+        return kinds
+
+    def unscored(self, metric: str, name: str) -> list[int]:
+        """The answered questions that have no 0 or 1 under this metric and filter."""
+        rows = self.filters[name]
+        lacking = (doc_id for doc_id, row in rows.items() if row.marks.get(metric) not in ("right", "wrong"))
+        return sorted(doc_id for doc_id in lacking if not self.has_failed(doc_id))
+
+    def samples(self, scores: dict[str, tuple[str, str]], first_id: int | None = None) -> Iterator[Sample]:
+        """With a mark under each name of `scores`. From `first_id` on, questions are numbered anew."""
+        shared: dict[tuple[bool, ...], dict[str, bool]] = {}
+        for position, doc_id in enumerate(sorted(self.questions)):
+            row = self.questions[doc_id]
+            sample_id = doc_id if first_id is None else first_id + position
+            if self.has_failed(doc_id):
+                place = "" if first_id is None else f" in {self.path.name}"
+                yield Sample(sample_id, row.prompt, Completion(error=f"doc_id {doc_id} has no response{place}"))
+                continue
+            marks = tuple(self.filters[name][doc_id].marks[metric] == "right" for metric, name in scores.values())
+            correct = shared.setdefault(marks, dict(zip(scores, marks, strict=True)))
+            yield Sample(sample_id, row.prompt, Completion(row.text or ""), correct)
 
 
-def _some(items: list[Any]) -> str:
+@dataclass(frozen=True)
+class LoggedEvidence(Evidence):
+    """Keeps the rows, since their targets and generation settings decide what it can be paired with."""
+
+    file: SampleFile | None = field(default=None, compare=False, repr=False)
+
+
+def some(items: Sequence[Any]) -> str:
     return ", ".join(map(str, items[:SHOWN])) + (f" and {len(items) - SHOWN} more" if len(items) > SHOWN else "")
 
 
-def _first(value: Any) -> Any:
-    while isinstance(value, list) and value:
-        value = value[0]
-    return value
+def _question_of(row: Row) -> tuple[str, str, str]:
+    return row.prompt, row.target, row.settings
 
 
-def _parse(row: dict[str, Any], line: int, where: str) -> tuple[int, str, _Row]:
-    listed = row["metrics"] if isinstance(row.get("metrics"), list) else []
-    metric = next((str(name).lower() for name in ("exact_match", *listed, "acc") if str(name).lower() in row), None)
-    doc_id = row.get("doc_id")
-    if isinstance(doc_id, float) and doc_id.is_integer():  # As pandas may save it.
-        doc_id = int(doc_id)
-    if type(doc_id) is not int or metric is None:
-        raise UsageError(
-            f"{where}: not a row of `lm_eval --log_samples`, which has an integer doc_id and exact_match or acc"
-        )
-    if row[metric] not in (0, 1):
-        raise UsageError(f"{where}: {metric} is {row[metric]!r:.40}; only scores of 0 and 1 can be paired")
-    arguments = row.get("arguments")
-    if isinstance(arguments, dict):
-        arguments = [lower_keys(each).get("arg_0") if isinstance(each, dict) else each for each in arguments.values()]
-    # The logged prompt, not prompt_hash alone, which older versions leave out.
-    prompt = _first(arguments) or row.get("prompt_hash") or row.get("doc_hash") or row.get("doc")
-    response = _first(row.get("resps", ""))
-    failed = response is None or response == []
-    parsed = _Row(line, digest(prompt), None if failed else str(response), bool(row[metric]))
-    return doc_id, str(row.get("filter", "none")).lower(), parsed
+def _check_whole(file: SampleFile, unit: str) -> None:
+    doc_ids = set().union(*file.filters.values())
+    for name, rows in file.filters.items():
+        if lacking := sorted(doc_ids - rows.keys()):
+            message = f"{file.path}: no row for the filter {name} of doc_id {some(lacking)}; is the file cut short"
+            if not file.is_named:
+                doc_id, row = next(iter(rows.items()))
+                message += f", or is {unit} {row.number} a duplicate of {unit} {file.questions[doc_id].number}"
+            raise UsageError(f"{message}?")
+        for doc_id, row in rows.items():
+            if _question_of(row) != _question_of(first := file.questions[doc_id]):
+                places = f"{unit}s {first.number} and {row.number}"
+                raise UsageError(f"{file.path}, {places}: two different questions have doc_id {doc_id}")
+
+
+def read_sample_file(path: Path, text_chars: int | None = None) -> SampleFile:
+    """Streams the file, and keeps the first `text_chars` characters of each response."""
+    filters: dict[str, dict[int, Row]] = defaultdict(dict)
+    is_named = None
+    unit, logged_rows = stream_rows(path)
+    for number, logged in logged_rows:
+        where = f"{path}, {unit} {number}"
+        doc_id, row = parse_row(logged, number, where, text_chars)
+        if is_named is None:
+            is_named = "filter" in logged
+        if is_named != ("filter" in logged):
+            raise UsageError(f"{where}: some rows name their filter and some do not")
+        if is_named:
+            name = str(logged["filter"]).lower()
+        else:  # Before 0.4.7, only their order tells a question's rows apart.
+            name = next(name for name in map("filter-{}".format, count(1)) if doc_id not in filters[name])
+        if (earlier := filters[name].setdefault(doc_id, row)) is not row:
+            raise UsageError(f"{where}: a duplicate of {unit} {earlier.number} (doc_id {doc_id}, {name})")
+        if len(filters) > MAX_FILTERS:
+            raise UsageError(f"{where}: more than the limit of {MAX_FILTERS:,} filters")
+    if not filters:
+        raise UsageError(f"{path}: holds no samples")
+    if not is_named and len(filters) == 1:
+        filters = {ONLY_FILTER: filters["filter-1"]}
+    file = SampleFile(path, dict(filters), bool(is_named))
+    _check_whole(file, unit)
+    return file
+
+
+def score_names(pairs: Iterable[tuple[str, str]]) -> dict[str, tuple[str, str]]:
+    """A name for each metric and filter: the filter's if there is one metric, or else lm-eval's `metric,filter`."""
+    ordered = sorted(pairs)
+    if len({metric for metric, _ in ordered}) == 1:
+        return {name: (metric, name) for metric, name in ordered}
+    return {f"{metric},{name}": (metric, name) for metric, name in ordered}
 
 
 def read_samples(path: Path) -> Evidence:
-    questions: dict[int, dict[str, _Row]] = defaultdict(dict)
-    for line, row in read_jsonl(path):
-        doc_id, name, parsed = _parse(row, line, f"{path}, line {line}")
-        if (earlier := questions[doc_id].setdefault(name, parsed)) is not parsed:
-            raise UsageError(f"{path}, line {line}: a duplicate of line {earlier.line} (doc_id {doc_id}, {name})")
-    if not questions:
-        raise UsageError(f"{path}: holds no samples")
-    filters = sorted({name for rows in questions.values() for name in rows})
-    for name in filters:
-        if lacking := sorted(doc_id for doc_id, rows in questions.items() if name not in rows):
-            raise UsageError(f"{path}: no row for the filter {name} of doc_id {_some(lacking)}; is the file cut short?")
-    samples = []
-    for doc_id, rows in sorted(questions.items()):
-        first = rows[filters[0]]
-        if first.text is None:
-            samples.append(Sample(doc_id, first.prompt_hash, Completion(error=f"doc_id {doc_id} has no response")))
-        else:
-            correct = {name: rows[name].correct for name in filters}
-            samples.append(Sample(doc_id, first.prompt_hash, Completion(first.text), correct))
-    return Evidence(samples=tuple(samples))
+    """Each metric that is 0 or 1 throughout, under its name from `score_names`."""
+    file = read_sample_file(path)
+    kinds = file.kinds()
+    scores = score_names(pair for pair, kind in kinds.items() if kind == "0 or 1")
+    if kinds and not scores:
+        metrics = sorted({metric for metric, _ in kinds})
+        raise UsageError(f"{path}: only scores of 0 and 1 can be paired, and it has others in {some(metrics)}")
+    return LoggedEvidence(samples=tuple(file.samples(scores)), file=file)
+
+
+def _require_same_ids(before: Iterable[int], after: Iterable[int]) -> None:
+    sides = {"BASE": sorted(set(before) - set(after)), "NEW": sorted(set(after) - set(before))}
+    if lonely := [f"only {side} has doc_id {some(ids)}" for side, ids in sides.items() if ids]:
+        raise UsageError(f"the question sets differ: {'; '.join(lonely)}")
+
+
+def _prompts_differ(doc_ids: Sequence[int]) -> UsageError:
+    return UsageError(f"the prompts differ for doc_id {some(doc_ids)}; use the same task, shots, template and seed")
+
+
+def require_same_requests(base: SampleFile, new: SampleFile) -> None:
+    """The same questions, targets and generation settings. A chat template's date may differ."""
+    before = base.questions
+    after = new.questions
+    _require_same_ids(before, after)
+    doc_ids = sorted(after)
+    if changed := [doc_id for doc_id in doc_ids if before[doc_id].undated_prompt != after[doc_id].undated_prompt]:
+        raise _prompts_differ(changed)
+    if changed := [doc_id for doc_id in doc_ids if before[doc_id].target != after[doc_id].target]:
+        raise UsageError(f"the targets differ for doc_id {some(changed)}; use the same task and version of its data")
+    if changed := [doc_id for doc_id in doc_ids if before[doc_id].settings != after[doc_id].settings]:
+        old = json.loads(before[changed[0]].settings)
+        now = json.loads(after[changed[0]].settings)
+        differences = [
+            f"{name} is {old.get(name, 'unset')!r:.80} in BASE and {now.get(name, 'unset')!r:.80} in NEW"
+            for name in sorted(old | now)
+            if old.get(name) != now.get(name)
+        ]
+        raise UsageError(f"the generation settings differ for doc_id {some(changed)}: {some(differences)}")
 
 
 def require_same_questions(base: Evidence, new: Evidence) -> None:
+    """For two results of `read_samples`, which pair only where their prompts are identical."""
+    if isinstance(base, LoggedEvidence) and isinstance(new, LoggedEvidence) and base.file and new.file:
+        require_same_requests(base.file, new.file)
     before, after = ({sample.id: sample for sample in side.samples} for side in (base, new))
-    sides = {"BASE": sorted(before.keys() - after.keys()), "NEW": sorted(after.keys() - before.keys())}
-    if lonely := [f"only {side} has doc_id {_some(ids)}" for side, ids in sides.items() if ids]:
-        raise UsageError(f"the question sets differ: {'; '.join(lonely)}")
+    _require_same_ids(before, after)
     if changed := [doc_id for doc_id, sample in after.items() if sample.prompt_hash != before[doc_id].prompt_hash]:
-        raise UsageError(f"the prompts differ for doc_id {_some(changed)}; use the same task, shots and seed")
+        raise _prompts_differ(changed)
     old, now = (sorted({name for sample in side.samples for name in sample.correct}) for side in (base, new))
     if old and now and old != now:
-        raise UsageError(f"the filters differ: BASE has {_some(old)}, NEW has {_some(now)}")
+        raise UsageError(f"the filters differ: BASE has {some(old)}, NEW has {some(now)}")

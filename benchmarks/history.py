@@ -19,6 +19,7 @@ import numpy as np
 
 from benchmarks.common import print_table
 from harness.cell import Cell, Result
+from harness.evidence import Exam, Question
 from harness.history.findings import Step, steps_of
 from harness.history.metrics import METRICS
 from harness.history.runs import Run
@@ -121,7 +122,7 @@ def found_steps(rng: np.random.Generator, trials: int) -> Iterator[tuple[object,
 
 
 def store_year(root: Path, rng: np.random.Generator) -> None:
-    """Indices, caches and each result.json, which is all that history reads. Four cells slow down on night 300."""
+    """Indices, caches and each result.json; the last night's cells whole. Four cells slow down on night 300."""
     backends = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION")
     grid = islice(product((16, 32, 64, 128), ("none", "align"), ("integrated", "stock"), backends), CELLS - 1)
     base = Cell("org/model", "gpu", "gsm8k")
@@ -143,6 +144,10 @@ def store_year(root: Path, rng: np.random.Generator) -> None:
         for entry in entries:
             run.cell(entry.id).path.mkdir(parents=True)
             shutil.copy(model.path / "result.json", run.cell(entry.id).path)
+        if night == NIGHTS - 1:
+            run.save_exam("exam", Exam("gsm8k", "gsm8k", 0, False, 0, 0, 1, (), (Question(0, "", "", "", {}),)))
+            for entry in entries:
+                run.cell(entry.id).copy_from(model)
         facts = {"vLLM": f"0.{30 + night // BUILD_NIGHTS}.0", "torch": "2.13.0", "driver": "580.65"}
         facts |= {"model revision": "0" * 40, "exam": "x" * 60, "timing load": "x" * 45, "runner": "v2"}
         save_figures(run, manifest, {name: replace(_figures(year, night), facts=facts) for name, year in years.items()})

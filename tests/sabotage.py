@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-ORDERS, REACHED = "orders.json", "reached"
+ORDERS, REACHED = ".orders.json", ".reached"  # Hidden, or they would count as a change to the model.
 HEALTHY_REQUESTS = 3
 # Enough tokens for a pass without the probes.
 SHORT = ("limit=12", "accuracy.min_tokens=12", "probes.enabled=false")

@@ -132,7 +132,7 @@ def test_recorded_figures_are_not_judged_again_and_outlive_the_cells(history, mo
     after = history()
     assert steps(after) == steps(before) != [] and after["series"] == before["series"]
     assert [command.split()[1] for command in after["steps"][0]["next"]] == ["sweep"]
-    assert "name=format-1" not in after["steps"][0]["next"][0]
+    assert "name=format-1" not in after["steps"][0]["next"][0] and "remeasure=true" in after["steps"][0]["next"][0]
 
 
 @pytest.mark.parametrize("spoil", ["cut", "version", "rules", "cell"])
@@ -229,7 +229,8 @@ def test_what_is_a_step(history, nights, expected):
     cached_nights(*nights)
     found = history()
     assert steps(found) == expected
-    assert found["exit_code"] == any(state == "standing" for _, state, *_ in expected)
+    otherwise = 3 if nights[-1] is GAP else 0
+    assert found["exit_code"] == (1 if any(state == "standing" for _, state, *_ in expected) else otherwise)
 
 
 def test_a_listed_failure_is_recorded_as_one():
@@ -287,7 +288,7 @@ def test_earlier_indices_are_history_and_a_stored_cell_is_one_point(history):
     assert step["run_before"]["index"].startswith("earlier/") and changes(step) == {"vLLM": ("0.30.0", "0.31.0")}
     assert found["exit_code"] == 1
     cached_night(2, first, kept, name="default")
-    assert history("runs/nightly")["exit_code"] == 0
+    assert history("runs/nightly")["exit_code"] == 1
 
 
 def test_history_imports_no_engine_and_no_lm_eval():

@@ -24,6 +24,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
+def _withdraw(page: Path, headline: str) -> None:
+    """An earlier page, which may be green."""
+    from harness.files import write_atomic
+    from harness.report.unfinished import placeholder_page
+
+    if page.is_file() and b"<title>kvharness" in page.read_bytes():
+        page.unlink()
+        write_atomic(page, placeholder_page("No verdict", headline, "`kvharness history` draws this page again."))
+
+
+def refused(args: argparse.Namespace, error: UsageError) -> None:
+    _withdraw(args.out / "index.html", f"The last command was refused: {error}")
+
+
 def run(args: argparse.Namespace) -> int:
     if args.out.exists() and not args.out.is_dir():
         raise UsageError(f"--out {args.out}: not a folder")
@@ -38,9 +52,14 @@ def run(args: argparse.Namespace) -> int:
     def say(message: str) -> None:
         print(f"kvharness: {one_line(message)}", file=sys.stderr)
 
-    since = None if args.since is None else moment(args.since)
-    history = history_of(load_runs(args.runs_dirs, since, say))
     page = args.out / "index.html"
+    try:
+        _withdraw(page, "The history has not been drawn yet.")
+        since = None if args.since is None else moment(args.since)
+        history = history_of(load_runs(args.runs_dirs, since, say))
+    except UsageError as error:
+        refused(args, error)
+        raise
     write_atomic(page, history_html(history))
     if args.json:
         print(json.dumps(summary_json(history) | {"page": str(page)}))

@@ -26,17 +26,22 @@ def _parser() -> argparse.ArgumentParser:
         module = import_module(f"harness.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        # `refused` tells the command's report of a usage error that comes before `run`.
+        command.set_defaults(run=module.run, refused=getattr(module, "refused", None))
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, rest = parser.parse_known_args(argv)
-    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if rest:  # Overrides on both sides of a flag.
-        args.overrides += rest
+    if hasattr(args, "overrides"):  # They may stand on both sides of a flag.
+        args.overrides += [word for word in rest if not word.startswith("-")]
+        rest = [word for word in rest if word.startswith("-")]
+    if rest:
+        message = f"unrecognized arguments: {' '.join(rest)}"
+        if args.refused:
+            args.refused(args, UsageError(message))
+        parser.error(message)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return args.run(args)

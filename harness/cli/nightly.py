@@ -4,6 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
+from harness.errors import UsageError
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", help="as for sweep; the preset is experiment=nightly unless given")
@@ -19,6 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep-nights", type=int, default=14, metavar="N", help="older nights keep only their figures (default: 14)"
     )
+
+
+def refused(args: argparse.Namespace, error: UsageError) -> None:
+    from harness.nightly.main import Request, refuse_night
+
+    refuse_night(Request(tuple(args.overrides), args.config_dir), error)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -15,31 +15,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", help="as for sweep, such as experiment=collapse")
 
 
+def refused(args: argparse.Namespace, error: BaseException) -> None:
+    from harness.sweep.destination import withdraw_refused
+
+    if args.name is None:
+        return
+    has_preset = any(line.lower().lstrip("+").startswith("experiment=") for line in args.overrides)
+    own_name = [] if has_preset else [f"name=reproduce-{args.name.strip().lower()}"]
+    withdraw_refused([*own_name, *args.overrides], None, error)
+
+
+def _overrides(args: argparse.Namespace) -> list[str]:
+    try:
+        name = choose("case", args.name, FAULTS)
+
+        from harness.sweep.override_line import parse_override
+        from harness.sweep.reproduction import reproduction_overrides
+
+        return reproduction_overrides(name, [str(parse_override(line).input_line) for line in args.overrides])
+    except BaseException as error:
+        refused(args, error)
+        raise
+
+
 def run(args: argparse.Namespace) -> int:
     if args.name is None:
         for name, kind in FAULTS.items():
             print(name, textwrap.indent(textwrap.fill(kind.mechanism, 100), "    "), sep="\n")
         return EXIT_OK
-    name = choose("case", args.name, FAULTS)
+    overrides = _overrides(args)
 
+    from harness.sweep.destination import Destination, expand_for_sweep, report_withdrawn
     from harness.sweep.families import families
     from harness.sweep.named_inputs import check_named_inputs
-    from harness.sweep.override_line import parse_override
-    from harness.sweep.overrides import expand
-    from harness.sweep.reproduction import reproduction_overrides
-
-    overrides = reproduction_overrides(name, [str(parse_override(line).input_line) for line in args.overrides])
-    grid = expand(overrides)
-    found = families(grid)
-    if len(grid.points) != 2:
-        raise UsageError("reproduce runs one configuration, broken and fixed; use sweep for a grid")
-    check_named_inputs(grid.config, found)
-
-    from harness.report.side_by_side import print_side_by_side
-    from harness.sweep.main import report_folder, run_sweep
 
     console = Console()
-    judged = run_sweep(grid.config, found, overrides, console)
+    grid = expand_for_sweep(overrides)
+    with report_withdrawn(Destination.of(grid.config)):
+        planned = families(grid)
+        if len(grid.points) != 2:
+            raise UsageError("reproduce runs one configuration, broken and fixed; use sweep for a grid")
+        check_named_inputs(grid.config, planned)
+
+        from harness.report.side_by_side import print_side_by_side
+        from harness.sweep.main import report_folder, run_sweep
+
+        judged = run_sweep(grid.config, planned, overrides, console)
     broken, fixed = sorted((c for c in judged.cells if not c.is_baseline), key=lambda c: not c.cell.faulty)
     print_side_by_side(broken, fixed, console)
     print(f"Report: {report_folder(grid.config) / 'index.html'}")

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from harness.errors import EXIT_OK
+from harness.errors import EXIT_OK, UsageError
 
 if TYPE_CHECKING:
+    from harness.outcome import JudgedRun
     from harness.sweep.families import Family
+    from harness.sweep.overrides import Grid
     from harness.sweep.schema import SweepConfig
 
 
@@ -41,31 +43,57 @@ def _list_cells(config: "SweepConfig", found: Sequence["Family"], check: bool) -
     print(f"{sum(len(family.members) for family in found)} cell(s), {len(found)} baseline(s)")
 
 
-def run(args: argparse.Namespace) -> int:
-    from harness.engine.command import serve_command
-    from harness.engine.launchers import Launchers
+def _checked_families(grid: "Grid") -> Sequence["Family"]:
     from harness.scale.width import needs_workers
     from harness.sweep.families import families
     from harness.sweep.named_inputs import check_named_inputs
+
+    planned = families(grid)
+    needs_workers(grid.config)  # Refuses settings that no worker could serve.
+    check_named_inputs(grid.config, planned)
+    return planned
+
+
+def _sweep(grid: "Grid", typed: Sequence[str], console: Console) -> "JudgedRun":
+    from harness.engine.command import serve_command
+    from harness.engine.launchers import Launchers
+    from harness.scale.width import needs_workers
+
+    planned = _checked_families(grid)
+    with Launchers(grid.config.fork) as launchers:
+        if not needs_workers(grid.config):  # vLLM's imports then overlap ours.
+            launchers.launcher_for(serve_command(planned[0].baseline.cell))
+
+        from harness.sweep.main import run_sweep
+
+        return run_sweep(grid.config, planned, typed, console, launchers)
+
+
+def refused(args: argparse.Namespace, error: UsageError) -> None:
+    from harness.sweep.destination import withdraw_refused
+
+    if not (args.dry_run or args.check):
+        withdraw_refused(args.overrides, args.config_dir, error)
+
+
+def run(args: argparse.Namespace) -> int:
+    from harness.sweep.destination import Destination, expand_for_sweep, report_withdrawn
     from harness.sweep.overrides import expand
 
-    grid = expand(args.overrides, args.config_dir)
-    found, in_workers = families(grid), needs_workers(grid.config)
-    check_named_inputs(grid.config, found)
     if args.dry_run or args.check:
-        _list_cells(grid.config, found, args.check)
+        grid = expand(args.overrides, args.config_dir)
+        _list_cells(grid.config, _checked_families(grid), args.check)
         return EXIT_OK
 
     console = Console()
     typed = [*args.overrides, *([f"--config-dir={args.config_dir}"] if args.config_dir else [])]
-    with Launchers(grid.config.fork) as launchers:
-        if not in_workers:  # vLLM's imports then overlap ours.
-            launchers.launcher_for(serve_command(found[0].baseline.cell))
+    grid = expand_for_sweep(args.overrides, args.config_dir)
+    destination = Destination.of(grid.config)
+    with report_withdrawn(destination):
+        judged = _sweep(grid, typed, console)
 
-        from harness.report.terminal import print_summary
-        from harness.sweep.main import report_folder, run_sweep
+    from harness.report.terminal import print_summary
 
-        judged = run_sweep(grid.config, found, typed, console, launchers)
     print_summary(judged, console)
-    print(f"Report: {report_folder(grid.config) / 'index.html'}")
+    print(f"Report: {destination.report / 'index.html'}")
     return judged.exit_code

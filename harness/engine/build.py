@@ -9,21 +9,21 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
 from harness.engine.devices import visible_gpus
+from harness.engine.stamps import code_stamp
 from harness.errors import UsageError
-from harness.files import digest
 from harness.installation import install_command
 from harness.plugin.settings import SUPPORTED_VLLM
 
 PACKAGE = Path(__file__).parents[1]
 DESCRIBE = """
-import importlib.metadata, importlib.util, json
+import importlib.metadata, importlib.util, json, sys
 spec = importlib.util.find_spec("vllm")
 installed = {d.name.lower(): d.version for d in importlib.metadata.distributions() if d.name}
-print(json.dumps([spec and spec.origin, installed]))
+print(json.dumps([spec and spec.origin, installed, sys.path]))
 """
 
 
@@ -60,32 +60,49 @@ class Build:
         return [ast.unparse(line.targets[0]) for enum in enums for line in enum.body if isinstance(line, ast.Assign)]
 
 
-@cache
-def find_build(python: str | None, python_path: str | None = None) -> Build:
-    """`python_path` is the cell's PYTHONPATH, which may put a checkout of vLLM first."""
+def _describe(python: str | None, python_path: str) -> tuple[Build, list[str]]:
+    """The build, and the folders that its Python imports from."""
     env = os.environ | ({"PYTHONPATH": python_path} if python_path else {})
     try:
         run = subprocess.run([python or sys.executable, "-P", "-c", DESCRIBE], capture_output=True, env=env, timeout=60)
-        origin, packages = json.loads(run.stdout.splitlines()[-1])
+        origin, packages, import_folders = json.loads(run.stdout.splitlines()[-1])
     except (OSError, ValueError, IndexError, subprocess.TimeoutExpired) as error:
         raise UsageError(f"engine.python={python} is not a working Python 3.11 or later ({error})") from error
     if not origin:
         remedy = "install it there" if python else f"set engine.python, or run: {install_command('vllm')}"
         raise UsageError(f"{python or 'this Python'} has no vLLM; {remedy}")
-    return Build(Path(origin).parent, packages)
+    return Build(Path(origin).parent, packages), import_folders
 
 
-@cache
+def _change_times(folders: Iterable[str]) -> dict[str, int | None]:
+    """Installing or removing a package changes the time of its folder."""
+    times: dict[str, int | None] = dict.fromkeys(folders)
+    for folder in times:
+        with suppress(OSError):
+            times[folder] = Path(folder).stat().st_mtime_ns
+    return times
+
+
+_described: dict[tuple[str | None, str], tuple[Build, dict[str, int | None]]] = {}
+
+
+@lru_cache(maxsize=0)  # Holds nothing. Callers may use `cache_clear`.
+def find_build(python: str | None, python_path: str | None = None) -> Build:
+    """`python_path` is the cell's PYTHONPATH, which may put a checkout of vLLM first."""
+    key = (python, os.pathsep.join(filter(None, [python_path, os.getenv("PYTHONPATH")])))
+    if key in _described:
+        build, times = _described[key]
+        if _change_times(times) == times:
+            return build
+    build, import_folders = _describe(*key)
+    _described[key] = (build, _change_times(import_folders))
+    return build
+
+
+@lru_cache(maxsize=0)  # Holds nothing. Callers may use `cache_clear`.
 def source_stamp(folder: Path) -> str:
     """Changes whenever code under `folder` does, so that a patched build never reuses a stored cell."""
-    entries = []
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
-        for path in (Path(parent, name) for name in files if name.endswith((".py", ".so", ".cu", ".safetensors"))):
-            with suppress(OSError):
-                stat = path.stat()
-                entries.append((str(path), stat.st_size, stat.st_mtime_ns))
-    return digest(sorted(entries))
+    return code_stamp(folder)
 
 
 def gpus() -> tuple[str, ...]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import get_args
 
-from harness.errors import EXIT_OK, EXIT_REGRESSION
+from harness.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 from harness.history.findings import State, Step, never_passed, steps_of
 from harness.history.runs import Loaded, Run
 from harness.history.series import Point, Series, series_of
-from harness.report.text import count, shell
+from harness.report.text import count, one_line, shell
 from harness.store.run import RunFolder
 
 STATES: tuple[State, ...] = get_args(State)
@@ -22,7 +22,7 @@ TITLES: dict[State, str] = {
     "recovered": "Recovered",
     "improvement": "Improved",
 }
-RUN_KEYS = ("name=", "against=", "anchor=", "runs_dir=", "reports_dir=")
+RUN_KEYS = ("name=", "against=", "anchor=", "runs_dir=", "reports_dir=", "remeasure=")
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +78,8 @@ class Event:
         since = step.series.points[step.first : step.recovered]
         if broken := next((point for point in since if point.figures.status == "regression" and _kept(point)), None):
             commands.append(["diagnose", str(broken.run.folder.cell(broken.entry.id).path)])
-        rerun = ["sweep", *(word for word in bad.entry.overrides if not word.startswith(RUN_KEYS)), "name=recheck"]
+        overrides = [word for word in bad.entry.overrides if not word.startswith(RUN_KEYS)]
+        rerun = ["sweep", *overrides, "name=recheck", "remeasure=true"]
         return [shell(["kvharness", *words]) for words in commands or [rerun]]
 
 
@@ -94,13 +95,48 @@ class History:
     skipped: tuple[str, ...]
     series: tuple[Series, ...]
     events: tuple[Event, ...]
+    skipped_newest: tuple[str, ...] = ()
 
     def having(self, *states: State) -> list[Event]:
         return [event for event in self.events if event.state in states]
 
+    @cached_property
+    def _counted(self) -> list[Series]:
+        """The series of the latest run, other than known failures."""
+        current = [series for series in self.series if series.current is not None]
+        return [series for series in current if not series.points[-1].figures.excused]
+
+    @cached_property
+    def always_broken(self) -> list[Series]:
+        """Regressions from their first run on, which have no step to show for it."""
+        return [series for series in self._counted if never_passed(series)]
+
+    @cached_property
+    def no_verdict(self) -> list[str]:
+        """Why the absence of a bad step is no pass."""
+        reasons = [f"the newest run may be one that cannot be read ({reason})" for reason in self.skipped_newest]
+        latest = self.runs[-1]
+        statuses = Counter(figures.status for figures in latest.figures.values() if not figures.excused)
+        if statuses["error"]:
+            reasons.append(f"the latest run could not measure {count(statuses['error'], 'cell')}")
+        if statuses["inconclusive"]:
+            reasons.append(f"the latest run is inconclusive in {count(statuses['inconclusive'], 'cell')}")
+        if unproven := [series for series in self._counted if not _has_passed(series)]:
+            reasons.append(f"no run has passed {_some(unproven)}")
+        if not reasons and not _tests_a_cell(latest):
+            reasons.append("the latest run passed no cell other than a baseline")
+        return reasons
+
+    @property
+    def further_reasons(self) -> list[str]:
+        """Those of `no_verdict` that the headline does not give."""
+        return self.no_verdict if self.exit_code == EXIT_REGRESSION else self.no_verdict[1:]
+
     @property
     def exit_code(self) -> int:
-        return EXIT_REGRESSION if self.having("standing") else EXIT_OK
+        if self.having("standing") or self.always_broken:
+            return EXIT_REGRESSION
+        return EXIT_NO_VERDICT if self.no_verdict else EXIT_OK
 
     @property
     def headline(self) -> str:
@@ -108,6 +144,10 @@ class History:
             cells = len({series for event in standing for series in event.by_series})
             since = min(event.first_run.started for event in standing)
             return f"{count(cells, 'cell')} got worse and did not recover, starting on {since:%Y-%m-%d}"
+        if self.always_broken:
+            return f"A regression from the first run on stands in {count(len(self.always_broken), 'cell')}"
+        if self.no_verdict:
+            return f"No verdict: {one_line(self.no_verdict[0], 400)}"
         if left := {series for event in self.having("not rerun") for series in event.by_series}:
             return f"No bad step stands in the latest run, but it lacks {count(len(left), 'cell')} that had one"
         if all(len(series.points) < 2 for series in self.series):
@@ -122,13 +162,30 @@ class History:
     @property
     def notes(self) -> list[str]:
         """What a history without steps must not be taken to cover."""
-        now = [(series, series.points[series.current]) for series in self.series if series.current is not None]
+        current = [series for series in self.series if series.current is not None]
         kinds = {
-            "A regression from the first run on, so without a step": [s for s, _ in now if never_passed(s)],
-            "No measurement in the latest run": [s for s, point in now if point.figures.status == "error"],
+            "A regression from the first run on, so without a step": list(filter(never_passed, self.series)),
+            "No measurement in the latest run": [one for one in current if one.points[-1].figures.status == "error"],
+            "Inconclusive in the latest run": [
+                one for one in current if one.points[-1].figures.status == "inconclusive"
+            ],
         }
         notes = [f"{title}: {_some(found)}." for title, found in kinds.items() if found]
-        return notes + ([f"{count(len(self.skipped), 'run')} could not be read."] if self.skipped else [])
+        if self.skipped:
+            notes.append(f"{count(len(self.skipped), 'run')} could not be read.")
+        return notes
+
+
+def _has_passed(series: Series) -> bool:
+    return any(point.figures.status == "pass" for point in series.points)
+
+
+def _tests_a_cell(run: Run) -> bool:
+    for entry in run.manifest.entries:
+        figures = run.figures.get(entry.id)
+        if entry.baseline_id and figures and (figures.status == "pass" or figures.excused):
+            return True
+    return False
 
 
 def _some(series: Sequence[Series], most: int = 3) -> str:
@@ -146,4 +203,4 @@ def history_of(loaded: Loaded) -> History:
         for (state, last, first, _), steps in groups.items()
     ]
     events.sort(key=lambda event: (STATES.index(event.state), -event.first_run.started.timestamp(), -len(event.steps)))
-    return History(loaded.runs, loaded.skipped, tuple(series), tuple(events))
+    return History(loaded.runs, loaded.skipped, tuple(series), tuple(events), loaded.skipped_newest)

@@ -4,11 +4,20 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 
 from harness.errors import UsageError
 from harness.history.figures import figures_of
-from harness.store.figures import Figures, find_runs, load_figures, save_figures, unfinished_cells
+from harness.store.figures import (
+    Figures,
+    check_whole,
+    find_runs,
+    load_figures,
+    recorded_start,
+    save_figures,
+    unfinished_cells,
+)
 from harness.store.records import Manifest
 from harness.store.run import RunFolder
 from harness.sweep.judging import judge_run
@@ -27,13 +36,24 @@ class Run:
     def label(self) -> str:
         return f"{_name(self.folder)} ({self.started:%Y-%m-%d %H:%M} UTC)"
 
+    def measured_at(self, figures: Figures) -> datetime:
+        """Before the run's start, for a result that it found in the store."""
+        return _moment_or_none(figures.finished_at) or self.started
+
+    @cached_property
+    def as_of(self) -> datetime:
+        """Its start. A run that only lists stored results is as old as the newest of them."""
+        tried = [figures for figures in self.figures.values() if figures.status != "unsupported"]
+        return min(self.started, max(map(self.measured_at, tried), default=self.started))
+
 
 @dataclass(frozen=True)
 class Loaded:
-    """`skipped` says of each run that was left out why."""
+    """`skipped` says of each run that was left out why. `skipped_newest` are those that may be newer than any other."""
 
     runs: tuple[Run, ...]
     skipped: tuple[str, ...]
+    skipped_newest: tuple[str, ...] = ()
 
 
 def moment(text: str) -> datetime:
@@ -45,12 +65,29 @@ def moment(text: str) -> datetime:
         raise UsageError(f"'{text}' is not a date such as 2026-03-01 or 2026-03-01T02:00") from error
 
 
+def _moment_or_none(text: str | None) -> datetime | None:
+    try:
+        return moment(text or "")
+    except UsageError:
+        return None
+
+
 def load_runs(paths: Sequence[Path], since: datetime | None = None, say: Say = lambda _: None) -> Loaded:
     for path in paths:
         if not path.is_dir():
             raise UsageError(f"{path}: {'not a folder' if path.exists() else 'no such folder'}")
     folders = {(run.path.resolve(), run.index): run for path in paths for run in find_runs(path)}
-    runs, skipped = [], []
+    runs: list[Run] = []
+    skipped: dict[str, datetime | None] = {}
+
+    def skip(folder: RunFolder, error: Exception) -> None:
+        started = _moment_or_none(recorded_start(folder))
+        if since and started and started < since:
+            return
+        reason = f"{_name(folder)}: {error}"
+        skipped[reason] = started
+        say(f"skipped {reason}")
+
     for folder in folders.values():
         try:
             manifest = folder.unlinked_manifest()
@@ -58,12 +95,18 @@ def load_runs(paths: Sequence[Path], since: datetime | None = None, say: Say = l
             if since is None or started >= since:
                 runs.append(Run(folder, manifest, started, _figures(folder, manifest, say)))
         except (UsageError, OSError) as error:
-            skipped.append(f"{_name(folder)}: {error}")
-            say(f"skipped {skipped[-1]}")
+            skip(folder, error)
+    runs.sort(key=lambda run: (run.as_of, run.started))
+    if runs:
+        try:  # The exit code speaks for the latest run, so its cache is not enough.
+            check_whole(runs[-1].folder, runs[-1].manifest)
+        except (UsageError, OSError) as error:
+            skip(runs.pop().folder, error)
     if not runs:
         wanted = f"{'readable' if skipped else 'stored'} run{f' since {since:%Y-%m-%d %H:%M}' if since else ''}"
         raise UsageError(f"no {wanted} in {', '.join(map(str, paths))}; `kvharness sweep` makes one")
-    return Loaded(tuple(sorted(runs, key=lambda run: run.started)), tuple(skipped))
+    newest = [reason for reason, started in skipped.items() if started is None or started >= runs[-1].as_of]
+    return Loaded(tuple(runs), tuple(skipped), tuple(newest))
 
 
 def _name(folder: RunFolder) -> str:

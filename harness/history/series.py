@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
+from datetime import datetime
 from operator import attrgetter
 
 from scipy.optimize import linear_sum_assignment
@@ -27,10 +28,14 @@ class Point:
     entry: Entry
     figures: Figures
 
+    @property
+    def measured_at(self) -> datetime:
+        return self.run.measured_at(self.figures)
+
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """`current` indexes the point that the latest run holds, and is None if that run lacks this cell."""
+    """`points` are in the order of measurement. `current` indexes the last, unless the latest run lacks the cell."""
 
     name: str
     hardware: str
@@ -58,17 +63,26 @@ class _Thread:
         return self.last.entry.baseline_id is None
 
     def add(self, point: Point, run_number: int) -> None:
-        """A stored cell that a repeated sweep lists again, or a copy of its run, stays one point."""
+        """A stored cell that a later sweep lists again or borrows, or a copy of its run, stays one point."""
         stored = (point.entry.id, point.figures.finished_at)
-        keys = [(*stored, point.run.folder.path), (*stored, point.run.started)]
+        keys: list[tuple[object, ...]] = [(*stored, point.run.folder.path), (*stored, point.run.started)]
+        if point.measured_at < point.run.started:
+            keys.append(stored)
         place = next((self.places[key] for key in keys if key in self.places), None)
         if place is None:
             place = len(self.points)
             self.points.append(point)
         else:
-            self.points[place] = replace(point, run=self.points[place].run)
-        self.places.update(dict.fromkeys(keys, place))
+            self.points[place] = _listed_again(self.points[place], point)
+        self.places.update(dict.fromkeys([*keys, stored], place))
         self.last_run, self.last_place = run_number, place
+
+
+def _listed_again(first: Point, again: Point) -> Point:
+    """The later verdict counts. But a run that only borrowed the result has other references, and clears no alarm."""
+    if first.figures.status == "regression" and first.run.folder.path != again.run.folder.path:
+        return replace(first, figures=replace(first.figures, excused=again.figures.excused))
+    return replace(again, run=first.run)
 
 
 def series_of(runs: Sequence[Run]) -> list[Series]:
@@ -96,8 +110,8 @@ def series_of(runs: Sequence[Run]) -> list[Series]:
         Series(
             _name(thread, shown[thread], [*telling[thread.is_baseline], *varying([shown[other] for other in group])]),
             thread.last.figures.hardware,
-            tuple(thread.points),
-            thread.last_place if thread.last_run == len(runs) - 1 else None,
+            tuple(sorted(thread.points, key=attrgetter("measured_at"))),
+            len(thread.points) - 1 if thread.last_run == len(runs) - 1 else None,
         )
         for group in kept
         for thread in group

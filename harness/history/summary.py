@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from harness.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 from harness.history.events import Event, History
 from harness.history.findings import Step
 from harness.history.metrics import METRICS
@@ -12,6 +13,7 @@ from harness.history.series import Series
 from harness.report.text import count, printable
 
 FORMAT_VERSION = 1
+STATUSES = {EXIT_OK: "pass", EXIT_REGRESSION: "regression", EXIT_NO_VERDICT: "inconclusive"}
 MAX_EVENTS, MAX_CELLS = 5, 6
 
 
@@ -22,7 +24,9 @@ def summary_text(history: History) -> str:
         lines.append(f"The page has {count(hidden, 'more event')}.")
     for event in reversed(history.events[:MAX_EVENTS]):
         lines += ["", *_event_lines(event)]
-    lines += ["", *(f"Note: {note}" for note in history.notes), f"{history.headline}."]
+    lines += ["", *(f"Note: {note}" for note in history.notes)]
+    lines += [f"No verdict: {reason}." for reason in history.further_reasons]
+    lines.append(f"{history.headline}.")
     return "\n".join(printable(line.replace("\n", " ")) for line in lines)
 
 
@@ -41,10 +45,11 @@ def _event_lines(event: Event) -> Iterator[str]:
 def summary_json(history: History) -> dict[str, Any]:
     return {
         "format": FORMAT_VERSION,
-        "status": "regression" if history.exit_code else "pass",
+        "status": STATUSES[history.exit_code],
         "exit_code": history.exit_code,
         "headline": history.headline,
         "notes": history.notes,
+        "no_verdict": history.no_verdict,
         "runs": [_run(run) for run in history.runs],
         "skipped": history.skipped,
         "series": [_series(series) for series in history.series],

@@ -11,11 +11,10 @@ from harness.files import read_text, write_atomic
 from harness.nightly import notice
 from harness.nightly.notice import Outcome
 from harness.report.text import count
+from harness.report.unfinished import REPORT_FILES, remove_report, replace_report
 
 if TYPE_CHECKING:
     from harness.outcome import JudgedRun
-
-REPORT_FILES = ("index.html", "summary.md", "junit.xml", "status.json", "cells.csv")
 
 
 @dataclass(frozen=True)
@@ -53,8 +52,7 @@ def conclude(run: "JudgedRun") -> Conclusion:
 
 
 def clear(folder: Path) -> None:
-    for name in REPORT_FILES:
-        (folder / name).unlink(missing_ok=True)
+    remove_report(folder)
     for made in (folder / "history", *folder.glob("[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]*/")):
         shutil.rmtree(made, ignore_errors=True)
 
@@ -68,7 +66,7 @@ def _add_junit_error(path: Path, conclusion: Conclusion) -> None:
 
 
 def write_night(run: "JudgedRun", conclusion: Conclusion, facts: dict[str, object], folder: Path) -> None:
-    """The run's report, with the night's outcome on top. status.json is replaced last, and whole."""
+    """The run's report, with the night's outcome on top."""
     from harness.report.write import write_report
 
     staged = folder / run.name
@@ -84,6 +82,5 @@ def write_night(run: "JudgedRun", conclusion: Conclusion, facts: dict[str, objec
         status |= {"status": word, "exit_code": conclusion.exit_code, "headline": conclusion.reason}
         _add_junit_error(staged / "junit.xml", conclusion)
     notice.write_status(staged, status)
-    for path in sorted(staged.iterdir(), key=lambda path: path.name == "status.json"):
-        path.replace(folder / path.name)
-    staged.rmdir()
+    replace_report(folder, {name: (staged / name).read_bytes() for name in REPORT_FILES})
+    shutil.rmtree(staged)

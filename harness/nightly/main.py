@@ -16,7 +16,10 @@ from harness.files import digest, write_atomic
 from harness.nightly import notice, trial
 from harness.nightly.conclusion import Conclusion, clear, conclude, write_night
 from harness.nightly.nights import Night, Nights, References
+from harness.report.unfinished import holds_report
 from harness.scale.width import stays_local
+from harness.store.lock import FolderBusy
+from harness.sweep.destination import Destination, folder_config
 from harness.sweep.families import Family, families
 from harness.sweep.named_inputs import check_named_inputs
 from harness.sweep.overrides import CONF, expand, literal
@@ -51,14 +54,27 @@ class Broken(Exception):
     """This machine cannot run the night."""
 
 
-def _report_folder(request: Request) -> Path:
+def _destination(request: Request) -> Destination:
     """As far as the request can be read: one that cannot still gets its status."""
-    for lines in (request.lines, [line for line in request.lines if line.lower().startswith("reports_dir=")]):
-        try:
-            return Path(expand(lines, request.config_dir).config.reports_dir, FOLDER).expanduser()
-        except UsageError:
-            continue
-    return Path(SweepConfig.reports_dir, FOLDER)
+    try:
+        config = expand(request.lines, request.config_dir).config
+    except UsageError:
+        lines = [line for line in request.lines if not line.lower().startswith("name=")]
+        config = folder_config(lines, request.config_dir) or SweepConfig()
+    return Destination.of(replace(config, name=FOLDER))
+
+
+def refuse_night(request: Request, error: UsageError) -> None:
+    """For a command line that never gets as far as `run_night`."""
+    destination = _destination(request)
+    if destination.is_free():
+        _write_broken(destination.report, str(error), EXIT_USAGE)
+
+
+def _write_broken(folder: Path, reason: str, exit_code: int = EXIT_NO_VERDICT) -> None:
+    """Also removes the sweep's own report, which may be a pass."""
+    clear(folder)
+    notice.write_broken(folder, reason, exit_code)
 
 
 def _check(request: Request, config: SweepConfig) -> None:
@@ -166,20 +182,25 @@ def _night(request: Request, folder: Path, console: Console, launchers: Launcher
 
 def run_night(request: Request, console: Console, launchers: Launchers | None = None) -> int:
     """The exit code. Whatever is raised, the report folder and the job's summary have been written."""
-    folder = _report_folder(request)
-    clear(folder)
-    notice.write_broken(folder, UNFINISHED)
+    destination = _destination(request)
+    folder = destination.report
+    if holds_report(folder) and not destination.is_free():
+        raise FolderBusy(f"another night is running in {destination.run}")
+    _write_broken(folder, UNFINISHED)
     try:
         return _night(request, folder, console, launchers).exit_code
     except Broken as error:
-        notice.write_broken(folder, str(error))
+        _write_broken(folder, str(error))
         console.print(Text(f"{notice.TITLES['infrastructure']}: {error}"))
         return EXIT_NO_VERDICT
     except UsageError as error:
-        notice.write_broken(folder, str(error), EXIT_USAGE)
+        _write_broken(folder, str(error), EXIT_USAGE)
+        raise
+    except KeyboardInterrupt:
+        _write_broken(folder, UNFINISHED)
         raise
     except Exception as error:
-        notice.write_broken(folder, f"{type(error).__name__}: {error}")
+        _write_broken(folder, f"{type(error).__name__}: {error}")
         raise
     finally:
         notice.publish(folder)

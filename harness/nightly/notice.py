@@ -6,17 +6,18 @@ installation failed, so this module needs nothing but the standard library.
 
 from __future__ import annotations
 
-import html
 import json
 import os
 import sys
 from pathlib import Path
 from typing import Any, Literal
-from xml.etree.ElementTree import Element, SubElement, tostring
+from xml.etree.ElementTree import Element
 
 from harness.errors import EXIT_NO_VERDICT
 from harness.files import write_atomic
 from harness.report.text import one_line
+from harness.report.unfinished import PAGE as PAGE
+from harness.report.unfinished import error_case, write_placeholder
 
 Outcome = Literal["good", "regression", "infrastructure", "undecided"]
 TITLES = {
@@ -25,11 +26,6 @@ TITLES = {
     "infrastructure": "BROKEN INFRASTRUCTURE",
     "undecided": "NO VERDICT",
 }
-PAGE = """\
-<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>kvharness nightly</title><body style="font-family: sans-serif; margin: 2em; overflow-wrap: anywhere">
-<h1>{title}</h1><p>{reason}</p><p>This night says nothing about the engine.</p></body></html>
-"""
 
 
 def heading(outcome: Outcome, reason: str) -> str:
@@ -38,22 +34,14 @@ def heading(outcome: Outcome, reason: str) -> str:
 
 
 def junit_error(kind: str, reason: str) -> Element:
-    case = Element("testcase", classname="kvharness", name="night")
-    SubElement(case, "error", type=kind, message=one_line(reason))
-    return case
+    return error_case("night", kind, reason)
 
 
 def write_broken(folder: Path, reason: str, exit_code: int = EXIT_NO_VERDICT) -> None:
-    reason, title = one_line(reason), TITLES["infrastructure"]
-    totals = {"name": "kvharness", "tests": "1", "failures": "0", "errors": "1", "skipped": "0"}
-    root = Element("testsuites", totals)
-    SubElement(root, "testsuite", totals).append(junit_error("infrastructure", reason))
-    night = {"outcome": "infrastructure", "reason": reason, "published": False}
-    status = {"format": 1, "status": "error", "exit_code": exit_code, "headline": reason, "cells": [], "night": night}
-    write_atomic(folder / "junit.xml", tostring(root, encoding="utf-8", xml_declaration=True))
-    write_atomic(folder / "summary.md", heading("infrastructure", reason))
-    write_atomic(folder / "index.html", PAGE.format(title=title, reason=html.escape(reason)))
-    write_status(folder, status)
+    night = {"outcome": "infrastructure", "reason": one_line(reason), "published": False}
+    advice = "This night says nothing about the engine."
+    title = f"Nightly: {TITLES['infrastructure']}"
+    write_placeholder(folder, reason, advice, exit_code, {"night": night}, title, junit_error("infrastructure", reason))
 
 
 def read_status(folder: Path) -> dict[str, Any]:

@@ -175,6 +175,11 @@ class CellFolder:
                 write_atomic(self.path / source.name, source.read_bytes())
 
 
+@dataclass(frozen=True)
+class _ReportPlace:
+    reports_dir: str = Manifest.reports_dir
+
+
 def _repeats(new: Manifest, old: Manifest) -> bool:
     """Whether `new` is a later sweep of the same grid."""
     if manifest_flaw(new):
@@ -279,6 +284,11 @@ class RunFolder:
         except UsageError as error:
             raise UsageError(f"{error}. {REWRITE_INDEX}") from error
         return manifest
+
+    def reports_dir(self) -> str:
+        """As the sweep was given it. The rest of the index may be damaged."""
+        path = self.path / self.index
+        return _parse(_ReportPlace, read_text(path), path).reports_dir
 
     def save_exam(self, exam_id: str, exam: Exam) -> None:
         _write(self.path / "exams" / f"{exam_id}.json", exam)

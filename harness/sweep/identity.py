@@ -1,8 +1,13 @@
 """Folder names. Each ends in a hash of all that determines the result, so a stale cell is never reused."""
 
+import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from harness.cell import Cell
@@ -10,7 +15,22 @@ from harness.engine.build import PACKAGE, find_build, hardware, source_stamp
 from harness.engine.command import serve_command
 from harness.engine.devices import driver
 from harness.engine.launchers import vllm_variables
-from harness.files import digest
+from harness.engine.stamps import data_stamp
+from harness.errors import UsageError
+from harness.files import digest, read_text
+from harness.serve_command import ServeCommand
+from harness.yaml_file import YAML_SUFFIXES
+
+# The parts of the harness that decide what an engine is asked and what is stored of its answers.
+MEASURING_CODE = ("engine", "kv", "measure", "plugin", "evidence.py", "serve_command.py", "sweep/run_cell.py")
+# Options whose folder the engine writes to, or merely searches.
+NOT_AN_INPUT_FOLDER = re.compile(
+    r"(^|[-_])(cache|download|dump|home|logs?|media|out|output|profiler?|root|rpc|storage|te?mp|tmpdir)($|[-_])"
+    r"|^(PYTHON|LD_LIBRARY_)?PATH$",
+    re.IGNORECASE,
+)
+TASK_INCLUDE = re.compile(r"""^["']?include["']?:\s*["']?([^"'\n#]+?)["']?\s*(?:#.*)?$""", re.MULTILINE)
+TASK_FUNCTION = re.compile(r"""!function\s+["']?([\w./-]+)\.\w+""")
 
 
 def label(cell: Cell) -> str:
@@ -19,20 +39,81 @@ def label(cell: Cell) -> str:
     return re.sub(r"[^\w.-]", "_", "-".join(parts + (["fault", cell.fault] if cell.faulty else [])))
 
 
+def _options(command: ServeCommand) -> Iterator[tuple[str, str]]:
+    """Each value that the engine is given, with the flag or variable that it belongs to."""
+    flag = ""
+    for word in command.args:
+        if word.startswith("-"):
+            flag, _, word = word.partition("=")
+        yield flag, word
+    yield from (vllm_variables() | command.env).items()
+
+
+def _possible_paths(value: str) -> set[str]:
+    """The value itself, the path of `name=path`, the items of a list, and the strings of JSON."""
+    texts = {value, value.partition("=")[2], *re.split("[,:]", value)}
+    for quoted in re.findall(r'"(?:[^"\\]|\\.)*"', value):
+        with suppress(ValueError):
+            texts.add(json.loads(quoted))
+    return texts - {""}
+
+
+def _named_paths(command: ServeCommand) -> set[Path]:
+    """Such as a tokenizer, a chat template, an adapter or a draft model."""
+    paths = set()
+    for option, value in _options(command):
+        for text in _possible_paths(value):
+            with suppress(OSError, RuntimeError):  # Too long for a path, or an unknown ~user.
+                path = Path(text).expanduser()
+                if path.is_file() or (path.is_dir() and not NOT_AN_INPUT_FOLDER.search(option)):
+                    paths.add(path)
+    return paths
+
+
+def _task_files(dataset: str) -> set[Path]:
+    """A task's YAML, what it includes, and the modules of its `!function`s. They decide how answers are scored."""
+    waiting = [Path(dataset).expanduser()] if dataset.lower().endswith(YAML_SUFFIXES) else []
+    files = set()
+    while waiting:
+        path = waiting.pop().resolve()
+        if path in files:
+            continue
+        files.add(path)
+        with suppress(UsageError):  # lm-eval names the file that it cannot read.
+            text = read_text(path)
+            waiting += [path.parent / name for name in TASK_INCLUDE.findall(text)]
+            files.update(path.parent / f"{module.replace('.', '/')}.py" for module in TASK_FUNCTION.findall(text))
+    return files
+
+
+@cache
+def _scorer_version() -> str | None:
+    """Answers are scored in this Python, whichever the engine has."""
+    try:
+        return version("lm_eval")
+    except PackageNotFoundError:
+        return None
+
+
+def _code_folders(command: ServeCommand) -> list[Path]:
+    folders = [PACKAGE / name for name in MEASURING_CODE]
+    for search_path in (command.env.get("PYTHONPATH", ""), os.getenv("PYTHONPATH", "")):
+        folders += [Path(folder).absolute() for folder in search_path.split(os.pathsep) if folder]
+    return folders
+
+
 def folder_name(prefix: str, cell: Cell, *context: object) -> str:
     build = find_build(cell.python, cell.env.get("PYTHONPATH"))
-    extra = serve_command(cell).env.get("PYTHONPATH", "").split(os.pathsep)
-    code = [
-        build.folder,
-        *(PACKAGE / name for name in ("kv", "plugin", "measure")),
-        *map(Path, filter(None, extra)),
-    ]
-    local_model = Path(cell.model, "config.json")
+    command = serve_command(cell)
+    inputs = _named_paths(command) | _task_files(cell.dataset)
+    if Path(cell.model).is_dir():
+        inputs.add(Path(cell.model))
     fingerprint = [
         asdict(cell),
         build.packages,
-        [source_stamp(folder) for folder in code],
-        (local_model.read_bytes().hex(), source_stamp(local_model.parent)) if local_model.is_file() else None,
+        _scorer_version(),
+        [source_stamp(folder) for folder in (build.folder, *_code_folders(command))],
+        [data_stamp(path) for path in sorted(inputs)],
         vllm_variables(),
         hardware(cell.platform),
         driver() if cell.platform == "gpu" else None,

@@ -9,13 +9,15 @@ from rich.console import Console
 from rich.text import Text
 
 from harness.engine.launchers import Launchers
-from harness.errors import UsageError
+from harness.engine.stamps import stamps_remembered
+from harness.errors import EXIT_OK, UsageError
 from harness.history.figures import record
 from harness.outcome import JudgedRun
 from harness.report.unfinished import mark_unfinished
 from harness.report.write import write_report
 from harness.scale.dispatch import Dispatcher
 from harness.scale.width import needs_workers, width
+from harness.sweep.destination import Destination, report_withdrawn
 from harness.sweep.families import Family
 from harness.sweep.judging import judge_run
 from harness.sweep.plan import Plan, make_plan
@@ -27,27 +29,55 @@ RESERVE_BYTES = 2**20
 
 
 def report_folder(config: SweepConfig) -> Path:
-    return Path(config.reports_dir, config.name).expanduser()
+    return Destination.of(config).report
+
+
+def _index_stamp(plan: Plan) -> tuple[int, int] | None:
+    """Changes when the sweep writes its run.json."""
+    path = plan.run.path / plan.run.index
+    if not path.exists():
+        return None
+    stat = path.stat()
+    return stat.st_ino, stat.st_mtime_ns
+
+
+def _report_cut_short(plan: Plan, error: BaseException) -> None:
+    plan.run.redate(plan.manifest.started_at)
+    judged = judge_run(plan.run)
+    if judged.exit_code != EXIT_OK:  # A pass would be an earlier sweep's, whose cells this one had not yet looked at.
+        note = f"The sweep was cut short: {str(error) or 'interrupted'}."
+        write_report(replace(judged, notes=(note, *judged.notes)), report_folder(plan.config))
 
 
 @contextmanager
 def _reported_if_cut_short(plan: Plan) -> Iterator[None]:
     """Holds back some of the disk, so that a full one can still be reported."""
-    folder, started_at = report_folder(plan.config), plan.manifest.started_at
+    folder = report_folder(plan.config)
     reserve = folder / ".reserve"
-    mark_unfinished(folder, plan.manifest.name, started_at)
+    earlier_index = _index_stamp(plan)
+    mark_unfinished(folder, plan.manifest.name, plan.manifest.started_at)
     try:
         reserve.write_bytes(bytes(RESERVE_BYTES))
         yield
     except (KeyboardInterrupt, OSError) as error:
         reserve.unlink(missing_ok=True)
         with suppress(OSError, UsageError):
-            if (judged := judge_run(plan.run)).started_at == started_at:
-                note = f"The sweep was cut short: {str(error) or 'interrupted'}."
-                write_report(replace(judged, notes=(note, *judged.notes)), folder)
+            if _index_stamp(plan) != earlier_index:
+                _report_cut_short(plan, error)
         raise
     finally:
         reserve.unlink(missing_ok=True)
+
+
+def _measure(plan: Plan, console: Console, launchers: Launchers | None) -> None:
+    progress = ConsoleProgress(plan.manifest, console, width(plan.config))
+    with _reported_if_cut_short(plan), ExitStack() as stack:
+        stack.callback(progress.status.stop)
+        if needs_workers(plan.config):
+            Dispatcher(plan, progress).execute()
+        else:
+            Runner(plan, launchers or stack.enter_context(Launchers(plan.config.fork)), progress).execute()
+    plan.run.redate(plan.manifest.started_at)
 
 
 def run_sweep(
@@ -57,19 +87,16 @@ def run_sweep(
     console: Console,
     launchers: Launchers | None = None,
 ) -> JudgedRun:
-    """Pass `launchers` to share vLLM's imports between several sweeps."""
-    plan = make_plan(config, families, overrides)
-    for note in plan.manifest.notes:
-        console.print(Text(note, style="yellow"))
-    progress = ConsoleProgress(plan.manifest, console, width(config))
-    with plan.run.locked():
-        with _reported_if_cut_short(plan), ExitStack() as stack:
-            stack.callback(progress.status.stop)
-            if needs_workers(config):
-                Dispatcher(plan, progress).execute()
-            else:
-                Runner(plan, launchers or stack.enter_context(Launchers(config.fork)), progress).execute()
-        judged = judge_run(plan.run)
-        write_report(judged, report_folder(config))
-        record(plan.run, judged)
+    """Pass `launchers` to share vLLM's imports between several sweeps of one build."""
+    with report_withdrawn(Destination.of(config)):
+        with stamps_remembered():
+            plan = make_plan(config, families, overrides)
+        for note in plan.manifest.notes:
+            console.print(Text(note, style="yellow"))
+        with plan.run.locked():
+            _measure(plan, console, launchers)
+            judged = judge_run(plan.run)
+            write_report(judged, report_folder(config))
+            with suppress(OSError):  # Only a cache: history judges a run that lacks it.
+                record(plan.run, judged)
     return judged

@@ -190,7 +190,7 @@ def test_a_run_with_a_twin_and_a_task_in_another_case_pass_that_check(stored_run
 
 def test_a_refusal_imports_nothing_slow(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "harness", "sweep", f"gsm8k_dir={tmp_path}"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run([*command, f"reports_dir={tmp_path}"], capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert (done.returncode, "train.jsonl" in done.stderr, "hydra" in imported) == (2, True, True)
     assert not imported & {"datasets", "lm_eval", "matplotlib", "pandas", "ray", "scipy", "torch", "transformers"}

@@ -82,7 +82,13 @@ def _listed_again(first: Point, again: Point) -> Point:
     """The later verdict counts. But a run that only borrowed the result has other references, and clears no alarm."""
     if first.figures.status == "regression" and first.run.folder.path != again.run.folder.path:
         return replace(first, figures=replace(first.figures, excused=again.figures.excused))
-    return replace(again, run=first.run)
+    # A reused result is listed without timings, but those of its first run were real.
+    timings = replace(
+        again.figures,
+        ttft_p50_ms=again.figures.ttft_p50_ms or first.figures.ttft_p50_ms,
+        output_tokens_per_s=again.figures.output_tokens_per_s or first.figures.output_tokens_per_s,
+    )
+    return replace(again, run=first.run, figures=timings)
 
 
 def series_of(runs: Sequence[Run]) -> list[Series]:

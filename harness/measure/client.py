@@ -13,6 +13,7 @@ import aiohttp
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
+from harness.credentials import blank
 from harness.evidence import Completion
 from harness.measure.stream import KEPT_STEPS as KEPT_STEPS
 from harness.measure.stream import MAX_LINE_BYTES as MAX_LINE_BYTES
@@ -194,7 +195,7 @@ class Client:
     def _failure(self, cause: str, retries: int) -> Completion:
         if self.endpoint.api_key:
             cause = cause.replace(self.endpoint.api_key, "***")
-        return Completion(error=cause[:MAX_ERROR_CHARS], retries=retries)
+        return Completion(error=blank(cause[: 20 * MAX_ERROR_CHARS])[:MAX_ERROR_CHARS], retries=retries)
 
     async def fetch(self, path: str, body: dict[str, Any] | None = None) -> str | None:
         """GET, or POST with a body. None if the server lacks the route or does not answer."""

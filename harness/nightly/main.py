@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from harness.cell import AUTO, NONE
+from harness.credentials import blank
 from harness.engine.build import gpus, hardware
 from harness.engine.launchers import Launchers
 from harness.errors import EXIT_NO_VERDICT, EXIT_USAGE, UsageError
@@ -72,6 +73,7 @@ def refuse_night(request: Request, error: UsageError) -> None:
 
 
 def _write_broken(folder: Path, reason: str, exit_code: int = EXIT_NO_VERDICT) -> None:
+    reason = blank(reason)
     """Also removes the sweep's own report, which may be a pass."""
     clear(folder)
     notice.write_broken(folder, reason, exit_code)
@@ -123,7 +125,7 @@ def _draw_history(nights: Nights, folder: Path) -> str:
         history = history_of(load_runs([nights.path]))
         write_atomic(folder / "history" / "index.html", history_html(history))
     except Exception as error:  # The night's verdict stands without it.
-        return f"History was not drawn: {error}"
+        return f"History was not drawn: {blank(str(error))}"
     return f"History, in history/index.html: {history.headline}."
 
 

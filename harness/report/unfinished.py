@@ -13,6 +13,7 @@ from pathlib import Path
 from textwrap import indent
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from harness.credentials import blank
 from harness.errors import EXIT_NO_VERDICT
 from harness.files import write_atomic
 from harness.report.text import one_line, printable
@@ -86,7 +87,7 @@ def write_placeholder(
     case: Element | None = None,
 ) -> None:
     """Every file says `headline`. There is no cells.csv, as there are no cells."""
-    headline = one_line(headline)
+    headline = one_line(blank(headline))
     advice = printable(advice)
     totals = {"name": "kvharness", "tests": "1", "failures": "0", "errors": "1", "skipped": "0"}
     junit = Element("testsuites", totals)

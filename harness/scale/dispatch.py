@@ -9,6 +9,7 @@ from queue import Queue
 from threading import Thread
 
 from harness.cell import Result
+from harness.credentials import blank
 from harness.engine.launchers import Launchers
 from harness.errors import UsageError
 from harness.scale.brief import write_brief
@@ -73,7 +74,7 @@ class Dispatcher:
                 submit(position, self.entries[position].cell)
                 ended.put((position, None))
             except Exception as error:  # Each launcher has errors of its own.
-                text = " ".join(str(error).split())[:400] or type(error).__name__
+                text = " ".join(blank(str(error)).split())[:400] or type(error).__name__
                 ended.put((position, Result("error", f"its worker was lost: {text}", log_tail=jobs.log_tail(position))))
 
         while waiting or running:

@@ -14,19 +14,19 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-from harness.cell import Cell
+from harness.config.baselines import families
+from harness.config.grid import expand
+from harness.core.cell import Cell
+from harness.core.evidence import TimedBatch
+from harness.core.settings import TimingSettings
 from harness.engine.build import hardware
 from harness.engine.checks import mismatches
 from harness.engine.command import serve_command
 from harness.engine.launchers import Launchers
 from harness.engine.server import Timeouts, serve
-from harness.evidence import TimedBatch
 from harness.measure.client import Client, Endpoint
-from harness.measure.settings import TimingSettings
 from harness.measure.timing import time_server
 from harness.measure.words import vocabulary
-from harness.sweep.families import families
-from harness.sweep.overrides import expand
 from harness.verdict.disturbance import disturbance
 from harness.verdict.latency import figures
 

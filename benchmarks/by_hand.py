@@ -14,14 +14,14 @@ from pathlib import Path
 
 import lm_eval.tasks
 
+from harness.analysis.judged_run import JudgedCell
+from harness.config.schema import SweepConfig
+from harness.core.evidence import Evidence, Exam
 from harness.engine.command import serve_command
 from harness.engine.launchers import Launchers
 from harness.engine.server import Timeouts, serve
-from harness.evidence import Evidence, Exam
 from harness.measure.client import Endpoint
-from harness.outcome import JudgedCell
 from harness.store.lm_eval_samples import read_samples
-from harness.sweep.schema import SweepConfig
 
 
 def _call(module: str, *words: object) -> None:

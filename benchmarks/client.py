@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.common import print_table
 from benchmarks.delay_server import MODEL, delay_server
+from harness.core.settings import TimingSettings
 from harness.measure.client import Client, Endpoint
-from harness.measure.settings import TimingSettings
 from harness.measure.timing import time_batch
 from harness.measure.words import vocabulary
 from harness.verdict.latency import figures

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 
+from harness.analysis.judged_run import JudgedRun
+from harness.config.baselines import families
+from harness.config.grid import expand
 from harness.engine.launchers import Launchers
-from harness.outcome import JudgedRun
-from harness.sweep.families import families
 from harness.sweep.main import run_sweep
-from harness.sweep.overrides import expand
 
 
 def sweep(overrides: Sequence[str], launchers: Launchers) -> JudgedRun:

@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 from benchmarks.common import print_table, sweep
+from harness.analysis.judged_run import JudgedCell
+from harness.config.grid import expand
+from harness.config.reproduction import trigger_overrides
+from harness.core.evidence import FLEXIBLE
+from harness.core.faults import FAULTS
+from harness.diagnose.case import case_of_cell
+from harness.diagnose.main import diagnose
 from harness.engine.launchers import Launchers
-from harness.evidence import FLEXIBLE
-from harness.faults import FAULTS
-from harness.outcome import JudgedCell
-from harness.sweep.overrides import expand
-from harness.sweep.reproduction import trigger_overrides
-from harness.triage.case import case_of_cell
-from harness.triage.main import diagnose
 
 SWEEP = ("name=bench-faults", "limit=8", "timing=none", "canary=none")
 THRESHOLD = 0.08

@@ -3,8 +3,8 @@
 import sys
 
 from benchmarks.common import print_table, sweep
+from harness.analysis.judged_run import JudgedRun
 from harness.engine.launchers import Launchers
-from harness.outcome import JudgedRun
 
 DTYPES = ("float32", "bfloat16")
 BATCHING = "engine.args='','--max-num-seqs 3'"

@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import print_table
-from harness.cell import Cell, Result
-from harness.evidence import Exam, Question
+from harness.core.cell import Cell, Result
+from harness.core.evidence import Exam, Question
 from harness.history.findings import Step, steps_of
 from harness.history.metrics import METRICS
 from harness.history.runs import Run

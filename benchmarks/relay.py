@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Self
 from urllib.parse import urlsplit
 
-from harness.evidence import TimedBatch, TimedRequest
+from harness.core.evidence import TimedBatch, TimedRequest
 
 TOKEN_EVENT = b'"choices":[{'
 

@@ -15,9 +15,9 @@ import numpy as np
 from scipy import stats
 
 from benchmarks.common import print_table
-from harness.files import read_jsonl
+from harness.analysis.judging import judge_run
 from harness.store.run import RunFolder
-from harness.sweep.judging import judge_run
+from harness.util.files import read_jsonl
 from harness.verdict.budget import SHARES, alpha
 from harness.verdict.paired import first_call, raises_alarm
 from harness.verdict.records import Rules

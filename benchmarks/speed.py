@@ -16,10 +16,10 @@ import psutil
 
 from benchmarks.by_hand import run_by_hand
 from benchmarks.common import print_table
-from harness.outcome import JudgedRun
+from harness.analysis.judged_run import JudgedRun
+from harness.analysis.judging import judge_run
+from harness.config.grid import expand, trigger_overrides
 from harness.store.run import RunFolder
-from harness.sweep.judging import judge_run
-from harness.sweep.overrides import expand, trigger_overrides
 
 KVHARNESS = (sys.executable, "-m", "harness")
 COLLAPSE = "kernel-block-size"

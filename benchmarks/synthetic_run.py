@@ -17,8 +17,8 @@ from typing import Any, cast
 import numpy as np
 from omegaconf import OmegaConf
 
-from harness.cell import Cell, KnownFailure, Result
-from harness.evidence import (
+from harness.core.cell import Cell, KnownFailure, Result
+from harness.core.evidence import (
     FLEXIBLE,
     STRICT,
     Completion,
@@ -32,18 +32,18 @@ from harness.evidence import (
     TimedBatch,
     TimedRequest,
 )
-from harness.files import digest
+from harness.core.settings import AccuracySettings, TimingSettings
 from harness.kv.geometry import padded_bytes
 from harness.measure.client import TOP_LOGPROBS, Client
 from harness.measure.conditions import confirm
 from harness.measure.probe_plan import calm_waves, plan_waves
 from harness.measure.probes import run_probes
 from harness.measure.session import FLOOR_QUESTIONS
-from harness.measure.settings import AccuracySettings, TimingSettings
 from harness.measure.words import Vocabulary
 from harness.store.records import Entry, Manifest, Twin
 from harness.store.run import CellFolder, RunFolder
 from harness.sweep.identity import label
+from harness.util.files import digest
 from harness.verdict.records import Rules
 
 GPU: Any = OmegaConf.load(Path(__file__).parents[1] / "conf/platform/gpu.yaml")

@@ -20,16 +20,16 @@ from pathlib import Path
 from benchmarks.common import print_table
 from benchmarks.delay_server import delay_server
 from benchmarks.relay import Relay
-from harness.cell import Cell
+from harness.config.baselines import families
+from harness.config.grid import expand
+from harness.core.cell import Cell
+from harness.core.settings import TimingSettings
 from harness.engine.command import serve_command
 from harness.engine.launchers import Launchers
 from harness.engine.server import Timeouts, serve
 from harness.measure.client import Client, Endpoint
-from harness.measure.settings import TimingSettings
 from harness.measure.timing import time_batch
 from harness.measure.words import vocabulary
-from harness.sweep.families import families
-from harness.sweep.overrides import expand
 from harness.verdict.latency import figures
 
 LEVELS, ROUNDS, INPUT_TOKENS, OUTPUT_TOKENS, TOLERANCE = (1, 4), 16, 64, 24, 0.10

@@ -7,11 +7,11 @@ from pathlib import Path
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from benchmarks.common import print_table, sweep
+from harness.analysis.judged_run import JudgedCell
 from harness.engine.build import find_build
 from harness.engine.launchers import Launchers
-from harness.errors import UsageError
 from harness.nightly.trial import VERSION, install, requirement_of
-from harness.outcome import JudgedCell
+from harness.util.errors import UsageError
 
 ROOT = Path(__file__).parents[1]
 NEWEST = "0.35.0"

@@ -1,4 +1,4 @@
-# Every key and its default is in harness/sweep/schema.py; docs/configuration.md explains them.
+# Every key and its default is in harness/config/schema.py; docs/configuration.md explains them.
 # Later entries win: the platform sets its defaults, which a preset or a chosen group replaces.
 defaults:
   - schema

@@ -10,10 +10,10 @@ from hypothesis import settings
 from rich.console import Console
 
 from harness.cli.main import main
+from harness.config.baselines import families
+from harness.config.grid import expand, literal
 from harness.engine.launchers import HOUSE_ENV, Launchers
-from harness.sweep.families import families
 from harness.sweep.main import run_sweep
-from harness.sweep.overrides import expand, literal
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ONE_CELL = ("backend=auto", "block_size=auto", "padding=none")

@@ -5,8 +5,9 @@ from functools import cache
 from itertools import product
 from pathlib import Path
 
-from harness.cell import Cell, KnownFailure, Result
-from harness.evidence import (
+from harness.analysis.judged_run import JudgedCell, JudgedRun
+from harness.core.cell import Cell, KnownFailure, Result
+from harness.core.evidence import (
     FLEXIBLE,
     STRICT,
     Completion,
@@ -23,7 +24,6 @@ from harness.evidence import (
     TimedRequest,
 )
 from harness.kv.geometry import padded_bytes
-from harness.outcome import JudgedCell, JudgedRun
 from harness.verdict.records import Comparison, Divergence, Outlier, PairedScore, Rules, SpeedChange, Verdict
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 from harness.cli.verdict_options import add_verdict_options, announce, rules_of
-from harness.errors import UsageError
-from harness.measure.settings import BUILTIN, GSM8K, AccuracySettings
+from harness.core.settings import BUILTIN, GSM8K, AccuracySettings
+from harness.util.errors import UsageError
 from harness.verdict.records import Verdict
 
 MAX_NUMBER = 2**24
@@ -53,8 +53,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         RunFolder(Path(args.against)).manifest()
 
+    from harness.analysis.check_server import check, live_reference, stored_reference
     from harness.measure.session import Workload
-    from harness.sweep.check_server import check, live_reference, stored_reference
 
     key = os.getenv("OPENAI_API_KEY") or os.getenv("VLLM_API_KEY")
 

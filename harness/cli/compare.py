@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from harness.cli.verdict_options import add_verdict_options, announce, rules_of
-from harness.errors import UsageError
+from harness.util.errors import UsageError
 from harness.verdict.records import Rules
 
 
@@ -21,7 +21,7 @@ def _compare_runs(args: argparse.Namespace, rules: Rules) -> int:
     for folder in runs:
         folder.manifest()
 
-    from harness.sweep.compare_runs import compare_runs
+    from harness.analysis.compare_runs import compare_runs
 
     return announce(compare_runs(*runs, rules), args.json)
 
@@ -32,8 +32,8 @@ def run(args: argparse.Namespace) -> int:
         if not path.exists():
             raise UsageError(f"{path}: no such file or folder")
 
+    from harness.analysis.compare_samples import compare_files, compare_outputs
     from harness.store.lm_eval_output import find_output
-    from harness.sweep.compare_samples import compare_files, compare_outputs
 
     base = find_output(args.base)
     new = find_output(args.new)

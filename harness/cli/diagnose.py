@@ -6,8 +6,8 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from harness.errors import EXIT_NO_VERDICT, EXIT_REGRESSION, UsageError
-from harness.files import digest
+from harness.util.errors import EXIT_NO_VERDICT, EXIT_REGRESSION, UsageError
+from harness.util.files import digest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,13 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from harness.diagnose.bundle import in_words
+    from harness.diagnose.case import case_of_cell
+    from harness.diagnose.commands import parse_command
+    from harness.diagnose.from_command import case_of_command
+    from harness.diagnose.main import diagnose
     from harness.engine.build import gpus
     from harness.engine.launchers import Launchers
-    from harness.triage.bundle import in_words
-    from harness.triage.case import case_of_cell
-    from harness.triage.commands import parse_command
-    from harness.triage.from_command import case_of_command
-    from harness.triage.main import diagnose
 
     minutes = (60 if gpus() else 5) if args.minutes is None else args.minutes
     if not minutes > 0:

@@ -4,7 +4,7 @@ import argparse
 import json
 from dataclasses import asdict
 
-from harness.errors import EXIT_OK
+from harness.util.errors import EXIT_OK
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from harness.doctor import examine
+    from harness.machine.doctor import examine
 
     found = examine(args.python)
     if args.json:

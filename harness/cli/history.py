@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from harness.errors import UsageError
+from harness.util.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _withdraw(page: Path, headline: str) -> None:
     """An earlier page, which may be green."""
-    from harness.files import write_atomic
     from harness.report.unfinished import placeholder_page
+    from harness.util.files import write_atomic
 
     if page.is_file() and b"<title>kvharness" in page.read_bytes():
         page.unlink()
@@ -42,12 +42,12 @@ def run(args: argparse.Namespace) -> int:
     if args.out.exists() and not args.out.is_dir():
         raise UsageError(f"--out {args.out}: not a folder")
 
-    from harness.files import write_atomic
     from harness.history.events import history_of
     from harness.history.page import history_html
     from harness.history.runs import load_runs, moment
     from harness.history.summary import summary_json, summary_text
-    from harness.report.text import one_line
+    from harness.util.files import write_atomic
+    from harness.util.text import one_line
 
     def say(message: str) -> None:
         print(f"kvharness: {one_line(message)}", file=sys.stderr)

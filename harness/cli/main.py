@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from harness.errors import EXIT_NO_VERDICT, EXIT_USAGE, UsageError
+from harness.util.errors import EXIT_NO_VERDICT, EXIT_USAGE, UsageError
 
 COMMANDS = ("sweep", "report", "compare", "check", "reproduce", "diagnose", "plan", "history", "nightly", "doctor")
 EXIT_INTERRUPTED = 130

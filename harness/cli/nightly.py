@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from harness.errors import UsageError
+from harness.util.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

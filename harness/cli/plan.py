@@ -5,11 +5,11 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from harness.errors import UsageError
-from harness.hybrid.config import load_config
-from harness.hybrid.shapes import CACHE_DTYPE_BYTES, DTYPE_BYTES, Serving, cache_shape, default_dtype
 from harness.kv import planner
 from harness.kv.packing import Lengths
+from harness.models.config import load_config
+from harness.models.shapes import CACHE_DTYPE_BYTES, DTYPE_BYTES, Serving, cache_shape, default_dtype
+from harness.util.errors import UsageError
 
 MIB, GIB = 2**20, 2**30
 SHOWN_LENGTHS = (100, 300, 1000, 3000, 10000, 30000)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from harness.errors import UsageError
+from harness.util.errors import UsageError
 
 if TYPE_CHECKING:
     from harness.sweep.destination import Destination
@@ -44,9 +44,9 @@ def run(args: argparse.Namespace) -> int:
     with report_withdrawn(destination, UNFINISHED):
         folder.manifest()  # Refuses a damaged index before the slow imports.
 
+        from harness.analysis.judging import judge_run
         from harness.report.terminal import print_summary
         from harness.report.write import write_report
-        from harness.sweep.judging import judge_run
 
         judged = judge_run(folder)
         write_report(judged, destination.report)

@@ -6,8 +6,8 @@ import textwrap
 
 from rich.console import Console
 
-from harness.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION, UsageError, choose
-from harness.faults import FAULTS
+from harness.core.faults import FAULTS
+from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION, UsageError, choose
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +29,8 @@ def _overrides(args: argparse.Namespace) -> list[str]:
     try:
         name = choose("case", args.name, FAULTS)
 
-        from harness.sweep.override_line import parse_override
-        from harness.sweep.reproduction import reproduction_overrides
+        from harness.config.override_line import parse_override
+        from harness.config.reproduction import reproduction_overrides
 
         return reproduction_overrides(name, [str(parse_override(line).input_line) for line in args.overrides])
     except BaseException as error:
@@ -45,9 +45,9 @@ def run(args: argparse.Namespace) -> int:
         return EXIT_OK
     overrides = _overrides(args)
 
+    from harness.config.baselines import families
+    from harness.config.named_inputs import check_named_inputs
     from harness.sweep.destination import Destination, expand_for_sweep, report_withdrawn
-    from harness.sweep.families import families
-    from harness.sweep.named_inputs import check_named_inputs
 
     console = Console()
     grid = expand_for_sweep(overrides)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from harness.errors import EXIT_OK, UsageError
+from harness.util.errors import EXIT_OK, UsageError
 
 if TYPE_CHECKING:
-    from harness.outcome import JudgedRun
-    from harness.sweep.families import Family
-    from harness.sweep.overrides import Grid
-    from harness.sweep.schema import SweepConfig
+    from harness.analysis.judged_run import JudgedRun
+    from harness.config.baselines import Family
+    from harness.config.grid import Grid
+    from harness.config.schema import SweepConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,9 +44,9 @@ def _list_cells(config: "SweepConfig", found: Sequence["Family"], check: bool) -
 
 
 def _checked_families(grid: "Grid") -> Sequence["Family"]:
-    from harness.scale.width import needs_workers
-    from harness.sweep.families import families
-    from harness.sweep.named_inputs import check_named_inputs
+    from harness.config.baselines import families
+    from harness.config.named_inputs import check_named_inputs
+    from harness.config.parallelism import needs_workers
 
     planned = families(grid)
     needs_workers(grid.config)  # Refuses settings that no worker could serve.
@@ -55,9 +55,9 @@ def _checked_families(grid: "Grid") -> Sequence["Family"]:
 
 
 def _sweep(grid: "Grid", typed: Sequence[str], console: Console) -> "JudgedRun":
+    from harness.config.parallelism import needs_workers
     from harness.engine.command import serve_command
     from harness.engine.launchers import Launchers
-    from harness.scale.width import needs_workers
 
     planned = _checked_families(grid)
     with Launchers(grid.config.fork) as launchers:
@@ -77,8 +77,8 @@ def refused(args: argparse.Namespace, error: UsageError) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from harness.config.grid import expand
     from harness.sweep.destination import Destination, expand_for_sweep, report_withdrawn
-    from harness.sweep.overrides import expand
 
     if args.dry_run or args.check:
         grid = expand(args.overrides, args.config_dir)

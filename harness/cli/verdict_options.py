@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from harness.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION, UsageError
+from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION, UsageError
 from harness.verdict.records import Rules, Verdict, worst
 
 

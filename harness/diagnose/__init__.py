@@ -1,1 +1,1 @@
-"""Reduce a failure and name its likely kind."""
+"""Starts the engines of a diagnosis, and writes its bundle."""

@@ -5,8 +5,8 @@ import json
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
-from harness.errors import UsageError
 from harness.measure.client import Client, Endpoint
+from harness.util.errors import UsageError
 
 
 class Unreachable(Exception):

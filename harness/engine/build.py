@@ -14,9 +14,9 @@ from pathlib import Path
 
 from harness.engine.devices import visible_gpus
 from harness.engine.stamps import code_stamp
-from harness.errors import UsageError
-from harness.installation import install_command
 from harness.plugin.settings import SUPPORTED_VLLM
+from harness.util.errors import UsageError
+from harness.util.installation import install_command
 
 PACKAGE = Path(__file__).parents[1]
 DESCRIBE = """

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from harness.cell import AUTO, NONE, Cell
+from harness.core.cell import AUTO, NONE, Cell
+from harness.core.evidence import Geometry
 from harness.engine.build import Build, gpus
 from harness.engine.command import backend_name, needs_plugin
 from harness.engine.server import Server
-from harness.evidence import Geometry
 from harness.plugin.settings import CPU_BACKENDS, SUPPORTED_VLLM, TRY_ANY_VLLM
 
 

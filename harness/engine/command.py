@@ -3,9 +3,9 @@
 import json
 import os
 
-from harness.cell import AUTO, NONE, Cell
+from harness.core.cell import AUTO, NONE, Cell
+from harness.core.serve_command import ServeCommand
 from harness.plugin import settings
-from harness.serve_command import ServeCommand
 
 CPU_ENV = {settings.PLATFORM: "cpu"}
 

@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from harness.credentials import is_secret
+from harness.core.serve_command import ServeCommand
 from harness.engine.build import PACKAGE
 from harness.plugin import settings
-from harness.serve_command import ServeCommand
+from harness.util.credentials import is_secret
 
 HOUSE_ENV = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 HOUSE_CPU_ENV = {

@@ -3,10 +3,9 @@
 import re
 from pathlib import Path
 
-from harness.credentials import blank
 from harness.kv.geometry import REFUSAL_MARK
+from harness.util.credentials import blank
 
-TAIL_LINES = 40
 VLLM_REFUSALS = (
     "is not valid for this configuration",
     "does not satisfy every supported set",
@@ -44,10 +43,6 @@ def read_log(log: Path) -> str:
     if blanked != text:
         log.write_text(blanked)
     return blanked
-
-
-def tail(text: str) -> str:
-    return "\n".join(line[:400] for line in text.splitlines()[-TAIL_LINES:])
 
 
 def refusal(text: str) -> str | None:

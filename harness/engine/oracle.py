@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from harness.cell import Cell, Result
+from harness.core.cell import Cell, Result
+from harness.core.evidence import Completion, Evidence, Question, Step
 from harness.engine import logs
-from harness.evidence import Completion, Evidence, Question, Step
 from harness.measure.client import TOP_LOGPROBS
 from harness.measure.probe_plan import asks_something_new
+from harness.util.text import last_lines
 
 MAX_QUESTIONS = 16
 SCRIPT = Path(__file__).with_name("transformers_reference.py")
@@ -44,7 +45,7 @@ def run_transformers(
             )
         except subprocess.SubprocessError as error:
             text = logs.read_log(log)
-            return Result("error", logs.cause(text) or type(error).__name__, log_tail=logs.tail(text))
+            return Result("error", logs.cause(text) or type(error).__name__, log_tail=last_lines(text))
         logs.read_log(log)  # Blanks its secrets.
         replies = zip(json.load(reply), requests, strict=True)
     scored = (Completion(steps=tuple(Step(*step) for step in steps), token_ids=ids) for steps, (_, ids) in replies)

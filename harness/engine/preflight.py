@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.cell import Cell
+from harness.core.cell import Cell
 from harness.engine import logs
 from harness.engine.command import serve_command
 from harness.engine.launchers import Launchers

@@ -15,13 +15,13 @@ from typing import Any
 import psutil
 from pydantic import TypeAdapter
 
+from harness.core.evidence import Geometry
+from harness.core.serve_command import ServeCommand
 from harness.engine.devices import VISIBLE, visible_gpus
 from harness.engine.launchers import Launchers
 from harness.engine.logs import read_log
-from harness.evidence import Geometry
 from harness.measure.client import Client, Endpoint
 from harness.plugin.settings import PROBE
-from harness.serve_command import ServeCommand
 
 GRACE_S, LAST_CALL_S = 10, 30
 

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from functools import wraps
 from pathlib import Path
 
-from harness.files import digest
+from harness.util.files import digest
 
 CODE_SUFFIXES = (".py", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".safetensors")
 Stamp = Callable[[Path], str]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from harness.history.series import SETTINGS, Point
 from harness.report.axes import axes_of
-from harness.report.text import one_line
+from harness.util.text import one_line
 
 VERSIONS = ("vLLM", "torch", "driver", "model revision")
 PROTOCOL_KEYS = ("probes.", "accuracy.concurrency", "accuracy.logprob_questions")

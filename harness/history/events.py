@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import get_args
 
-from harness.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 from harness.history.findings import State, Step, never_passed, steps_of
 from harness.history.runs import Loaded, Run
 from harness.history.series import Point, Series, series_of
-from harness.report.text import count, one_line, shell
 from harness.store.run import RunFolder
+from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
+from harness.util.text import count, one_line, shell
 
 STATES: tuple[State, ...] = get_args(State)
 TITLES: dict[State, str] = {

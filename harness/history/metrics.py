@@ -8,8 +8,8 @@ from statistics import median
 import numpy as np
 
 from harness.history.steps import Sensitivity
-from harness.report.text import number, percent
 from harness.store.figures import Figures
+from harness.util.text import number, percent
 from harness.verdict.divergence import MAX_RATIO_TO_FLOOR
 from harness.verdict.floor import RESOLUTION_NATS
 from harness.verdict.records import Rules

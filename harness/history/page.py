@@ -9,8 +9,8 @@ from harness.history.events import STATES, TITLES, History
 from harness.history.findings import Step
 from harness.history.metrics import METRICS
 from harness.history.series import Series
-from harness.report import text
 from harness.report.templating import templates_of
+from harness.util import text
 
 MAX_PLOTTED_POINTS = 100_000
 MAX_ROWS, MAX_EVENTS = 500, 100

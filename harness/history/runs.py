@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 
-from harness.errors import UsageError
-from harness.history.figures import figures_of
+from harness.analysis.judging import judge_run
+from harness.report.figures import figures_of
 from harness.store.figures import (
     Figures,
     check_whole,
@@ -20,7 +20,7 @@ from harness.store.figures import (
 )
 from harness.store.records import Manifest
 from harness.store.run import RunFolder
-from harness.sweep.judging import judge_run
+from harness.util.errors import UsageError
 
 Say = Callable[[str], None]
 

@@ -8,12 +8,12 @@ from operator import attrgetter
 
 from scipy.optimize import linear_sum_assignment
 
-from harness.cell import Cell
+from harness.analysis.twins import AXES, KV_AXES
+from harness.core.cell import Cell
 from harness.history.runs import Run
 from harness.report.axes import axes_of, varying
 from harness.store.figures import Figures
 from harness.store.records import Entry
-from harness.sweep.twins import AXES, KV_AXES
 
 SETTINGS = tuple(setting.name for setting in fields(Cell) if setting.name not in AXES + KV_AXES)
 ALWAYS_NAMED = ("backend", "block_size", "padding", "allocator")

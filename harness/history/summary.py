@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from harness.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 from harness.history.events import Event, History
 from harness.history.findings import Step
 from harness.history.metrics import METRICS
 from harness.history.runs import Run
 from harness.history.series import Series
-from harness.report.text import count, printable
+from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
+from harness.util.text import count, printable
 
 FORMAT_VERSION = 1
 STATUSES = {EXIT_OK: "pass", EXIT_REGRESSION: "regression", EXIT_NO_VERDICT: "inconclusive"}

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable
 
-from harness.evidence import Completion, Exam, Question, Sample
+from harness.core.evidence import Completion, Exam, Question, Sample
+from harness.core.settings import AccuracySettings
 from harness.measure.client import Client
-from harness.measure.settings import AccuracySettings
 
 Score = Callable[[Question, Completion], Sample]
 

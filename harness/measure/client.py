@@ -13,11 +13,11 @@ import aiohttp
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness.credentials import blank
-from harness.evidence import Completion
+from harness.core.evidence import Completion
 from harness.measure.stream import KEPT_STEPS as KEPT_STEPS
 from harness.measure.stream import MAX_LINE_BYTES as MAX_LINE_BYTES
 from harness.measure.stream import Stream, StreamError
+from harness.util.credentials import blank
 
 TOP_LOGPROBS = 5
 CONNECT_ONLY = aiohttp.ClientTimeout(total=None, sock_connect=10)

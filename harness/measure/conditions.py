@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.evidence import Condition, Geometry, WaveResult
+from harness.core.evidence import Condition, Geometry, WaveResult
 
 COUNTED = {
     "recycled pool": ("recycled_blocks", "blocks filled a second time"),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from harness.evidence import Contention
+from harness.core.evidence import Contention
 
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")

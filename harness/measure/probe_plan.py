@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 
-from harness.evidence import Geometry, Probe, Wave
+from harness.core.evidence import Geometry, Probe, Wave
 from harness.measure.words import Vocabulary
 
 MARK = ["\n", "Code", ":"]  # One token each. Small models copy a marked line far more reliably than a bare list.

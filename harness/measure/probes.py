@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 from itertools import count
 
-from harness.evidence import Completion, Geometry, Probe, Wave, WaveResult
+from harness.core.evidence import Completion, Geometry, Probe, Wave, WaveResult
 from harness.measure.client import Client
 from harness.measure.probe_plan import LEDGER, RESIDUE
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from harness.evidence import Evidence, Exam, Geometry, Sample, Wave, WaveResult
+from harness.core.evidence import Evidence, Exam, Geometry, Sample, Wave, WaveResult
+from harness.core.settings import AccuracySettings, ProbeSettings, TimingSettings
 from harness.measure.accuracy import Score, take_exam
 from harness.measure.client import Client, Endpoint
 from harness.measure.conditions import confirm
 from harness.measure.probe_plan import calm_waves, plan_waves
 from harness.measure.probes import run_probes
-from harness.measure.settings import AccuracySettings, ProbeSettings, TimingSettings
 from harness.measure.timing import time_server
 from harness.measure.words import vocabulary
 

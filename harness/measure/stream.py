@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from harness.evidence import Completion, Step, letters
+from harness.core.evidence import Completion, Step, letters
 
 KEPT_STEPS = 2048
 MAX_LINE_BYTES = 2 * 2**20

@@ -16,12 +16,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from harness.errors import UsageError, unknown
-from harness.evidence import Completion, Exam, Question, Sample
-from harness.files import digest, find_file, read_jsonl
+from harness.core.evidence import Completion, Exam, Question, Sample
+from harness.core.settings import BUILTIN, GSM8K, AccuracySettings
 from harness.measure import problems
-from harness.measure.settings import BUILTIN, GSM8K, AccuracySettings
-from harness.yaml_file import YAML_SUFFIXES, compose_yaml
+from harness.util.errors import UsageError, unknown
+from harness.util.files import digest, find_file, read_jsonl
+from harness.util.yaml_file import YAML_SUFFIXES, compose_yaml
 
 FEWSHOT_SEED = 1234  # The lm_eval command's default.
 METRIC = "exact_match"

@@ -6,12 +6,12 @@ import time
 from dataclasses import replace
 from itertools import pairwise
 
-from harness.collector import collector_paused
-from harness.evidence import TimedBatch, TimedRequest
+from harness.core.evidence import TimedBatch, TimedRequest
+from harness.core.settings import TimingSettings
 from harness.measure.client import Client
 from harness.measure.contention import ContentionMeter
-from harness.measure.settings import TimingSettings
 from harness.measure.words import Vocabulary
+from harness.util.gc_pause import collector_paused
 
 LOOP_TURNS_PER_REQUEST = 6  # About what it takes to connect and write one.
 

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 
-from harness.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
-from harness.files import read_text, write_atomic
 from harness.nightly import notice
 from harness.nightly.notice import Outcome
-from harness.report.text import count
 from harness.report.unfinished import REPORT_FILES, remove_report, replace_report
+from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
+from harness.util.files import read_text, write_atomic
+from harness.util.text import count
 
 if TYPE_CHECKING:
-    from harness.outcome import JudgedRun
+    from harness.analysis.judged_run import JudgedRun
 
 
 @dataclass(frozen=True)

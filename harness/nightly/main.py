@@ -8,24 +8,24 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from harness.cell import AUTO, NONE
-from harness.credentials import blank
+from harness.analysis.twins import AXES
+from harness.config.baselines import Family, families
+from harness.config.grid import CONF, expand, literal
+from harness.config.named_inputs import check_named_inputs
+from harness.config.parallelism import stays_local
+from harness.config.schema import SweepConfig
+from harness.core.cell import AUTO, NONE
 from harness.engine.build import gpus, hardware
 from harness.engine.launchers import Launchers
-from harness.errors import EXIT_NO_VERDICT, EXIT_USAGE, UsageError
-from harness.files import digest, write_atomic
 from harness.nightly import notice, trial
 from harness.nightly.conclusion import Conclusion, clear, conclude, write_night
 from harness.nightly.nights import Night, Nights, References
 from harness.report.unfinished import holds_report
-from harness.scale.width import stays_local
-from harness.store.lock import FolderBusy
 from harness.sweep.destination import Destination, folder_config
-from harness.sweep.families import Family, families
-from harness.sweep.named_inputs import check_named_inputs
-from harness.sweep.overrides import CONF, expand, literal
-from harness.sweep.schema import SweepConfig
-from harness.sweep.twins import AXES
+from harness.util.credentials import blank
+from harness.util.errors import EXIT_NO_VERDICT, EXIT_USAGE, UsageError
+from harness.util.files import digest, write_atomic
+from harness.util.lock import FolderBusy
 
 FOLDER = "nightly"
 KNOWN_FAILURES = CONF / "known_failures.yaml"

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from pydantic import AwareDatetime, TypeAdapter, ValidationError
 
-from harness.errors import UsageError
-from harness.files import read_text, write_atomic
 from harness.nightly.notice import Outcome
-from harness.store.lock import locked_folder
+from harness.util.errors import UsageError
+from harness.util.files import read_text, write_atomic
+from harness.util.lock import locked_folder
 
 RECORD = "night.json"
 TRIALS = ".trials"  # History passes over hidden folders.

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, Literal
 from xml.etree.ElementTree import Element
 
-from harness.errors import EXIT_NO_VERDICT
-from harness.files import write_atomic
-from harness.report.text import one_line
 from harness.report.unfinished import PAGE as PAGE
 from harness.report.unfinished import error_case, write_placeholder
+from harness.util.errors import EXIT_NO_VERDICT
+from harness.util.files import write_atomic
+from harness.util.text import one_line
 
 Outcome = Literal["good", "regression", "infrastructure", "undecided"]
 TITLES = {

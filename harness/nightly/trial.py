@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote
 
-from harness.cell import Cell
+from harness.config.baselines import Family
+from harness.core.cell import Cell
 from harness.engine.build import PACKAGE, find_build
 from harness.engine.checks import refusal_before_launch
-from harness.errors import UsageError
-from harness.files import write_atomic
-from harness.report.text import count
-from harness.sweep.families import Family
+from harness.util.errors import UsageError
+from harness.util.files import write_atomic
+from harness.util.text import count
 
 INSTALL_TIMEOUT_S = 3600
 VERSION = re.compile(r"v?(\d+(\.\d+)+[a-z0-9.+]*)", re.IGNORECASE)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import fields
 from itertools import combinations
 
-from harness.cell import AUTO, NONE, Cell
-from harness.report.text import printable, shell
+from harness.core.cell import AUTO, NONE, Cell
+from harness.util.text import printable, shell
 
 Axes = dict[str, str]
 MAX_TERMS = 3

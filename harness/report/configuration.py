@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from harness.cell import AUTO, NONE
+from harness.core.cell import AUTO, NONE
 from harness.report.entry import Entry
 
 

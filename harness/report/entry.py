@@ -5,14 +5,14 @@ from functools import cached_property
 from itertools import repeat
 from urllib.parse import quote
 
-from harness.evidence import FLEXIBLE, Evidence, Geometry, GroupGeometry
-from harness.outcome import JudgedCell, JudgedRun
+from harness.analysis.judged_run import JudgedCell, JudgedRun
+from harness.analysis.memory import Memory
+from harness.analysis.scores import Answers
+from harness.analysis.totals import Totals, totals_of
+from harness.core.evidence import FLEXIBLE, Evidence, Geometry, GroupGeometry
 from harness.report.axes import Axes, axes_of
-from harness.report.memory import Memory
 from harness.report.rerun import rerun_command
-from harness.report.scores import Answers
-from harness.report.text import GLYPHS, one_line, shell
-from harness.report.totals import Totals, totals_of
+from harness.util.text import GLYPHS, one_line, shell
 from harness.verdict.divergence import MAX_RATIO_TO_FLOOR
 from harness.verdict.records import Comparison, Divergence, PairedScore
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from harness.cell import AUTO
-from harness.evidence import Exam
+from harness.core.cell import AUTO
+from harness.core.evidence import Exam
 from harness.report.entry import Entry
-from harness.report.text import count, number
+from harness.util.text import count, number
 
 
 @dataclass(frozen=True)

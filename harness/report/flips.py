@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from harness.evidence import Completion, Question, Sample
+from harness.analysis.totals import KINDS as KINDS
+from harness.analysis.totals import Differences, differing
+from harness.core.evidence import Completion, Question, Sample
 from harness.report.entry import Entry
-from harness.report.text import clip, clip_start
-from harness.report.totals import KINDS as KINDS
-from harness.report.totals import Differences, differing
+from harness.util.text import clip, clip_start
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from harness.report.entry import Entry
 from harness.report.overview import Overview
-from harness.report.text import log_end, one_line, printable
+from harness.util.text import log_end, one_line, printable
 
 OUTCOMES = {"regression": "failure", "error": "error", "inconclusive": "error", "unsupported": "skipped"}
 TOTALS = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}

@@ -3,10 +3,10 @@
 import re
 from itertools import accumulate
 
+from harness.analysis.scores import short_name
 from harness.report.entry import Entry, worst_first
 from harness.report.overview import Overview
-from harness.report.scores import short_name
-from harness.report.text import GLYPHS, MISSING, change, count, number, one_line, percent
+from harness.util.text import GLYPHS, MISSING, change, count, number, one_line, percent
 
 MAX_ROWS = 40
 MAX_TABLE_BYTES = 30_000

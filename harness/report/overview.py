@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from harness.errors import EXIT_OK, EXIT_REGRESSION
-from harness.outcome import JudgedRun
+from harness.analysis.judged_run import JudgedRun
 from harness.report.axes import separating
 from harness.report.entry import WORST_FIRST, Entry, entries_of, worst_first
 from harness.report.family import Family, families_of
 from harness.report.policies import PolicyTable, policy_tables
-from harness.report.text import count, points
+from harness.util.errors import EXIT_OK, EXIT_REGRESSION
+from harness.util.text import count, points
 
 FALSE_ALARM_BASIS = (
     "That is proven for accuracy, whose tests are exact. The rest assume a Gumbel tail (peak), t tests (shift, speed), "

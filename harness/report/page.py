@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from jinja2 import Environment
 
-from harness.report import text
+from harness.analysis.scores import short_name
+from harness.analysis.totals import KEPT_DIFFERENCES
 from harness.report.configuration import settings_of
 from harness.report.flips import differences_of, side_by_side
 from harness.report.grid import grid_of
 from harness.report.overview import Overview
 from harness.report.plots import plots_of
-from harness.report.scores import short_name
 from harness.report.templating import templates_of
-from harness.report.totals import KEPT_DIFFERENCES
+from harness.util import text
 
 MAX_PAGE_BYTES = 9_500_000
 MAX_PLOTTED_FAMILIES = 12

@@ -16,10 +16,10 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import TightLayoutEngine
 from matplotlib.ticker import NullLocator
 
+from harness.analysis.scores import short_name
 from harness.report.entry import Entry, worst_first
 from harness.report.family import Family
-from harness.report.scores import short_name
-from harness.report.text import one_line, size
+from harness.util.text import one_line, size
 from harness.verdict.records import Rules
 
 MAX_ROWS = 16

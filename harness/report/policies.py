@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from harness.evidence import Geometry
+from harness.core.evidence import Geometry
 from harness.kv.packing import Layer, Lengths
 from harness.kv.planner import Attention, CacheShape, Plan, parse_lengths, typical_lengths
 from harness.plugin.settings import LENGTHS
 from harness.report.entry import Entry
 from harness.report.family import Family
-from harness.report.text import MISSING, number, size
+from harness.util.text import MISSING, number, size
 
 SPEEDS = {"TTFT ms": "ttft_p50_ms", "TPOT ms": "tpot_p50_ms", "tok/s": "output_tokens_per_s"}
 SPOILED = "†"

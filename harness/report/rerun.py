@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from harness.report.text import shell
+from harness.util.text import shell
 
 MAX_NAME_CHARS = 100
 REPLACED_KEYS = ("name", "remeasure")

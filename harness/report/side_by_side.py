@@ -4,11 +4,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from harness.evidence import Completion
-from harness.faults import FAULTS
-from harness.outcome import JudgedCell
-from harness.report.scores import short_name, tally
-from harness.report.text import MISSING, one_line
+from harness.analysis.judged_run import JudgedCell
+from harness.analysis.scores import short_name, tally
+from harness.core.evidence import Completion
+from harness.core.faults import FAULTS
+from harness.util.text import MISSING, one_line
 
 EXAMPLES = 3
 

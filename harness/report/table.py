@@ -4,9 +4,9 @@ from typing import Any
 
 import pandas as pd
 
-from harness.evidence import FLEXIBLE, STRICT
+from harness.core.evidence import FLEXIBLE, STRICT
 from harness.report.entry import Entry
-from harness.report.text import one_line
+from harness.util.text import one_line
 
 REQUESTED = (
     "model",

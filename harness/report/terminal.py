@@ -6,13 +6,13 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from harness.outcome import JudgedRun
+from harness.analysis.judged_run import JudgedRun
+from harness.analysis.scores import short_name
 from harness.report.entry import Entry
 from harness.report.family import Family
 from harness.report.overview import Overview
 from harness.report.policies import PolicyTable
-from harness.report.scores import short_name
-from harness.report.text import number, one_line, percent
+from harness.util.text import number, one_line, percent
 
 STYLES = {"pass": "green", "regression": "bold red", "error": "magenta", "inconclusive": "yellow"}
 

@@ -13,10 +13,10 @@ from pathlib import Path
 from textwrap import indent
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from harness.credentials import blank
-from harness.errors import EXIT_NO_VERDICT
-from harness.files import write_atomic
-from harness.report.text import one_line, printable
+from harness.util.credentials import blank
+from harness.util.errors import EXIT_NO_VERDICT
+from harness.util.files import write_atomic
+from harness.util.text import one_line, printable
 
 FORMAT_VERSION = 1
 HEADLINE = "No verdict: the sweep has not finished. The same command carries on"

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from harness.outcome import JudgedRun
+from harness.analysis.judged_run import JudgedRun
 from harness.report.junit import junit_xml
 from harness.report.markdown import summary_md
 from harness.report.overview import Overview

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from harness.errors import UsageError
-from harness.files import digest, read_text, write_atomic
 from harness.store.records import Manifest
 from harness.store.run import NOT_RUN, RunFolder
+from harness.util.errors import UsageError
+from harness.util.files import digest, read_text, write_atomic
 from harness.verdict.records import Rules, Status
 
 # A run whose cells were deleted cannot be judged again: a new version has to keep reading the old ones.

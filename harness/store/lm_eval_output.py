@@ -6,9 +6,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from harness.errors import UsageError
-from harness.files import read_lines, read_text
 from harness.store.lm_eval_samples import some
+from harness.util.errors import UsageError
+from harness.util.files import read_lines, read_text
 
 MAX_RESULTS_BYTES = 64 * 2**20
 STAMP = r"(?P<stamp>\d{4}-\d\d-\d\dT[\d.:_-]+)"

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
-from harness.errors import UsageError
-from harness.files import digest, lower_keys
+from harness.util.errors import UsageError
+from harness.util.files import digest, lower_keys
 
 # `other` is any value but 0 and 1, such as a perplexity.
 Mark = Literal["right", "wrong", "other", "missing"]

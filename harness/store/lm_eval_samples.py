@@ -8,10 +8,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
-from harness.errors import UsageError
-from harness.evidence import Completion, Evidence, Sample
-from harness.json_rows import stream_rows
+from harness.core.evidence import Completion, Evidence, Sample
 from harness.store.lm_eval_rows import Row, parse_row
+from harness.util.errors import UsageError
+from harness.util.json_rows import stream_rows
 
 SHOWN = 5
 MAX_FILTERS = 1000

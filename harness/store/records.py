@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from harness.cell import Cell, KnownFailure
+from harness.core.cell import Cell, KnownFailure
 from harness.verdict.records import Rules
 
 FORMAT = 1

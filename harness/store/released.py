@@ -5,7 +5,7 @@ from dataclasses import fields
 from functools import cached_property
 from typing import Any
 
-from harness.evidence import Evidence
+from harness.core.evidence import Evidence
 
 
 class _ReadAgain:

@@ -10,17 +10,17 @@ from typing import Any, TypeVar
 import msgspec
 from pydantic import TypeAdapter, ValidationError
 
-from harness.cell import Cell, Result
-from harness.collector import collector_paused
-from harness.credentials import blank
-from harness.engine.logs import tail
-from harness.errors import UsageError
-from harness.evidence import Evidence, Exam, Geometry, Sample, TimedBatch, WaveResult
-from harness.files import MAX_FILE_BYTES, read_text, write_atomic
-from harness.store.lock import locked_folder
+from harness.core.cell import Cell, Result
+from harness.core.evidence import Evidence, Exam, Geometry, Sample, TimedBatch, WaveResult
 from harness.store.records import FORMAT, Entry, Manifest
 from harness.store.released import ReleasableEvidence
 from harness.store.validation import baseline_flaw, evidence_flaw, exam_flaw, manifest_flaw
+from harness.util.credentials import blank
+from harness.util.errors import UsageError
+from harness.util.files import MAX_FILE_BYTES, read_text, write_atomic
+from harness.util.gc_pause import collector_paused
+from harness.util.lock import locked_folder
+from harness.util.text import last_lines
 
 T = TypeVar("T")
 NOT_RUN = Result("error", "not run: the sweep ended first. The same command carries on")
@@ -139,7 +139,7 @@ class CellFolder:
         path, geometry = self.path / "result.json", self.path / "geometry.json"
         if not path.exists():  # A sweep that was killed leaves just the log.
             log = self.log.read_text(errors="replace") if self.log.exists() else ""
-            return replace(NOT_RUN, log_tail=blank(tail(log))) if log else NOT_RUN
+            return replace(NOT_RUN, log_tail=blank(last_lines(log))) if log else NOT_RUN
         summary: _Summary = _parse(_Summary, read_text(path), path)
         parts = {"geometry": _parse(Geometry | None, read_text(geometry), geometry)}
         for name, (file, kind) in LISTS.items():

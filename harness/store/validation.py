@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from datetime import datetime
 
-from harness.evidence import Evidence, Exam, TimedBatch
+from harness.core.evidence import Evidence, Exam, TimedBatch
 from harness.store.records import Entry, Manifest
 from harness.verdict.records import Rules
 

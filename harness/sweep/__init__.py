@@ -1,1 +1,1 @@
-"""From Hydra overrides to stored, judged cells."""
+"""Plans a grid, and runs its cells."""

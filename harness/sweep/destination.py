@@ -6,17 +6,17 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.credentials import blank
-from harness.errors import EXIT_NO_VERDICT, EXIT_USAGE, UsageError
-from harness.files import read_text
-from harness.installation import CONF
-from harness.report.text import shell
+from harness.config.extensions import yaml_files
+from harness.config.grid import Grid, expand
+from harness.config.schema import SweepConfig
+from harness.config.validate import check_sweep
 from harness.report.unfinished import HEADLINE, holds_report, holds_verdict, write_placeholder
-from harness.store.lock import FolderBusy, is_locked
-from harness.sweep.extensions import yaml_files
-from harness.sweep.overrides import Grid, expand
-from harness.sweep.schema import SweepConfig
-from harness.sweep.validate import check_sweep
+from harness.util.credentials import blank
+from harness.util.errors import EXIT_NO_VERDICT, EXIT_USAGE, UsageError
+from harness.util.files import read_text
+from harness.util.installation import CONF
+from harness.util.lock import FolderBusy, is_locked
+from harness.util.text import shell
 
 FOLDER_KEYS = ("name", "reports_dir", "runs_dir")
 PRESET_FOLDER_KEY = re.compile(rf"^({'|'.join(FOLDER_KEYS)}):[ \t]*(\S.*?)(?:[ \t]+#.*)?[ \t]*$", re.I | re.M)

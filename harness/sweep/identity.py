@@ -10,19 +10,19 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from harness.cell import Cell
+from harness.core.cell import Cell
+from harness.core.serve_command import ServeCommand
 from harness.engine.build import PACKAGE, find_build, hardware, source_stamp
 from harness.engine.command import serve_command
 from harness.engine.devices import driver
 from harness.engine.launchers import vllm_variables
 from harness.engine.stamps import data_stamp
-from harness.errors import UsageError
-from harness.files import digest, read_text
-from harness.serve_command import ServeCommand
-from harness.yaml_file import YAML_SUFFIXES
+from harness.util.errors import UsageError
+from harness.util.files import digest, read_text
+from harness.util.yaml_file import YAML_SUFFIXES
 
 # The parts of the harness that decide what an engine is asked and what is stored of its answers.
-MEASURING_CODE = ("engine", "kv", "measure", "plugin", "evidence.py", "serve_command.py", "sweep/run_cell.py")
+MEASURING_CODE = ("core", "engine", "kv", "measure", "plugin", "sweep/run_cell.py")
 # Options whose folder the engine writes to, or merely searches.
 NOT_AN_INPUT_FOLDER = re.compile(
     r"(^|[-_])(cache|download|dump|home|logs?|media|out|output|profiler?|root|rpc|storage|te?mp|tmpdir)($|[-_])"

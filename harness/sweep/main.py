@@ -8,22 +8,22 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from harness.analysis.judged_run import JudgedRun
+from harness.analysis.judging import judge_run
+from harness.config.baselines import Family
+from harness.config.parallelism import needs_workers, width
+from harness.config.schema import SweepConfig
 from harness.engine.launchers import Launchers
 from harness.engine.stamps import stamps_remembered
-from harness.errors import EXIT_OK, UsageError
-from harness.history.figures import record
-from harness.outcome import JudgedRun
+from harness.report.figures import record
 from harness.report.unfinished import mark_unfinished
 from harness.report.write import write_report
-from harness.scale.dispatch import Dispatcher
-from harness.scale.width import needs_workers, width
 from harness.sweep.destination import Destination, report_withdrawn
-from harness.sweep.families import Family
-from harness.sweep.judging import judge_run
 from harness.sweep.plan import Plan, make_plan
 from harness.sweep.progress import ConsoleProgress
 from harness.sweep.runner import Runner
-from harness.sweep.schema import SweepConfig
+from harness.sweep.workers.dispatch import Dispatcher
+from harness.util.errors import EXIT_OK, UsageError
 
 RESERVE_BYTES = 2**20
 

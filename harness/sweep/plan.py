@@ -6,25 +6,25 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from harness.cell import AUTO, Cell, Result
+from harness.analysis.judged_run import JudgedCell, JudgedRun
+from harness.analysis.judging import judge_run
+from harness.analysis.twins import comparable_twin
+from harness.config.baselines import Family
+from harness.config.known_failures import Listed, read_known_failures
+from harness.config.schema import SweepConfig
+from harness.core.cell import AUTO, Cell, Result
+from harness.core.evidence import Exam
+from harness.core.settings import BUILTIN
 from harness.engine.build import hardware
-from harness.errors import UsageError
-from harness.evidence import Exam
-from harness.files import digest
 from harness.measure.probe_plan import boundaries
 from harness.measure.session import Workload
-from harness.measure.settings import BUILTIN
 from harness.measure.tasks import build_exam
-from harness.outcome import JudgedCell, JudgedRun
 from harness.store.records import Entry, Manifest, Twin
 from harness.store.run import CellFolder, RunFolder
-from harness.sweep.families import Family
 from harness.sweep.identity import folder_name, label
-from harness.sweep.judging import judge_run
-from harness.sweep.known_failures import Listed, read_known_failures
 from harness.sweep.refusals import refusals_for
-from harness.sweep.schema import SweepConfig
-from harness.sweep.twins import comparable_twin
+from harness.util.errors import UsageError
+from harness.util.files import digest
 from harness.verdict.records import Rules
 
 FALLBACK_NOTE = (

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 
-from harness.cell import Result
+from harness.core.cell import Result
 from harness.store.records import Manifest
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from harness.cell import Cell
+from harness.config.parallelism import stays_local
+from harness.config.schema import SweepConfig
+from harness.core.cell import Cell
 from harness.engine.build import gpus
 from harness.engine.preflight import declared_refusals
-from harness.scale.width import stays_local
-from harness.sweep.schema import SweepConfig
 
 
 def refusals_for(config: SweepConfig, cells: Sequence[Cell]) -> list[str | None]:

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from harness.cell import Cell, Result
-from harness.errors import UsageError
+from harness.core.cell import Cell, Result
 from harness.store.records import Entry
 from harness.store.run import NOT_RUN, CellFolder, RunFolder
+from harness.util.errors import UsageError
 
 
 def stored_result(folder: CellFolder) -> Result:

@@ -6,16 +6,17 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from harness.cell import Cell, Result
-from harness.credentials import blank
+from harness.core.cell import Cell, Result
+from harness.core.evidence import Evidence
 from harness.engine import logs
 from harness.engine.build import find_build
 from harness.engine.checks import mismatches, missing_proofs, refusal_before_launch
 from harness.engine.command import serve_command
 from harness.engine.launchers import Launchers
 from harness.engine.server import Server, StartFailure, Timeouts, serve
-from harness.evidence import Evidence
 from harness.measure.session import ShouldStop, Workload, measure
+from harness.util.credentials import blank
+from harness.util.text import last_lines
 
 VMSTAT = Path("/proc/vmstat")
 
@@ -68,5 +69,5 @@ def run_cell(
         result = replace(result, reason=f"{result.reason}; the system ran out of memory and killed a process")
     seconds = time.monotonic() - started
     return replace(
-        result, reason=blank(result.reason), command=command.shell(), log_tail=logs.tail(text), seconds=seconds
+        result, reason=blank(result.reason), command=command.shell(), log_tail=last_lines(text), seconds=seconds
     )

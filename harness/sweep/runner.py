@@ -4,7 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from harness.cell import Cell, Result
+from harness.analysis.judging import Judge, Standard
+from harness.core.cell import Cell, Result
 from harness.engine import logs
 from harness.engine.devices import VISIBLE, driver
 from harness.engine.launchers import Launchers
@@ -13,11 +14,11 @@ from harness.engine.server import Timeouts
 from harness.measure.session import ShouldStop, Workload, planned_waves
 from harness.store.records import Entry
 from harness.store.run import CellFolder
-from harness.sweep.judging import Judge, Standard
 from harness.sweep.plan import Plan, now
 from harness.sweep.progress import Progress
 from harness.sweep.reuse import borrow_baseline, is_current, stored_result
 from harness.sweep.run_cell import run_cell
+from harness.util.text import last_lines
 from harness.verdict.stopping import Watch
 
 __all__ = ["Progress", "Runner"]
@@ -69,7 +70,7 @@ class Runner:
         """Into the first of the entry's steps that has no result to keep."""
         for folder, cell in self._steps(entry):
             if not self._reusable(entry, cell, stored_result(folder)):
-                log_tail = logs.tail(logs.read_log(folder.log)) or result.log_tail
+                log_tail = last_lines(logs.read_log(folder.log)) or result.log_tail
                 if not folder.log.exists():
                     folder.begin(cell)
                 folder.save(replace(result, log_tail=log_tail))

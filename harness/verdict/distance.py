@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from harness.evidence import Completion, Evidence, Sample, Step, WaveResult
-from harness.files import digest
+from harness.core.evidence import Completion, Evidence, Sample, Step, WaveResult
+from harness.util.files import digest
 
 _prompt_hash = lru_cache(maxsize=1024)(digest)  # The tour asks one prompt thousands of times.
 

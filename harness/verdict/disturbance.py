@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from harness.evidence import Contention, TimedBatch
+from harness.core.evidence import Contention, TimedBatch
 
 MAX_LOST_SHARE = 0.10
 MAX_SHARE_OF_CORES = 0.25

@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 from scipy import stats
 
-from harness.evidence import Completion, Evidence
+from harness.core.evidence import Completion, Evidence
 from harness.verdict import sentences
 from harness.verdict.budget import alpha
 from harness.verdict.distance import Answer, Expected, all_answers, answers, first_answers, unlabelled_answers

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy import stats
 
-from harness.evidence import Evidence
+from harness.core.evidence import Evidence
 from harness.verdict.distance import answers, distances, first_answers
 from harness.verdict.soundness import flaws
 

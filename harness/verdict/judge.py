@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.evidence import Evidence
+from harness.core.evidence import Evidence
 from harness.verdict import sentences
 from harness.verdict.divergence import Yardstick, diverge
 from harness.verdict.floor import Floor, unmeasured_floor

@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from harness.evidence import TimedBatch, TimedRequest
+from harness.core.evidence import TimedBatch, TimedRequest
 
 PERCENTILES = (50, 90, 99)
 SERIES_MS: dict[str, Callable[[TimedRequest], Sequence[float]]] = {

@@ -1,6 +1,6 @@
 """Whether two runs asked their questions alike, and whether a cell answered all that it was to be asked."""
 
-from harness.evidence import Evidence, Exam
+from harness.core.evidence import Evidence, Exam
 
 PROTOCOL = ("shots", "shared_shots", "min_tokens", "max_tokens")
 

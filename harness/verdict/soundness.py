@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from harness.evidence import Completion, Evidence, Step, letters
+from harness.core.evidence import Completion, Evidence, Step, letters
 from harness.verdict.distance import all_answers, is_whole
 
 MIN_GREEDY_LOGPROB = -50.0  # The likeliest of a million tokens has at least -14.

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from scipy import stats
 
-from harness.evidence import TimedBatch
+from harness.core.evidence import TimedBatch
 from harness.verdict.budget import alpha
 from harness.verdict.disturbance import disturbance
 from harness.verdict.latency import by_concurrency, figures

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from harness.evidence import Evidence, Sample, WaveResult
+from harness.core.evidence import Evidence, Sample, WaveResult
 from harness.verdict.budget import alpha
 from harness.verdict.distance import answers_in
 from harness.verdict.divergence import Yardstick

@@ -10,7 +10,7 @@ from os.path import commonprefix
 
 from scipy import stats
 
-from harness.evidence import Completion, Evidence
+from harness.core.evidence import Completion, Evidence
 from harness.verdict.budget import alpha
 from harness.verdict.distance import Answer, all_answers, common_steps
 from harness.verdict.records import Rules, TextAgreement

@@ -1,4 +1,4 @@
-"""Fault names, and the patches behind them. harness.faults describes each."""
+"""Fault names, and the patches behind them. harness.core.faults describes each."""
 
 from collections.abc import Callable
 

@@ -1,0 +1,5 @@
+"""Released names that their module no longer has. By today's module: the old name, and `module:name` for today's."""
+
+MOVED_NAMES: dict[str, dict[str, str]] = {
+    "harness.engine.logs": {"TAIL_LINES": "harness.util.text:TAIL_LINES", "tail": "harness.util.text:last_lines"},
+}

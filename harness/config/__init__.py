@@ -1,0 +1,1 @@
+"""From Hydra overrides and presets to checked cells."""

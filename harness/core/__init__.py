@@ -1,0 +1,1 @@
+"""The records that the other folders pass to each other."""

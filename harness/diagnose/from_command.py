@@ -1,0 +1,92 @@
+"""A case from the command line in someone's bug report, with a healthy reference found for it."""
+
+import asyncio
+from collections.abc import Sequence
+
+from harness.core.cell import Cell
+from harness.core.evidence import Evidence, Geometry, Wave, WaveResult
+from harness.core.serve_command import ServeCommand
+from harness.core.settings import ProbeSettings
+from harness.diagnose.case import Case, Engines
+from harness.diagnose.commands import Settings, settings_of, with_settings
+from harness.diagnose.search.trials import NoEngine
+from harness.engine.build import find_build, gpus
+from harness.engine.command import CPU_ENV
+from harness.engine.oracle import run_transformers
+from harness.engine.server import Timeouts
+from harness.measure.client import Client, Endpoint
+from harness.measure.probe_plan import calm_waves, plan_waves
+from harness.measure.probes import send_wave
+from harness.measure.words import vocabulary
+from harness.plugin import settings
+from harness.verdict.floor import measure_floor
+from harness.verdict.judge import cross_check
+from harness.verdict.records import Rules
+
+# What decides the function that the model computes, or whether it fits. A reference keeps these and no others.
+ESSENTIAL = (
+    *("--dtype", "--kv-cache-dtype", "--quantization", "-q", "--load-format", "--hf-overrides", "--seed"),
+    *("--revision", "--tokenizer", "--tokenizer-mode", "--trust-remote-code", "--download-dir"),
+    *("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--gpu-memory-utilization"),
+    *("--max-model-len", "CUDA_VISIBLE_DEVICES", "HF_HOME", "HF_HUB_OFFLINE", "VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
+)
+CPU_NEEDS: Settings = {name: (value,) for name, value in CPU_ENV.items()} | {"--enforce-eager": ("--enforce-eager",)}
+CPU_DEFAULTS: Settings = {"--max-model-len": ("--max-model-len", "2048")}
+
+
+class NoReference(Exception):
+    pass
+
+
+def _plan(endpoint: Endpoint, geometry: Geometry) -> tuple[Wave, ...]:
+    async def plan() -> tuple[Wave, ...]:
+        async with Client(endpoint) as client:
+            return plan_waves(await vocabulary(client), geometry, (), ProbeSettings.copy_tokens)
+
+    return asyncio.run(plan())
+
+
+def _answer(engines: Engines, command: ServeCommand, waves: Sequence[Wave]) -> Evidence | None:
+    async def ask(endpoint: Endpoint) -> tuple[WaveResult, ...]:
+        async with Client(endpoint) as client:
+            return tuple([await send_wave(client, wave) for wave in calm_waves(waves)])
+
+    try:
+        with engines.start(command) as (endpoint, geometry):
+            evidence = Evidence(geometry, waves=asyncio.run(ask(endpoint)))
+    except NoEngine:
+        return None
+    return None if evidence.failures else evidence
+
+
+def case_of_command(suspect: ServeCommand, engines: Engines) -> Case:
+    """The reference is stock vLLM, if a second kernel agrees with it. If not, transformers decides between them."""
+    find_build(suspect.python)
+    on_cpu = suspect.env.get(settings.PLATFORM) == "cpu" or not gpus()
+    given = CPU_DEFAULTS | settings_of(suspect) | CPU_NEEDS if on_cpu else settings_of(suspect)
+    essential = {key: words for key, words in given.items() if key in ESSENTIAL or (on_cpu and key in CPU_NEEDS)}
+    other_kernel = (
+        {settings.BACKEND: ("paged",)} if on_cpu else {"--attention-backend": ("--attention-backend", "TRITON_ATTN")}
+    )
+    suspect = with_settings(suspect, given)
+    stock, other = with_settings(suspect, essential), with_settings(suspect, essential | other_kernel)
+    with engines.start(suspect) as (endpoint, geometry):
+        waves = _plan(endpoint, geometry)
+    candidates = [(command, found) for command in (stock, other) if (found := _answer(engines, command, waves))]
+
+    def agree(one: Evidence, another: Evidence) -> bool:
+        return cross_check("", one, another, Rules(), authority=True).status == "pass"
+
+    def confirmed(evidence: Evidence) -> Evidence | None:
+        window = evidence.geometry.window_tokens if evidence.geometry and "--hf-overrides" in essential else None
+        cell = Cell(suspect.model, "cpu" if on_cpu else "gpu", "", window=window, python=suspect.python)
+        truth = run_transformers(cell, (), evidence, engines.next_log(), Timeouts.start_s).evidence
+        return truth if agree(truth, evidence) else None
+
+    for command, evidence in candidates:
+        witness = next((found for _, found in candidates if found is not evidence and agree(found, evidence)), None)
+        if witness := witness or confirmed(evidence):
+            return Case(suspect, stock, command, evidence, measure_floor(evidence, witness), waves)
+    raise NoReference(
+        f"no healthy reference: stock vLLM agrees with neither a second kernel nor transformers. {engines.last_failure}"
+    )

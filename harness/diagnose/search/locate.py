@@ -1,0 +1,125 @@
+"""Where a reduced failure sits, and what it needs."""
+
+from dataclasses import dataclass
+from itertools import combinations
+
+from harness.core.evidence import GroupGeometry
+from harness.diagnose.search.trials import Failure
+
+
+@dataclass(frozen=True)
+class Location:
+    """The first wrong token. `context_tokens` were in the cache, its own input included, when it was computed."""
+
+    output_token: int
+    context_tokens: int
+    phase: str
+    block: int | None
+    tokens_in_block: int | None
+    beyond_chunk_tokens: int | None
+    beyond_window_tokens: int | None
+    alone: bool
+    fresh_pool: bool
+
+
+# What can be observed of a failure. The first group is what it needs, the second what accompanies it.
+NEEDS = {
+    "padding": "padding",
+    "split": "blocks split into kernel blocks",
+    "second block": "a second block",
+    "long prompt": "a prompt beyond one chunk",
+    "window": "a sliding window",
+    "beyond window": "a sequence beyond the window",
+    "company": "more than one request",
+    "parted prefix": "prompts that part inside a block",
+    "preemption": "a preemption",
+    "high ids": "high block ids",
+    "recycled": "a recycled pool",
+}
+SIGNS = {
+    "metadata units": "the backend's metadata counts in another block size than its view",
+    "undeclared layout": "the resolved layout is not one that the backend declares",
+    "first block": "it shows within the first kernel block",
+    "several heads": "the model has several KV heads",
+    "chunked": "a prompt of the failing batch was prefilled in several steps",
+    "nan": "the logits are NaN",
+    "at boundary": "each wrong token comes when the length is a multiple of the block",
+    "last block": "it began once the pool's last block was in use",
+    "decode": "the prompt's own output is right, and a decode step is wrong",
+    "same batch": "the requests must run together",
+}
+
+
+def _past(tokens: int, limit: int | None) -> int | None:
+    return tokens - limit if limit else None
+
+
+def _needs_used_pool(smallest: Failure) -> bool:
+    """True if a small pool stood in for the history, or what is left of that still fills most of the pool."""
+    filled = smallest.results[-1].counters.get("filled_blocks", 0)
+    long_history = len(smallest.script) > 1 and 2 * filled > (smallest.geometry.blocks or 2 * filled)
+    return smallest.setup.pool is not None or long_history
+
+
+def locate(smallest: Failure) -> Location:
+    geometry, step = smallest.geometry, smallest.wrong[smallest.victim]
+    context, block_tokens = smallest.context_tokens(smallest.victim), geometry.block_tokens
+    return Location(
+        output_token=step + 1,
+        context_tokens=context,
+        phase="decode" if step else "prefill",
+        block=(context - 1) // block_tokens + 1 if block_tokens else None,
+        tokens_in_block=(context - 1) % block_tokens + 1 if block_tokens else None,
+        beyond_chunk_tokens=_past(smallest.completion.prompt_tokens, geometry.chunk_tokens),
+        beyond_window_tokens=_past(context, geometry.window_tokens),
+        alone=len(smallest.script[-1].probes) == 1,
+        fresh_pool=not _needs_used_pool(smallest),
+    )
+
+
+def _geometry_facts(group: GroupGeometry, layout: str | None) -> dict[str, object]:
+    return {
+        "padding": (group.padded_page_bytes or 0) > (group.page_bytes or 0) > 0,
+        "split": (group.block_tokens or 0) > (group.kernel_block_tokens or 0) > 0,
+        "metadata units": group.metadata_block_tokens not in (None, group.kernel_block_tokens),
+        "undeclared layout": group.declared_layouts and layout not in group.declared_layouts,
+        "several heads": group.view_shape and len(group.view_shape) == 4 and group.view_shape[1] > 1,
+    }
+
+
+def _filled_last_block(failure: Failure) -> bool:
+    return bool(failure.results[-1].counters.get("last_block_fills"))
+
+
+def observe(isolated: Failure, smallest: Failure) -> set[str]:
+    """The keys of NEEDS and SIGNS that hold. Whatever survived the reduction is needed."""
+    place, geometry = locate(smallest), smallest.geometry
+    group = geometry.attention or GroupGeometry("unknown", 0)
+    kernel_tokens = group.kernel_block_tokens or group.block_tokens or 0
+    *_, earlier, counters = [{}, *(result.counters for result in smallest.results)]
+    prompts = {probe.prompt for wave in smallest.script for probe in wave.probes}
+    begin_alike = any(one.split()[:2] == other.split()[:2] for one, other in combinations(prompts, 2))
+    lengths = [found.context_tokens(request) for found in (isolated, smallest) for request in found.wrong]
+    simple = place.fresh_pool and smallest.requests == 1 and not smallest.script[-1].preempt
+    beyond_window = (place.beyond_window_tokens or 0) > 0
+    long_prompt = simple and (place.beyond_chunk_tokens or 0) > 0
+    recycled = counters.get("recycled_blocks")
+    facts = _geometry_facts(group, geometry.layout) | {
+        "first block": simple and place.context_tokens <= kernel_tokens,
+        "second block": simple and 0 < kernel_tokens < place.context_tokens <= 2 * kernel_tokens,
+        "long prompt": long_prompt,
+        "window": geometry.window_tokens and place.fresh_pool and not long_prompt and (beyond_window or not simple),
+        "beyond window": beyond_window and place.fresh_pool and not long_prompt,
+        "company": place.fresh_pool and smallest.requests > 1,
+        "same batch": place.fresh_pool and not place.alone,
+        "parted prefix": place.fresh_pool and begin_alike and counters.get("cached_tokens"),
+        "preemption": smallest.script[-1].preempt,
+        "high ids": not place.fresh_pool and not recycled,
+        "recycled": not place.fresh_pool and recycled,
+        "last block": not place.fresh_pool and all(map(_filled_last_block, (isolated, smallest))),
+        "chunked": counters.get("later_chunks", 0) > earlier.get("later_chunks", 0),
+        "nan": smallest.completion.nan,
+        "at boundary": kernel_tokens and all(length % kernel_tokens == 0 for length in lengths),
+        "decode": place.phase == "decode",
+    }
+    return {name for name, holds in facts.items() if holds}

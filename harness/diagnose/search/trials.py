@@ -1,0 +1,144 @@
+"""Trials: a script of requests on a fresh engine, held against a healthy reference.
+
+The engines come from the caller. A setting is only a number here, so nothing can depend on its name.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from harness.core.evidence import Completion, Geometry, Probe, Wave, WaveResult
+from harness.measure.client import Client, Endpoint
+from harness.measure.probes import send_wave
+from harness.verdict.distance import Answer, answers_in
+from harness.verdict.divergence import Yardstick
+
+T = TypeVar("T")
+Script = tuple[Wave, ...]
+Engine = AbstractContextManager[tuple[Endpoint, Geometry]]
+
+
+class NoEngine(Exception):
+    """The engine asked for does not start."""
+
+
+@dataclass(frozen=True)
+class SmallPool:
+    max_model_tokens: int
+    blocks: int
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The suspect's settings that are kept. The others stand as in the baseline."""
+
+    kept: tuple[int, ...]
+    pool: SmallPool | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A trial up to the wave that went wrong. `wrong` maps that wave's requests to their first wrong step."""
+
+    setup: Setup
+    geometry: Geometry
+    results: tuple[WaveResult, ...]
+    wrong: dict[int, int]
+
+    @property
+    def script(self) -> Script:
+        return tuple(result.wave for result in self.results)
+
+    @property
+    def victim(self) -> int:
+        return min(self.wrong)
+
+    @property
+    def probe(self) -> Probe:
+        return self.script[-1].probes[self.victim]
+
+    @property
+    def completion(self) -> Completion:
+        return self.results[-1].completions[self.victim]
+
+    @property
+    def requests(self) -> int:
+        return sum(len(wave.probes) for wave in self.script)
+
+    def context_tokens(self, request: int) -> int:
+        """How many tokens that request held when its first wrong one was computed."""
+        return self.results[-1].completions[request].prompt_tokens + self.wrong[request]
+
+
+class Lab:
+    def __init__(
+        self, rerun: Callable[[Setup], Engine], reference: Callable[[], Engine], yardstick: Yardstick, budget_s: float
+    ) -> None:
+        self.rerun, self.reference, self.yardstick = rerun, reference, yardstick
+        self.deadline = time.monotonic() + budget_s
+        self.launches = 0
+        self.cut_short = False
+        self.failed_request = ""
+
+    def has_time(self) -> bool:
+        self.cut_short |= time.monotonic() > self.deadline
+        return not self.cut_short
+
+    def on(self, engine: Engine, work: Callable[[Client, Geometry], Awaitable[T]]) -> T | None:
+        async def session(endpoint: Endpoint, geometry: Geometry) -> T:
+            async with Client(endpoint) as client:
+                await client.counters()
+                return await work(client, geometry)
+
+        self.launches += 1
+        try:
+            with engine as (endpoint, geometry):
+                return asyncio.run(session(endpoint, geometry))
+        except NoEngine:
+            return None
+
+    def wrong_steps(self, result: WaveResult) -> dict[int, int]:
+        self.failed_request = next((c.error for c in result.completions if c.error), self.failed_request)
+        steps = enumerate(map(self.yardstick.first_wrong_step, answers_in(result)))
+        return {request: step for request, step in steps if step is not None}
+
+    async def play(self, client: Client, setup: Setup, geometry: Geometry, script: Script) -> Failure | None:
+        results: list[WaveResult] = []
+        for wave in script:
+            results.append(await send_wave(client, wave))
+            if wrong := self.wrong_steps(results[-1]):
+                return Failure(setup, geometry, tuple(results), wrong)
+        return None
+
+    def trial(self, setup: Setup, script: Script) -> Failure | None:
+        if not (script and self.has_time()):
+            return None
+        return self.on(self.rerun(setup), lambda client, geometry: self.play(client, setup, geometry, script))
+
+    def first_failing(self, setup: Setup, scripts: Sequence[Script]) -> int | None:
+        """The index of the first script that fails. They share one engine, its prefix cache emptied between them."""
+
+        async def work(client: Client, geometry: Geometry) -> int | None:
+            for index, script in enumerate(scripts):
+                if await self.play(client, setup, geometry, script):
+                    return index
+                await client.reset_prefix_cache()
+            return None
+
+        return self.on(self.rerun(setup), work)
+
+    def learn(self, probes: Iterable[Probe]) -> None:
+        """Has the reference answer new prompts."""
+
+        async def work(client: Client, _: Geometry) -> list[Answer]:
+            return list(answers_in(await send_wave(client, Wave("reference", tuple(dict.fromkeys(probes))))))
+
+        for answer in self.on(self.reference(), work) or ():
+            self.yardstick.expected.setdefault(answer.prompt_hash, answer.completion)
+
+
+def only(wave: Wave, request: int) -> Wave:
+    return replace(wave, probes=(wave.probes[request],))

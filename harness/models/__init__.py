@@ -1,0 +1,1 @@
+"""A model's cache, from its config.json; tiny hybrid models."""

@@ -1,0 +1,139 @@
+"""A model's configuration, without its weights."""
+
+import codecs
+import json
+import re
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from harness.models import tiny
+from harness.util.errors import UsageError
+from harness.util.files import find_file, lower_keys, parse_json, read_text
+from harness.util.installation import install_command
+
+MAX_LAYERS = 1000
+MAX_SIZE = 2**24
+SIZE_KEY = re.compile(r"(_dim|_size|_heads?|_state|_conv|_kernel|_groups)$")
+MAX_CONFIG_BYTES = 16 * 2**20
+NAMED_VALUES = ("model_type", "dtype", "torch_dtype", "layer_types")
+
+
+def _locate(model: str) -> Path:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return find_file(path, "config.json")
+    if model.lower() in tiny.CONFIGS:
+        return tiny.cached(model.lower()) / "config.json"
+    if path.exists() or path.suffix.lower() == ".json" or path.is_absolute() or model.startswith("."):
+        return path
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, "config.json"))
+    except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
+        raise UsageError(
+            f"'{model}' is no file or folder, and its config.json could not be fetched from the hub "
+            f"({type(error).__name__}). Check the name, or pass the path of a config.json"
+        ) from error
+
+
+def _parse(path: Path) -> Any:
+    try:
+        return parse_json(read_text(path, MAX_CONFIG_BYTES))
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
+    except ValueError as error:
+        raise UsageError(f"{path}: {error}") from error
+
+
+def _lower(value: Any) -> Any:
+    return list(map(_lower, value)) if isinstance(value, list) else value.lower() if isinstance(value, str) else value
+
+
+def _tidy(values: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Names in lower case: transformers would take its default for a key in another case."""
+    values = lower_keys(values)
+    for key, value in values.items():
+        if key.endswith("_config") and isinstance(value, dict):
+            values[key] = _tidy(value, path)
+        elif key in ("dtype", "torch_dtype") and not isinstance(value, str | None):
+            raise _refusal(path, key, f"{key} must be a name, such as bfloat16")
+        elif key in NAMED_VALUES:
+            values[key] = _lower(value)
+        elif re.search("layers?$", key) and isinstance(value, int | float) and value > MAX_LAYERS:
+            raise _refusal(path, key, f"{key} is over the limit of {MAX_LAYERS}")
+        elif SIZE_KEY.search(key) and isinstance(value, int | float) and value > MAX_SIZE:
+            raise _refusal(path, key, f"{key} is over the limit of {MAX_SIZE:,}")
+    return values
+
+
+def _read(path: Path) -> dict[str, Any]:
+    parsed = _parse(path)
+    values = _tidy(parsed, path) if isinstance(parsed, dict) else {}
+    if not isinstance(values.get("model_type"), str):
+        raise UsageError(f"{path}: not a model's config.json: it names no model_type")
+    return values
+
+
+@cache
+def check_servable(folder: Path) -> None:
+    """The engine reads a model's config.json itself, and is stricter than we are."""
+    path = find_file(folder, "config.json")
+    if path.name != "config.json":
+        raise UsageError(f"{path}: vLLM looks for config.json in lower case; rename it")
+    _parse(path)
+    if path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise UsageError(f"{path}, line 1: vLLM cannot read a file that starts with a BOM; save it as plain UTF-8")
+
+
+@cache
+def layer_count(model: str) -> int:
+    path = _locate(model)
+    layers = _read(path).get("num_hidden_layers")
+    if type(layers) is not int or not 0 < layers <= MAX_LAYERS:
+        raise UsageError(f"{path}: window_layers=alternate needs num_hidden_layers, from 1 to {MAX_LAYERS}")
+    return layers
+
+
+def _refusal(path: Path, key: str, cause: str) -> UsageError:
+    """With the line of the key, if the file has it."""
+    text = read_text(path, MAX_CONFIG_BYTES)
+    found = key and re.search(f'"{re.escape(key)}"', text, re.IGNORECASE)
+    line = text.count("\n", 0, found.start()) + 1 if found else None
+    return UsageError(f"{path}, line {line}: {cause}" if line else f"{path}: {cause}")
+
+
+def _may_be_known(model_type: str) -> bool:
+    """A look at transformers' own tables, which spares a typo the seconds that it takes to import."""
+    spec = find_spec("transformers")
+    if not spec or not spec.origin:
+        raise UsageError(f"reading a model's shape needs transformers: {install_command('plan')}")
+    tables = list(Path(spec.origin).parent.glob("models/auto/*.py"))
+    return not tables or any(f'"{model_type}"' in table.read_text("utf-8").lower() for table in tables)
+
+
+def load_config(model: str) -> Any:
+    """The text model's configuration, with what the file leaves out filled in by transformers."""
+    path = _locate(model)
+    values = _read(path)
+    unknown = f"transformers does not know the model_type '{values['model_type']}'"
+    if not _may_be_known(values["model_type"]):
+        raise _refusal(path, "model_type", unknown)
+
+    from transformers import CONFIG_MAPPING
+
+    known = {name.lower(): name for name in CONFIG_MAPPING}
+    if values["model_type"] not in known:
+        raise _refusal(path, "model_type", unknown)
+    values["model_type"] = known[values["model_type"]]
+    values.pop("time_step_limit", None)  # Irrelevant here, and its infinity has several spellings.
+    try:
+        config = CONFIG_MAPPING[values["model_type"]](**values).get_text_config()
+    except Exception as error:  # Each configuration class validates in its own way.
+        cause = " ".join(str(error).split())
+        raise _refusal(path, cause.partition("field '")[2].partition("'")[0], cause) from error
+    if not hasattr(config, "model_type"):
+        raise _refusal(path, "text_config", f"a {values['model_type']} model has no such nested configuration")
+    return config

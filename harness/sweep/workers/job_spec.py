@@ -1,0 +1,65 @@
+"""A plan as a file, from which a worker on any machine rebuilds it."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from harness.config.schema import SweepConfig
+from harness.core.cell import Cell
+from harness.engine.launchers import vllm_variables
+from harness.measure.session import Workload
+from harness.measure.tasks import scorer_for
+from harness.store.records import Manifest
+from harness.store.run import RunFolder
+from harness.sweep.plan import Plan
+from harness.util.files import write_atomic
+
+
+@dataclass(frozen=True)
+class Brief:
+    """`variables` and `directory` are the sweep's own: a cluster's workers do not inherit them."""
+
+    config: SweepConfig
+    run: Path
+    manifest: Manifest
+    floors: dict[str, Cell]
+    twin_hardware: dict[str, str]
+    block_sizes: tuple[int, ...]
+    clustered: bool
+    variables: dict[str, str]
+    directory: Path
+
+    def plan(self, position: int) -> Plan:
+        """Enough of the plan to run the entry at this position."""
+        run, config, exam_id = RunFolder(self.run), self.config, self.manifest.entries[position].exam_id
+        exam = run.exam(exam_id)
+        workload = Workload(exam, scorer_for(exam), config.accuracy, config.probes, config.timing, self.block_sizes)
+        return Plan(config, run, self.manifest, {exam_id: workload}, self.floors, {}, self.twin_hardware)
+
+    def adopt_surroundings(self) -> None:
+        for name in vllm_variables():
+            del os.environ[name]
+        os.environ |= self.variables
+        if self.directory.is_dir():
+            os.chdir(self.directory)
+
+
+def write_brief(plan: Plan, path: Path) -> None:
+    brief = Brief(
+        config=replace(plan.config, cluster={}),  # It may hold credentials.
+        run=plan.run.path.absolute(),
+        manifest=plan.manifest,
+        floors=plan.floors,
+        twin_hardware=plan.twin_hardware,
+        block_sizes=next(iter(plan.workloads.values())).block_sizes,
+        clustered=bool(plan.config.cluster),
+        variables=vllm_variables(),
+        directory=Path.cwd(),
+    )
+    write_atomic(path, TypeAdapter(Brief).dump_json(brief))
+
+
+def read_brief(path: Path) -> Brief:
+    return TypeAdapter(Brief).validate_json(path.read_bytes())

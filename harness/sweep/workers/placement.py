@@ -1,0 +1,51 @@
+"""One plan on several kinds of hardware. Each kind has baselines of its own, and folders of its own."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from harness.store.records import Entry, Manifest, Twin
+from harness.sweep.plan import Plan
+from harness.util.files import digest
+
+
+def on_hardware(plan: Plan, kind: str) -> Plan:
+    """The same entries in the same order, as they are named when measured on this kind."""
+    if kind == plan.manifest.hardware:
+        return plan
+
+    def renamed(name: str) -> str:
+        return f"{name.rpartition('-')[0]}-{digest([name, kind])[:8]}"
+
+    def gated(twin: Twin | None) -> Twin | None:
+        return twin and replace(twin, same_hardware=plan.twin_hardware[twin.id] == kind)
+
+    entries = tuple(
+        replace(
+            entry,
+            id=renamed(entry.id),
+            baseline_id=entry.baseline_id and renamed(entry.baseline_id),
+            floor_id=entry.floor_id and renamed(entry.floor_id),
+            transformers_id=entry.transformers_id and renamed(entry.transformers_id),
+            twin=gated(entry.twin),
+            anchor=gated(entry.anchor),
+            hardware=kind,
+        )
+        for entry in plan.manifest.entries
+    )
+    floors = {renamed(name): cell for name, cell in plan.floors.items()}
+    return replace(plan, manifest=replace(plan.manifest, entries=entries, hardware=kind), floors=floors)
+
+
+def placed_manifest(plan: Plan, placed: Mapping[int, str]) -> Manifest:
+    """`placed` gives the kind by position. An entry that has not started is listed with the first of its family."""
+    planned, home = plan.manifest.entries, plan.manifest.hardware
+    versions = {kind: on_hardware(plan, kind).manifest.entries for kind in {home, *placed.values()}}
+    entries: list[Entry] = []
+    for first, baseline in ((at, entry) for at, entry in enumerate(planned) if entry.baseline_id is None):
+        members = [at for at, entry in enumerate(planned) if entry.baseline_id == baseline.id]
+        kinds = list(dict.fromkeys(placed[at] for at in (first, *members) if at in placed)) or [home]
+        for kind in kinds:
+            here = [first, *(at for at in members if placed.get(at, kinds[0]) == kind)]
+            entries += [replace(versions[kind][at], hardware=kind) for at in here]
+    machines = "; ".join(dict.fromkeys(str(entry.hardware) for entry in entries))
+    return replace(plan.manifest, entries=tuple(entries), hardware=machines)

@@ -1,0 +1,92 @@
+"""A cell's own devices. They are held by file locks, which the system frees when their holder dies."""
+
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from harness.core.cell import Cell
+from harness.engine.devices import VISIBLE, visible_gpus
+
+POLL_S = 0.2
+PARALLEL_FLAGS = (
+    "tensor[-_]parallel[-_]size|tp",
+    "pipeline[-_]parallel[-_]size|pp",
+    "data[-_]parallel[-_]size|dp",
+    "prefill[-_]context[-_]parallel[-_]size|pcp",
+)
+
+
+@dataclass(frozen=True)
+class Device:
+    """Only devices of one `kind` work together."""
+
+    token: str
+    key: str
+    kind: str
+
+
+def gpus_needed(cell: Cell) -> int:
+    line, needed = " ".join([f"-tp {cell.tp}", *cell.args]), 1
+    for flag in PARALLEL_FLAGS:
+        needed *= int([1, *re.findall(rf"(?:^| )--?(?:{flag})[ =](\d+)", line)][-1])
+    return needed
+
+
+def devices_for(cell: Cell) -> list[Device]:
+    """The GPUs, or the CPU cores, that this cell may take from."""
+    if cell.platform == "cpu":
+        return [Device(str(core), f"core-{core}", "cpu") for core in sorted(os.sched_getaffinity(0))]
+    return [Device(gpu.token, gpu.uuid, gpu.name) for gpu in visible_gpus(cell.env.get(VISIBLE, cell.devices))]
+
+
+def _take(devices: Sequence[Device], count: int, locks: Path, held: ExitStack) -> list[Device]:
+    """All `count` of one kind, or none."""
+    for kind in dict.fromkeys(device.kind for device in devices):
+        taken: list[Device] = []
+        with ExitStack() as attempt:
+            for device in (device for device in devices if device.kind == kind):
+                with suppress(Timeout):
+                    attempt.enter_context(FileLock(locks / f"{device.key}.lock").acquire(timeout=0))
+                    taken.append(device)
+                if len(taken) == count:
+                    held.enter_context(attempt.pop_all())
+                    return taken
+    return []
+
+
+def fits(devices: Sequence[Device], count: int) -> bool:
+    kinds = [device.kind for device in devices]
+    return any(kinds.count(kind) >= count for kind in kinds)
+
+
+@contextmanager
+def reserve(devices: Sequence[Device], count: int, locks: Path) -> Iterator[list[Device]]:
+    """Waits for `count` devices of one kind, which have to exist.
+
+    A cell that needs several keeps others from passing it, or single cells could starve it.
+    """
+    locks.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as held:
+        taken: list[Device] = []
+        while not taken:
+            with FileLock(locks / "queue.lock"):
+                while not (taken := _take(devices, count, locks, held)) and count > 1:
+                    time.sleep(POLL_S)
+            time.sleep(0 if taken else POLL_S)
+        yield taken
+
+
+def confine(platform: str, devices: Sequence[Device]) -> None:
+    """Restricts this process, and every engine that it starts, to these devices."""
+    tokens = [device.token for device in devices]
+    if platform == "cpu":
+        os.sched_setaffinity(0, map(int, tokens))
+        os.environ["OMP_NUM_THREADS"] = str(len(tokens))
+    else:
+        os.environ |= {VISIBLE: ",".join(tokens), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # The order of nvidia-smi.

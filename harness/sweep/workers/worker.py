@@ -1,0 +1,70 @@
+"""The process that measures one entry of a plan, on devices of its own."""
+
+import os
+import signal
+import sys
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+from filelock import FileLock
+
+from harness.engine.build import hardware
+from harness.engine.launchers import Launchers
+from harness.sweep.progress import Silent
+from harness.sweep.runner import Runner
+from harness.sweep.workers.job_spec import Brief, read_brief
+from harness.sweep.workers.jobs import JobFolder
+from harness.sweep.workers.placement import on_hardware
+from harness.sweep.workers.slots import confine, devices_for, fits, gpus_needed, reserve
+
+
+class DeviceError(Exception):
+    pass
+
+
+def _end_with_parent() -> None:
+    """Its launcher then stops the engine, as after any other death."""
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _take_devices(brief: Brief, position: int, locks: Path, held: ExitStack) -> None:
+    """Enough for the baseline too, which this worker measures if its kind of hardware has none yet."""
+    entry = brief.manifest.entries[position]
+    cell, baseline = entry.cell, brief.manifest.baseline_of(entry)
+    devices = devices_for(cell)
+    count = brief.config.cores or len(devices)
+    if cell.platform == "gpu":
+        count = max(map(gpus_needed, (cell, baseline.cell, brief.floors[str(baseline.floor_id)])))
+    if fits(devices, count):
+        confine(cell.platform, held.enter_context(reserve(devices, count, locks)))
+    elif brief.clustered or len(devices) >= cell.tp:  # Otherwise the cell is refused for want of GPUs.
+        raise DeviceError(f"{os.uname().nodename} offers no {count} devices of one kind; it has {len(devices)} in all")
+
+
+def work(jobs: JobFolder, position: int) -> None:
+    brief = read_brief(jobs.brief)
+    brief.adopt_surroundings()
+    plan = brief.plan(position)
+    with ExitStack() as stack:
+        _take_devices(brief, position, jobs.locks, stack)
+        kind = hardware(plan.config.device_kind)
+        jobs.place(position, kind)
+        plan = on_hardware(plan, kind)
+        entry = plan.manifest.entries[position]
+        baseline = plan.manifest.baseline_of(entry)
+        runner = Runner(plan, stack.enter_context(Launchers(plan.config.fork)), Silent(), confined=True)
+        tried = jobs.path / f"{baseline.id}.tried"
+        with FileLock(tried.with_suffix(".lock")):
+            if not tried.exists():
+                runner.measure(baseline)
+                tried.touch()
+        if entry is not baseline:
+            runner.measure(entry)
+
+
+def main() -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    work(JobFolder(Path(sys.argv[1])), int(sys.argv[2]))

@@ -1,0 +1,282 @@
+"""Nights without an engine: the real plan, verdicts and reports, over answers that an engine once gave."""
+
+import io
+import json
+import subprocess
+import sys
+import zipfile
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from functools import cache
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from rich.console import Console
+
+from harness.analysis.judging import judge_run
+from harness.config.baselines import families
+from harness.config.grid import expand, literal
+from harness.config.known_failures import read_known_failures
+from harness.core.cell import Result
+from harness.core.evidence import TimedBatch, TimedRequest
+from harness.engine import checks
+from harness.engine.build import find_build
+from harness.nightly import main, trial
+from harness.nightly.main import KNOWN_FAILURES, Request, run_night
+from harness.nightly.nights import Nights
+from harness.report import write
+from harness.store.figures import find_runs, load_figures
+from harness.store.run import CellFolder, RunFolder
+from harness.sweep import runner
+from harness.util.errors import UsageError
+from tests.conftest import FIXTURES
+
+STORED = FIXTURES / "format-1"
+BASELINE, FLOOR, HEALTHY, BROKEN = (
+    CellFolder(next(STORED.glob(pattern))).load()
+    for pattern in ("cells/baseline-*", "references/floor-*", "cells/paged-*-9eb4aff5", "cells/paged-*-fault-*")
+)
+CRASH = Result("error", "the engine died", crashes=1)
+LISTED = "- {cell: {backend: sdpa}, reason: it forgets, link: 'https://example.org/1'}"
+expand_once = cache(expand)
+
+
+class Machine:
+    """Gives each kind of cell the result that a test has set, and counts the launches."""
+
+    def __init__(self, folder):
+        self.folder, self.launches = folder, 0
+        self.nights, self.report = Nights(folder / "runs" / "nightly"), folder / "reports" / "nightly"
+
+    def run_cell(self, cell, *_):
+        self.launches += 1
+        kind = "canary" if cell.faulty else {"auto": "baseline", "sdpa": "cell"}.get(cell.backend, "other")
+        kind = "floor" if kind == "other" and cell.block_size is None else kind
+        if isinstance(result := self.results[kind], BaseException):
+            raise result
+        return result
+
+    def night(self, *overrides, options=(), **results):
+        self.results = {"baseline": BASELINE, "floor": FLOOR, "cell": HEALTHY, "other": HEALTHY, "canary": BROKEN}
+        self.results |= results
+        self.launches = 0
+        folders = [literal(f"{name}_dir", self.folder / name) for name in ("runs", "reports")]
+        request = Request(("experiment=nightly-cpu", "limit=2", *folders, *overrides), **dict(options))
+        code = run_night(request, Console(file=io.StringIO()))
+        status = self.status()
+        assert status["exit_code"] == code and (status["status"] == "pass") == (code == 0)
+        junit = ElementTree.parse(self.report / "junit.xml").getroot()
+        assert bool(junit.findall(".//failure") + junit.findall(".//error")) == (code != 0)
+        return status
+
+    def status(self):
+        return json.loads((self.report / "status.json").read_text())
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    made = Machine(tmp_path)
+    monkeypatch.setattr(runner, "run_cell", made.run_cell)
+    # Plots and Hydra take most of such a night's time. tests/nightly/test_nightly_engine.py has both.
+    monkeypatch.setattr(write, "index_html", lambda *_: "")
+    monkeypatch.setattr(main, "_draw_history", lambda *_: "")
+    monkeypatch.setattr(main, "expand", lambda lines, folder: expand_once(tuple(lines), folder))
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "job.md"))
+    return made
+
+
+def outcome(status):
+    return status["night"]["outcome"]
+
+
+def references(status):
+    return status["against"], status["anchor"]
+
+
+def test_only_a_good_night_becomes_a_reference(machine):
+    red = machine.night(cell=BROKEN)
+    first, second = machine.night(), machine.night()
+    assert (outcome(red), red["night"]["anchor"], references(first)) == ("regression", False, (None, None))
+    assert (first["night"]["anchor"], second["night"]["anchor"], machine.launches) == (True, False, 5)
+    for expected, results in (
+        ("regression", {"cell": CRASH}),
+        ("regression", {"cell": CRASH}),
+        ("undecided", {"canary": HEALTHY}),
+        ("infrastructure", {"canary": CRASH}),
+        ("infrastructure", dict.fromkeys(("baseline", "cell", "other", "canary"), CRASH)),
+        ("good", {}),
+    ):
+        status = machine.night(**results)
+        assert (outcome(status), references(status)) == (expected, (second["night"]["run"], first["night"]["run"]))
+    assert len({night.name for night in machine.nights.stored()}) == 9
+
+
+def test_compare_passes_over_the_canary_of_a_night(machine, cli):
+    folders = []
+    for _ in range(2):
+        machine.night()
+        folders.append(machine.status()["night"]["run"])
+    assert cli("compare", *folders)[0] == 0
+
+
+def test_drift_too_slow_for_the_last_night_shows_against_the_anchor(machine):
+    def slower(factor):
+        took_ms = [factor * (100 + repeat / 10) for repeat in range(5)]
+        batches = (TimedBatch(1, n, ms / 1000, (TimedRequest(ms, ms, (), 8, 1),)) for n, ms in enumerate(took_ms))
+        return replace(HEALTHY, evidence=replace(HEALTHY.evidence, timings=tuple(batches)))
+
+    nights = [machine.night("speed_margin=10", cell=slower(1.07**age)) for age in range(3)]
+    assert [outcome(status) for status in nights] == ["good", "good", "regression"]
+    (cell,) = (cell for cell in judge_run(RunFolder(Path(nights[2]["night"]["run"]))).cells if "sdpa" in cell.id)
+    assert [found.reference for found in cell.verdict.comparisons if found.status != "pass"] == ["anchor"]
+
+
+def test_a_known_failure_is_excused_and_flagged_when_it_passes_again(machine, tmp_path):
+    (tmp_path / "known.yaml").write_text(LISTED)
+    listed = literal("known_failures", tmp_path / "known.yaml")
+    first, failing, mended = machine.night(), machine.night(listed, cell=BROKEN), machine.night(listed)
+    assert [outcome(status) for status in (failing, mended)] == ["good", "good"]
+    assert "passes again" in mended["night"]["reason"] and "passes again" not in failing["night"]["reason"]
+    assert references(mended) == (failing["night"]["run"], first["night"]["run"])
+    entries = RunFolder(Path(mended["night"]["run"])).manifest().entries
+    assert [list(entry.twins) for entry in entries if entry.known_failure or entry.canary] == [["anchor"], []]
+
+
+def test_another_exam_or_machine_or_a_request_starts_a_new_anchor(machine, monkeypatch):
+    first = machine.night()
+    changed = machine.night("accuracy.seed=1")
+    assert changed["night"]["anchor"] and "No earlier anchor has" in changed["notes"][0]
+    assert machine.night()["anchor"] == first["night"]["run"]
+    renewed = machine.night(options={"new_anchor": True})
+    assert references(renewed) == (None, None) and machine.night()["anchor"] == renewed["night"]["run"]
+    monkeypatch.setattr(main, "hardware", lambda _: "another machine")
+    assert references(machine.night()) == (None, None)
+
+
+def test_an_interrupted_night_carries_on_but_not_the_next_day(machine):
+    with pytest.raises(KeyboardInterrupt):
+        machine.night(other=KeyboardInterrupt())
+    assert outcome(machine.status()) == "infrastructure"
+    (night,) = machine.nights.stored()
+    assert (machine.night()["night"]["name"], machine.launches) == (night.name, 1)
+    machine.nights.save(night)
+    assert machine.nights.begin(night.request, False, night.started_at + timedelta(hours=1)) == night
+    assert machine.nights.begin(night.request, False, night.started_at + timedelta(days=1)) != night
+
+
+def test_a_trial_is_judged_against_the_nights_and_leaves_them_alone(machine, monkeypatch):
+    monkeypatch.setattr(trial, "install", lambda *_: Path(sys.executable))
+    first, tried = machine.night(), machine.night(options={"vllm": "0.31.0"})
+    assert outcome(tried) == "good" and references(tried) == (first["night"]["run"],) * 2
+    assert "vLLM 0.31.0" in tried["notes"][0] and all("engine.python=" in cell["rerun"] for cell in tried["cells"])
+    assert [str(run.path) for run in find_runs(machine.folder / "runs")] == [first["night"]["run"]]
+    assert machine.night()["against"] == first["night"]["run"]
+
+
+def test_old_nights_shrink_to_their_figures_unless_they_are_references(machine):
+    for results in ({}, {}, {}, {"cell": BROKEN}, {"cell": BROKEN}):
+        machine.night(options={"keep_nights": 1}, **results)
+    runs = [RunFolder(machine.nights.folder(night)) for night in machine.nights.stored()]
+    assert [(run.path / "cells").exists() for run in runs] == [True, False, True, False, True]
+    assert all(load_figures(run, run.manifest()) for run in runs)
+
+
+@pytest.mark.parametrize(
+    ("args", "code", "cause"),
+    [
+        ([], 3, "needs a GPU"),
+        (["no_such_<b>key=1"], 2, "no_such_<b>key"),
+        (["experiment=nightly-cpu", "canary=none"], 2, "canary=FAULT"),
+        (["experiment=nightly-cpu", "dataset=auto"], 2, "name the dataset"),
+        (["experiment=nightly-cpu", "known_failures=absent.yaml"], 2, "absent.yaml"),
+        (["experiment=nightly-cpu", "--vllm=0.1; echo"], 2, "--vllm takes"),
+        (["experiment=nightly-cpu", "--vllm=0.31.0", "--new-anchor"], 2, "never becomes the anchor"),
+    ],
+)
+def test_a_night_that_cannot_start_still_tells_ci(machine, cli, monkeypatch, args, code, cause):
+    monkeypatch.chdir(machine.folder)
+    monkeypatch.setattr(main, "gpus", tuple)
+    assert cli("nightly", *args)[0] == code == machine.status()["exit_code"]
+    summary = (machine.folder / "job.md").read_text()
+    assert outcome(machine.status()) == "infrastructure" and "BROKEN INFRASTRUCTURE" in summary and cause in summary
+    assert cause in ElementTree.parse(machine.report / "junit.xml").find(".//error").get("message")
+    assert "<b>" not in (machine.report / "index.html").read_text()
+
+
+def test_one_night_at_a_time_and_no_guess_at_a_damaged_record(machine):
+    with machine.nights.locked(), pytest.raises(UsageError, match="another night is running"):
+        machine.night()
+    night = machine.nights.begin("", False, datetime.now(UTC))
+    (machine.nights.folder(night) / "night.json").write_text("{")
+    with pytest.raises(UsageError, match="damaged"):
+        machine.night()
+
+
+def test_a_crash_of_the_harness_leaves_no_green_report(machine, monkeypatch):
+    machine.night()
+    monkeypatch.setattr("harness.report.write.write_report", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        machine.night()
+    assert outcome(machine.status()) == "infrastructure" and not (machine.report / "cells.csv").exists()
+    assert [night.outcome for night in machine.nights.stored()] == ["good", None]
+
+
+def test_the_gpu_preset_asks_everything_of_three_models():
+    grid = expand(["experiment=nightly"])
+    cells = [member.cell for family in families(grid) for member in family.members]
+    assert (grid.config.limit, grid.config.require, {cell.dataset for cell in cells}) == (None, "accuracy", {"gsm8k"})
+    assert len({cell.model for cell in cells}) == 3 and sum(cell.faulty for cell in cells) == 1
+    assert all(cell.window * 2 < cell.max_model_len for cell in cells if cell.window)
+    read_known_failures(KNOWN_FAILURES)
+
+
+def test_a_vllm_unknown_to_the_plugin_keeps_its_stock_cells_and_the_canary(monkeypatch):
+    installed = find_build(None)
+    unknown = replace(installed, packages=installed.packages | {"vllm": "9.9.0"})
+    monkeypatch.setattr(trial, "find_build", lambda python, _: unknown if python else installed)
+    monkeypatch.setattr(checks, "gpus", lambda: ("a GPU",))
+    engine = literal("engine.python", sys.executable)
+    grid, notes = trial.runnable(families(expand(["experiment=nightly", engine])))
+    members = [member for family in grid for member in family.members]
+    assert all(family.members for family in grid) and "9.9.0" in notes[0]
+    kept = {(m.cell.allocator, m.cell.padding, m.cell.python) for m in members if not m.canary}
+    assert kept == {("stock", "none", sys.executable), ("kvcached", "none", sys.executable)}
+    assert [member.cell.python for member in members if member.canary] == [None]
+    with pytest.raises(UsageError, match=r"the baseline cannot run.*9\.9\.0"):
+        trial.runnable(families(expand(["experiment=nightly-cpu", engine])))
+
+
+def test_a_wheel_gets_an_environment_of_its_own(tmp_path):
+    wheel = tmp_path / "vllm-9.9.0-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr("vllm/__init__.py", "")
+        archive.writestr("vllm-9.9.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: vllm\nVersion: 9.9.0\n")
+        archive.writestr("vllm-9.9.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr("vllm-9.9.0.dist-info/RECORD", "")
+    job = (trial.requirement_of(str(wheel)), tmp_path / "engine")
+    python = trial.install(*job, "tonight")
+    assert find_build(str(python)).version == "9.9.0"
+    wheel.write_text("cut off")
+    assert trial.install(*job, "tonight") == python
+    with pytest.raises(UsageError, match="could not be installed"):
+        trial.install(*job, "tomorrow")
+
+
+def test_what_may_be_installed():
+    assert trial.requirement_of(" v0.31.0rc1\r\n").text == "vllm==0.31.0rc1"
+    address = "https://user:secret@example.org/a/vllm-1.0%2Bcu-py3-none-any.whl?key=secret"
+    assert trial.requirement_of(address) == trial.Requirement(address, "vllm-1.0+cu-py3-none-any.whl")
+    for text in ("--index-url=x", "requests", "http://example.org/vllm-1.whl", "vllm-absent.whl", "0.30 other"):
+        with pytest.raises(UsageError):
+            trial.requirement_of(text)
+
+
+def test_the_outcome_is_read_without_an_installation(tmp_path):
+    env = {"GITHUB_STEP_SUMMARY": tmp_path / "job.md", "GITHUB_OUTPUT": tmp_path / "output"}
+    command = [sys.executable, "-S", "-m", "harness.nightly.notice", tmp_path / "report"]
+    for _ in range(2):
+        subprocess.run(command, env=env, cwd=Path(__file__).parents[2], check=True)
+    assert (tmp_path / "job.md").read_text().count("never started") == 1
+    assert (tmp_path / "output").read_text() == "outcome=infrastructure\n" * 2
+    assert ElementTree.parse(tmp_path / "report" / "junit.xml").getroot().get("errors") == "1"

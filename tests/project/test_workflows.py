@@ -1,0 +1,53 @@
+"""The GitHub workflows: actionlint's word on them, and the nightly one's own shell."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from harness.config.grid import expand
+
+ROOT = Path(__file__).parents[2]
+WORKFLOWS = {path.stem: path for path in (ROOT / ".github" / "workflows").glob("*.yml")}
+
+
+def steps_of(name):
+    (job,) = yaml.safe_load(WORKFLOWS[name].read_text())["jobs"].values()
+    return job["steps"]
+
+
+def test_actionlint_accepts_both_workflows():
+    path = os.pathsep.join([os.environ["PATH"], str(ROOT / ".venv-tools" / "bin")])
+    if not (actionlint := shutil.which("actionlint", path=path)):
+        pytest.skip("actionlint is not installed; .ci/run installs it")
+    command = [actionlint, "-config-file", ROOT / ".github" / "actionlint.yaml", WORKFLOWS["ci"], WORKFLOWS["nightly"]]
+    done = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("name", WORKFLOWS)
+def test_no_expression_is_expanded_into_a_shell(name):
+    assert [step["run"] for step in steps_of(name) if "${{" in step.get("run", "")] == []
+
+
+def test_the_night_keeps_its_state_outside_the_checkout_and_its_input_as_text(tmp_path):
+    (step,) = (step for step in steps_of("nightly") if "make nightly" in step.get("run", ""))
+    (tmp_path / "Makefile").write_text("nightly:\n\t@printenv NIGHTLY_RUNS_DIR NIGHTLY_VLLM; echo $(ARGS)\n")
+    given = "$(shell touch made) `touch made` '; touch made"
+    env = dict.fromkeys(step["env"], "") | {"NIGHTLY_VLLM": given, "OTHER_BRANCH": "true", "HOME": "/home/a runner"}
+    done = subprocess.run(
+        ["bash", "-ec", step["run"]], env=env | {"PATH": os.environ["PATH"]}, cwd=tmp_path, capture_output=True
+    )
+    assert done.stdout.decode().splitlines() == ["/home/a runner/kvharness-runs", given, "--trial"]
+    assert not (tmp_path / "made").exists()
+    assert step["timeout-minutes"] > expand(["experiment=nightly"]).config.budget_minutes
+
+
+def test_whatever_follows_the_night_runs_after_a_failure_too():
+    steps = steps_of("nightly")
+    after = steps[next(at for at, step in enumerate(steps) if "make nightly" in step.get("run", "")) + 1 :]
+    assert any("upload-artifact" in step.get("uses", "") for step in after)
+    assert all(step["if"].startswith("always()") for step in after)

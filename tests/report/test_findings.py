@@ -1,0 +1,116 @@
+from dataclasses import replace
+from itertools import product
+
+import pytest
+
+from harness.analysis.judging import Judge
+from harness.analysis.memory import request_memory
+from harness.core.cell import Result
+from harness.core.evidence import Evidence, Geometry, GroupGeometry
+from harness.report.axes import separating
+from harness.report.entry import Entry
+from harness.report.flips import flips_of, side_by_side
+from harness.report.grid import grid_of
+from harness.report.overview import Overview
+from harness.store.records import Entry as StoredEntry
+from harness.store.records import Twin
+from harness.store.run import RunFolder
+from harness.verdict.records import Rules
+from tests.report_data import baseline, broken_run, default_run, exam, judged, run_of, sample
+
+GRID = [dict(zip(("backend", "size", "pad"), values, strict=True)) for values in product("ab", "123", "ny")]
+
+
+@pytest.mark.parametrize(
+    ("fails", "conditions"),
+    [
+        (lambda backend, size, pad: pad == "y", ["pad=y"]),
+        (lambda backend, size, pad: backend == "b" and size != "1", ["backend=b and size=2,3"]),
+        (lambda backend, size, pad: pad == "y" or backend + size == "a1", ["pad=y", "backend=a and size=1"]),
+        (lambda backend, size, pad: (ord(backend) + int(size) + (pad == "y")) % 2, []),
+    ],
+)
+def test_axis_values_that_separate_failing_cells(fails, conditions):
+    failing = [cell for cell in GRID if fails(**cell)]
+    assert separating(failing, [cell for cell in GRID if cell not in failing]) == conditions
+
+
+def test_default_grid_has_backends_down_and_the_rest_across():
+    grid = grid_of(Overview(default_run()).families[0].cells)
+    assert grid.rows == [("sdpa",), ("paged",)]
+    assert grid.headings(0) == [("16", 2), ("128", 2)]
+    assert grid.slots[("paged",), ("128", "align")][0].status == "unsupported"
+
+
+def test_each_baseline_keeps_its_cells_and_the_worst_come_first():
+    first, second = baseline(model="first"), baseline(model="second")
+    families = Overview(run_of(first, second, judged(first), judged(second, "regression", lost=1))).families
+    models = [[entry.judged.cell.model for entry in family.members] for family in families]
+    assert models == [["second", "second"], ["first", "first"]]
+
+
+def test_the_fastest_cell_has_passed_and_has_no_fault():
+    run = broken_run()
+    dormant = judged(run.cells[0], pace=3, fault="row-stride")
+    (family,) = Overview(run_of(*run.cells, dormant)).families
+    assert family.fastest.id == "paged-b16-none-integrated-3fa2c1"
+    assert family.fastest_figures == "96 tokens/s at concurrency 8, 1.20 times the baseline's"
+
+
+def test_memory_counts_tail_and_padding_over_all_groups():
+    attention = GroupGeometry("FullAttentionSpec", 2, block_tokens=512, page_bytes=512, padded_page_bytes=600)
+    state = GroupGeometry("MambaSpec", 1, block_tokens=512, page_bytes=590, padded_page_bytes=600)
+    samples = (sample(0, True), sample(1, True, error="HTTP 500"))
+    memory = request_memory(Evidence(Geometry(groups=(attention, state)), samples))
+    assert (memory.used_bytes, memory.tail_bytes, memory.padding_bytes) == (1280 + 590, 768, 352 + 610)
+
+
+def test_flips_pair_only_answers_to_the_same_prompt():
+    base = baseline(right=4)
+    answers = (
+        sample(5, False, "other words"),
+        sample(4, True),
+        sample(0, False),
+        sample(1, False, error="HTTP 500"),
+        replace(sample(2, False), prompt_hash="another"),
+        sample(3, True),
+    )
+    cell = judged(base)
+    cell = replace(cell, result=replace(cell.result, evidence=Evidence(samples=answers)))
+    found = [(kind, answer.id) for kind, _, answer in flips_of(Entry(cell), Entry(base))]
+    assert found == [("lost", 0), ("gained", 4), ("reworded", 5)]
+
+
+@pytest.mark.parametrize(
+    ("index", "text", "unit", "marked"),
+    [
+        (0, "one twin", "token", ("o!", "in")),
+        (9, "one twin", "word", (" two!", " twin")),
+        (9, "one", "word", (" two!", "")),
+    ],
+)
+def test_the_first_difference_is_marked(index, text, unit, marked):
+    flip = side_by_side("lost", sample(index, True, "one two!"), sample(index, False, text), exam().questions[0], 99)
+    assert (flip.unit, (flip.reference.marked, flip.actual.marked)) == (unit, marked)
+    assert flip.actual.before + flip.actual.marked + flip.actual.after == text
+
+
+@pytest.mark.parametrize(
+    ("text", "unit", "marked"), [("one twin and more", "token", "in"), ("one two! and less", "word", " less")]
+)
+def test_an_answer_longer_than_its_stored_tokens_is_marked_by_token_within_them(text, unit, marked):
+    def stored(text):
+        whole = sample(0, True, text)
+        return replace(whole, completion=replace(whole.completion, steps=whole.completion.steps[:4]))
+
+    flip = side_by_side("lost", stored("one two! and more"), stored(text), exam().questions[0], 99)
+    assert (flip.unit, flip.actual.marked) == (unit, marked)
+    assert flip.actual.before + flip.actual.marked + flip.actual.after == text
+
+
+@pytest.mark.parametrize("against_passed", [True, False])
+def test_a_crash_names_the_run_in_which_the_cell_passed(tmp_path, against_passed):
+    twins = {"twin": Twin("last", against_passed, True), "anchor": Twin("first", True, True)}
+    entry = StoredEntry("baseline", baseline().cell, "exam", **twins)
+    verdict = Judge(RunFolder(tmp_path), Rules()).standard(entry, Result("error", "died", crashes=2)).verdict
+    assert verdict.reason.startswith(f"{'against' if against_passed else 'anchor'}: it passed there")

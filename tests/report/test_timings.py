@@ -1,0 +1,119 @@
+import base64
+import json
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from harness.analysis.judging import judge_run
+from harness.config.grid import expand
+from harness.core.evidence import GroupGeometry
+from harness.report.figures import figures_of
+from harness.report.markdown import summary_md
+from harness.report.overview import Overview
+from harness.report.page import index_html
+from harness.report.plots import plots_of
+from harness.report.rerun import rerun_name
+from harness.report.status import status_json
+from harness.store.run import RunFolder
+from tests.report.test_files import rows, terminal, with_evidence
+from tests.report_data import BUSY, QUIET, baseline, judged, run_of, timings
+
+BASE = baseline()
+SLOW = judged(BASE, pace=1.1)
+FAST = judged(BASE, pace=2, backend="paged")
+SPOILERS = {
+    "disturbed": lambda cell: with_evidence(cell, timings=timings(2 if cell is FAST else 1, BUSY)),
+    "reused": lambda cell: replace(cell, reused=True),
+}
+
+
+def ranking(*cells):
+    (family,) = Overview(run_of(*cells)).families
+    return family.ranking
+
+
+@pytest.mark.parametrize("mark", SPOILERS)
+def test_a_spoiled_timing_is_marked_everywhere_and_not_ranked(mark):
+    run = run_of(BASE, SLOW, SPOILERS[mark](FAST))
+    overview = Overview(run)
+    page = index_html(overview)
+    for text in (terminal(run), summary_md(overview), page):
+        assert f"timing {mark}" in text
+        assert f"1 passing cell are {mark}" in text
+        assert "Fastest" not in text
+    assert page.count(f">{mark}</span>") == 3  # The tile, and both figures in the table.
+    assert page.count("slowdown (above") == 1
+    assert [row["timing"] for row in rows(run)] == ["quiet", "quiet", mark]
+    assert [cell["timing"] for cell in json.loads(status_json(overview))["cells"]] == ["quiet", "quiet", mark]
+    plots = plots_of(overview.families[0], run.rules)
+    marked = [plot.title for plot in plots if f"({mark})" in base64.b64decode(plot.uri.split(",")[1]).decode()]
+    assert marked == ["Time to first token", "Throughput", "Accuracy against throughput"]
+
+
+@pytest.mark.parametrize("mark", SPOILERS)
+def test_nothing_is_held_against_a_spoiled_baseline(mark):
+    cells = (SPOILERS[mark](BASE), SLOW, FAST)
+    assert ranking(*cells) == f"Fastest passing cell: {FAST.id}, 160 tokens/s at concurrency 8."
+    assert "slowdown (above" not in index_html(Overview(run_of(*cells)))
+
+
+@pytest.mark.parametrize("mark", SPOILERS)
+def test_a_spoiled_timing_is_no_point_in_history(mark):
+    figures = figures_of(run_of(BASE, SLOW, SPOILERS[mark](FAST)))
+    assert (figures[FAST.id].ttft_p50_ms, figures[FAST.id].output_tokens_per_s) == (None, None)
+    assert figures[FAST.id].accuracy is not None
+    assert figures[SLOW.id].output_tokens_per_s == pytest.approx(88)
+
+
+@pytest.mark.parametrize("mark", SPOILERS)
+def test_the_policy_table_marks_a_spoiled_timing(mark):
+    def hybrid(cell):
+        geometry = cell.result.evidence.geometry
+        state = GroupGeometry("MambaSpec", 30, block_tokens=2048, page_bytes=20_000, padded_page_bytes=24_576)
+        return with_evidence(cell, geometry=replace(geometry, groups=(*geometry.groups, state)))
+
+    cell = SPOILERS[mark](judged(BASE, block_policy="manual"))
+    (table,) = Overview(run_of(hybrid(BASE), hybrid(cell))).policy_tables
+    assert [row[-1].endswith("†") for row in table.rows] == [False] * 3 + [True] * 3
+    assert f"† Timing {mark}" in table.caption
+
+
+def test_the_fastest_cell_has_an_interval_above_every_other():
+    assert ranking(BASE, SLOW, FAST).endswith("2.00 times the baseline's.")
+    noisy = with_evidence(SLOW, timings=timings(1.1, QUIET, spread=0.3))
+    once = with_evidence(SLOW, timings=timings(1.1)[::2])
+    equal = with_evidence(SLOW, timings=timings(2))
+    for rival in (noisy, once, equal):
+        assert "do not separate the cells" in ranking(BASE, judged(BASE, block_size=32), rival, FAST)
+    assert ranking(BASE, FAST) == ""
+    assert "baseline's" not in ranking(with_evidence(BASE, timings=timings(1, QUIET, spread=0.3)), SLOW, FAST)
+
+
+def test_timings_of_format_1_are_shown_as_unchecked(stored_run):
+    old = with_evidence(FAST, timings=timings(2, None))
+    assert ranking(BASE, SLOW, old).endswith("times the baseline's (unchecked for other work on the machine).")
+    assert {cell.timing for cell in Overview(judge_run(RunFolder(stored_run))).entries} == {"unchecked", None}
+
+
+def test_the_false_alarm_rate_says_what_is_proven():
+    stated = " ".join(Overview(run_of(BASE, SLOW)).certainty)
+    assert "at most" not in stated
+    assert "proven for accuracy" in stated
+    assert "docs/verdicts.md says what was measured" in summary_md(Overview(run_of(BASE, SLOW)))
+
+
+def test_a_rerun_measures_again_under_another_name():
+    cell = replace(SLOW, overrides=("name=demo", "++NAME=x", "backend=sdpa", "remeasure=false"))
+    entry = Overview(replace(run_of(BASE, cell), name="my night+1")).entries[1]
+    assert shlex.split(entry.rerun)[2:] == ["backend=sdpa", "name=my night+1-rerun", "remeasure=true"]
+
+
+@pytest.mark.parametrize("name", ["night 1.10", "x" * 100, "x" * 94 + "-rerun", "rerun"])
+def test_reruns_of_reruns_have_new_and_legal_names(name):
+    names = [name]
+    for _ in range(11):
+        names.append(rerun_name(names[-1]))
+    assert len(set(names)) == len(names)
+    assert max(map(len, names)) <= 100
+    assert expand([f"name={names[-1]}"]).config.name == names[-1]

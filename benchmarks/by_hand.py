@@ -16,7 +16,7 @@ import lm_eval.tasks
 
 from harness.analysis.judged_run import JudgedCell
 from harness.config.schema import SweepConfig
-from harness.core.evidence import Evidence, Exam
+from harness.core.evidence import Evidence, QuestionSet
 from harness.engine.command import serve_command
 from harness.engine.launchers import Launchers
 from harness.engine.server import Timeouts, serve
@@ -37,7 +37,7 @@ def _task_file(config: SweepConfig, folder: Path) -> Path:
     return folder / "task.yaml"
 
 
-def _evaluate(config: SweepConfig, exam: Exam, server: Endpoint, task: Path, out: Path) -> Evidence:
+def _evaluate(config: SweepConfig, exam: QuestionSet, server: Endpoint, task: Path, out: Path) -> Evidence:
     model = f"model={server.model},base_url={server.url}/v1/completions,tokenizer_backend=None"
     _call(
         "lm_eval",

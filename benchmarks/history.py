@@ -19,8 +19,8 @@ import numpy as np
 
 from benchmarks.common import print_table
 from harness.core.cell import Cell, Result
-from harness.core.evidence import Exam, Question
-from harness.history.findings import Step, steps_of
+from harness.core.evidence import Question, QuestionSet
+from harness.history.findings import Shift, steps_of
 from harness.history.metrics import METRICS
 from harness.history.runs import Run
 from harness.history.series import Point, Series
@@ -93,7 +93,7 @@ def _manifest(night: int, entries: tuple[Entry, ...]) -> Manifest:
     return Manifest(f"{started:%Y-%m-%d}", started.isoformat(), HARDWARE, "kvharness sweep", Rules(), entries)
 
 
-def _steps(year: Year) -> list[Step]:
+def _steps(year: Year) -> list[Shift]:
     entry = Entry("cell", Cell("model", "gpu", "gsm8k"), "exam")
     run = Run(RunFolder(Path()), _manifest(0, (entry,)), datetime.now(UTC), {})
     points = tuple(Point(run, entry, _figures(year, night)) for night in range(len(year[ACCURACY])))
@@ -145,7 +145,7 @@ def store_year(root: Path, rng: np.random.Generator) -> None:
             run.cell(entry.id).path.mkdir(parents=True)
             shutil.copy(model.path / "result.json", run.cell(entry.id).path)
         if night == NIGHTS - 1:
-            run.save_exam("exam", Exam("gsm8k", "gsm8k", 0, False, 0, 0, 1, (), (Question(0, "", "", "", {}),)))
+            run.save_exam("exam", QuestionSet("gsm8k", "gsm8k", 0, False, 0, 0, 1, (), (Question(0, "", "", "", {}),)))
             for entry in entries:
                 run.cell(entry.id).copy_from(model)
         facts = {"vLLM": f"0.{30 + night // BUILD_NIGHTS}.0", "torch": "2.13.0", "driver": "580.65"}

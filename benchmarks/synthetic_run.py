@@ -23,10 +23,10 @@ from harness.core.evidence import (
     STRICT,
     Completion,
     Evidence,
-    Exam,
     Geometry,
     GroupGeometry,
     Question,
+    QuestionSet,
     Sample,
     Step,
     TimedBatch,
@@ -149,15 +149,17 @@ class _Answers:
             yield TimedBatch(level, repeat, float(gaps.sum()) / level / 1000, requests)
 
 
-def _exam(questions: int) -> Exam:
+def _exam(questions: int) -> QuestionSet:
     def question(index: int) -> Question:
         text = "".join(_text(f"question {index}", 55))
         return Question(index, "".join(_text(index, PROMPT_TOKENS)) + text, text, "42", {"question": text})
 
-    return Exam("synthetic", "gsm8k", 5, False, 0, 0, 256, ("Question:",), tuple(map(question, range(questions))))
+    return QuestionSet(
+        "synthetic", "gsm8k", 5, False, 0, 0, 256, ("Question:",), tuple(map(question, range(questions)))
+    )
 
 
-def _evidence(exam: Exam, cell: Cell, seed: int, *, broken: bool = False, floor: bool = False) -> Evidence:
+def _evidence(exam: QuestionSet, cell: Cell, seed: int, *, broken: bool = False, floor: bool = False) -> Evidence:
     geometry = _geometry(cell)
     answers = _Answers(geometry, seed, broken)
     samples = tuple(map(answers.sample, exam.questions[: FLOOR_QUESTIONS if floor else None]))

@@ -14,10 +14,10 @@ from harness.core.evidence import (
     Condition,
     Contention,
     Evidence,
-    Exam,
     Geometry,
     GroupGeometry,
     Question,
+    QuestionSet,
     Sample,
     Step,
     TimedBatch,
@@ -42,7 +42,7 @@ BUSY = replace(QUIET, busy_s=4.0, own_s=2.0, waited_s=1.5)
 def exam(questions=16, dataset=BUILTIN):
     text = "Ann has 3 apples and buys 4 more. How many apples has she now?"
     asked = tuple(Question(index, f"Question: {text}", text, "7", {}) for index in range(questions))
-    return Exam(dataset, "gsm8k", 5, True, 0, 8, 48, ("Question:",), asked)
+    return QuestionSet(dataset, "gsm8k", 5, True, 0, 8, 48, ("Question:",), asked)
 
 
 def sample(index, right, text=None, filters=(STRICT, FLEXIBLE), **completion):

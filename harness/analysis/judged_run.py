@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.analysis.totals import Differences, Totals, differences, totals_of
 from harness.core.cell import Cell, KnownFailure, Result
-from harness.core.evidence import Evidence, Exam
+from harness.core.evidence import Evidence, QuestionSet
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 from harness.verdict.floor import Floor
 from harness.verdict.records import Rules, Verdict
@@ -21,7 +21,7 @@ class JudgedCell:
     baseline_id: str | None
     overrides: tuple[str, ...]
     directory: Path
-    exam: Exam
+    exam: QuestionSet
     result: Result
     verdict: Verdict
     hardware: str = ""

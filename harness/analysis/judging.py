@@ -13,7 +13,7 @@ from harness.store.run import RunFolder
 from harness.util.forked import forked_map
 from harness.util.gc_pause import collector_paused
 from harness.verdict.budget import alpha
-from harness.verdict.divergence import Yardstick
+from harness.verdict.divergence import Thresholds
 from harness.verdict.floor import Floor, measure_floor, same_arithmetic
 from harness.verdict.judge import compare, conclude, cross_check, floor_growth
 from harness.verdict.protocol import had_another_limit, missing_part
@@ -24,13 +24,13 @@ HELD_BYTES = 128 * 2**20
 
 
 @dataclass(frozen=True)
-class Standard:
+class JudgedBaseline:
     """What a family's cells are held against. `evidence` is None when the baseline cannot serve."""
 
     evidence: Evidence | None
     floor: Floor
     verdict: Verdict
-    yardstick: Yardstick | None = None
+    yardstick: Thresholds | None = None
 
 
 def lost_twin_verdict(result: Result, twin_passed: bool, reference: str = "against") -> Verdict | None:
@@ -122,7 +122,7 @@ class Judge:
             return Comparison(name, "inconclusive", f"it could not be measured: {other.reason}")
         return cross_check(name, other.evidence, baseline.evidence, self.rules, authority=name == "transformers")
 
-    def standard(self, entry: Entry, result: Result) -> Standard:
+    def standard(self, entry: Entry, result: Result) -> JudgedBaseline:
         comparisons = []
         floor = measure_floor(result.evidence, None)
         if entry.transformers_id:
@@ -139,10 +139,10 @@ class Judge:
         verdict = self._verdict(entry, result, comparisons, floor, None)
         answers_wrong = verdict.status == "regression" and not set(verdict.detectors) <= {"speed", "noise floor"}
         if result.state != "measured" or answers_wrong:
-            return Standard(None, floor, verdict)
-        return Standard(result.evidence, floor, verdict, Yardstick(result.evidence, floor, self.rules))
+            return JudgedBaseline(None, floor, verdict)
+        return JudgedBaseline(result.evidence, floor, verdict, Thresholds(result.evidence, floor, self.rules))
 
-    def cell(self, entry: Entry, result: Result, standard: Standard) -> Verdict:
+    def cell(self, entry: Entry, result: Result, standard: JudgedBaseline) -> Verdict:
         if standard.evidence:
             sides = standard.evidence, result.evidence
             comparison = compare("baseline", *sides, standard.floor, self.rules, yardstick=standard.yardstick)
@@ -173,9 +173,9 @@ class _Reader:
     def __init__(self, run: RunFolder, manifest: Manifest) -> None:
         self.run, self.judge = run, Judge(run, manifest.rules, manifest.started_at)
         self.entries = {entry.id: entry for entry in manifest.entries}
-        self.baseline: tuple[str, Result, Standard] | None = None
+        self.baseline: tuple[str, Result, JudgedBaseline] | None = None
 
-    def _baseline(self, entry: Entry) -> tuple[Result, Standard]:
+    def _baseline(self, entry: Entry) -> tuple[Result, JudgedBaseline]:
         name = entry.baseline_id or entry.id
         if not self.baseline or self.baseline[0] != name:
             result = self.run.cell(name).load()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from harness.core.cell import Cell
-from harness.core.evidence import Exam
+from harness.core.evidence import QuestionSet
 from harness.util.errors import UsageError
 from harness.verdict.protocol import protocol_differences
 
@@ -20,7 +20,9 @@ def same_axes(one: Cell, other: Cell) -> bool:
     return all(getattr(one, axis) == getattr(other, axis) for axis in AXES + KV_AXES)
 
 
-def comparable_twin(cell: Cell, is_baseline: bool, exam: Exam, others: Sequence["JudgedCell"]) -> "JudgedCell | None":
+def comparable_twin(
+    cell: Cell, is_baseline: bool, exam: QuestionSet, others: Sequence["JudgedCell"]
+) -> "JudgedCell | None":
     """As `find_twin`, but a twin that was asked in another way is refused."""
     twin = find_twin(cell, is_baseline, others)
     if twin and (differences := protocol_differences(twin.exam, exam)):

@@ -11,7 +11,7 @@ from harness.util.errors import EXIT_OK, UsageError
 
 if TYPE_CHECKING:
     from harness.analysis.judged_run import JudgedRun
-    from harness.config.baselines import Family
+    from harness.config.baselines import BaselineGroup
     from harness.config.grid import Grid
     from harness.config.schema import SweepConfig
 
@@ -25,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-m", "--multirun", action="store_true", help="accepted as in Hydra; always on")
 
 
-def _list_cells(config: "SweepConfig", found: Sequence["Family"], check: bool) -> None:
+def _list_cells(config: "SweepConfig", found: Sequence["BaselineGroup"], check: bool) -> None:
     from harness.engine.command import serve_command
-    from harness.engine.preflight import Answer, ask_backends
+    from harness.engine.preflight import BackendAnswer, ask_backends
     from harness.sweep.identity import label
 
     named = []
@@ -35,7 +35,7 @@ def _list_cells(config: "SweepConfig", found: Sequence["Family"], check: bool) -
         named += [("baseline", family.baseline.cell), ("noise floor", family.floor)]
         named += [(label(member.cell), member.cell) for member in family.members]
     cells = [cell for _, cell in named]
-    answers = ask_backends(cells, config.compute_capability) if check else [Answer()] * len(cells)
+    answers = ask_backends(cells, config.compute_capability) if check else [BackendAnswer()] * len(cells)
     for (name, cell), answer in zip(named, answers, strict=True):
         print(f"{name} (dataset {cell.dataset})\n    {serve_command(cell).shell()}")
         if answer.refusal or answer.unknown:
@@ -43,7 +43,7 @@ def _list_cells(config: "SweepConfig", found: Sequence["Family"], check: bool) -
     print(f"{sum(len(family.members) for family in found)} cell(s), {len(found)} baseline(s)")
 
 
-def _checked_families(grid: "Grid") -> Sequence["Family"]:
+def _checked_families(grid: "Grid") -> Sequence["BaselineGroup"]:
     from harness.config.baselines import families
     from harness.config.named_inputs import check_named_inputs
     from harness.config.parallelism import needs_workers

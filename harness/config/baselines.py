@@ -33,7 +33,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Family:
+class BaselineGroup:
     baseline: Member
     floor: Cell
     members: tuple[Member, ...]
@@ -49,7 +49,7 @@ def _floor_overlay(baseline: Cell) -> dict[str, Any]:
     return {"backend": "sdpa" if baseline.backend == "paged" else "paged", "layout": AUTO, "padding": NONE}
 
 
-def setting_notes(grid: Grid, planned: Sequence[Family]) -> list[str]:
+def setting_notes(grid: Grid, planned: Sequence[BaselineGroup]) -> list[str]:
     """The settings that were given and will not reach an engine."""
     notes = list(grid.notes)
     for family in planned:
@@ -58,7 +58,7 @@ def setting_notes(grid: Grid, planned: Sequence[Family]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def families(grid: Grid) -> list[Family]:
+def families(grid: Grid) -> list[BaselineGroup]:
     """A baseline takes whatever else it needs (engine, tp, arguments) from the first cell of its family.
 
     Prints `setting_notes` to stderr, so that every command that builds a grid shows them.
@@ -71,7 +71,7 @@ def families(grid: Grid) -> list[Family]:
             merged = cast(CellConfig, OmegaConf.to_object(OmegaConf.merge(point, *overlays)))
         return make_cell(merged, config.device_kind, grid.folders)
 
-    found: dict[Sequence[object], Family] = {}
+    found: dict[Sequence[object], BaselineGroup] = {}
     for point in grid.points:
         cell = cell_of(point.config)
         key = (cell.model, cell.dtype, cell.kv_cache_dtype, cell.window, cell.window_layers, cell.dataset)
@@ -84,7 +84,7 @@ def families(grid: Grid) -> list[Family]:
                 raise UsageError("the baseline and the noise floor must answer the same dataset as their cells")
             if floor == baseline:
                 raise UsageError("floor.* must differ from the baseline: rerunning one kernel shows no noise")
-            found[key] = Family(Member(baseline, point.overrides), floor, ())
+            found[key] = BaselineGroup(Member(baseline, point.overrides), floor, ())
         others = tuple(member for member in found[key].members if member.cell != cell)
         if point.canary or others == found[key].members:
             found[key] = replace(found[key], members=(*others, Member(cell, point.overrides, point.canary)))

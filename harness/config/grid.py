@@ -52,7 +52,7 @@ from harness.util.credentials import blank, refuse_secrets
 from harness.util.errors import UsageError, choose
 from harness.util.installation import CONF, install_command
 
-__all__ = ["ALL_KEYS", "CELL_KEYS", "CONF", "LAUNCHER_KEYS", "QUOTING", "Grid", "Point", "expand", "literal"]
+__all__ = ["ALL_KEYS", "CELL_KEYS", "CONF", "LAUNCHER_KEYS", "QUOTING", "Grid", "GridPoint", "expand", "literal"]
 
 MAX_EXPANSION = 1000
 FEW_CELLS = 50
@@ -67,7 +67,7 @@ OmegaConf.register_new_resolver("detected_platform", lambda: "gpu" if gpus() els
 
 
 @dataclass(frozen=True)
-class Point:
+class GridPoint:
     """One point of the grid, and the overrides that give just this point."""
 
     config: DictConfig
@@ -78,7 +78,7 @@ class Point:
 @dataclass(frozen=True)
 class Grid:
     config: SweepConfig
-    points: tuple[Point, ...]
+    points: tuple[GridPoint, ...]
     folders: tuple[Path, ...]
     notes: tuple[str, ...] = ()  # The flags that an override has dropped.
 
@@ -129,13 +129,13 @@ def _axes(values: object, where: str) -> dict[str, Override]:
     return {axis.key_or_group: axis for axis in axes}
 
 
-def _point(start: Point, choices: Iterable[tuple[str, Any]]) -> Point:
+def _point(start: GridPoint, choices: Iterable[tuple[str, Any]]) -> GridPoint:
     config, lines = deepcopy(start.config), {line.partition("=")[0]: line for line in start.overrides}
     for line, value in choices:
         key = line.partition("=")[0]
         OmegaConf.update(config, key.lstrip("+"), value, merge=isinstance(value, dict))
         lines[key] = line
-    return Point(config, tuple(lines.values()))
+    return GridPoint(config, tuple(lines.values()))
 
 
 def trigger_overrides(name: str, platform: str) -> list[str]:
@@ -144,7 +144,7 @@ def trigger_overrides(name: str, platform: str) -> list[str]:
     return [*ONE_CELL, *(kind.gpu if platform == "gpu" else kind.cpu)]
 
 
-def _canary(first: Point, name: str, platform: str) -> Point:
+def _canary(first: GridPoint, name: str, platform: str) -> GridPoint:
     """The grid's first model and engine, with a fault and its trigger."""
     lines = [*trigger_overrides(name, platform), "allocator=integrated", "layout=auto", f"fault={name}"]
     return replace(_point(first, ((line, value_of(line)) for line in lines)), canary=True)
@@ -231,7 +231,7 @@ def expand(lines: Sequence[str], config_dir: Path | None = None) -> Grid:
         # These are resolved, and go through OmegaConf again.
         config.baseline, config.floor = escaped(config.baseline), escaped(config.floor)
         cell_keys = escaped({key: value for key, value in asdict(config).items() if key in CELL_KEYS})
-        start = Point(cast(DictConfig, OmegaConf.merge(OmegaConf.structured(CellConfig), cell_keys)), tuple(shared))
+        start = GridPoint(cast(DictConfig, OmegaConf.merge(OmegaConf.structured(CellConfig), cell_keys)), tuple(shared))
         parsed = {line: (line, value_of(line)) for part in parts for axis in part.values() for line in axis}
         if size > FEW_CELLS:  # Building every point takes seconds, which a typo should not have to wait for.
             check_sweep(config)

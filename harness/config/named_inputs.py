@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.analysis.twins import AXES, KV_AXES
-from harness.config.baselines import Family
+from harness.config.baselines import BaselineGroup
 from harness.config.known_failures import read_known_failures
 from harness.config.schema import SweepConfig
 from harness.core.cell import AUTO, Cell
@@ -17,7 +17,7 @@ def _axes(cell: Cell, dataset: str) -> tuple[object, ...]:
     return (*(getattr(cell, axis) for axis in AXES + KV_AXES if axis != "dataset"), Path(dataset).name.lower())
 
 
-def _check_run(key: str, place: Path, own: Path, families: Sequence[Family], auto: Sequence[str]) -> None:
+def _check_run(key: str, place: Path, own: Path, families: Sequence[BaselineGroup], auto: Sequence[str]) -> None:
     """`auto` lists the datasets that `dataset=auto` may turn out to be."""
     from harness.store.run import RunFolder
 
@@ -30,7 +30,7 @@ def _check_run(key: str, place: Path, own: Path, families: Sequence[Family], aut
         raise UsageError(f"{key}={place} has no healthy cell with the axes of any cell of this grid")
 
 
-def check_named_inputs(config: SweepConfig, families: Sequence[Family]) -> None:
+def check_named_inputs(config: SweepConfig, families: Sequence[BaselineGroup]) -> None:
     for key in ("runs_dir", "reports_dir"):
         folder = Path(getattr(config, key), config.name).expanduser().absolute()
         if not (nearest := next(path for path in (folder, *folder.parents) if path.exists())).is_dir():

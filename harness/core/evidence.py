@@ -52,7 +52,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Exam:
+class QuestionSet:
     """The frozen prompts of one dataset, in the seeded order in which every cell gets them."""
 
     dataset: str
@@ -88,7 +88,7 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Wave:
+class ProbeBatch:
     """Requests in flight together. The first goes ahead; the rest join once it has produced a token.
 
     With `preempt`, the engine is told to preempt all of them once each has begun to decode. A `tour` wave
@@ -102,8 +102,8 @@ class Wave:
 
 
 @dataclass(frozen=True)
-class WaveResult:
-    wave: Wave
+class ProbeBatchResult:
+    wave: ProbeBatch
     completions: tuple[Completion, ...]
     counters: dict[str, int] = field(default_factory=dict)
 
@@ -209,7 +209,7 @@ class Geometry:
 class Evidence:
     geometry: Geometry | None = None
     samples: tuple[Sample, ...] = ()
-    waves: tuple[WaveResult, ...] = ()
+    waves: tuple[ProbeBatchResult, ...] = ()
     conditions: tuple[Condition, ...] = ()
     timings: tuple[TimedBatch, ...] = ()
     stopped_early: bool = False

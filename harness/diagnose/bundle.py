@@ -9,7 +9,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from harness.core.evidence import Completion, Wave
+from harness.core.evidence import Completion, ProbeBatch
 from harness.diagnose import replay
 from harness.diagnose.case import Case
 from harness.diagnose.search.investigate import Diagnosis
@@ -20,13 +20,13 @@ from harness.measure.client import TOP_LOGPROBS
 from harness.measure.probes import TOKENS_BEFORE_PREEMPTION
 from harness.plugin import settings
 from harness.util.files import digest, write_atomic
-from harness.verdict.divergence import Yardstick
+from harness.verdict.divergence import Thresholds
 
 FORMAT = 1
 REPLAY = Path(replay.__file__)
 
 
-def summarise(case: Case, diagnosis: Diagnosis, yardstick: Yardstick) -> dict[str, Any]:
+def summarise(case: Case, diagnosis: Diagnosis, yardstick: Thresholds) -> dict[str, Any]:
     failure = diagnosis.smallest
     command, step = case.command(failure.setup), failure.wrong[failure.victim]
     steps = {"expected": yardstick.expected[digest(failure.probe.prompt)].steps, "actual": failure.completion.steps}
@@ -95,7 +95,7 @@ def replay_steps(answer: Completion) -> list[replay.Step]:
     return [(step.token, step.top, token_id) for step, token_id in zip_longest(answer.steps, answer.token_ids)]
 
 
-def _wave(wave: Wave, yardstick: Yardstick) -> dict[str, Any]:
+def _wave(wave: ProbeBatch, yardstick: Thresholds) -> dict[str, Any]:
     requests = []
     for probe in wave.probes:
         body = {"prompt": probe.prompt, "max_tokens": probe.max_tokens, "cache_salt": probe.salt, "ignore_eos": True}
@@ -105,7 +105,9 @@ def _wave(wave: Wave, yardstick: Yardstick) -> dict[str, Any]:
     return {"preempt": wave.preempt, "preempt_after_tokens": TOKENS_BEFORE_PREEMPTION, "requests": requests}
 
 
-def write_bundle(folder: Path, case: Case, diagnosis: Diagnosis, yardstick: Yardstick, summary: dict[str, Any]) -> None:
+def write_bundle(
+    folder: Path, case: Case, diagnosis: Diagnosis, yardstick: Thresholds, summary: dict[str, Any]
+) -> None:
     command = case.command(diagnosis.smallest.setup)
     command = replace(command, env=house_env(command) | command.env, python=command.python or sys.executable)
     waves = [_wave(wave, yardstick) for wave in diagnosis.smallest.script]

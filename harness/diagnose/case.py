@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from harness.analysis.judging import Judge, judge_run
-from harness.core.evidence import Evidence, Geometry, Probe, Wave
+from harness.core.evidence import Evidence, Geometry, Probe, ProbeBatch
 from harness.core.serve_command import ServeCommand
 from harness.diagnose.commands import blend, describe, differences, settings_of, with_settings, without_secrets
 from harness.diagnose.search.trials import Engine, NoEngine, Script, Setup
@@ -120,5 +120,5 @@ def case_of_cell(path: Path) -> Case:
         answers=answers,
         floor=floor,
         probes=planned_waves(baseline.result.evidence),
-        questions=tuple(Wave("questions", tuple(asked[start : start + QUESTIONS_PER_WAVE])) for start in starts),
+        questions=tuple(ProbeBatch("questions", tuple(asked[start : start + QUESTIONS_PER_WAVE])) for start in starts),
     )

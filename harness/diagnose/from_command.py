@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from harness.core.cell import Cell
-from harness.core.evidence import Evidence, Geometry, Wave, WaveResult
+from harness.core.evidence import Evidence, Geometry, ProbeBatch, ProbeBatchResult
 from harness.core.serve_command import ServeCommand
 from harness.core.settings import ProbeSettings
 from harness.diagnose.case import Case, Engines
@@ -38,16 +38,16 @@ class NoReference(Exception):
     pass
 
 
-def _plan(endpoint: Endpoint, geometry: Geometry) -> tuple[Wave, ...]:
-    async def plan() -> tuple[Wave, ...]:
+def _plan(endpoint: Endpoint, geometry: Geometry) -> tuple[ProbeBatch, ...]:
+    async def plan() -> tuple[ProbeBatch, ...]:
         async with Client(endpoint) as client:
             return plan_waves(await vocabulary(client), geometry, (), ProbeSettings.copy_tokens)
 
     return asyncio.run(plan())
 
 
-def _answer(engines: Engines, command: ServeCommand, waves: Sequence[Wave]) -> Evidence | None:
-    async def ask(endpoint: Endpoint) -> tuple[WaveResult, ...]:
+def _answer(engines: Engines, command: ServeCommand, waves: Sequence[ProbeBatch]) -> Evidence | None:
+    async def ask(endpoint: Endpoint) -> tuple[ProbeBatchResult, ...]:
         async with Client(endpoint) as client:
             return tuple([await send_wave(client, wave) for wave in calm_waves(waves)])
 

@@ -13,7 +13,7 @@ from harness.diagnose.search.investigate import investigate
 from harness.diagnose.search.trials import Lab, NoEngine
 from harness.engine.launchers import Launchers
 from harness.plugin.settings import PLATFORM
-from harness.verdict.divergence import Yardstick
+from harness.verdict.divergence import Thresholds
 from harness.verdict.records import Rules
 
 CPU_TOUR_TOKENS, GPU_TOUR_TOKENS = ProbeSettings.max_tour_tokens, 4_000_000
@@ -28,7 +28,7 @@ def diagnose(
         case = find_case(engines)
     except (NoEngine, NoReference) as error:
         return {"status": "error", "reason": str(error)}
-    yardstick = Yardstick(case.answers, case.floor, Rules())
+    yardstick = Thresholds(case.answers, case.floor, Rules())
     lab = Lab(
         lambda setup: engines.start(case.command(setup)), lambda: engines.start(case.reference), yardstick, budget_s
     )

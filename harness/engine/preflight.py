@@ -17,26 +17,26 @@ TIMEOUT_S = 600
 
 
 @dataclass(frozen=True)
-class Answer:
+class BackendAnswer:
     """At most one is set: why the cell is refused, or why that could not be determined."""
 
     refusal: str | None = None
     unknown: str | None = None
 
 
-def _ask_engine(command: list[str], env: dict[str, str], questions: list[dict[str, object]]) -> list[Answer]:
+def _ask_engine(command: list[str], env: dict[str, str], questions: list[dict[str, object]]) -> list[BackendAnswer]:
     try:
         run = subprocess.run(
             command, input=json.dumps(questions), env=env, capture_output=True, text=True, timeout=TIMEOUT_S
         )
-        answers = [Answer(**json.loads(line)) for line in run.stdout.splitlines() if line.startswith("{")]
+        answers = [BackendAnswer(**json.loads(line)) for line in run.stdout.splitlines() if line.startswith("{")]
         why = logs.cause(run.stderr) or f"the engine's Python ended with code {run.returncode}"
     except (OSError, ValueError, TypeError, subprocess.TimeoutExpired) as error:
         answers, why = [], str(error)
-    return answers + [Answer(unknown=why)] * (len(questions) - len(answers))
+    return answers + [BackendAnswer(unknown=why)] * (len(questions) - len(answers))
 
 
-def ask_backends(cells: Sequence[Cell], capability: str | None) -> list[Answer]:
+def ask_backends(cells: Sequence[Cell], capability: str | None) -> list[BackendAnswer]:
     """One process for each Python and environment. `capability` is a GPU's, such as 9.0; None asks the GPU."""
     groups: dict[str, dict[int, dict[str, object]]] = defaultdict(dict)
     with Launchers() as launchers:
@@ -48,7 +48,7 @@ def ask_backends(cells: Sequence[Cell], capability: str | None) -> list[Answer]:
             command += [capability] if capability and cell.platform == "gpu" else []
             question: dict[str, object] = {"model": serve.model, "args": serve.args, "env": late}
             groups[json.dumps([command, env], sort_keys=True)][index] = question
-        answers: dict[int, Answer] = {}
+        answers: dict[int, BackendAnswer] = {}
         for key, questions in groups.items():
             command, env = json.loads(key)
             answers.update(zip(questions, _ask_engine(command, env, list(questions.values())), strict=True))

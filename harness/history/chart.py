@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.history.findings import Step
+from harness.history.findings import Shift
 from harness.history.metrics import Metric
 from harness.history.series import Series
 from harness.verdict.floor import RESOLUTION_NATS
@@ -30,7 +30,7 @@ class Chart:
     last: str
 
 
-def chart_of(series: Series, metric: Metric, steps: Sequence[Step], xs: Sequence[int]) -> Chart | None:
+def chart_of(series: Series, metric: Metric, steps: Sequence[Shift], xs: Sequence[int]) -> Chart | None:
     """`xs` places each point. A gap breaks the line, and a cell that was stopped early stays off it."""
     values = np.array([getattr(point.figures, metric.key) for point in series.points], dtype=float)
     known = ~np.isnan(values)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import get_args
 
-from harness.history.findings import State, Step, never_passed, steps_of
+from harness.history.findings import Shift, State, never_passed, steps_of
 from harness.history.runs import Loaded, Run
 from harness.history.series import Point, Series, series_of
 from harness.store.run import RunFolder
@@ -30,10 +30,10 @@ class Event:
     state: State
     last_run: Run
     first_run: Run
-    steps: tuple[Step, ...]
+    steps: tuple[Shift, ...]
 
     @cached_property
-    def by_series(self) -> dict[Series, list[Step]]:
+    def by_series(self) -> dict[Series, list[Shift]]:
         found = defaultdict(list)
         for step in self.steps:
             found[step.series].append(step)

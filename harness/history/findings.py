@@ -16,7 +16,7 @@ State = Literal["standing", "not rerun", "known failure", "unconfirmed", "recove
 
 
 @dataclass(frozen=True)
-class Step:
+class Shift:
     """`metric` is None for a status, which has no `before` and `after`. `last`, `first` and `recovered` index the
     series' points: the last on the old level, the first on the new one, and the first that is well again."""
 
@@ -48,7 +48,7 @@ class Step:
         return f"{self.metric.title} {self.metric.show(self.before)} -> {self.metric.show(self.after)}"
 
 
-def steps_of(series: Series) -> list[Step]:
+def steps_of(series: Series) -> list[Shift]:
     return [*_status_steps(series), *(step for metric in METRICS for step in _figure_steps(series, metric))]
 
 
@@ -66,7 +66,7 @@ def _state(series: Series, first: int, recovered: int | None) -> State:
     return "known failure" if series.points[series.current].figures.excused else "standing"
 
 
-def _status_steps(series: Series) -> Iterator[Step]:
+def _status_steps(series: Series) -> Iterator[Shift]:
     """Only a pass ends a regression. An inconclusive run is the last good one only where none has passed."""
     statuses = [point.figures.status for point in series.points]
     good: int | None = None
@@ -74,17 +74,17 @@ def _status_steps(series: Series) -> Iterator[Step]:
     for place, status in enumerate(statuses):
         if status == "pass":
             if good is not None and first is not None:
-                yield Step(series, None, "recovered", good, first, place)
+                yield Shift(series, None, "recovered", good, first, place)
             good, first = place, None
         elif status == "inconclusive" and first is None and (good is None or statuses[good] != "pass"):
             good = place
         elif status == "regression" and good is not None and first is None:
             first = place
     if good is not None and first is not None:
-        yield Step(series, None, _state(series, first, None), good, first)
+        yield Shift(series, None, _state(series, first, None), good, first)
 
 
-def _figure_steps(series: Series, metric: Metric) -> Iterator[Step]:
+def _figure_steps(series: Series, metric: Metric) -> Iterator[Shift]:
     """A cell that was stopped early answered only the questions that stopped it. Its status speaks for it."""
     places = [
         place
@@ -111,7 +111,7 @@ def _figure_steps(series: Series, metric: Metric) -> Iterator[Step]:
         else:
             continue
         before, after = (float(np.median(values[level.start : level.stop])) for level in (old, new))
-        yield Step(series, metric, state, places[new.start - 1], first, recovered, before, after)
+        yield Shift(series, metric, state, places[new.start - 1], first, recovered, before, after)
 
 
 def _recovery(old: Level, new: Level, levels: Sequence[Level], sensitivity: Sensitivity) -> Level | None:

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from harness.history.chart import HEIGHT, WIDTH, Chart, chart_of
 from harness.history.events import STATES, TITLES, History
-from harness.history.findings import Step
+from harness.history.findings import Shift
 from harness.history.metrics import METRICS
 from harness.history.series import Series
 from harness.report.templating import templates_of
@@ -18,11 +18,11 @@ GLYPHS = dict(zip(STATES, "✖?∅?✓▲", strict=True))
 
 
 @dataclass(frozen=True)
-class Row:
+class SeriesRow:
     """`strips` are the stretches of runs with a status other than pass: the status, from and to."""
 
     series: Series
-    steps: list[Step]
+    steps: list[Shift]
     charts: dict[str, Chart | None]
     strips: list[tuple[str, int, int]]
     dates: tuple[str, str]
@@ -49,7 +49,7 @@ def history_html(history: History) -> str:
     return text.printable(page)
 
 
-def _rows(history: History) -> list[Row]:
+def _rows(history: History) -> list[SeriesRow]:
     """The worst series first, then those of the latest run, until the page is full."""
     steps = defaultdict(list)
     for step in (step for event in history.events for step in event.steps):
@@ -66,7 +66,7 @@ def _rows(history: History) -> list[Row]:
     return rows
 
 
-def _row(series: Series, steps: list[Step]) -> Row:
+def _row(series: Series, steps: list[Shift]) -> SeriesRow:
     """Runs are evenly spaced: ten sweeps of one afternoon stay apart beside a year of nights."""
     pitch = WIDTH / len(series.points)
     xs = [round((place + 0.5) * pitch) for place in range(len(series.points))]
@@ -78,4 +78,4 @@ def _row(series: Series, steps: list[Step]) -> Row:
         start = stop
     charts = {metric.title: chart_of(series, metric, steps, xs) for metric in METRICS}
     first, last = (f"{point.run.started:%Y-%m-%d}" for point in (series.points[0], series.points[-1]))
-    return Row(series, steps, charts, strips, (first, last))
+    return SeriesRow(series, steps, charts, strips, (first, last))

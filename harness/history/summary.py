@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from harness.history.events import Event, History
-from harness.history.findings import Step
+from harness.history.findings import Shift
 from harness.history.metrics import METRICS
 from harness.history.runs import Run
 from harness.history.series import Series
@@ -72,7 +72,7 @@ def _series(series: Series) -> dict[str, Any]:
     return _identity(series) | {"points": len(series.points), "last": latest}
 
 
-def _step(step: Step, event: Event) -> dict[str, Any]:
+def _step(step: Shift, event: Event) -> dict[str, Any]:
     statuses = (step.last_point.figures.status, step.first_point.figures.status)
     before, after = (step.before, step.after) if step.metric else statuses
     return _identity(step.series) | {

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from harness.core.evidence import Completion, Exam, Question, Sample
+from harness.core.evidence import Completion, Question, QuestionSet, Sample
 from harness.core.settings import AccuracySettings
 from harness.measure.client import Client
 
@@ -12,7 +12,7 @@ Score = Callable[[Question, Completion], Sample]
 
 async def take_exam(
     client: Client,
-    exam: Exam,
+    exam: QuestionSet,
     score: Score,
     settings: AccuracySettings,
     should_stop: Callable[[Sample], bool],

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.core.evidence import Condition, Geometry, WaveResult
+from harness.core.evidence import Condition, Geometry, ProbeBatchResult
 
 COUNTED = {
     "recycled pool": ("recycled_blocks", "blocks filled a second time"),
@@ -19,7 +19,7 @@ def _counted(name: str, count: int | None, unit: str) -> Condition:
     return Condition(name, bool(count), NO_COUNTER if count is None else f"{count} {unit}")
 
 
-def confirm(start: dict[str, int], results: Sequence[WaveResult], geometry: Geometry) -> tuple[Condition, ...]:
+def confirm(start: dict[str, int], results: Sequence[ProbeBatchResult], geometry: Geometry) -> tuple[Condition, ...]:
     """`start` holds the counters from before the first wave."""
     history = [start, *(result.counters for result in results)]
 

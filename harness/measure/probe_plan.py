@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 
-from harness.core.evidence import Geometry, Probe, Wave
+from harness.core.evidence import Geometry, Probe, ProbeBatch
 from harness.measure.words import Vocabulary
 
 MARK = ["\n", "Code", ":"]  # One token each. Small models copy a marked line far more reliably than a bare list.
@@ -28,7 +28,7 @@ def boundaries(block_sizes: Iterable[int]) -> list[int]:
 
 def plan_waves(
     vocabulary: Vocabulary, geometry: Geometry, block_sizes: Iterable[int], copy_tokens: int
-) -> tuple[Wave, ...]:
+) -> tuple[ProbeBatch, ...]:
     """The same arguments give the same prompts, in any run."""
     room = (geometry.max_model_tokens or ASSUMED_MAX_TOKENS) - copy_tokens
     chunk, window = geometry.chunk_tokens or ASSUMED_CHUNK_TOKENS, geometry.window_tokens
@@ -77,31 +77,31 @@ def plan_waves(
 
     edges = boundaries([*block_sizes, geometry.block_tokens or 1])
     waves = [
-        Wave(f"boundaries-{e}", copying("boundaries", (e - 1, 12), (e, 30), (e + 1, 56), (e - 9, e - 40)))
+        ProbeBatch(f"boundaries-{e}", copying("boundaries", (e - 1, 12), (e, 30), (e + 1, 56), (e - 9, e - 40)))
         for e in edges
     ]
     # Shorter sequences take over the first ones' rows while their pages are still cached; then those come back.
-    waves.append(Wave("shorter", copying("shorter", (33, 12), (41, 12), (57, 20), (73, 40))))
+    waves.append(ProbeBatch("shorter", copying("shorter", (33, 12), (41, 12), (57, 20), (73, 40))))
     waves.append(replace(waves[0], name=REPEAT))
     # A small model copies reliably only from a short prompt, and only the first few words.
-    waves += [Wave(f"prefixes-{e}", parting(e + 24, e - 6, e - 1, e - 4, e)) for e in edges]
+    waves += [ProbeBatch(f"prefixes-{e}", parting(e + 24, e - 6, e - 1, e - 4, e)) for e in edges]
     # The short prompt leads, so that the long ones are prefilled beside its decoding.
     across = [(43, 12), (chunk + 45, min(120, chunk + 12)), (edges[-1] + 53, edges[-1] - 8)]
-    waves.append(Wave("long", copying("long", *across)))
+    waves.append(ProbeBatch("long", copying("long", *across)))
     if window and window > 2 * CUE_TOKENS:
         # The word to copy stays `margin` tokens inside the window's far edge as both move on.
         beyond = [(window + extra, extra + margin) for extra, margin in ((21, 6), (42, 1), (9, 1))]
-        waves.append(Wave("window", copying("window", *beyond)))
-    waves.append(Wave(LEDGER, ledger(edges[-1])))
-    waves.append(Wave("preemption", copying("preemption", (42, 12), (47, 14), (70, 30)), preempt=True))
-    waves.append(Wave(RESIDUE, residue(max(RESIDUE_TOKENS, 2 * edges[-1]))))
+        waves.append(ProbeBatch("window", copying("window", *beyond)))
+    waves.append(ProbeBatch(LEDGER, ledger(edges[-1])))
+    waves.append(ProbeBatch("preemption", copying("preemption", (42, 12), (47, 14), (70, 30)), preempt=True))
+    waves.append(ProbeBatch(RESIDUE, residue(max(RESIDUE_TOKENS, 2 * edges[-1]))))
     return tuple(wave for wave in waves if wave.probes)
 
 
-def asks_something_new(wave: Wave) -> bool:
+def asks_something_new(wave: ProbeBatch) -> bool:
     return not wave.tour and wave.name not in (REPEAT, RESIDUE)
 
 
-def calm_waves(plan: Iterable[Wave]) -> tuple[Wave, ...]:
+def calm_waves(plan: Iterable[ProbeBatch]) -> tuple[ProbeBatch, ...]:
     """Each probe once and undisturbed, as a reference should answer it."""
     return tuple(replace(wave, preempt=False) for wave in plan if asks_something_new(wave))

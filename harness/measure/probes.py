@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 from itertools import count
 
-from harness.core.evidence import Completion, Geometry, Probe, Wave, WaveResult
+from harness.core.evidence import Completion, Geometry, Probe, ProbeBatch, ProbeBatchResult
 from harness.measure.client import Client
 from harness.measure.probe_plan import LEDGER, RESIDUE
 
@@ -14,7 +14,7 @@ MAX_FILLERS, FILLER_OUTPUT_TOKENS, WAVES_PER_LAP = 64, 2, 12
 RECYCLED, SPACER_BLOCKS = "recycled", 2
 
 
-async def send_wave(client: Client, wave: Wave) -> WaveResult:
+async def send_wave(client: Client, wave: ProbeBatch) -> ProbeBatchResult:
     started = [asyncio.Event() for _ in wave.probes]
     decoding = [asyncio.Event() for _ in wave.probes]
 
@@ -46,23 +46,25 @@ async def send_wave(client: Client, wave: Wave) -> WaveResult:
         for event in decoding:
             await event.wait()
         await client.reset_prefix_cache(preempt=True)
-    return WaveResult(wave, tuple(await sent), await client.counters())
+    return ProbeBatchResult(wave, tuple(await sent), await client.counters())
 
 
 def _salted(probes: Sequence[Probe], salt: str) -> tuple[Probe, ...]:
     return tuple(replace(probe, salt=salt) for probe in probes)
 
 
-def _among_sinks(probes: Sequence[Probe], residue: Probe, block_tokens: int) -> list[Wave]:
+def _among_sinks(probes: Sequence[Probe], residue: Probe, block_tokens: int) -> list[ProbeBatch]:
     """Each probe alone, behind a little more residue: the blocks handed out before and after its own hold sinks."""
     token_characters = (residue.prompt * 2).index(residue.prompt, 1)  # The residue repeats one token.
     spacer = replace(residue, prompt=residue.prompt[: token_characters * SPACER_BLOCKS * block_tokens])
-    return [Wave(RECYCLED, (replace(spacer, salt=f"spacer-{n}"), probe), tour=True) for n, probe in enumerate(probes)]
+    return [
+        ProbeBatch(RECYCLED, (replace(spacer, salt=f"spacer-{n}"), probe), tour=True) for n, probe in enumerate(probes)
+    ]
 
 
 async def _tour(
-    client: Client, planned: Sequence[WaveResult], geometry: Geometry, max_tokens: int
-) -> AsyncIterator[WaveResult]:
+    client: Client, planned: Sequence[ProbeBatchResult], geometry: Geometry, max_tokens: int
+) -> AsyncIterator[ProbeBatchResult]:
     """Takes known probes once round the pool, which vLLM hands out oldest first.
 
     Copies of the ledger fill it. Those that land on the last block are audited line by line. When the lap
@@ -84,10 +86,10 @@ async def _tour(
     lap_tokens = geometry.blocks // filler_blocks * filler_tokens
     left = 2 * geometry.blocks // filler_blocks if geometry.prefix_caching and lap_tokens <= max_tokens else 0
     first = _salted(planned[0].wave.probes, RECYCLED)
-    on_residue = [Wave(RECYCLED, first, tour=True)]
+    on_residue = [ProbeBatch(RECYCLED, first, tour=True)]
     if left and RESIDUE in waves:
         on_residue = _among_sinks(first, waves[RESIDUE].probes[0], geometry.block_tokens)
-        result = await send_wave(client, Wave("tour", tuple(replace(p, max_tokens=1) for p in first), tour=True))
+        result = await send_wave(client, ProbeBatch("tour", tuple(replace(p, max_tokens=1) for p in first), tour=True))
         counters = result.counters
         yield result
     audited = recycled = False
@@ -101,26 +103,28 @@ async def _tour(
         if left <= 0 or (audited and recycled):
             return
         salts = [f"{number}-{copy}" for copy in range(per_wave if recycled else min(per_wave, to_residue))]
-        result = await send_wave(client, Wave("tour", tuple(replace(filler, salt=salt) for salt in salts), tour=True))
+        result = await send_wave(
+            client, ProbeBatch("tour", tuple(replace(filler, salt=salt) for salt in salts), tour=True)
+        )
         yield result
         if result.counters.get("last_block_fills", 0) > counters.get("last_block_fills", 0):
             lines = tuple(probe for salt in salts for probe in _salted(ledger, salt))
-            result, audited = await send_wave(client, Wave("audit", lines, tour=True)), True
+            result, audited = await send_wave(client, ProbeBatch("audit", lines, tour=True)), True
             yield result
         counters, left = result.counters, left - len(salts)
 
 
 async def run_probes(
     client: Client,
-    plan: Sequence[Wave],
+    plan: Sequence[ProbeBatch],
     geometry: Geometry,
     max_tour_tokens: int | None,
-    should_stop: Callable[[WaveResult], bool],
-) -> tuple[WaveResult, ...]:
+    should_stop: Callable[[ProbeBatchResult], bool],
+) -> tuple[ProbeBatchResult, ...]:
     """The plan, then the tour unless `max_tour_tokens` is None. Ends at the first failed request."""
-    results: list[WaveResult] = []
+    results: list[ProbeBatchResult] = []
 
-    def ends_with(result: WaveResult) -> bool:
+    def ends_with(result: ProbeBatchResult) -> bool:
         results.append(result)
         return any(completion.error for completion in result.completions) or should_stop(result)
 

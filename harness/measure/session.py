@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from harness.core.evidence import Evidence, Exam, Geometry, Sample, Wave, WaveResult
+from harness.core.evidence import Evidence, Geometry, ProbeBatch, ProbeBatchResult, QuestionSet, Sample
 from harness.core.settings import AccuracySettings, ProbeSettings, TimingSettings
 from harness.measure.accuracy import Score, take_exam
 from harness.measure.client import Client, Endpoint
@@ -15,20 +15,20 @@ from harness.measure.words import vocabulary
 
 FLOOR_QUESTIONS = 32
 
-ShouldStop = Callable[[Sample | WaveResult], bool]
+ShouldStop = Callable[[Sample | ProbeBatchResult], bool]
 
 
 @dataclass(frozen=True)
 class Workload:
     """`waves` are the reference's probes, where there is one. A `calm` run asks each once, undisturbed."""
 
-    exam: Exam
+    exam: QuestionSet
     score: Score
     accuracy: AccuracySettings
     probes: ProbeSettings = field(default_factory=ProbeSettings)
     timing: TimingSettings = field(default_factory=TimingSettings)
     block_sizes: tuple[int, ...] = ()
-    waves: tuple[Wave, ...] = ()
+    waves: tuple[ProbeBatch, ...] = ()
     calm: bool = False
 
     def for_floor(self, baseline: Evidence) -> "Workload":
@@ -37,7 +37,7 @@ class Workload:
         return replace(self, exam=exam, timing=TimingSettings(), waves=planned_waves(baseline), calm=True)
 
 
-def planned_waves(evidence: Evidence) -> tuple[Wave, ...]:
+def planned_waves(evidence: Evidence) -> tuple[ProbeBatch, ...]:
     """The probes that this evidence answered, without the tour, which depends on each engine's pool."""
     return tuple(result.wave for result in evidence.waves if not result.wave.tour)
 
@@ -50,7 +50,7 @@ async def measure(
 ) -> Evidence:
     stopped = False
 
-    def watch(news: Sample | WaveResult) -> bool:
+    def watch(news: Sample | ProbeBatchResult) -> bool:
         nonlocal stopped
         stopped = should_stop(news)
         return stopped

@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from harness.core.evidence import Completion, Exam, Question, Sample
+from harness.core.evidence import Completion, Question, QuestionSet, Sample
 from harness.core.settings import BUILTIN, GSM8K, AccuracySettings
 from harness.measure import problems
 from harness.util.errors import UsageError, unknown
@@ -172,7 +172,9 @@ def _load(dataset: str, folder: Path | None) -> tuple[str, Any]:
     return _task_name(dataset), _named_task(dataset)
 
 
-def build_exam(dataset: str, folder: Path | None, limit: int | None, settings: AccuracySettings) -> tuple[Exam, Scorer]:
+def build_exam(
+    dataset: str, folder: Path | None, limit: int | None, settings: AccuracySettings
+) -> tuple[QuestionSet, Scorer]:
     """`auto` is gsm8k where that can be reached, else the generated problems under their own name."""
     with redirect_stderr(io.StringIO()):
         name, task = _load(dataset, folder)
@@ -193,7 +195,7 @@ def build_exam(dataset: str, folder: Path | None, limit: int | None, settings: A
         task.build_all_requests(samples=built if settings.shared_shots else None)
     instances = dict(zip(built, task.instances, strict=True))
     questions = tuple(_question(task, index, instances[index]) for index in order)
-    exam = Exam(
+    exam = QuestionSet(
         dataset=name,
         task=GSM8K if name == BUILTIN else name,
         shots=shots,
@@ -212,7 +214,7 @@ def _question(task: Any, index: int, instance: Any) -> Question:
     return Question(index, instance.args[0], str(task.doc_to_text(doc)), str(task.doc_to_target(doc)), doc)
 
 
-def scorer_for(exam: Exam) -> Scorer:
+def scorer_for(exam: QuestionSet) -> Scorer:
     """The scorer of a stored exam. gsm8k's needs no data beyond the exam's own."""
     docs = [question.doc for question in exam.questions]
     with redirect_stderr(io.StringIO()):

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from harness.analysis.twins import AXES
-from harness.config.baselines import Family, families
+from harness.config.baselines import BaselineGroup, families
 from harness.config.grid import CONF, expand, literal
 from harness.config.named_inputs import check_named_inputs
 from harness.config.parallelism import stays_local
@@ -92,7 +92,7 @@ def _check(request: Request, config: SweepConfig) -> None:
         raise Broken("this preset needs a GPU, and nvidia-smi shows none. For a CPU, use experiment=nightly-cpu")
 
 
-def _series(config: SweepConfig, grid: Sequence[Family]) -> tuple[str, ...]:
+def _series(config: SweepConfig, grid: Sequence[BaselineGroup]) -> tuple[str, ...]:
     """Nights that share one of these can be paired question by question."""
     baselines = [family.baseline.cell for family in grid]
     if any(cell.dataset == AUTO for cell in baselines):

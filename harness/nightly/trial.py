@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote
 
-from harness.config.baselines import Family
+from harness.config.baselines import BaselineGroup
 from harness.core.cell import Cell
 from harness.engine.build import PACKAGE, find_build
 from harness.engine.checks import refusal_before_launch
@@ -75,7 +75,7 @@ def _refusal(cell: Cell) -> str | None:
     return None if installed else tried
 
 
-def runnable(families: Sequence[Family]) -> tuple[list[Family], list[str]]:
+def runnable(families: Sequence[BaselineGroup]) -> tuple[list[BaselineGroup], list[str]]:
     """The grid without what the harness cannot do in that build, which is no regression of it; and notes on that."""
     kept, reasons, notes = [], [], []
     for family in families:

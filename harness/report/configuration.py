@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from harness.core.cell import AUTO, NONE
-from harness.report.entry import Entry
+from harness.report.entry import CellView
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Setting:
     real: str | None
 
 
-def settings_of(entry: Entry) -> list[Setting]:
+def settings_of(entry: CellView) -> list[Setting]:
     geometry, attention = entry.geometry, entry.attention
     pool_tokens = geometry.blocks and attention.block_tokens and geometry.blocks * attention.block_tokens
     real = {

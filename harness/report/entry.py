@@ -20,7 +20,7 @@ WORST_FIRST = list(GLYPHS)
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class CellView:
     """`build`, `hardware` and `model` are empty unless they tell this cell from another of its run."""
 
     judged: JudgedCell
@@ -217,13 +217,13 @@ class Entry:
         return command if self.status == "regression" else None
 
 
-def entries_of(run: JudgedRun) -> list[Entry]:
+def entries_of(run: JudgedRun) -> list[CellView]:
     def telling(values: list[str]) -> list[str]:
         return values if len(set(values)) > 1 else [""] * len(values)
 
     hardware = [cell.hardware or run.hardware for cell in run.cells]
     models = [cell.cell.model for cell in run.cells]
-    return list(map(Entry, run.cells, _builds(run), telling(hardware), telling(models), repeat(run.name)))
+    return list(map(CellView, run.cells, _builds(run), telling(hardware), telling(models), repeat(run.name)))
 
 
 def _builds(run: JudgedRun) -> list[str]:
@@ -237,5 +237,5 @@ def _builds(run: JudgedRun) -> list[str]:
     return [f"vLLM {one_line(version, 60)}" for version in found]
 
 
-def worst_first(entries: list[Entry]) -> list[Entry]:
+def worst_first(entries: list[CellView]) -> list[CellView]:
     return sorted(entries, key=lambda entry: entry.severity)

@@ -4,22 +4,22 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from harness.core.cell import AUTO
-from harness.core.evidence import Exam
-from harness.report.entry import Entry
+from harness.core.evidence import QuestionSet
+from harness.report.entry import CellView
 from harness.util.text import count, number
 
 
 @dataclass(frozen=True)
-class Family:
-    baseline: Entry | None
-    cells: list[Entry]
+class CellGroup:
+    baseline: CellView | None
+    cells: list[CellView]
 
     @cached_property
-    def members(self) -> list[Entry]:
+    def members(self) -> list[CellView]:
         return [self.baseline, *self.cells] if self.baseline else self.cells
 
     @property
-    def exam(self) -> Exam:
+    def exam(self) -> QuestionSet:
         return self.members[0].judged.exam
 
     @property
@@ -30,11 +30,11 @@ class Family:
         return " · ".join(filter(None, parts))
 
     @property
-    def canaries(self) -> list[Entry]:
+    def canaries(self) -> list[CellView]:
         return [entry for entry in self.cells if entry.judged.canary]
 
     @property
-    def swept(self) -> list[Entry]:
+    def swept(self) -> list[CellView]:
         return [entry for entry in self.cells if not entry.judged.canary]
 
     @property
@@ -49,12 +49,12 @@ class Family:
         return max((level for entry in self.members for level in entry.speed), default=None)
 
     @cached_property
-    def _contenders(self) -> list[Entry]:
+    def _contenders(self) -> list[CellView]:
         top = self.concurrency
         return [entry for entry in self.cells if entry.status == "pass" and not entry.fault_mark and top in entry.speed]
 
     @cached_property
-    def fastest(self) -> Entry | None:
+    def fastest(self) -> CellView | None:
         """The passing cell whose throughput is shown to be above that of every other."""
         if len(self._contenders) < 2 or any(entry.timing_mark for entry in self._contenders):
             return None
@@ -94,19 +94,19 @@ class Family:
         return "No ranking by speed: the timings do not separate the cells."
 
 
-def _shown_faster(entry: Entry, other: Entry) -> bool:
+def _shown_faster(entry: CellView, other: CellView) -> bool:
     interval = entry.totals.throughput_interval
     other_interval = other.totals.throughput_interval
     return bool(interval and other_interval and interval[0] > other_interval[1])
 
 
-def families_of(entries: list[Entry]) -> list[Family]:
+def families_of(entries: list[CellView]) -> list[CellGroup]:
     """Those with the worst cells come first."""
-    groups: dict[str, list[Entry]] = {}
+    groups: dict[str, list[CellView]] = {}
     for entry in entries:
         groups.setdefault(entry.judged.baseline_id or entry.id, []).append(entry)
     families = [
-        Family(next((e for e in group if e.id == key), None), [e for e in group if e.id != key])
+        CellGroup(next((e for e in group if e.id == key), None), [e for e in group if e.id != key])
         for key, group in groups.items()
     ]
     return sorted(families, key=lambda family: min(entry.severity for entry in family.members))

@@ -3,8 +3,8 @@
 import math
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
-from harness.core.evidence import Exam, TimedBatch
-from harness.report.entry import Entry
+from harness.core.evidence import QuestionSet, TimedBatch
+from harness.report.entry import CellView
 from harness.store.figures import Figures, save_figures
 from harness.store.run import RunFolder
 from harness.util.files import digest
@@ -32,7 +32,7 @@ def figures_of(judged: JudgedRun) -> dict[str, Figures]:
 
 
 def _figures(cell: JudgedCell, baseline: JudgedCell, protocol: dict[str, str], run_hardware: str) -> Figures:
-    entry = Entry(cell)
+    entry = CellView(cell)
     score, divergence = entry.answers.lead, _divergence(entry)
     # An engine that died before it reported its versions had those of a baseline from the same build.
     same_build = all(getattr(cell.cell, key) == getattr(baseline.cell, key) for key in ("python", "env"))
@@ -59,7 +59,7 @@ def _finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 
-def _divergence(entry: Entry) -> Divergence | None:
+def _divergence(entry: CellView) -> Divergence | None:
     """From the baseline; a baseline's own is from its noise floor."""
     reference = "noise floor" if entry.judged.is_baseline else "baseline"
     return next((found.divergence for found in entry.comparisons if found.reference == reference), None)
@@ -70,7 +70,7 @@ def _known(facts: dict[str, object]) -> dict[str, str]:
 
 
 def _versions(cell: JudgedCell) -> dict[str, str]:
-    used = Entry(cell).geometry
+    used = CellView(cell).geometry
     return _known(
         {
             "vLLM": used.vllm_version,
@@ -81,7 +81,7 @@ def _versions(cell: JudgedCell) -> dict[str, str]:
     )
 
 
-def _engine_facts(entry: Entry) -> dict[str, str]:
+def _engine_facts(entry: CellView) -> dict[str, str]:
     """What `auto` came to, which a new build may decide otherwise."""
     return _known(
         {
@@ -95,7 +95,7 @@ def _engine_facts(entry: Entry) -> dict[str, str]:
     )
 
 
-def _exam_facts(exam: Exam) -> dict[str, str]:
+def _exam_facts(exam: QuestionSet) -> dict[str, str]:
     prompts = digest([exam.stop, [(question.prompt, question.target) for question in exam.questions]])[:6]
     return {
         "exam": f"{len(exam.questions)} questions, {exam.shots}-shot, {exam.min_tokens} to {exam.max_tokens} tokens, "

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from harness.analysis.totals import KINDS as KINDS
 from harness.analysis.totals import Differences, differing
 from harness.core.evidence import Completion, Question, Sample
-from harness.report.entry import Entry
+from harness.report.entry import CellView
 from harness.util.text import clip, clip_start
 
 
@@ -32,12 +32,12 @@ class Flip:
     actual: Side
 
 
-def flips_of(entry: Entry, baseline: Entry | None) -> list[tuple[str, Sample, Sample]]:
+def flips_of(entry: CellView, baseline: CellView | None) -> list[tuple[str, Sample, Sample]]:
     """Kind, the baseline's sample and the cell's; lost answers first."""
     return differing(baseline.evidence.samples, entry.evidence.samples) if baseline else []
 
 
-def differences_of(entry: Entry, baseline: Entry | None) -> Differences:
+def differences_of(entry: CellView, baseline: CellView | None) -> Differences:
     comparable = baseline and baseline is not entry and baseline.scored and entry.scored
     return entry.judged.differences(baseline.evidence) if baseline and comparable else Differences()
 

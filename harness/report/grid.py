@@ -6,7 +6,7 @@ from itertools import groupby
 import pandas as pd
 
 from harness.report.axes import varying
-from harness.report.entry import Entry
+from harness.report.entry import CellView
 
 MAX_COLUMNS = 10
 ROOMY_COLUMNS = 6
@@ -16,12 +16,12 @@ Key = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Grid:
+class HeatMap:
     row_axes: list[str]
     column_axes: list[str]
     rows: list[Key]
     columns: list[Key]
-    slots: dict[tuple[Key, Key], list[Entry]]
+    slots: dict[tuple[Key, Key], list[CellView]]
 
     @property
     def dense(self) -> bool:
@@ -33,7 +33,7 @@ class Grid:
         return [(prefix[-1], len(list(columns))) for prefix, columns in spans]
 
 
-def grid_of(cells: list[Entry]) -> Grid:
+def grid_of(cells: list[CellView]) -> HeatMap:
     frame = pd.DataFrame([entry.traits for entry in cells])
     names = varying([entry.traits for entry in cells]) or ["backend"]
 
@@ -46,11 +46,11 @@ def grid_of(cells: list[Entry]) -> Grid:
     first = 1 if len(names) > 1 else 0
     split = next(at for at in range(first, len(names) + 1) if len(keys(names[at:])) <= MAX_COLUMNS)
     row_axes, column_axes = names[:split], names[split:]
-    slots: dict[tuple[Key, Key], list[Entry]] = {}
+    slots: dict[tuple[Key, Key], list[CellView]] = {}
     for entry in cells:
         row, column = (tuple(entry.traits[name] for name in axes) for axes in (row_axes, column_axes))
         slots.setdefault((row, column), []).append(entry)
-    return Grid(row_axes, column_axes, keys(row_axes), keys(column_axes), slots)
+    return HeatMap(row_axes, column_axes, keys(row_axes), keys(column_axes), slots)
 
 
 def _first_seen(values: pd.Series) -> pd.Series:

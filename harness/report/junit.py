@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from harness.report.entry import Entry
+from harness.report.entry import CellView
 from harness.report.overview import Overview
 from harness.util.text import log_end, one_line, printable
 
@@ -26,7 +26,7 @@ def junit_xml(overview: Overview) -> str:
     return '<?xml version="1.0" encoding="UTF-8"?>\n' + printable(tostring(root, encoding="unicode")) + "\n"
 
 
-def _case(entry: Entry) -> Element:
+def _case(entry: CellView) -> Element:
     result = entry.judged.result
     case = Element(
         "testcase",

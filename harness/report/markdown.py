@@ -4,7 +4,7 @@ import re
 from itertools import accumulate
 
 from harness.analysis.scores import short_name
-from harness.report.entry import Entry, worst_first
+from harness.report.entry import CellView, worst_first
 from harness.report.overview import Overview
 from harness.util.text import GLYPHS, MISSING, change, count, number, one_line, percent
 
@@ -45,7 +45,7 @@ def summary_md(overview: Overview) -> str:
     return "\n\n".join([*blocks, *_table(overview.entries)]) + "\n"
 
 
-def _table(entries: list[Entry]) -> list[str]:
+def _table(entries: list[CellView]) -> list[str]:
     rows = [_row(entry) for entry in worst_first(entries)[:MAX_ROWS]]
     shown = sum(total <= MAX_TABLE_BYTES for total in accumulate(len(row.encode()) for row in rows))
     table = "\n".join([f"| {' | '.join(COLUMNS)} |", "|---" * len(COLUMNS) + "|", *rows[:shown]])
@@ -53,7 +53,7 @@ def _table(entries: list[Entry]) -> list[str]:
     return [table, f"{count(hidden, 'more cell')}, none worse, in index.html."] if hidden else [table]
 
 
-def _row(entry: Entry) -> str:
+def _row(entry: CellView) -> str:
     answers, paired = entry.answers, entry.paired
     odd = {"failed": answers.failed, "empty": answers.empty, "cut": answers.cut}
     asides = ", ".join(f"{found} {name}" for name, found in odd.items() if found)

@@ -6,8 +6,8 @@ from functools import cached_property
 
 from harness.analysis.judged_run import JudgedRun
 from harness.report.axes import separating
-from harness.report.entry import WORST_FIRST, Entry, entries_of, worst_first
-from harness.report.family import Family, families_of
+from harness.report.entry import WORST_FIRST, CellView, entries_of, worst_first
+from harness.report.family import CellGroup, families_of
 from harness.report.policies import PolicyTable, policy_tables
 from harness.util.errors import EXIT_OK, EXIT_REGRESSION
 from harness.util.text import count, points
@@ -23,11 +23,11 @@ class Overview:
     run: JudgedRun
 
     @cached_property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CellView]:
         return entries_of(self.run)
 
     @cached_property
-    def families(self) -> list[Family]:
+    def families(self) -> list[CellGroup]:
         return families_of(self.entries)
 
     @cached_property
@@ -38,11 +38,11 @@ class Overview:
     def counts(self) -> dict[str, int]:
         return {standing: len(self.having(standing)) for standing in WORST_FIRST}
 
-    def having(self, *standings: str) -> list[Entry]:
+    def having(self, *standings: str) -> list[CellView]:
         return worst_first([entry for entry in self.entries if entry.standing in standings])
 
     @property
-    def troubled(self) -> list[Entry]:
+    def troubled(self) -> list[CellView]:
         return self.having("regression", "error", "inconclusive")
 
     @property

@@ -17,8 +17,8 @@ from matplotlib.layout_engine import TightLayoutEngine
 from matplotlib.ticker import NullLocator
 
 from harness.analysis.scores import short_name
-from harness.report.entry import Entry, worst_first
-from harness.report.family import Family
+from harness.report.entry import CellView, worst_first
+from harness.report.family import CellGroup
 from harness.util.text import one_line, size
 from harness.verdict.records import Rules
 
@@ -61,9 +61,9 @@ class Plot:
     uri: str
 
 
-def plots_of(family: Family, rules: Rules) -> list[Plot]:
+def plots_of(family: CellGroup, rules: Rules) -> list[Plot]:
     """Each painter returns its caption, or None when it has nothing to show."""
-    painters: dict[str, Callable[[Axes, Family], str | None]] = {
+    painters: dict[str, Callable[[Axes, CellGroup], str | None]] = {
         "Accuracy against the baseline": partial(_accuracy, margin_points=rules.margin_points),
         "Divergence from the baseline": _divergence,
         "Time to first token": partial(_by_concurrency, key="ttft_p50_ms", unit="median TTFT, ms"),
@@ -89,14 +89,14 @@ def plots_of(family: Family, rules: Rules) -> list[Plot]:
     return plots
 
 
-def _label(entry: Entry) -> str:
+def _label(entry: CellView) -> str:
     name = one_line(entry.id)
     shortened = name if len(name) <= 40 else f"{name[:32]}…{name[-7:]}"
     shortened += f", {one_line(entry.build, 16)}" if entry.build else ""
     return f"{shortened} (fault)" if entry.fault_mark else shortened
 
 
-def _rows(axes: Axes, entries: list[Entry], badness: Callable[[Entry], float]) -> tuple[list[Entry], str]:
+def _rows(axes: Axes, entries: list[CellView], badness: Callable[[CellView], float]) -> tuple[list[CellView], str]:
     """One labelled row per cell, or per one of the worst where there are too many."""
     shown = entries if len(entries) <= MAX_ROWS else sorted(entries, key=badness, reverse=True)[:MAX_ROWS]
     axes.set_yticks(range(len(shown)), [_label(entry) for entry in shown])
@@ -105,12 +105,12 @@ def _rows(axes: Axes, entries: list[Entry], badness: Callable[[Entry], float]) -
     return shown, f" The worst {len(shown)} of {len(entries)} cells." if len(shown) < len(entries) else ""
 
 
-def _point(axes: Axes, x: float, y: float, entry: Entry) -> None:
+def _point(axes: Axes, x: float, y: float, entry: CellView) -> None:
     marker, colour = LOOKS[entry.standing]
     axes.plot(x, y, marker=marker, color=colour, markersize=5.5)
 
 
-def _accuracy(axes: Axes, family: Family, margin_points: float) -> str | None:
+def _accuracy(axes: Axes, family: CellGroup, margin_points: float) -> str | None:
     paired = {entry: entry.paired for entry in family.cells if entry.paired}
     if not paired:
         return None
@@ -126,7 +126,7 @@ def _accuracy(axes: Axes, family: Family, margin_points: float) -> str | None:
     return f"Paired change with its interval, dotted where the test has no power. Dashed: the margin.{cut}"
 
 
-def _divergence(axes: Axes, family: Family) -> str | None:
+def _divergence(axes: Axes, family: CellGroup) -> str | None:
     shares = {entry: entry.share_of_bound for entry in family.cells if entry.share_of_bound is not None}
     if not shares:
         return None
@@ -143,7 +143,7 @@ def _divergence(axes: Axes, family: Family) -> str | None:
     return f"Logprobs of greedy decoding. Left of the dashed bound is rounding noise.{cut}"
 
 
-def _by_concurrency(axes: Axes, family: Family, key: str, unit: str) -> str | None:
+def _by_concurrency(axes: Axes, family: CellGroup, key: str, unit: str) -> str | None:
     timed = [entry for entry in family.members if entry.speed]
     if not timed:
         return None
@@ -176,16 +176,16 @@ def _by_concurrency(axes: Axes, family: Family, key: str, unit: str) -> str | No
     return f"All repeats together. Each cell's details have tails and intervals.{rest}{_spoiled(timed, 'Dotted')}"
 
 
-def _timed_label(entry: Entry) -> str:
+def _timed_label(entry: CellView) -> str:
     return f"{_label(entry)} ({entry.timing_mark})" if entry.timing_mark else _label(entry)
 
 
-def _spoiled(entries: list[Entry], look: str) -> str:
+def _spoiled(entries: list[CellView], look: str) -> str:
     marks = sorted({entry.timing_mark for entry in entries if entry.timing_mark})
     return f" {look}: timing {' or '.join(marks)}, not to be compared." if marks else ""
 
 
-def _trade_off(axes: Axes, family: Family) -> str | None:
+def _trade_off(axes: Axes, family: CellGroup) -> str | None:
     top = family.concurrency or 0
     scores = {e: e.answers.lead for e in worst_first(family.members) if e.answers.lead and top in e.speed}
     if not scores:
@@ -211,7 +211,7 @@ def _trade_off(axes: Axes, family: Family) -> str | None:
     return f"Each score with its 95% Wilson interval.{_spoiled(list(points), 'Faint')}"
 
 
-def _memory(axes: Axes, family: Family) -> str | None:
+def _memory(axes: Axes, family: CellGroup) -> str | None:
     memory = {entry: entry.memory for entry in family.members if entry.memory}
     if not memory:
         return None

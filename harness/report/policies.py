@@ -6,8 +6,8 @@ from harness.core.evidence import Geometry
 from harness.kv.packing import Layer, Lengths
 from harness.kv.planner import Attention, CacheShape, Plan, parse_lengths, typical_lengths
 from harness.plugin.settings import LENGTHS
-from harness.report.entry import Entry
-from harness.report.family import Family
+from harness.report.entry import CellView
+from harness.report.family import CellGroup
 from harness.util.text import MISSING, number, size
 
 SPEEDS = {"TTFT ms": "ttft_p50_ms", "TPOT ms": "tpot_p50_ms", "tok/s": "output_tokens_per_s"}
@@ -41,12 +41,12 @@ def held_plan(geometry: Geometry) -> Plan | None:
     return Plan(CacheShape(tuple(attention), tuple(states_bytes)), block_tokens, tuple(layers), groups)
 
 
-def _lengths(entry: Entry) -> Lengths:
+def _lengths(entry: CellView) -> Lengths:
     mix = entry.judged.cell.env.get(LENGTHS)
     return parse_lengths(mix) if mix else typical_lengths(entry.geometry.max_model_tokens or 1)
 
 
-def _name(entry: Entry, family: Family, hand_tuned: Entry | None) -> str:
+def _name(entry: CellView, family: CellGroup, hand_tuned: CellView | None) -> str:
     cell = entry.judged.cell
     if entry.judged.is_baseline and (cell.block_policy, cell.allocator) == ("stock", "stock"):
         return "stock vLLM"
@@ -56,14 +56,14 @@ def _name(entry: Entry, family: Family, hand_tuned: Entry | None) -> str:
     return " ".join([name, *(f"{axis}={entry.axes[axis]}" for axis in varied)])
 
 
-def _speeds(entry: Entry) -> list[list[str]]:
+def _speeds(entry: CellView) -> list[list[str]]:
     rows = [[str(level), *(number(found.get(key)) for key in SPEEDS.values())] for level, found in entry.speed.items()]
     if entry.timing_mark:
         rows = [[level, *(f"{figure}{SPOILED}" for figure in figures)] for level, *figures in rows]
     return rows or [[MISSING] * (1 + len(SPEEDS))]
 
 
-def _table(family: Family) -> PolicyTable | None:
+def _table(family: CellGroup) -> PolicyTable | None:
     plans = {entry: plan for entry in family.members if entry.scored and (plan := held_plan(entry.geometry))}
     if len({entry.judged.cell.block_policy for entry in plans}) < 2:
         return None
@@ -95,5 +95,5 @@ def _table(family: Family) -> PolicyTable | None:
     return PolicyTable(f"Block policies: {family.title}", caption, columns, rows)
 
 
-def policy_tables(families: list[Family]) -> list[PolicyTable]:
+def policy_tables(families: list[CellGroup]) -> list[PolicyTable]:
     return [table for family in families if (table := _table(family))]

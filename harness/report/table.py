@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from harness.core.evidence import FLEXIBLE, STRICT
-from harness.report.entry import Entry
+from harness.report.entry import CellView
 from harness.util.text import one_line
 
 REQUESTED = (
@@ -24,13 +24,13 @@ REQUESTED = (
 SCORE_COLUMNS = {STRICT: "exact_match_strict", FLEXIBLE: "exact_match_flexible"}
 
 
-def cells_csv(entries: list[Entry]) -> str:
+def cells_csv(entries: list[CellView]) -> str:
     frame = pd.DataFrame([_row(entry) for entry in entries], dtype=object)
     fields = {name: pd.Series([_field(value) for value in frame[name]], dtype=object) for name in frame}
     return pd.DataFrame(fields).to_csv(index=False, lineterminator="\n")
 
 
-def _row(entry: Entry) -> dict[str, Any]:
+def _row(entry: CellView) -> dict[str, Any]:
     judged, geometry, attention = entry.judged, entry.geometry, entry.attention
     exam, answers, paired, memory = judged.exam, entry.answers, entry.paired, entry.memory
     counts = {"n": answers.n, "failed": answers.failed, "empty": answers.empty, "cut": answers.cut}

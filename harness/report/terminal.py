@@ -8,8 +8,8 @@ from rich.text import Text
 
 from harness.analysis.judged_run import JudgedRun
 from harness.analysis.scores import short_name
-from harness.report.entry import Entry
-from harness.report.family import Family
+from harness.report.entry import CellView
+from harness.report.family import CellGroup
 from harness.report.overview import Overview
 from harness.report.policies import PolicyTable
 from harness.util.text import number, one_line, percent
@@ -52,7 +52,7 @@ def print_summary(run: JudgedRun, console: Console) -> None:
         console.print(Text(f"Next: {overview.next_command}"), soft_wrap=True)
 
 
-def _table(family: Family) -> Table:
+def _table(family: CellGroup) -> Table:
     leads = [entry.answers.lead for entry in family.members if entry.answers.lead]
     lead = leads[0].filter if leads else "score"
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
@@ -82,7 +82,7 @@ def _policy_table(policies: PolicyTable) -> Table:
     return table
 
 
-def _name(entry: Entry) -> Text:
+def _name(entry: CellView) -> Text:
     name = Text(one_line(entry.id))
     warnings = [mark for mark in (entry.fault_mark, entry.timing_warning) if mark]
     for warning in warnings:
@@ -92,7 +92,7 @@ def _name(entry: Entry) -> Text:
     return name
 
 
-def _odd_answers(family: Family) -> str:
+def _odd_answers(family: CellGroup) -> str:
     answers = [entry.answers for entry in family.members]
     total, failed = sum(a.n for a in answers), sum(a.failed for a in answers)
     empty, cut = sum(a.empty for a in answers), sum(a.cut for a in answers)

@@ -11,7 +11,7 @@ import msgspec
 from pydantic import TypeAdapter, ValidationError
 
 from harness.core.cell import Cell, Result
-from harness.core.evidence import Evidence, Exam, Geometry, Sample, TimedBatch, WaveResult
+from harness.core.evidence import Evidence, Geometry, ProbeBatchResult, QuestionSet, Sample, TimedBatch
 from harness.store.records import FORMAT, Entry, Manifest
 from harness.store.released import ReleasableEvidence
 from harness.store.validation import baseline_flaw, evidence_flaw, exam_flaw, manifest_flaw
@@ -26,7 +26,7 @@ T = TypeVar("T")
 NOT_RUN = Result("error", "not run: the sweep ended first. The same command carries on")
 LISTS: dict[str, tuple[str, Any]] = {
     "samples": ("samples.jsonl", Sample),
-    "waves": ("probes.jsonl", WaveResult),
+    "waves": ("probes.jsonl", ProbeBatchResult),
     "timings": ("timings.jsonl", TimedBatch),
 }
 REWRITE_INDEX = "The sweep command that made it writes it again, and keeps the finished cells"
@@ -290,12 +290,12 @@ class RunFolder:
         path = self.path / self.index
         return _parse(_ReportPlace, read_text(path), path).reports_dir
 
-    def save_exam(self, exam_id: str, exam: Exam) -> None:
+    def save_exam(self, exam_id: str, exam: QuestionSet) -> None:
         _write(self.path / "exams" / f"{exam_id}.json", exam)
 
-    def exam(self, exam_id: str) -> Exam:
+    def exam(self, exam_id: str) -> QuestionSet:
         path = self.path / "exams" / f"{exam_id}.json"
-        exam = _parse(Exam, read_text(path), path)
+        exam = _parse(QuestionSet, read_text(path), path)
         _refuse(exam_flaw(exam), path)
         return exam
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from datetime import datetime
 
-from harness.core.evidence import Evidence, Exam, TimedBatch
+from harness.core.evidence import Evidence, QuestionSet, TimedBatch
 from harness.store.records import Entry, Manifest
 from harness.verdict.records import Rules
 
@@ -71,7 +71,7 @@ def baseline_flaw(manifest: Manifest) -> str | None:
     return None
 
 
-def exam_flaw(exam: Exam) -> str | None:
+def exam_flaw(exam: QuestionSet) -> str | None:
     if not exam.questions:
         return "it has no questions"
     question_id = _repeated(question.id for question in exam.questions)

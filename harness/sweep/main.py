@@ -10,7 +10,7 @@ from rich.text import Text
 
 from harness.analysis.judged_run import JudgedRun
 from harness.analysis.judging import judge_run
-from harness.config.baselines import Family
+from harness.config.baselines import BaselineGroup
 from harness.config.parallelism import needs_workers, width
 from harness.config.schema import SweepConfig
 from harness.engine.launchers import Launchers
@@ -19,7 +19,7 @@ from harness.report.figures import record
 from harness.report.unfinished import mark_unfinished
 from harness.report.write import write_report
 from harness.sweep.destination import Destination, report_withdrawn
-from harness.sweep.plan import Plan, make_plan
+from harness.sweep.plan import SweepPlan, make_plan
 from harness.sweep.progress import ConsoleProgress
 from harness.sweep.runner import Runner
 from harness.sweep.workers.dispatch import Dispatcher
@@ -32,7 +32,7 @@ def report_folder(config: SweepConfig) -> Path:
     return Destination.of(config).report
 
 
-def _index_stamp(plan: Plan) -> tuple[int, int] | None:
+def _index_stamp(plan: SweepPlan) -> tuple[int, int] | None:
     """Changes when the sweep writes its run.json."""
     path = plan.run.path / plan.run.index
     if not path.exists():
@@ -41,7 +41,7 @@ def _index_stamp(plan: Plan) -> tuple[int, int] | None:
     return stat.st_ino, stat.st_mtime_ns
 
 
-def _report_cut_short(plan: Plan, error: BaseException) -> None:
+def _report_cut_short(plan: SweepPlan, error: BaseException) -> None:
     plan.run.redate(plan.manifest.started_at)
     judged = judge_run(plan.run)
     if judged.exit_code != EXIT_OK:  # A pass would be an earlier sweep's, whose cells this one had not yet looked at.
@@ -50,7 +50,7 @@ def _report_cut_short(plan: Plan, error: BaseException) -> None:
 
 
 @contextmanager
-def _reported_if_cut_short(plan: Plan) -> Iterator[None]:
+def _reported_if_cut_short(plan: SweepPlan) -> Iterator[None]:
     """Holds back some of the disk, so that a full one can still be reported."""
     folder = report_folder(plan.config)
     reserve = folder / ".reserve"
@@ -69,7 +69,7 @@ def _reported_if_cut_short(plan: Plan) -> Iterator[None]:
         reserve.unlink(missing_ok=True)
 
 
-def _measure(plan: Plan, console: Console, launchers: Launchers | None) -> None:
+def _measure(plan: SweepPlan, console: Console, launchers: Launchers | None) -> None:
     progress = ConsoleProgress(plan.manifest, console, width(plan.config))
     with _reported_if_cut_short(plan), ExitStack() as stack:
         stack.callback(progress.status.stop)
@@ -82,7 +82,7 @@ def _measure(plan: Plan, console: Console, launchers: Launchers | None) -> None:
 
 def run_sweep(
     config: SweepConfig,
-    families: Sequence[Family],
+    families: Sequence[BaselineGroup],
     overrides: Sequence[str],
     console: Console,
     launchers: Launchers | None = None,

@@ -9,11 +9,11 @@ from pathlib import Path
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.analysis.judging import judge_run
 from harness.analysis.twins import comparable_twin
-from harness.config.baselines import Family
+from harness.config.baselines import BaselineGroup
 from harness.config.known_failures import Listed, read_known_failures
 from harness.config.schema import SweepConfig
 from harness.core.cell import AUTO, Cell, Result
-from harness.core.evidence import Exam
+from harness.core.evidence import QuestionSet
 from harness.core.settings import BUILTIN
 from harness.engine.build import hardware
 from harness.measure.probe_plan import boundaries
@@ -34,7 +34,7 @@ FALLBACK_NOTE = (
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     """`workloads` are keyed by exam id, `refusals` by entry id, and the other maps by reference id."""
 
     config: SweepConfig
@@ -93,7 +93,7 @@ class _Twins:
         self.folders[name] = folder
         return name
 
-    def add_to(self, entry: Entry, exam: Exam) -> Entry:
+    def add_to(self, entry: Entry, exam: QuestionSet) -> Entry:
         """A canary gets no twin: it has to be caught as a new cell would be, and not for being slower."""
         if entry.canary:
             return entry
@@ -125,7 +125,7 @@ def _comparisons(entry: Entry) -> int:
     return 1 + len(entry.twins)
 
 
-def make_plan(config: SweepConfig, families: Sequence[Family], overrides: Sequence[str]) -> Plan:
+def make_plan(config: SweepConfig, families: Sequence[BaselineGroup], overrides: Sequence[str]) -> SweepPlan:
     run = RunFolder(Path(config.runs_dir, config.name).expanduser())
     listed = read_known_failures(Path(config.known_failures).expanduser()) if config.known_failures else []
     others = _other_runs(config, run)
@@ -193,4 +193,4 @@ def make_plan(config: SweepConfig, families: Sequence[Family], overrides: Sequen
     )
     reasons = refusals_for(config, [entry.cell for entry in entries])
     refusals = {entry.id: reason for entry, reason in zip(entries, reasons, strict=True) if reason}
-    return Plan(config, run, manifest, workloads, floors, folders, twin_hardware, refusals)
+    return SweepPlan(config, run, manifest, workloads, floors, folders, twin_hardware, refusals)

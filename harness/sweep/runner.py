@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from harness.analysis.judging import Judge, Standard
+from harness.analysis.judging import Judge, JudgedBaseline
 from harness.core.cell import Cell, Result
 from harness.engine import logs
 from harness.engine.devices import VISIBLE, driver
@@ -14,7 +14,7 @@ from harness.engine.server import Timeouts
 from harness.measure.session import ShouldStop, Workload, planned_waves
 from harness.store.records import Entry
 from harness.store.run import CellFolder
-from harness.sweep.plan import Plan, now
+from harness.sweep.plan import SweepPlan, now
 from harness.sweep.progress import Progress
 from harness.sweep.reuse import borrow_baseline, is_current, stored_result
 from harness.sweep.run_cell import run_cell
@@ -31,12 +31,12 @@ def _never() -> ShouldStop:
 class Runner:
     """`confined`: this process holds the devices for its cell, so the cell's own list of them is spent."""
 
-    def __init__(self, plan: Plan, launchers: Launchers, progress: Progress, confined: bool = False) -> None:
+    def __init__(self, plan: SweepPlan, launchers: Launchers, progress: Progress, confined: bool = False) -> None:
         self.plan, self.launchers, self.progress, self.confined = plan, launchers, progress, confined
         self.run, self.rules = plan.run, plan.manifest.rules
         self.judge = Judge(self.run, self.rules)
         self.timeouts = Timeouts(plan.config.start_timeout_s, plan.config.request_timeout_s)
-        self.standards: dict[str, Standard] = {}
+        self.standards: dict[str, JudgedBaseline] = {}
 
     def execute(self) -> None:
         self.store_inputs()
@@ -84,7 +84,7 @@ class Runner:
             steps += [(self.run.reference(entry.transformers_id), entry.cell)] if entry.transformers_id else []
         return steps
 
-    def _standard(self, entry: Entry) -> Standard:
+    def _standard(self, entry: Entry) -> JudgedBaseline:
         baseline = self.plan.manifest.baseline_of(entry)
         standard = self.standards.get(baseline.id)
         if not (standard and standard.evidence):  # Another worker may have measured it since.

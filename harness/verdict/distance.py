@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from harness.core.evidence import Completion, Evidence, Sample, Step, WaveResult
+from harness.core.evidence import Completion, Evidence, ProbeBatchResult, Sample, Step
 from harness.util.files import digest
 
 _prompt_hash = lru_cache(maxsize=1024)(digest)  # The tour asks one prompt thousands of times.
@@ -19,7 +19,7 @@ class Answer:
     max_tokens: int | None = None  # A probe's own limit.
 
 
-def answers_in(item: Sample | WaveResult) -> Iterator[Answer]:
+def answers_in(item: Sample | ProbeBatchResult) -> Iterator[Answer]:
     if isinstance(item, Sample):
         yield Answer(f"question {item.id}", item.prompt_hash, item.completion, probe=False)
         return

@@ -20,7 +20,7 @@ MAX_RATIO_TO_FLOOR = 2.0
 MIN_TOKENS = 100
 
 
-class Yardstick:
+class Thresholds:
     """A reference's answers and the bound around them. Both are fixed before the cell answers anything."""
 
     def __init__(self, reference: Evidence, floor: Floor, rules: Rules) -> None:
@@ -87,9 +87,9 @@ def _ratio_to_floor(means: dict[str, list[float]], floor: Floor, level: float) -
 
 
 def diverge(
-    reference: Evidence, cell: Evidence, floor: Floor, rules: Rules, yardstick: Yardstick | None = None
+    reference: Evidence, cell: Evidence, floor: Floor, rules: Rules, yardstick: Thresholds | None = None
 ) -> Divergence | None:
-    yardstick = yardstick or Yardstick(reference, floor, rules)
+    yardstick = yardstick or Thresholds(reference, floor, rules)
     seen: list[float] = []
     by_prompt = defaultdict(list)
     for prompt, completion in unlabelled_answers(cell):

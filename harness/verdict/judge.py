@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from harness.core.evidence import Evidence
 from harness.verdict import sentences
-from harness.verdict.divergence import Yardstick, diverge
+from harness.verdict.divergence import Thresholds, diverge
 from harness.verdict.floor import Floor, unmeasured_floor
 from harness.verdict.paired import paired_score
 from harness.verdict.records import Comparison, Detector, PairedScore, Rules, Status, TextAgreement, Verdict, worst
@@ -51,10 +51,10 @@ def compare(
     rules: Rules,
     *,
     gate_speed: bool = False,
-    yardstick: Yardstick | None = None,
+    yardstick: Thresholds | None = None,
 ) -> Comparison:
     """`yardstick` is that of this reference, floor and rules, for a caller that has many cells to compare."""
-    yardstick = yardstick or Yardstick(reference, floor, rules)
+    yardstick = yardstick or Thresholds(reference, floor, rules)
     scores, unpaired = _scores(reference, cell, rules)
     divergence = diverge(reference, cell, floor, rules, yardstick)
     text = compare_text(yardstick.texts, cell, yardstick.bound_nats, rules)
@@ -127,14 +127,14 @@ def compare(
 def cross_check(name: str, other: Evidence, baseline: Evidence, rules: Rules, *, authority: bool) -> Comparison:
     """A baseline against an independent computation. Unless that is an authority, either may be the broken one."""
     floor = unmeasured_floor(baseline)
-    yardstick = Yardstick(other, floor, rules)
+    yardstick = Thresholds(other, floor, rules)
     divergence = diverge(other, baseline, floor, rules, yardstick)
     if divergence and divergence.alarm:
         reason = sentences.divergence_alarm(divergence)
         if authority:
             return Comparison(name, "regression", reason, ("divergence",), divergence=divergence)
         return Comparison(name, "inconclusive", f"{reason}, so one of the two is broken", divergence=divergence)
-    if flaw := Yardstick(baseline, floor, rules).flaw:
+    if flaw := Thresholds(baseline, floor, rules).flaw:
         return Comparison(name, "error", f"the baseline's answers are unusable: {flaw}")
     if yardstick.flaw:
         return Comparison(name, "inconclusive", f"its answers are unusable: {yardstick.flaw}")

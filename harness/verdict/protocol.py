@@ -1,11 +1,11 @@
 """Whether two runs asked their questions alike, and whether a cell answered all that it was to be asked."""
 
-from harness.core.evidence import Evidence, Exam
+from harness.core.evidence import Evidence, QuestionSet
 
 PROTOCOL = ("shots", "shared_shots", "min_tokens", "max_tokens")
 
 
-def protocol_differences(old: Exam, new: Exam) -> list[str]:
+def protocol_differences(old: QuestionSet, new: QuestionSet) -> list[str]:
     """Why the answers to two question sets cannot be paired. Empty if they can."""
     differences = []
     for name in PROTOCOL:
@@ -21,7 +21,7 @@ def protocol_differences(old: Exam, new: Exam) -> list[str]:
     return differences
 
 
-def had_another_limit(evidence: Evidence, exam: Exam) -> bool:
+def had_another_limit(evidence: Evidence, exam: QuestionSet) -> bool:
     """Whether these answers show that they were generated under another `max_tokens` than this one."""
     for sample in evidence.samples:
         tokens = sample.completion.output_tokens
@@ -30,7 +30,7 @@ def had_another_limit(evidence: Evidence, exam: Exam) -> bool:
     return False
 
 
-def missing_part(evidence: Evidence, exam: Exam, baseline: Evidence) -> str | None:
+def missing_part(evidence: Evidence, exam: QuestionSet, baseline: Evidence) -> str | None:
     """What a finished cell lacks of its run's questions and of its baseline's probes."""
     answered = {(sample.id, sample.prompt_hash) for sample in evidence.samples if sample.correct}
     if len(answered) < len(exam.questions):

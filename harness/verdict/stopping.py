@@ -5,10 +5,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from harness.core.evidence import Evidence, Sample, WaveResult
+from harness.core.evidence import Evidence, ProbeBatchResult, Sample
 from harness.verdict.budget import alpha
 from harness.verdict.distance import answers_in
-from harness.verdict.divergence import Yardstick
+from harness.verdict.divergence import Thresholds
 from harness.verdict.floor import Floor
 from harness.verdict.paired import first_call
 from harness.verdict.records import Rules
@@ -24,12 +24,12 @@ class Watch:
 
     def __init__(self, reference: Evidence, floor: Floor, rules: Rules) -> None:
         self.rules = rules
-        self.yardstick = Yardstick(reference, floor, rules)
+        self.yardstick = Thresholds(reference, floor, rules)
         self.correct = {(sample.id, sample.prompt_hash): sample.correct for sample in reference.samples}
         self.lost: Counter[str] = Counter()
         self.gained: Counter[str] = Counter()
 
-    def __call__(self, news: Sample | WaveResult) -> bool:
+    def __call__(self, news: Sample | ProbeBatchResult) -> bool:
         diverged = any(self.yardstick.first_wrong_step(answer) is not None for answer in answers_in(news))
         return diverged or (isinstance(news, Sample) and self._collapsed(news))
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from harness.core.cell import Cell
-from harness.engine.preflight import Answer, ask_backends, declared_refusals
+from harness.engine.preflight import BackendAnswer, ask_backends, declared_refusals
 from harness.models import tiny
 
 DENSE = {
@@ -69,7 +69,7 @@ def test_backends_answer_without_weights_or_a_gpu(tmp_path, platform, cases):
     def fits(answer, expected):
         if expected is UNKNOWN:
             return answer.unknown and not answer.refusal
-        return answer == Answer() if expected is ACCEPTED else expected in (answer.refusal or "")
+        return answer == BackendAnswer() if expected is ACCEPTED else expected in (answer.refusal or "")
 
     assert [(case[0], found) for case, found in zip(cases, answers, strict=True) if not fits(found, case[1])] == []
 

@@ -8,7 +8,7 @@ from harness.analysis.memory import request_memory
 from harness.core.cell import Result
 from harness.core.evidence import Evidence, Geometry, GroupGeometry
 from harness.report.axes import separating
-from harness.report.entry import Entry
+from harness.report.entry import CellView
 from harness.report.flips import flips_of, side_by_side
 from harness.report.grid import grid_of
 from harness.report.overview import Overview
@@ -77,7 +77,7 @@ def test_flips_pair_only_answers_to_the_same_prompt():
     )
     cell = judged(base)
     cell = replace(cell, result=replace(cell.result, evidence=Evidence(samples=answers)))
-    found = [(kind, answer.id) for kind, _, answer in flips_of(Entry(cell), Entry(base))]
+    found = [(kind, answer.id) for kind, _, answer in flips_of(CellView(cell), CellView(base))]
     assert found == [("lost", 0), ("gained", 4), ("reworded", 5)]
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from harness.core.evidence import Probe, Wave
+from harness.core.evidence import Probe, ProbeBatch
 from harness.diagnose.search.trials import Failure, Lab, Script, SmallPool, only
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ def smaller_pool(lab: Lab, failure: Failure) -> Failure:
     # vLLM holds back block 0, and wants one more for each window, which may straddle a boundary.
     spare = 1 + sum(bool(group.window_tokens) for group in geometry.groups)
     pool = SmallPool(blocks * geometry.block_tokens, blocks * len(geometry.groups) + spare)
-    laps = tuple(Wave("lap", (replace(failure.probe, salt=f"lap{lap}"),)) for lap in range(LAPS_ON_SMALL_POOL))
+    laps = tuple(ProbeBatch("lap", (replace(failure.probe, salt=f"lap{lap}"),)) for lap in range(LAPS_ON_SMALL_POOL))
     return lab.trial(replace(failure.setup, pool=pool), laps) or failure
 
 

@@ -10,14 +10,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from harness.core.evidence import Completion, Geometry, Probe, Wave, WaveResult
+from harness.core.evidence import Completion, Geometry, Probe, ProbeBatch, ProbeBatchResult
 from harness.measure.client import Client, Endpoint
 from harness.measure.probes import send_wave
 from harness.verdict.distance import Answer, answers_in
-from harness.verdict.divergence import Yardstick
+from harness.verdict.divergence import Thresholds
 
 T = TypeVar("T")
-Script = tuple[Wave, ...]
+Script = tuple[ProbeBatch, ...]
 Engine = AbstractContextManager[tuple[Endpoint, Geometry]]
 
 
@@ -45,7 +45,7 @@ class Failure:
 
     setup: Setup
     geometry: Geometry
-    results: tuple[WaveResult, ...]
+    results: tuple[ProbeBatchResult, ...]
     wrong: dict[int, int]
 
     @property
@@ -75,7 +75,7 @@ class Failure:
 
 class Lab:
     def __init__(
-        self, rerun: Callable[[Setup], Engine], reference: Callable[[], Engine], yardstick: Yardstick, budget_s: float
+        self, rerun: Callable[[Setup], Engine], reference: Callable[[], Engine], yardstick: Thresholds, budget_s: float
     ) -> None:
         self.rerun, self.reference, self.yardstick = rerun, reference, yardstick
         self.deadline = time.monotonic() + budget_s
@@ -100,13 +100,13 @@ class Lab:
         except NoEngine:
             return None
 
-    def wrong_steps(self, result: WaveResult) -> dict[int, int]:
+    def wrong_steps(self, result: ProbeBatchResult) -> dict[int, int]:
         self.failed_request = next((c.error for c in result.completions if c.error), self.failed_request)
         steps = enumerate(map(self.yardstick.first_wrong_step, answers_in(result)))
         return {request: step for request, step in steps if step is not None}
 
     async def play(self, client: Client, setup: Setup, geometry: Geometry, script: Script) -> Failure | None:
-        results: list[WaveResult] = []
+        results: list[ProbeBatchResult] = []
         for wave in script:
             results.append(await send_wave(client, wave))
             if wrong := self.wrong_steps(results[-1]):
@@ -134,11 +134,11 @@ class Lab:
         """Has the reference answer new prompts."""
 
         async def work(client: Client, _: Geometry) -> list[Answer]:
-            return list(answers_in(await send_wave(client, Wave("reference", tuple(dict.fromkeys(probes))))))
+            return list(answers_in(await send_wave(client, ProbeBatch("reference", tuple(dict.fromkeys(probes))))))
 
         for answer in self.on(self.reference(), work) or ():
             self.yardstick.expected.setdefault(answer.prompt_hash, answer.completion)
 
 
-def only(wave: Wave, request: int) -> Wave:
+def only(wave: ProbeBatch, request: int) -> ProbeBatch:
     return replace(wave, probes=(wave.probes[request],))

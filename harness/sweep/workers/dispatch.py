@@ -12,7 +12,7 @@ from harness.config.parallelism import width
 from harness.core.cell import Result
 from harness.engine.launchers import Launchers
 from harness.store.records import Entry
-from harness.sweep.plan import Plan, now
+from harness.sweep.plan import SweepPlan, now
 from harness.sweep.progress import Progress
 from harness.sweep.runner import Runner
 from harness.sweep.workers.cluster import Submit, cluster
@@ -26,7 +26,7 @@ from harness.util.errors import UsageError
 class Dispatcher:
     """The kind of hardware that a job landed on is known only once it has started. The manifest follows."""
 
-    def __init__(self, plan: Plan, progress: Progress) -> None:
+    def __init__(self, plan: SweepPlan, progress: Progress) -> None:
         self.plan, self.progress, self.entries = plan, progress, plan.manifest.entries
         self.placed: dict[int, str] = {}
         self.runner = cache(lambda kind: Runner(on_hardware(plan, kind), Launchers(), progress))

@@ -13,12 +13,12 @@ from harness.measure.session import Workload
 from harness.measure.tasks import scorer_for
 from harness.store.records import Manifest
 from harness.store.run import RunFolder
-from harness.sweep.plan import Plan
+from harness.sweep.plan import SweepPlan
 from harness.util.files import write_atomic
 
 
 @dataclass(frozen=True)
-class Brief:
+class JobSpec:
     """`variables` and `directory` are the sweep's own: a cluster's workers do not inherit them."""
 
     config: SweepConfig
@@ -31,12 +31,12 @@ class Brief:
     variables: dict[str, str]
     directory: Path
 
-    def plan(self, position: int) -> Plan:
+    def plan(self, position: int) -> SweepPlan:
         """Enough of the plan to run the entry at this position."""
         run, config, exam_id = RunFolder(self.run), self.config, self.manifest.entries[position].exam_id
         exam = run.exam(exam_id)
         workload = Workload(exam, scorer_for(exam), config.accuracy, config.probes, config.timing, self.block_sizes)
-        return Plan(config, run, self.manifest, {exam_id: workload}, self.floors, {}, self.twin_hardware)
+        return SweepPlan(config, run, self.manifest, {exam_id: workload}, self.floors, {}, self.twin_hardware)
 
     def adopt_surroundings(self) -> None:
         for name in vllm_variables():
@@ -46,8 +46,8 @@ class Brief:
             os.chdir(self.directory)
 
 
-def write_brief(plan: Plan, path: Path) -> None:
-    brief = Brief(
+def write_brief(plan: SweepPlan, path: Path) -> None:
+    brief = JobSpec(
         config=replace(plan.config, cluster={}),  # It may hold credentials.
         run=plan.run.path.absolute(),
         manifest=plan.manifest,
@@ -58,8 +58,8 @@ def write_brief(plan: Plan, path: Path) -> None:
         variables=vllm_variables(),
         directory=Path.cwd(),
     )
-    write_atomic(path, TypeAdapter(Brief).dump_json(brief))
+    write_atomic(path, TypeAdapter(JobSpec).dump_json(brief))
 
 
-def read_brief(path: Path) -> Brief:
-    return TypeAdapter(Brief).validate_json(path.read_bytes())
+def read_brief(path: Path) -> JobSpec:
+    return TypeAdapter(JobSpec).validate_json(path.read_bytes())

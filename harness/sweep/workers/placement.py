@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from harness.store.records import Entry, Manifest, Twin
-from harness.sweep.plan import Plan
+from harness.sweep.plan import SweepPlan
 from harness.util.files import digest
 
 
-def on_hardware(plan: Plan, kind: str) -> Plan:
+def on_hardware(plan: SweepPlan, kind: str) -> SweepPlan:
     """The same entries in the same order, as they are named when measured on this kind."""
     if kind == plan.manifest.hardware:
         return plan
@@ -36,7 +36,7 @@ def on_hardware(plan: Plan, kind: str) -> Plan:
     return replace(plan, manifest=replace(plan.manifest, entries=entries, hardware=kind), floors=floors)
 
 
-def placed_manifest(plan: Plan, placed: Mapping[int, str]) -> Manifest:
+def placed_manifest(plan: SweepPlan, placed: Mapping[int, str]) -> Manifest:
     """`placed` gives the kind by position. An entry that has not started is listed with the first of its family."""
     planned, home = plan.manifest.entries, plan.manifest.hardware
     versions = {kind: on_hardware(plan, kind).manifest.entries for kind in {home, *placed.values()}}

@@ -13,7 +13,7 @@ from harness.engine.build import hardware
 from harness.engine.launchers import Launchers
 from harness.sweep.progress import Silent
 from harness.sweep.runner import Runner
-from harness.sweep.workers.job_spec import Brief, read_brief
+from harness.sweep.workers.job_spec import JobSpec, read_brief
 from harness.sweep.workers.jobs import JobFolder
 from harness.sweep.workers.placement import on_hardware
 from harness.sweep.workers.slots import confine, devices_for, fits, gpus_needed, reserve
@@ -30,7 +30,7 @@ def _end_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _take_devices(brief: Brief, position: int, locks: Path, held: ExitStack) -> None:
+def _take_devices(brief: JobSpec, position: int, locks: Path, held: ExitStack) -> None:
     """Enough for the baseline too, which this worker measures if its kind of hardware has none yet."""
     entry = brief.manifest.entries[position]
     cell, baseline = entry.cell, brief.manifest.baseline_of(entry)

@@ -1,5 +1,6 @@
-"""cells.csv: one row per cell."""
+"""One row per cell: a DataFrame, and cells.csv."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -22,12 +23,31 @@ REQUESTED = (
     "fault",
 )
 SCORE_COLUMNS = {STRICT: "exact_match_strict", FLEXIBLE: "exact_match_flexible"}
+FLAGS = ("baseline", "expected", "accuracy_tested", "shared_shots", "stopped_early")
+COUNTS = ("shots", "min_tokens", "max_tokens", "n", "failed", "empty", "cut")
+FLOATS = ("detectable_drop", "ttft_p50_ms", "output_tokens_per_s")
+
+
+def cells_frame(views: Sequence[CellView]) -> pd.DataFrame:
+    """The columns of cells.csv in pandas' nullable dtypes, with text as it is. Axes are text, since `auto` is one."""
+    frame = pd.DataFrame([_row(view) for view in views], dtype=object)
+    return frame.astype({name: _dtype(name) for name in frame.columns})
 
 
 def cells_csv(entries: list[CellView]) -> str:
-    frame = pd.DataFrame([_row(entry) for entry in entries], dtype=object)
+    frame = pd.DataFrame([_row(view) for view in entries], dtype=object)
     fields = {name: pd.Series([_field(value) for value in frame[name]], dtype=object) for name in frame}
     return pd.DataFrame(fields).to_csv(index=False, lineterminator="\n")
+
+
+def _dtype(column: str) -> str:
+    if column in FLAGS:
+        return "boolean"
+    if column in COUNTS or column.endswith(("_bytes", "_concurrency", "_block_size")):
+        return "Int64"
+    if column in FLOATS or column.startswith(("exact_match_", "score_", "drop", "divergence_")):
+        return "Float64"
+    return "string[python]"  # Arrow's strings refuse the lone surrogates that a log can hold.
 
 
 def _row(entry: CellView) -> dict[str, Any]:

@@ -4,7 +4,22 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-STRICT, FLEXIBLE = "strict-match", "flexible-extract"
+STRICT = "strict-match"
+FLEXIBLE = "flexible-extract"
+
+BEYOND_WINDOW = "beyond the window"
+PROBED_CONDITIONS = (
+    "recycled pool",
+    "prompt ends on a block boundary",
+    "decode crosses a block boundary",
+    "mixed batch",
+    "prompt beyond one chunk",
+    "preemption",
+    "prefixes that part inside a block",
+    "repeated pass",
+    "high block ids",
+    BEYOND_WINDOW,
+)
 
 
 def letters(text: str) -> str:
@@ -91,8 +106,8 @@ class Probe:
 class ProbeBatch:
     """Requests in flight together. The first goes ahead; the rest join once it has produced a token.
 
-    With `preempt`, the engine is told to preempt all of them once each has begun to decode. A `tour` wave
-    repeats planned probes as this engine's pool required.
+    With `preempt`, the engine is told to preempt all of them once each has begun to decode. A `tour` batch
+    belongs to cycling the pool: it repeats planned probes, as often as this engine's pool required.
     """
 
     name: str
@@ -204,6 +219,11 @@ class Geometry:
     def window_tokens(self) -> int | None:
         return min((group.window_tokens for group in self.groups if group.window_tokens), default=None)
 
+    @property
+    def lacks_window(self) -> bool:
+        """Whether the model is known to have no sliding window."""
+        return bool(self.groups) and not self.window_tokens
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -220,10 +240,21 @@ class Evidence:
         return [sample.completion for sample in self.samples] + probed
 
     @property
+    def uncovered(self) -> list[Condition]:
+        """The conditions that this model can meet and that no probe was shown to reach. Empty if no engine ran."""
+        conditions = self.conditions
+        if not conditions and (self.geometry or self.samples):
+            conditions = tuple(Condition(name, False, "no probe was sent") for name in PROBED_CONDITIONS)
+        if self.geometry and self.geometry.lacks_window:
+            conditions = tuple(condition for condition in conditions if condition.name != BEYOND_WINDOW)
+        return [condition for condition in conditions if not condition.covered]
+
+    @property
     def retries(self) -> int:
         return sum(completion.retries for completion in self.completions)
 
     @property
     def failures(self) -> list[str]:
         untimed = [completion.failure for completion in self.completions if completion.failure]
-        return untimed + [r.error for batch in self.timings for r in batch.requests if r.error]
+        timed = [request.error for batch in self.timings for request in batch.requests if request.error]
+        return untimed + timed

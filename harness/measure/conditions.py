@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.core.evidence import Condition, Geometry, ProbeBatchResult
+from harness.core.evidence import BEYOND_WINDOW, Condition, Geometry, ProbeBatchResult
 
 COUNTED = {
     "recycled pool": ("recycled_blocks", "blocks filled a second time"),
@@ -16,32 +16,38 @@ NO_COUNTER = "the server has no counter for it"
 
 
 def _counted(name: str, count: int | None, unit: str) -> Condition:
-    return Condition(name, bool(count), NO_COUNTER if count is None else f"{count} {unit}")
+    if count is None:
+        return Condition(name, False, NO_COUNTER)
+    return Condition(name, bool(count), f"{count} {unit}")
+
+
+def _high_block_ids(highest: int | None, blocks: int | None) -> Condition:
+    if highest is None or not blocks:
+        return Condition("high block ids", False, NO_COUNTER)
+    return Condition("high block ids", highest == blocks - 1, f"filled up to block {highest} of {blocks - 1}")
 
 
 def confirm(start: dict[str, int], results: Sequence[ProbeBatchResult], geometry: Geometry) -> tuple[Condition, ...]:
-    """`start` holds the counters from before the first wave."""
-    history = [start, *(result.counters for result in results)]
+    """One for each of PROBED_CONDITIONS. `start` holds the counters from before the first batch."""
+    readings = [start, *(result.counters for result in results)]
 
-    def rise(counter: str, wave: str = "") -> int | None:
-        if counter not in history[-1]:
+    def rise(counter: str, batch_prefix: str = "") -> int | None:
+        if counter not in readings[-1]:
             return None
-        steps = zip(results, history, strict=False)
-        return sum(r.counters.get(counter, 0) - old.get(counter, 0) for r, old in steps if r.wave.name.startswith(wave))
+        total = 0
+        for before, result in zip(readings, results, strict=False):
+            if result.wave.name.startswith(batch_prefix):
+                total += result.counters.get(counter, 0) - before.get(counter, 0)
+        return total
 
     conditions = [_counted(name, rise(counter), unit) for name, (counter, unit) in COUNTED.items()]
     conditions += [
         _counted("prefixes that part inside a block", rise("cached_tokens", "prefixes"), "tokens from the cache"),
         _counted("repeated pass", rise("cached_tokens", "repeat"), "tokens from the cache"),
+        _high_block_ids(readings[-1].get("highest_filled_block"), geometry.blocks),
     ]
-    highest = history[-1].get("highest_filled_block")
-    if highest is None or not geometry.blocks:
-        conditions.append(Condition("high block ids", False, NO_COUNTER))
+    if geometry.lacks_window:
+        conditions.append(Condition(BEYOND_WINDOW, False, "the model has no sliding window"))
     else:
-        last = geometry.blocks - 1
-        conditions.append(Condition("high block ids", highest == last, f"filled up to block {highest} of {last}"))
-    if geometry.groups and not geometry.window_tokens:
-        conditions.append(Condition("beyond the window", False, "the model has no sliding window"))
-    else:
-        conditions.append(_counted("beyond the window", rise("decodes_beyond_window"), "steps"))
+        conditions.append(_counted(BEYOND_WINDOW, rise("decodes_beyond_window"), "steps"))
     return tuple(conditions)

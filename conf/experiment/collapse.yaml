@@ -1,6 +1,6 @@
 # @package _global_
-# For `reproduce kernel-block-size`: a model that can do gsm8k, so that the score itself collapses.
-# Needs about 16 GB of memory.
+# A 1.7B model on a CPU, whose gsm8k score collapses under a fault.
+# For `reproduce kernel-block-size`. Needs about 16 GB of memory.
 defaults:
   - override /platform: cpu
 name: collapse

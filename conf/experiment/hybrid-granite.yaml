@@ -1,5 +1,5 @@
 # @package _global_
-# The block policies on Granite-4.0-H-Small. Needs one 80 GB GPU; has never been run by this project.
+# The block policies on Granite-4.0-H-Small. One 80 GB GPU; never run by this project.
 defaults:
   - override /platform: gpu
 name: hybrid-granite

@@ -1,6 +1,7 @@
 # @package _global_
-# The block policies on two tiny hybrid models. The baseline is vLLM's own allocator and rule.
-# Every cell gets the same bytes, and without prefix caching a sequence holds one state per SSM layer.
+# The block policies on two tiny hybrid models.
+# The baseline is vLLM's own allocator and rule. Every cell gets the same bytes, and without prefix caching a
+# sequence holds one state per SSM layer.
 name: hybrid
 dtype: float32
 limit: 8

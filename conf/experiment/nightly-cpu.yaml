@@ -1,6 +1,6 @@
 # @package _global_
-# The steps of the nightly job in a few minutes on a CPU. So few questions cannot meet require=accuracy:
-# cells pass on divergence, and are marked "accuracy untested".
+# The steps of the nightly job, in a few minutes on a CPU.
+# So few questions cannot meet require=accuracy: cells pass on divergence, and are marked "accuracy untested".
 defaults:
   - override /platform: cpu
 name: nightly-rerun # Of a cell that is rerun by hand. A night is named after its date.

@@ -1,6 +1,6 @@
 # @package _global_
-# The nightly job, for one 80 GB GPU or more. Has never been run by this project. docs/nightly.md gives the
-# reasons for these models and this margin, and reckons the time.
+# The nightly job. One 80 GB GPU or more; never run by this project.
+# docs/nightly.md gives the reasons for these models and this margin, and reckons the time.
 defaults:
   - override /platform: gpu
 name: nightly-rerun # Of a cell that is rerun by hand. A night is named after its date.

@@ -1,5 +1,5 @@
 # @package _global_
-# The setting of vllm#27547, broken and fixed. Needs four GPUs; has never been run by this project.
+# vllm#27547, broken and fixed. Four GPUs; never run by this project.
 # Expected, flexible/strict: 0.0197/0.0000 with the fault and 0.8514/0.8089 without (vllm#27753).
 defaults:
   - override /platform: gpu

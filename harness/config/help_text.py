@@ -1,0 +1,50 @@
+"""The keys and presets that `sweep --help` shows. It imports nothing slow, so not the schema either."""
+
+from pathlib import Path
+
+from harness.util.installation import CONF
+
+MAIN_CELL_KEYS = {
+    "model": "a hub name or a folder",
+    "backend": "CPU: sdpa, paged. GPU: FLASH_ATTN, FLASHINFER, ... Or auto",
+    "block_size": "tokens in a block, or auto",
+    "padding": "of each page: none, align or double",
+    "allocator": "integrated (kvharness's own), stock (vLLM's), or a YAML file",
+    "dtype": "float32, bfloat16, float16 or auto",
+    "tp": "the tensor-parallel size",
+    "dataset": "gsm8k, builtin-word-problems, or an lm-eval task",
+    "fault": "a bug to inject; `kvharness reproduce --help` lists them",
+    "engine.args": "more flags for `vllm serve`",
+    "engine.python": "the Python that has the vLLM to test",
+}
+MAIN_SWEEP_KEYS = {
+    "name": "results go to runs/NAME and reports/NAME",
+    "platform": "cpu or gpu; brings a default model and grid",
+    "limit": "how many questions to ask; null is all",
+    "against": "a stored run to compare each cell with",
+    "margin": "the drop in accuracy to rule out, in points",
+    "timing": "none skips the timings; thorough repeats them more",
+}
+
+
+def _first_comment(preset: Path) -> str:
+    for line in preset.read_text(encoding="utf-8").splitlines():
+        if line.startswith("#") and "@package" not in line:
+            return line.lstrip("# ")
+    return ""
+
+
+def _section(title: str, rows: dict[str, str]) -> str:
+    lines = [f"  {name:<16}{meaning}" for name, meaning in rows.items()]
+    return "\n".join([title, *lines])
+
+
+def sweep_help() -> str:
+    presets = {path.stem: _first_comment(path) for path in CONF.glob("experiment/*.yaml")}
+    sections = [
+        _section("keys of a cell (one engine configuration); KEY=A,B runs a cell for each:", MAIN_CELL_KEYS),
+        _section("keys of the whole sweep:", MAIN_SWEEP_KEYS),
+        _section("presets, chosen with experiment=NAME:", dict(sorted(presets.items()))),
+        "docs/configuration.md has every key and its default.",
+    ]
+    return "\n\n".join(sections)

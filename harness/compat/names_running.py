@@ -8,6 +8,20 @@ MOVED_NAMES: dict[str, dict[str, str]] = {
     },
     "harness.engine.logs": {"TAIL_LINES": "harness.util.text:TAIL_LINES", "tail": "harness.util.text:last_lines"},
     "harness.engine.preflight": {"Answer": "harness.engine.preflight:BackendAnswer"},
+    "harness.measure.probe_plan": {
+        "LEDGER": "harness.measure.probe_plan:MARKER_BATCH",
+        "LEDGER_LINE_TOKENS": "harness.measure.probe_plan:MARKER_LINE_TOKENS",
+        "LEDGER_STOPS": "harness.measure.probe_plan:MARKER_STOPS",
+        "RESIDUE": "harness.measure.probe_plan:SINK_BATCH",
+        "RESIDUE_TOKENS": "harness.measure.probe_plan:SINK_TOKENS",
+    },
+    "harness.measure.probes": {
+        "FILLER_OUTPUT_TOKENS": "harness.measure.pool_cycle:FILLER_OUTPUT_TOKENS",
+        "MAX_FILLERS": "harness.measure.pool_cycle:MAX_FILLERS",
+        "RECYCLED": "harness.measure.pool_cycle:RECYCLED",
+        "SPACER_BLOCKS": "harness.measure.pool_cycle:SPACER_BLOCKS",
+        "WAVES_PER_LAP": "harness.measure.pool_cycle:BATCHES_PER_CYCLE",
+    },
     "harness.sweep.plan": {"Plan": "harness.sweep.plan:SweepPlan"},
     "harness.sweep.workers.job_spec": {"Brief": "harness.sweep.workers.job_spec:JobSpec"},
 }

@@ -1,4 +1,8 @@
-"""The harness's side of harness.plugin.launcher, and the environment that engines start in."""
+"""Engine launchers, and the environment that engines start in.
+
+An engine launcher is a process in the engine's Python (harness.plugin.launcher) that starts `vllm serve` on request.
+Hydra's launchers, which the config key `launcher` chooses, submit jobs to a cluster: see sweep/workers/cluster.py.
+"""
 
 import json
 import os
@@ -52,7 +56,8 @@ def vllm_variables() -> dict[str, str]:
 
 class Launcher:
     def __init__(self, python: str, env: dict[str, str], preload: bool, log: Path) -> None:
-        self.log, self.used = log, False
+        self.log = log
+        self.used = False
         with log.open("wb") as output:
             self.process = subprocess.Popen(
                 [python, "-P", "-m", "harness.plugin.launcher", *(["--preload"] if preload else [])],
@@ -73,12 +78,13 @@ class Launcher:
         self.used = True
         self._send(args=args, env=env, log=str(log.absolute()))
         replies = self.process.stdout
-        reply = replies.readline() if replies and select.select([replies], [], [], timeout_s)[0] else ""
-        if not reply:
-            self.process.kill()
+        if replies and select.select([replies], [], [], timeout_s)[0] and (reply := replies.readline()):
+            log.touch()
+            return int(reply)
+        self.process.kill()
         with log.open("ab") as output:
-            output.write(self.log.read_bytes() if not reply else b"")
-        return int(reply) if reply else None
+            output.write(self.log.read_bytes())
+        return None
 
     def forget(self, pid: int) -> None:
         self._send(stopped=pid)
@@ -92,7 +98,7 @@ class Launcher:
 
 
 class Launchers:
-    """Keeps the launchers of the environments used last. On a CPU they hold vLLM's imports for the next server."""
+    """The engine launchers of the environments used last. On a CPU they hold vLLM's imports for the next server."""
 
     KEPT = 2
 
@@ -131,7 +137,7 @@ class Launchers:
         """A launcher, and the variables that it is to set on the server itself."""
         env = self.environment(command)
         preload = self.fork and env.get(settings.PLATFORM) == "cpu"
-        late = {name: env.pop(name) for name in settings.LATE_BOUND if name in env}
+        server_env = {name: env.pop(name) for name in settings.LATE_BOUND if name in env}
         key = json.dumps([command.python, env], sort_keys=True)
         launcher = self.running.pop(key, None)
         if launcher is None or launcher.process.poll() is not None:
@@ -140,4 +146,4 @@ class Launchers:
             log = Path(self.scratch.name, f"launcher-{hash(key)}.log")
             launcher = Launcher(command.python or sys.executable, env, preload, log)
         self.running[key] = launcher
-        return launcher, late
+        return launcher, server_env

@@ -20,7 +20,7 @@ from harness.report.unfinished import mark_unfinished
 from harness.report.write import write_report
 from harness.sweep.destination import Destination, report_withdrawn
 from harness.sweep.plan import SweepPlan, make_plan
-from harness.sweep.progress import ConsoleProgress
+from harness.sweep.progress import ConsoleProgress, Say
 from harness.sweep.runner import Runner
 from harness.sweep.workers.dispatch import Dispatcher
 from harness.util.errors import EXIT_OK, UsageError
@@ -69,14 +69,15 @@ def _reported_if_cut_short(plan: SweepPlan) -> Iterator[None]:
         reserve.unlink(missing_ok=True)
 
 
-def _measure(plan: SweepPlan, console: Console, launchers: Launchers | None) -> None:
+def _measure(plan: SweepPlan, console: Console, launchers: Launchers | None, say: Say) -> None:
     progress = ConsoleProgress(plan.manifest, console, width(plan.config))
     with _reported_if_cut_short(plan), ExitStack() as stack:
         stack.callback(progress.status.stop)
         if needs_workers(plan.config):
-            Dispatcher(plan, progress).execute()
+            Dispatcher(plan, progress, say).execute()
         else:
-            Runner(plan, launchers or stack.enter_context(Launchers(plan.config.fork)), progress).execute()
+            launchers = launchers or stack.enter_context(Launchers(plan.config.fork))
+            Runner(plan, launchers, progress, say=say).execute()
     plan.run.redate(plan.manifest.started_at)
 
 
@@ -88,13 +89,18 @@ def run_sweep(
     launchers: Launchers | None = None,
 ) -> JudgedRun:
     """Pass `launchers` to share vLLM's imports between several sweeps of one build."""
+
+    def say(phase: str) -> None:
+        console.print(Text(phase, style="dim"), soft_wrap=True)  # Flushes, also into a pipe.
+
     with report_withdrawn(Destination.of(config)):
         with stamps_remembered():
-            plan = make_plan(config, families, overrides)
+            plan = make_plan(config, families, overrides, say)
         for note in plan.manifest.notes:
             console.print(Text(note, style="yellow"))
         with plan.run.locked():
-            _measure(plan, console, launchers)
+            _measure(plan, console, launchers, say)
+            say("Judging the cells and writing the report")
             judged = judge_run(plan.run)
             write_report(judged, report_folder(config))
             with suppress(OSError):  # Only a cache: history judges a run that lacks it.

@@ -1,4 +1,4 @@
-"""From families to a manifest: exams built, folders named, twins found."""
+"""From a grid's cells to a manifest: questions loaded, folders named, twins found."""
 
 import shlex
 from collections.abc import Sequence
@@ -6,22 +6,20 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from harness.analysis.judged_run import JudgedCell, JudgedRun
-from harness.analysis.judging import judge_run
-from harness.analysis.twins import comparable_twin
 from harness.config.baselines import BaselineGroup
 from harness.config.known_failures import Listed, read_known_failures
 from harness.config.schema import SweepConfig
 from harness.core.cell import AUTO, Cell, Result
-from harness.core.evidence import QuestionSet
 from harness.core.settings import BUILTIN
 from harness.engine.build import hardware
 from harness.measure.probe_plan import boundaries
 from harness.measure.session import Workload
 from harness.measure.tasks import build_exam
-from harness.store.records import Entry, Manifest, Twin
+from harness.store.records import Entry, Manifest
 from harness.store.run import CellFolder, RunFolder
+from harness.sweep.earlier_runs import EarlierRun
 from harness.sweep.identity import folder_name, label
+from harness.sweep.progress import Say, quiet
 from harness.sweep.refusals import refusals_for
 from harness.util.errors import UsageError
 from harness.util.files import digest
@@ -35,7 +33,7 @@ FALLBACK_NOTE = (
 
 @dataclass(frozen=True)
 class SweepPlan:
-    """`workloads` are keyed by exam id, `refusals` by entry id, and the other maps by reference id."""
+    """`workloads` are keyed by `Entry.exam_id`, `refusals` by entry id, and the other maps by reference id."""
 
     config: SweepConfig
     run: RunFolder
@@ -51,7 +49,8 @@ class SweepPlan:
         if entry_id in self.refusals:
             return Result("unsupported", self.refusals[entry_id])
         spent = datetime.now(UTC) - datetime.fromisoformat(self.manifest.started_at)
-        if (budget := self.config.budget_minutes) and spent.total_seconds() > 60 * budget:
+        budget = self.config.budget_minutes
+        if budget and spent.total_seconds() > 60 * budget:
             return Result("error", f"not run: budget_minutes={budget:g} was spent. The same command carries on")
         return None
 
@@ -60,62 +59,75 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _workload(config: SweepConfig, dataset: str, block_sizes: Sequence[int]) -> Workload:
+def _workloads_by_dataset(config: SweepConfig, groups: Sequence[BaselineGroup], say: Say) -> dict[str, Workload]:
+    cells = [member.cell for group in groups for member in (group.baseline, *group.members)]
+    block_sizes = tuple(boundaries(cell.block_size for cell in cells if cell.block_size))
     folder = Path(config.gsm8k_dir).expanduser() if config.gsm8k_dir else None
-    exam, score = build_exam(dataset, folder, config.limit, config.accuracy)
-    return Workload(exam, score, config.accuracy, config.probes, config.timing, tuple(block_sizes))
+    workloads = {}
+    for dataset in dict.fromkeys(cell.dataset for cell in cells):
+        say(f"Loading the questions (dataset={dataset})")
+        questions, score = build_exam(dataset, folder, config.limit, config.accuracy)
+        workloads[dataset] = Workload(questions, score, config.accuracy, config.probes, config.timing, block_sizes)
+    return workloads
 
 
-def _other_runs(config: SweepConfig, run: RunFolder) -> dict[str, JudgedRun]:
-    others = {}
-    for key, place in (("against", config.against), ("anchor", config.anchor)):
-        if place and Path(place).expanduser().resolve() == run.path.resolve():
-            raise UsageError(f"{key}={place} is this run's own folder; give the new run another name=")
-        if place:
-            others[key] = judge_run(RunFolder(Path(place).expanduser()))
-    return others
+@dataclass
+class _Draft:
+    """A plan in the making. The fields are those of SweepPlan and Manifest."""
 
+    config: SweepConfig
+    hardware: str
+    entries: list[Entry] = field(default_factory=list)
+    workloads: dict[str, Workload] = field(default_factory=dict)
+    floors: dict[str, Cell] = field(default_factory=dict)
+    twin_folders: dict[str, CellFolder] = field(default_factory=dict)
+    twin_hardware: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
-class _Twins:
-    """Finds twins in the `against` or the `anchor` run, and lists what has to be copied from there."""
+    def add_group(self, group: BaselineGroup, workload: Workload) -> None:
+        dataset = workload.exam.dataset  # What `auto` turned out to be.
+        exam_id = digest(asdict(workload.exam))
+        self.workloads[exam_id] = workload
+        settings = (asdict(workload.accuracy), asdict(workload.probes), asdict(workload.timing))
+        baseline = replace(group.baseline.cell, dataset=dataset)
+        baseline_id = folder_name("baseline", baseline, (exam_id, *settings, workload.block_sizes))
+        floor = replace(group.floor, dataset=dataset)
+        floor_id = folder_name("floor", floor, baseline_id)
+        self.floors[floor_id] = floor
+        entry = Entry(baseline_id, baseline, exam_id, group.baseline.overrides, floor_id=floor_id)
+        if self.config.transformers_reference:
+            entry = replace(entry, transformers_id=baseline_id.replace("baseline", "transformers"))
+        self.entries.append(entry)
+        for member in group.members:
+            cell = replace(member.cell, dataset=dataset)
+            cell_id = folder_name(label(cell), cell, baseline_id)
+            self.entries.append(Entry(cell_id, cell, exam_id, member.overrides, baseline_id, canary=member.canary))
 
-    def __init__(self, key: str, other: JudgedRun, machine: str) -> None:
-        self.key = key
-        self.machine = machine
-        self.cells = {cell.id: cell for cell in other.cells}
-        self.run = RunFolder(other.cells[0].directory.parents[1])
-        self.floor_ids = {entry.id: entry.floor_id for entry in self.run.manifest().entries}
-        self.folders: dict[str, CellFolder] = {}
-        self.hardware: dict[str, str] = {}
+    def add_twins(self, earlier: EarlierRun) -> None:
+        for position, entry in enumerate(self.entries):
+            self.entries[position] = earlier.with_twin(entry, self.workloads[entry.exam_id].exam, self.hardware)
+        if not earlier.folders_to_copy:
+            raise UsageError(
+                f"{earlier.key}={earlier.place} has no healthy cell with the axes of any cell of this grid"
+            )
+        self.twin_folders |= earlier.folders_to_copy
+        self.twin_hardware |= earlier.twin_hardware
+        unmatched = [entry.id for entry in self.entries if earlier.key not in entry.twins and not entry.canary]
+        if unmatched:
+            self.notes.append(f"No healthy twin in {earlier.place}, so not judged against it: {', '.join(unmatched)}.")
+        runs_here = not (self.config.cluster or self.config.cores)  # Otherwise only the workers know their hardware.
+        if runs_here and earlier.judged.hardware != self.hardware:
+            self.notes.append(
+                f"{earlier.place} ran on other hardware ({earlier.judged.hardware}), so speed is not gated."
+            )
 
-    def _copy(self, folder: CellFolder, measured_with: JudgedCell) -> str:
-        name = f"{self.key}-{folder.path.name}-{digest(measured_with.result.finished_at)[:4]}"
-        self.folders[name] = folder
-        return name
-
-    def add_to(self, entry: Entry, exam: QuestionSet) -> Entry:
-        """A canary gets no twin: it has to be caught as a new cell would be, and not for being slower."""
-        if entry.canary:
-            return entry
-        other = comparable_twin(entry.cell, entry.baseline_id is None, exam, list(self.cells.values()))
-        if other is None:
-            return entry
-        twin_id = self._copy(self.run.cell(other.id), other)
-        self.hardware[twin_id] = other.hardware
-        twin = Twin(twin_id, other.verdict.status == "pass", other.hardware == self.machine)
-        baseline = self.cells[other.baseline_id or other.id]
-        twin = replace(twin, baseline_id=self._copy(self.run.cell(baseline.id), baseline))
-        floor_id = self.floor_ids[baseline.id]
-        if floor_id and self.run.reference(floor_id).path.is_dir() and "noise floor" not in baseline.verdict.detectors:
-            twin = replace(twin, floor_id=self._copy(self.run.reference(floor_id), baseline))
-        return replace(entry, twin=twin) if self.key == "against" else replace(entry, anchor=twin)
-
-
-def _with_known_failures(entries: list[Entry], listed: Sequence[Listed]) -> list[Entry]:
-    return [
-        replace(entry, known_failure=next((known.failure for known in listed if known.matches(entry.cell)), None))
-        for entry in entries
-    ]
+    def add_known_failures(self, listed: Sequence[Listed]) -> None:
+        for position, entry in enumerate(self.entries):
+            failure = next((known.failure for known in listed if known.matches(entry.cell)), None)
+            self.entries[position] = replace(entry, known_failure=failure)
+        unused = [known.failure.link for known in listed if not any(known.matches(e.cell) for e in self.entries)]
+        if unused:
+            self.notes.append(f"Known failures that match no cell of this grid: {', '.join(unused)}")
 
 
 def _comparisons(entry: Entry) -> int:
@@ -125,72 +137,49 @@ def _comparisons(entry: Entry) -> int:
     return 1 + len(entry.twins)
 
 
-def make_plan(config: SweepConfig, families: Sequence[BaselineGroup], overrides: Sequence[str]) -> SweepPlan:
+def make_plan(
+    config: SweepConfig, families: Sequence[BaselineGroup], overrides: Sequence[str], say: Say = quiet
+) -> SweepPlan:
     run = RunFolder(Path(config.runs_dir, config.name).expanduser())
-    listed = read_known_failures(Path(config.known_failures).expanduser()) if config.known_failures else []
-    others = _other_runs(config, run)
-    cells = [member.cell for family in families for member in (family.baseline, *family.members)]
-    edges = boundaries(cell.block_size for cell in cells if cell.block_size)
-    by_dataset = {name: _workload(config, name, edges) for name in dict.fromkeys(cell.dataset for cell in cells)}
-    notes = [FALLBACK_NOTE] if AUTO in by_dataset and by_dataset[AUTO].exam.dataset == BUILTIN else []
+    # The user's files come first: lm-eval takes seconds to load, and a mistake should show at once.
+    known_failures = read_known_failures(Path(config.known_failures).expanduser()) if config.known_failures else []
+    earlier_runs = []
+    for key, place in (("against", config.against), ("anchor", config.anchor)):
+        if place:
+            say(f"Reading {key}={place}")
+            earlier_runs.append(EarlierRun(key, place, run))
+    workloads = _workloads_by_dataset(config, families, say)
 
-    entries, workloads, floors = [], {}, {}
-    for family in families:
-        workload = by_dataset[family.baseline.cell.dataset]
-        exam_id, dataset = digest(asdict(workload.exam)), workload.exam.dataset
-        workloads[exam_id] = workload
-        asked = (exam_id, asdict(config.accuracy), asdict(config.probes), asdict(config.timing), edges)
-        baseline, floor = (replace(cell, dataset=dataset) for cell in (family.baseline.cell, family.floor))
-        baseline_id = folder_name("baseline", baseline, asked)
-        floor_id = folder_name("floor", floor, baseline_id)
-        floors[floor_id] = floor
-        transformers_id = baseline_id.replace("baseline", "transformers") if config.transformers_reference else None
-        entries.append(
-            Entry(baseline_id, baseline, exam_id, family.baseline.overrides, None, floor_id, transformers_id)
-        )
-        for member in family.members:
-            cell = replace(member.cell, dataset=dataset)
-            cell_id = folder_name(label(cell), cell, baseline_id)
-            entries.append(Entry(cell_id, cell, exam_id, member.overrides, baseline_id, canary=member.canary))
+    draft = _Draft(config, hardware(config.device_kind))
+    if AUTO in workloads and workloads[AUTO].exam.dataset == BUILTIN:
+        draft.notes.append(FALLBACK_NOTE)
+    for group in families:
+        draft.add_group(group, workloads[group.baseline.cell.dataset])
+    for earlier in earlier_runs:
+        draft.add_twins(earlier)
+    draft.add_known_failures(known_failures)
 
-    machine = hardware(config.device_kind)
-    folders: dict[str, CellFolder] = {}
-    twin_hardware: dict[str, str] = {}
-    for key, other in others.items():
-        place = getattr(config, key)
-        twins = _Twins(key, other, machine)
-        entries = [twins.add_to(entry, workloads[entry.exam_id].exam) for entry in entries]
-        if not twins.folders:
-            raise UsageError(f"{key}={place} has no healthy cell with the axes of any cell of this grid")
-        folders |= twins.folders
-        twin_hardware |= twins.hardware
-        if alone := [entry.id for entry in entries if key not in entry.twins and not entry.canary]:
-            notes.append(f"No healthy twin in {place}, so not judged against it: {', '.join(alone)}.")
-        if other.hardware != machine and not (config.cluster or config.cores):
-            notes.append(f"{place} ran on other hardware ({other.hardware}), so speed is not gated.")
-    entries = _with_known_failures(entries, listed)
-    if idle := [known.failure.link for known in listed if not any(known.matches(entry.cell) for entry in entries)]:
-        notes.append(f"Known failures that match no cell of this grid: {', '.join(idle)}")
     rules = Rules(
         margin_points=config.margin,
         require_accuracy=config.require == "accuracy",
         false_alarm_rate=config.false_alarm_rate,
         speed_margin_percent=config.speed_margin,
-        comparisons=sum(map(_comparisons, entries)),
+        comparisons=sum(map(_comparisons, draft.entries)),
     )
-    command = shlex.join(["kvharness", "sweep", *overrides])
     manifest = Manifest(
-        config.name,
-        now(),
-        machine,
-        command,
-        rules,
-        tuple(entries),
-        config.against,
-        tuple(notes),
-        config.reports_dir,
+        name=config.name,
+        started_at=now(),
+        hardware=draft.hardware,
+        command=shlex.join(["kvharness", "sweep", *overrides]),
+        rules=rules,
+        entries=tuple(draft.entries),
+        against=config.against,
+        notes=tuple(draft.notes),
+        reports_dir=config.reports_dir,
         anchor=config.anchor,
     )
-    reasons = refusals_for(config, [entry.cell for entry in entries])
-    refusals = {entry.id: reason for entry, reason in zip(entries, reasons, strict=True) if reason}
-    return SweepPlan(config, run, manifest, workloads, floors, folders, twin_hardware, refusals)
+    reasons = refusals_for(config, [entry.cell for entry in draft.entries], say)
+    refusals = {entry.id: reason for entry, reason in zip(draft.entries, reasons, strict=True) if reason}
+    return SweepPlan(
+        config, run, manifest, draft.workloads, draft.floors, draft.twin_folders, draft.twin_hardware, refusals
+    )

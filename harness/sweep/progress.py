@@ -1,5 +1,6 @@
-"""A sweep's progress: one line per finished step, and a live line on a terminal."""
+"""A sweep's progress: a line as each phase starts and as each step ends, and a live line on a terminal."""
 
+from collections.abc import Callable
 from statistics import fmean
 from typing import Protocol
 
@@ -9,6 +10,12 @@ from rich.text import Text
 
 from harness.core.cell import Result
 from harness.store.records import Manifest
+
+Say = Callable[[str], None]  # Is told each phase as it starts.
+
+
+def quiet(_phase: str) -> None:
+    pass
 
 
 class Progress(Protocol):
@@ -26,7 +33,8 @@ class Silent:
 
 class ConsoleProgress:
     def __init__(self, manifest: Manifest, console: Console, width: int = 1) -> None:
-        self.console, self.width = console, width
+        self.console = console
+        self.width = width
         self.total = sum(1 + bool(entry.floor_id) + bool(entry.transformers_id) for entry in manifest.entries)
         self.done = 0
         self.seconds: list[float] = []

@@ -29,8 +29,10 @@ def is_current(cell: Cell, result: Result) -> bool:
     """Not an error, nor a refusal that took no launch and may have been for want of a GPU, nor an older model."""
     if result.state != "measured":
         return result.state == "unsupported" and result.seconds > 0
-    used = result.evidence.geometry and result.evidence.geometry.model_revision
-    return not used or _cached_revision(cell) in (None, used)
+    geometry = result.evidence.geometry
+    if not (geometry and geometry.model_revision):
+        return True
+    return _cached_revision(cell) in (None, geometry.model_revision)
 
 
 def borrow_baseline(run: RunFolder, entry: Entry) -> None:
@@ -38,8 +40,8 @@ def borrow_baseline(run: RunFolder, entry: Entry) -> None:
     if stored_result(run.cell(entry.id)).state == "measured":
         return
     for other in map(RunFolder, sorted(run.path.parent.iterdir(), reverse=True)):
-        found = stored_result(other.cell(entry.id))
-        if found.state == "measured" and is_current(entry.cell, found):
+        baseline = stored_result(other.cell(entry.id))
+        if baseline.state == "measured" and is_current(entry.cell, baseline):
             for name in filter(None, (entry.floor_id, entry.transformers_id)):
                 if stored_result(other.reference(name)).state == "measured":
                     run.reference(name).copy_from(other.reference(name))

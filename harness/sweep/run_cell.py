@@ -23,19 +23,35 @@ VMSTAT = Path("/proc/vmstat")
 
 def _oom_kills() -> int:
     """The kernel's count. A process that it kills leaves no word in its own log."""
-    found = re.search(r"^oom_kill (\d+)", VMSTAT.read_text(), re.MULTILINE) if VMSTAT.exists() else None
-    return int(found[1]) if found else 0
+    match = VMSTAT.exists() and re.search(r"^oom_kill (\d+)", VMSTAT.read_text(), re.MULTILINE)
+    return int(match[1]) if match else 0
 
 
 def _measure(cell: Cell, server: Server, workload: Workload, should_stop: ShouldStop, log: Path) -> Result:
     geometry = server.geometry()
-    if wrong := mismatches(cell, geometry) + missing_proofs(cell, server, log.read_text(errors="replace")):
-        return Result("error", "; ".join(wrong), Evidence(geometry))
+    problems = mismatches(cell, geometry) + missing_proofs(cell, server, log.read_text(errors="replace"))
+    if problems:
+        return Result("error", "; ".join(problems), Evidence(geometry))
     evidence = asyncio.run(measure(server.endpoint, geometry, workload, should_stop))
     if evidence.failures and not evidence.stopped_early:
         crashed = not server.responsive
         return Result("error", f"a request failed: {evidence.failures[0]}", evidence, crashes=int(crashed))
     return Result("measured", evidence=evidence)
+
+
+def _explain_crash(result: Result, log_text: str, oom_killed: bool) -> Result:
+    """Neither a refusal by design nor a failure of the surroundings counts as a crash."""
+    refusal = logs.refusal(log_text)
+    if refusal and not result.evidence.geometry:
+        return Result("unsupported", refusal)
+    reason = result.reason
+    if cause := logs.cause(log_text):
+        reason += f" ({cause})"
+    if outside_cause := logs.outside_cause(log_text):
+        return replace(result, reason=f"{outside_cause}: {reason}", crashes=0)
+    if oom_killed:
+        reason += "; the system ran out of memory and killed a process"
+    return replace(result, reason=reason)
 
 
 def run_cell(
@@ -46,28 +62,22 @@ def run_cell(
     log: Path,
     timeouts: Timeouts,
 ) -> Result:
-    command, started = serve_command(cell), time.monotonic()
+    command = serve_command(cell)
+    started = time.monotonic()
     if reason := refusal_before_launch(cell, find_build(cell.python, cell.env.get("PYTHONPATH"))):
         return Result("unsupported", reason, command=command.shell())
-    oom_kills = _oom_kills()
+    oom_kills_before = _oom_kills()
+    workload.on_phase("starting the engine")
     try:
         with serve(command, launchers, log, timeouts) as server:
             result = _measure(cell, server, workload, should_stop, log)
-            while_running = logs.read_log(log)
+            log_text = logs.read_log(log)  # Even an orderly stop logs errors, which would only mislead.
     except StartFailure as failure:
         result = Result("error", str(failure), crashes=1)
-    text = logs.read_log(log)
-    if not result.crashes:  # Even an orderly stop logs errors, which would only mislead.
-        text = while_running
-    if result.crashes and not result.evidence.geometry and (reason := logs.refusal(text)):
-        result = Result("unsupported", reason)
-    elif result.crashes and (cause := logs.cause(text)):
-        result = replace(result, reason=f"{result.reason} ({cause})")
-    if result.crashes and (outside := logs.outside_cause(text)):
-        result = replace(result, reason=f"{outside}: {result.reason}", crashes=0)
-    elif result.crashes and _oom_kills() > oom_kills:
-        result = replace(result, reason=f"{result.reason}; the system ran out of memory and killed a process")
+    if result.crashes:
+        log_text = logs.read_log(log)
+        result = _explain_crash(result, log_text, _oom_kills() > oom_kills_before)
     seconds = time.monotonic() - started
     return replace(
-        result, reason=blank(result.reason), command=command.shell(), log_tail=last_lines(text), seconds=seconds
+        result, reason=blank(result.reason), command=command.shell(), log_tail=last_lines(log_text), seconds=seconds
     )

@@ -1,42 +1,58 @@
-"""Runs a plan: each family's baseline, its references, then its cells. Stored results are not run again."""
+"""Runs a plan, one engine at a time: each baseline, its references, then its cells. Stored results are kept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 from harness.analysis.judging import Judge, JudgedBaseline
 from harness.core.cell import Cell, Result
+from harness.core.evidence import Evidence, ProbeBatchResult, Sample
 from harness.engine import logs
 from harness.engine.devices import VISIBLE, driver
 from harness.engine.launchers import Launchers
 from harness.engine.oracle import run_transformers
 from harness.engine.server import Timeouts
-from harness.measure.session import ShouldStop, Workload, planned_waves
+from harness.measure.session import Workload, planned_waves
 from harness.store.records import Entry
 from harness.store.run import CellFolder
 from harness.sweep.plan import SweepPlan, now
-from harness.sweep.progress import Progress
+from harness.sweep.progress import Progress, Say, quiet
 from harness.sweep.reuse import borrow_baseline, is_current, stored_result
 from harness.sweep.run_cell import run_cell
 from harness.util.text import last_lines
+from harness.verdict.floor import Floor
 from harness.verdict.stopping import Watch
 
-__all__ = ["Progress", "Runner"]
 
+@dataclass(frozen=True)
+class _Step:
+    """One launch of an engine for an entry, with the folder that holds its result."""
 
-def _never() -> ShouldStop:
-    return lambda _: False
+    entry: Entry
+    folder: CellFolder
+    cell: Cell
+    measure: Callable[["_Step"], Result]
+    status: Callable[[Result], str] = lambda result: result.state
+    is_complete: Callable[[Result], bool] = lambda _: True
 
 
 class Runner:
-    """`confined`: this process holds the devices for its cell, so the cell's own list of them is spent."""
+    """`confined`: CUDA_VISIBLE_DEVICES is already set for this worker, so `cell.devices` is ignored."""
 
-    def __init__(self, plan: SweepPlan, launchers: Launchers, progress: Progress, confined: bool = False) -> None:
-        self.plan, self.launchers, self.progress, self.confined = plan, launchers, progress, confined
-        self.run, self.rules = plan.run, plan.manifest.rules
-        self.judge = Judge(self.run, self.rules)
+    def __init__(
+        self, plan: SweepPlan, launchers: Launchers, progress: Progress, confined: bool = False, say: Say = quiet
+    ) -> None:
+        self.plan = plan
+        self.launchers = launchers
+        self.progress = progress
+        self.confined = confined
+        self.say = say
+        self.run = plan.run
+        self.judge = Judge(plan.run, plan.manifest.rules)
         self.timeouts = Timeouts(plan.config.start_timeout_s, plan.config.request_timeout_s)
-        self.standards: dict[str, JudgedBaseline] = {}
+        self._baselines: dict[str, JudgedBaseline] = {}
+        self._kept: dict[CellFolder, str] = {}  # The status of each stored result that is not measured again.
 
     def execute(self) -> None:
         self.store_inputs()
@@ -51,125 +67,151 @@ class Runner:
             self.run.reference(twin_id).copy_from(folder)
 
     def measure(self, entry: Entry) -> None:
-        if entry.baseline_id is None:
-            self._baseline(entry)
-        else:
-            self._cell(entry)
+        if entry.baseline_id is None and self.plan.config.reuse_baselines and not self.plan.config.remeasure:
+            borrow_baseline(self.run, entry)
+        for step in self._steps(entry):
+            result = stored_result(step.folder)
+            stored = self._keep(step, result)
+            if not stored:
+                result = self._measure_and_store(step)
+            self._report(step, result, stored)
 
     def is_done(self, entry: Entry) -> bool:
         if entry.baseline_id and not self.is_done(self.plan.manifest.baseline_of(entry)):
             return False
-        return all(self._reusable(entry, cell, stored_result(folder)) for folder, cell in self._steps(entry))
+        return all(self._is_kept(step) for step in self._steps(entry))
 
     def announce(self, entry: Entry, stored: bool) -> None:
-        for folder, _ in self._steps(entry):
-            result = stored_result(folder)
-            self.progress.finished(folder.path.name, self._status(entry, result), result, stored)
+        for step in self._steps(entry):
+            self._report(step, stored_result(step.folder), stored)
 
     def store_failure(self, entry: Entry, result: Result) -> None:
         """Into the first of the entry's steps that has no result to keep."""
-        for folder, cell in self._steps(entry):
-            if not self._reusable(entry, cell, stored_result(folder)):
-                log_tail = last_lines(logs.read_log(folder.log)) or result.log_tail
-                if not folder.log.exists():
-                    folder.begin(cell)
-                folder.save(replace(result, log_tail=log_tail))
+        for step in self._steps(entry):
+            if not self._is_kept(step):
+                log_tail = last_lines(logs.read_log(step.folder.log)) or result.log_tail
+                if not step.folder.log.exists():
+                    step.folder.begin(step.cell)
+                step.folder.save(replace(result, log_tail=log_tail))
                 return
 
-    def _steps(self, entry: Entry) -> list[tuple[CellFolder, Cell]]:
-        """The entry itself, and the references that a measured baseline has."""
-        steps = [(self.run.cell(entry.id), entry.cell)]
-        if entry.floor_id and stored_result(steps[0][0]).state == "measured":
-            steps.append((self.run.reference(entry.floor_id), self.plan.floors[entry.floor_id]))
-            steps += [(self.run.reference(entry.transformers_id), entry.cell)] if entry.transformers_id else []
-        return steps
+    def _steps(self, entry: Entry) -> Iterator[_Step]:
+        """Every launch that an entry needs. Lazy: whether a step exists may depend on how the earlier ones ended."""
+        folder = self.run.cell(entry.id)
+        if entry.baseline_id:
+            status = partial(self._cell_status, entry)
+            yield _Step(entry, folder, entry.cell, self._measure_cell, status, partial(self._answered_all, entry))
+            return
+        yield _Step(entry, folder, entry.cell, self._measure_baseline)
+        if folder.summary().state != "measured":
+            return
+        if entry.floor_id:
+            floor_cell = self.plan.floors[entry.floor_id]
+            yield _Step(entry, self.run.reference(entry.floor_id), floor_cell, self._measure_floor)
+        if entry.transformers_id:
+            yield _Step(entry, self.run.reference(entry.transformers_id), entry.cell, self._measure_transformers)
 
-    def _standard(self, entry: Entry) -> JudgedBaseline:
-        baseline = self.plan.manifest.baseline_of(entry)
-        standard = self.standards.get(baseline.id)
-        if not (standard and standard.evidence):  # Another worker may have measured it since.
-            standard = self.judge.standard(baseline, stored_result(self.run.cell(baseline.id)))
-            self.standards[baseline.id] = standard
-        return standard
+    def _is_kept(self, step: _Step) -> bool:
+        return step.folder in self._kept or self._keep(step, stored_result(step.folder))
 
-    def _status(self, entry: Entry, result: Result) -> str:
-        if entry.baseline_id is None:
-            return result.state
-        return self.judge.cell(entry, result, self._standard(entry)).status
-
-    def _reusable(self, entry: Entry, cell: Cell, result: Result) -> bool:
-        """A stopped cell is complete only while the alarm that stopped it stands."""
+    def _keep(self, step: _Step, result: Result) -> bool:
+        """Whether this stored result stands for a new measurement. If so, its status is remembered."""
+        self._kept.pop(step.folder, None)
         if self.plan.config.remeasure and result.finished_at < self.plan.manifest.started_at:
             return False
-        if entry.baseline_id and self.judge.missing_part(entry, result, self._standard(entry).evidence):
+        if not (is_current(step.cell, result) and step.is_complete(result)):
             return False
-        if result.evidence.stopped_early and not (
-            self.plan.config.early_stop and self._status(entry, result) == "regression"
-        ):
+        status = step.status(result)
+        # A cell that was stopped early is complete only while the alarm that stopped it stands.
+        if result.evidence.stopped_early and not (self.plan.config.early_stop and status == "regression"):
             return False
-        return is_current(cell, result)
+        self._kept[step.folder] = status
+        return True
 
-    def _step(self, entry: Entry, folder: CellFolder, cell: Cell, produce: Callable[[], Result]) -> Result:
-        name, result = folder.path.name, stored_result(folder)
-        if not (stored := self._reusable(entry, cell, result)):
-            self.progress.started(name)
-            folder.begin(cell)
-            try:
-                result = self.plan.without_launch(entry.id) or produce()
-                result = replace(result, finished_at=now(), driver=driver() if cell.platform == "gpu" else None)
-                folder.save(result)
-            except (KeyboardInterrupt, OSError) as error:
-                with suppress(OSError):
-                    reason = f"{str(error) or 'interrupted'}. The same command carries on"
-                    self.store_failure(entry, Result("error", reason, finished_at=now()))
-                raise
-        self.progress.finished(name, self._status(entry, result), result, stored)
+    def _report(self, step: _Step, result: Result, stored: bool) -> None:
+        status = self._kept.get(step.folder) or step.status(result)
+        self.progress.finished(step.folder.path.name, status, result, stored)
+
+    def _measure_and_store(self, step: _Step) -> Result:
+        self.progress.started(step.folder.path.name)
+        step.folder.begin(step.cell)
+        try:
+            result = self.plan.without_launch(step.entry.id) or step.measure(step)
+            result = replace(result, finished_at=now(), driver=driver() if step.cell.platform == "gpu" else None)
+            step.folder.save(result)
+        except (KeyboardInterrupt, OSError) as error:
+            with suppress(OSError):
+                reason = f"{str(error) or 'interrupted'}. The same command carries on"
+                self.store_failure(step.entry, Result("error", reason, finished_at=now()))
+            raise
         return result
+
+    def _baseline_of(self, entry: Entry) -> JudgedBaseline:
+        baseline = self.plan.manifest.baseline_of(entry)
+        judged = self._baselines.get(baseline.id)
+        if not (judged and judged.evidence):  # Another worker may have measured it since.
+            judged = self.judge.standard(baseline, stored_result(self.run.cell(baseline.id)))
+            self._baselines[baseline.id] = judged
+        return judged
+
+    def _cell_status(self, entry: Entry, result: Result) -> str:
+        return self.judge.cell(entry, result, self._baseline_of(entry)).status
+
+    def _answered_all(self, entry: Entry, result: Result) -> bool:
+        return not self.judge.missing_part(entry, result, self._baseline_of(entry).evidence)
+
+    def _measure_baseline(self, step: _Step) -> Result:
+        return self._launch(step, self.plan.workloads[step.entry.exam_id], retry=step.entry.passed_before)
+
+    def _measure_floor(self, step: _Step) -> Result:
+        baseline = self.run.cell(step.entry.id).load().evidence
+        return self._launch(step, self.plan.workloads[step.entry.exam_id].for_floor(baseline))
+
+    def _measure_transformers(self, step: _Step) -> Result:
+        self.say(f"{step.folder.path.name}: scoring the baseline's answers")
+        baseline = self.run.cell(step.entry.id).load().evidence
+        questions = self.plan.workloads[step.entry.exam_id].exam.questions
+        return run_transformers(step.cell, questions, baseline, step.folder.log, self.timeouts.start_s)
+
+    def _measure_cell(self, step: _Step) -> Result:
+        baseline = self._baseline_of(step.entry)
+        references = [(baseline.evidence, baseline.floor)] if baseline.evidence else []
+        for twin in step.entry.twins.values():
+            evidence = self.run.reference(twin.id).load().evidence
+            references.append((evidence, self.judge.twin_floor(twin, baseline.floor)))
+        workload = self.plan.workloads[step.entry.exam_id]
+        if references:
+            first_reference, _ = references[0]
+            workload = replace(workload, waves=planned_waves(first_reference))
+        stop_against = references if self.plan.config.early_stop else []
+        return self._launch(step, workload, stop_against, retry=step.entry.passed_before)
 
     def _launch(
-        self, folder: CellFolder, cell: Cell, workload: Workload, watch: Callable[[], ShouldStop], retry: bool
+        self,
+        step: _Step,
+        workload: Workload,
+        stop_against: Sequence[tuple[Evidence, Floor]] = (),
+        retry: bool = False,
     ) -> Result:
-        """With `retry`, a crash is tried once more: only one that repeats is a regression."""
+        """Stops at the first alarm against one of `stop_against`. With `retry`, a crash is tried once more."""
+        cell = step.cell
         if self.confined:
-            cell = replace(cell, devices=None, env={name: v for name, v in cell.env.items() if name != VISIBLE})
-        result = run_cell(cell, workload, watch(), self.launchers, folder.log, self.timeouts)
-        if retry and result.crashes:
-            again = run_cell(cell, workload, watch(), self.launchers, folder.log, self.timeouts)
-            return replace(again, crashes=again.crashes and again.crashes + result.crashes)
-        return result
+            env = {name: value for name, value in cell.env.items() if name != VISIBLE}
+            cell = replace(cell, devices=None, env=env)
+        workload = replace(workload, on_phase=lambda phase: self.say(f"{step.folder.path.name}: {phase}"))
 
-    def _baseline(self, entry: Entry) -> None:
-        if self.plan.config.reuse_baselines and not self.plan.config.remeasure:
-            borrow_baseline(self.run, entry)
-        workload, folder = self.plan.workloads[entry.exam_id], self.run.cell(entry.id)
-        job = (folder, entry.cell, workload, _never, entry.passed_before)
-        result = self._step(entry, folder, entry.cell, lambda: self._launch(*job))
-        if result.state == "measured" and entry.floor_id:
-            calm = workload.for_floor(result.evidence)
-            place, cell = self.run.reference(entry.floor_id), self.plan.floors[entry.floor_id]
-            self._step(entry, place, cell, lambda: self._launch(place, cell, calm, _never, retry=False))
-        if result.state == "measured" and entry.transformers_id:
-            oracle = self.run.reference(entry.transformers_id)
-            task = (entry.cell, workload.exam.questions, result.evidence, oracle.log, self.timeouts.start_s)
-            self._step(entry, oracle, entry.cell, lambda: run_transformers(*task))
+        def attempt() -> Result:
+            watches = [Watch(reference, floor, self.plan.manifest.rules) for reference, floor in stop_against]
 
-    def _cell(self, entry: Entry) -> None:
-        folder = self.run.cell(entry.id)
+            def should_stop(answer: Sample | ProbeBatchResult) -> bool:
+                return any(watch(answer) for watch in watches)
 
-        def produce() -> Result:
-            standard = self._standard(entry)
-            references = [(standard.evidence, standard.floor)] if standard.evidence else []
-            for twin in entry.twins.values():
-                evidence = self.run.reference(twin.id).load().evidence
-                references.append((evidence, self.judge.twin_floor(twin, standard.floor)))
-            watched = references if self.plan.config.early_stop else []
+            return run_cell(cell, workload, should_stop, self.launchers, step.folder.log, self.timeouts)
 
-            def watch() -> ShouldStop:
-                watches = [Watch(reference, floor, self.rules) for reference, floor in watched]
-                return lambda news: any(stop(news) for stop in watches)
-
-            waves = planned_waves(references[0][0]) if references else ()
-            workload = replace(self.plan.workloads[entry.exam_id], waves=waves)
-            return self._launch(folder, entry.cell, workload, watch, entry.passed_before)
-
-        self._step(entry, folder, entry.cell, produce)
+        first = attempt()
+        if not (retry and first.crashes):
+            return first
+        second = attempt()
+        if second.crashes:  # Only a crash that repeats is a regression.
+            return replace(second, crashes=first.crashes + second.crashes)
+        return second

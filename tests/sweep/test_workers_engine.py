@@ -38,7 +38,7 @@ def test_cells_have_cores_of_their_own_and_a_lost_worker_costs_only_its_cell(swe
         return [child for child in psutil.Process().children(recursive=True) if is_worker(child)]
 
     def is_worker(process):
-        return any("scale.worker" in word for word in (process.cmdline() if alive([process]) else ()))
+        return any("workers.worker" in word for word in (process.cmdline() if alive([process]) else ()))
 
     def lose_a_worker():
         reached = tiny_model / sabotage.REACHED

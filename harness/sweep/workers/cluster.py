@@ -1,4 +1,8 @@
-"""Hands each job to a Hydra launcher, in a launch of its own: one launch ends at its first lost worker."""
+"""Hands each job to a Hydra launcher, in a launch of its own: one launch ends at its first lost worker.
+
+"Launcher" here is Hydra's word for the plugin that submits jobs to Ray or Slurm (the config key `launcher`).
+It has nothing to do with harness.engine.launchers, which start vLLM inside a job.
+"""
 
 import os
 import secrets
@@ -40,7 +44,8 @@ PRIVATE_RAY = {
 
 def launcher_settings(config: SweepConfig, cell: Cell) -> dict[str, Any]:
     """The preset's, with whole GPUs for this cell where it asks for none itself."""
-    settings, gpus = deepcopy(config.cluster), gpus_needed(cell) if cell.platform == "gpu" else 0
+    settings = deepcopy(config.cluster)
+    gpus = gpus_needed(cell) if cell.platform == "gpu" else 0
     if launched_by(config, "RayLauncher"):
         settings["ray"]["remote"] = {"num_gpus": gpus, "num_cpus": config.cores or 1} | settings["ray"]["remote"]
     if launched_by(config, "SlurmLauncher") and gpus and not any(settings.get(key) for key in SLURM_GPU_KEYS):
@@ -52,7 +57,8 @@ def launcher_settings(config: SweepConfig, cell: Cell) -> dict[str, Any]:
 def _ray(config: SweepConfig) -> Iterator[dict[str, str]]:
     """Connects once, before threads race to. Gives the variables that a worker has to have put back."""
     options = {name: value for name, value in config.cluster["ray"]["init"].items() if value is not None}
-    private, home = has_private_ray(config), str(Path.home())
+    private = has_private_ray(config)
+    home = str(Path.home())
     with tempfile.TemporaryDirectory(prefix="kvharness-") as scratch:
         variables = {}
         if private:
@@ -87,11 +93,12 @@ def cluster(config: SweepConfig, jobs: JobFolder) -> Iterator[Submit]:
 
         def submit(position: int, cell: Cell) -> None:
             with one_at_a_time:
-                own, task = deepcopy(base), partial(run_job, jobs, position, env)
-                with open_dict(own):
-                    own.hydra.launcher = OmegaConf.create(launcher_settings(config, cell))
-                launcher = Plugins.instance().instantiate_launcher(deepcopy(context), task, own)
-            (returned,) = launcher.launch([[]], position)
+                task = partial(run_job, jobs, position, env)
+                job_config = deepcopy(base)
+                with open_dict(job_config):
+                    job_config.hydra.launcher = OmegaConf.create(launcher_settings(config, cell))
+                hydra_launcher = Plugins.instance().instantiate_launcher(deepcopy(context), task, job_config)
+            (returned,) = hydra_launcher.launch([[]], position)
             _ = returned.return_value  # Raises what the job raised.
 
         yield submit

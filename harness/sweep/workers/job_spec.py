@@ -33,7 +33,9 @@ class JobSpec:
 
     def plan(self, position: int) -> SweepPlan:
         """Enough of the plan to run the entry at this position."""
-        run, config, exam_id = RunFolder(self.run), self.config, self.manifest.entries[position].exam_id
+        run = RunFolder(self.run)
+        config = self.config
+        exam_id = self.manifest.entries[position].exam_id
         exam = run.exam(exam_id)
         workload = Workload(exam, scorer_for(exam), config.accuracy, config.probes, config.timing, self.block_sizes)
         return SweepPlan(config, run, self.manifest, {exam_id: workload}, self.floors, {}, self.twin_hardware)
@@ -47,7 +49,7 @@ class JobSpec:
 
 
 def write_brief(plan: SweepPlan, path: Path) -> None:
-    brief = JobSpec(
+    spec = JobSpec(
         config=replace(plan.config, cluster={}),  # It may hold credentials.
         run=plan.run.path.absolute(),
         manifest=plan.manifest,
@@ -58,7 +60,7 @@ def write_brief(plan: SweepPlan, path: Path) -> None:
         variables=vllm_variables(),
         directory=Path.cwd(),
     )
-    write_atomic(path, TypeAdapter(JobSpec).dump_json(brief))
+    write_atomic(path, TypeAdapter(JobSpec).dump_json(spec))
 
 
 def read_brief(path: Path) -> JobSpec:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -33,6 +34,7 @@ class JobFolder:
 
     @property
     def brief(self) -> Path:
+        """The file of the JobSpec."""
         return self.path / "brief.json"
 
     @property
@@ -52,6 +54,15 @@ class JobFolder:
     def placement(self, position: int) -> str | None:
         path = self.path / f"{position}.hardware"
         return path.read_text() if path.exists() else None
+
+    def post_phase(self, phase: str) -> None:
+        """For the sweep to print. Each is a file of its own, since appending is not safe on a shared file system."""
+        write_atomic(self.path / "phases" / f"{time.time_ns()}-{os.getpid()}.txt", phase)
+
+    def take_phases(self) -> Iterator[str]:
+        for path in sorted(self.path.glob("phases/*.txt")):
+            yield path.read_text()
+            path.unlink()
 
     @property
     def leased(self) -> bool:
@@ -78,8 +89,8 @@ def job_folder(run: RunFolder) -> Iterator[JobFolder]:
             fcntl.flock(lease, fcntl.LOCK_EX)
             yield JobFolder(path)
     finally:
-        for folder in (root, JobFolder(path).locks):
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(root, ignore_errors=True)
+        shutil.rmtree(JobFolder(path).locks, ignore_errors=True)
 
 
 def run_job(jobs: JobFolder, position: int, env: Mapping[str, str], _hydra_config: object = None) -> None:

@@ -37,15 +37,18 @@ def on_hardware(plan: SweepPlan, kind: str) -> SweepPlan:
 
 
 def placed_manifest(plan: SweepPlan, placed: Mapping[int, str]) -> Manifest:
-    """`placed` gives the kind by position. An entry that has not started is listed with the first of its family."""
-    planned, home = plan.manifest.entries, plan.manifest.hardware
-    versions = {kind: on_hardware(plan, kind).manifest.entries for kind in {home, *placed.values()}}
+    """`placed` gives the kind by position. A cell that has not started is listed with its first placed baseline."""
+    planned = plan.manifest.entries
+    own_kind = plan.manifest.hardware
+    entries_on = {kind: on_hardware(plan, kind).manifest.entries for kind in {own_kind, *placed.values()}}
+    positions_by_baseline: dict[str, list[int]] = {}
+    for position, entry in enumerate(planned):
+        positions_by_baseline.setdefault(entry.baseline_id or entry.id, []).append(position)
     entries: list[Entry] = []
-    for first, baseline in ((at, entry) for at, entry in enumerate(planned) if entry.baseline_id is None):
-        members = [at for at, entry in enumerate(planned) if entry.baseline_id == baseline.id]
-        kinds = list(dict.fromkeys(placed[at] for at in (first, *members) if at in placed)) or [home]
-        for kind in kinds:
-            here = [first, *(at for at in members if placed.get(at, kinds[0]) == kind)]
-            entries += [replace(versions[kind][at], hardware=kind) for at in here]
+    for baseline, *cells in positions_by_baseline.values():
+        kinds = [placed[position] for position in (baseline, *cells) if position in placed] or [own_kind]
+        for kind in dict.fromkeys(kinds):
+            cells_here = [position for position in cells if placed.get(position, kinds[0]) == kind]
+            entries += [replace(entries_on[kind][position], hardware=kind) for position in (baseline, *cells_here)]
     machines = "; ".join(dict.fromkeys(str(entry.hardware) for entry in entries))
     return replace(plan.manifest, entries=tuple(entries), hardware=machines)

@@ -32,9 +32,11 @@ class Device:
 
 
 def gpus_needed(cell: Cell) -> int:
-    line, needed = " ".join([f"-tp {cell.tp}", *cell.args]), 1
+    line = " ".join([f"-tp {cell.tp}", *cell.args])
+    needed = 1
     for flag in PARALLEL_FLAGS:
-        needed *= int([1, *re.findall(rf"(?:^| )--?(?:{flag})[ =](\d+)", line)][-1])
+        if sizes := re.findall(rf"(?:^| )--?(?:{flag})[ =](\d+)", line):
+            needed *= int(sizes[-1])  # As in vLLM, a flag's last value counts.
     return needed
 
 
@@ -73,12 +75,15 @@ def reserve(devices: Sequence[Device], count: int, locks: Path) -> Iterator[list
     """
     locks.mkdir(parents=True, exist_ok=True)
     with ExitStack() as held:
-        taken: list[Device] = []
-        while not taken:
+        while True:
             with FileLock(locks / "queue.lock"):
-                while not (taken := _take(devices, count, locks, held)) and count > 1:
+                taken = _take(devices, count, locks, held)
+                while not taken and count > 1:
                     time.sleep(POLL_S)
-            time.sleep(0 if taken else POLL_S)
+                    taken = _take(devices, count, locks, held)
+            if taken:
+                break
+            time.sleep(POLL_S)
         yield taken
 
 

@@ -24,38 +24,41 @@ class DeviceError(Exception):
 
 
 def _end_with_parent() -> None:
-    """Its launcher then stops the engine, as after any other death."""
+    """Standard input closes when the parent dies. The engine launcher then stops the engine."""
     while os.read(0, 1):
         pass
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _take_devices(brief: JobSpec, position: int, locks: Path, held: ExitStack) -> None:
+def _take_devices(spec: JobSpec, position: int, locks: Path, held: ExitStack) -> None:
     """Enough for the baseline too, which this worker measures if its kind of hardware has none yet."""
-    entry = brief.manifest.entries[position]
-    cell, baseline = entry.cell, brief.manifest.baseline_of(entry)
+    entry = spec.manifest.entries[position]
+    cell = entry.cell
+    baseline = spec.manifest.baseline_of(entry)
     devices = devices_for(cell)
-    count = brief.config.cores or len(devices)
+    count = spec.config.cores or len(devices)
     if cell.platform == "gpu":
-        count = max(map(gpus_needed, (cell, baseline.cell, brief.floors[str(baseline.floor_id)])))
+        count = max(map(gpus_needed, (cell, baseline.cell, spec.floors[str(baseline.floor_id)])))
     if fits(devices, count):
         confine(cell.platform, held.enter_context(reserve(devices, count, locks)))
-    elif brief.clustered or len(devices) >= cell.tp:  # Otherwise the cell is refused for want of GPUs.
+    elif spec.clustered or len(devices) >= cell.tp:  # Otherwise the cell is refused for want of GPUs.
         raise DeviceError(f"{os.uname().nodename} offers no {count} devices of one kind; it has {len(devices)} in all")
 
 
 def work(jobs: JobFolder, position: int) -> None:
-    brief = read_brief(jobs.brief)
-    brief.adopt_surroundings()
-    plan = brief.plan(position)
+    spec = read_brief(jobs.brief)
+    spec.adopt_surroundings()
+    plan = spec.plan(position)
     with ExitStack() as stack:
-        _take_devices(brief, position, jobs.locks, stack)
+        _take_devices(spec, position, jobs.locks, stack)
         kind = hardware(plan.config.device_kind)
         jobs.place(position, kind)
         plan = on_hardware(plan, kind)
         entry = plan.manifest.entries[position]
         baseline = plan.manifest.baseline_of(entry)
-        runner = Runner(plan, stack.enter_context(Launchers(plan.config.fork)), Silent(), confined=True)
+        launchers = stack.enter_context(Launchers(plan.config.fork))
+        runner = Runner(plan, launchers, Silent(), confined=True, say=jobs.post_phase)
+        # The first worker on each kind of hardware measures the baseline there. The others wait for it.
         tried = jobs.path / f"{baseline.id}.tried"
         with FileLock(tried.with_suffix(".lock")):
             if not tried.exists():

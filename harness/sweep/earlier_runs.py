@@ -1,0 +1,62 @@
+"""The `against` and `anchor` runs: each entry's twin there, and the folders to copy for it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from harness.analysis.judged_run import JudgedCell
+from harness.analysis.judging import judge_run
+from harness.analysis.twins import comparable_twin
+from harness.core.evidence import QuestionSet
+from harness.store.records import Entry, Twin
+from harness.store.run import CellFolder, RunFolder
+from harness.util.errors import UsageError
+from harness.util.files import digest
+
+
+class EarlierRun:
+    """`key` is the config key that names it: `against` or `anchor`."""
+
+    def __init__(self, key: str, place: str, new_run: RunFolder) -> None:
+        self.key = key
+        self.place = place
+        self.run = RunFolder(Path(place).expanduser())
+        if self.run.path.resolve() == new_run.path.resolve():
+            raise UsageError(f"{key}={place} is this run's own folder; give the new run another name=")
+        self.judged = judge_run(self.run)
+        self.cells = {cell.id: cell for cell in self.judged.cells}
+        self.floor_ids = {entry.id: entry.floor_id for entry in self.run.manifest().entries}
+        # Both by the id that the copy gets among the new run's references.
+        self.folders_to_copy: dict[str, CellFolder] = {}
+        self.twin_hardware: dict[str, str] = {}
+
+    def _copy_id(self, folder: CellFolder, measured_with: JudgedCell) -> str:
+        copy_id = f"{self.key}-{folder.path.name}-{digest(measured_with.result.finished_at)[:4]}"
+        self.folders_to_copy[copy_id] = folder
+        return copy_id
+
+    def _floor_copy_id(self, baseline: JudgedCell) -> str | None:
+        floor_id = self.floor_ids[baseline.id]
+        if not floor_id or "noise floor" in baseline.verdict.detectors:
+            return None
+        folder = self.run.reference(floor_id)
+        return self._copy_id(folder, baseline) if folder.path.is_dir() else None
+
+    def with_twin(self, entry: Entry, questions: QuestionSet, hardware: str) -> Entry:
+        """A canary gets no twin: it has to be caught as a new cell would be, and not for being slower."""
+        if entry.canary:
+            return entry
+        earlier = comparable_twin(entry.cell, entry.baseline_id is None, questions, list(self.judged.cells))
+        if earlier is None:
+            return entry
+        baseline = self.cells[earlier.baseline_id or earlier.id]
+        twin = Twin(
+            id=self._copy_id(self.run.cell(earlier.id), earlier),
+            passed=earlier.verdict.status == "pass",
+            same_hardware=earlier.hardware == hardware,
+            baseline_id=self._copy_id(self.run.cell(baseline.id), baseline),
+            floor_id=self._floor_copy_id(baseline),
+        )
+        self.twin_hardware[twin.id] = earlier.hardware
+        if self.key == "against":
+            return replace(entry, twin=twin)
+        return replace(entry, anchor=twin)

@@ -2,12 +2,9 @@
 
 import argparse
 import json
-import sys
-from functools import partial
 from pathlib import Path
 
-from harness.util.errors import EXIT_NO_VERDICT, EXIT_REGRESSION, UsageError
-from harness.util.files import digest
+from harness.api.diagnose import diagnose
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,30 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from harness.diagnose.bundle import in_words
-    from harness.diagnose.case import case_of_cell
-    from harness.diagnose.commands import parse_command
-    from harness.diagnose.from_command import case_of_command
-    from harness.diagnose.main import diagnose
-    from harness.engine.build import gpus
-    from harness.engine.launchers import Launchers
-
-    minutes = (60 if gpus() else 5) if args.minutes is None else args.minutes
-    if not minutes > 0:
-        raise UsageError("--minutes must be above 0")
-    if args.cell_dir:
-        case = case_of_cell(args.cell_dir)
-        find_case, out = (lambda _: case), args.out or args.cell_dir / "bundle"
-    else:
-        command = parse_command(args.serve)
-        find_case = partial(case_of_command, command)
-        out = args.out or Path("reports", f"bundle-{digest(command.shell())[:8]}")
-    out.mkdir(parents=True, exist_ok=True)
-    with Launchers() as launchers:
-        summary = diagnose(find_case, out, launchers, minutes * 60, partial(print, file=sys.stderr))
-    found = summary["status"] == "regression"
+    result = diagnose(args.cell_dir, serve=args.serve, out=args.out, minutes=args.minutes)
     if args.json:
-        print(json.dumps(summary))
+        print(json.dumps(result.details))
+    elif result.status == "regression":
+        from harness.diagnose.bundle import in_words
+
+        print(in_words(result.details))
+        print(f"Bundle:    {result.details['bundle']}")
     else:
-        print(f"{in_words(summary)}\nBundle:    {out}" if found else f"{summary['status']}: {summary['reason']}")
-    return EXIT_REGRESSION if found else EXIT_NO_VERDICT
+        print(f"{result.status}: {result.reason}")
+    return result.exit_code

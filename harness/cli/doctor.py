@@ -15,14 +15,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from harness.machine.doctor import examine
 
-    found = examine(args.python)
+    examination = examine(args.python)
     if args.json:
-        print(json.dumps(asdict(found)))
+        print(json.dumps(asdict(examination)))
         return EXIT_OK
-    for finding in found.findings:
+    for finding in examination.findings:
         print(f"{finding.state:<8} {finding.name:<9} {finding.detail}")
         if finding.fix:
             print(f"{'':<18} -> {finding.fix}")
-    for title, wanted in (("\nCan run:   ", True), ("Cannot run:", False)):
-        print(title, ", ".join(name for name, able in found.can_run.items() if able == wanted) or "nothing")
+    possible = [name for name, can_run in examination.can_run.items() if can_run]
+    impossible = [name for name, can_run in examination.can_run.items() if not can_run]
+    print()
+    print("Can run:   ", ", ".join(possible) or "nothing")
+    print("Cannot run:", ", ".join(impossible) or "nothing")
     return EXIT_OK

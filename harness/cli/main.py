@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
+from harness.api.arguments import is_bad_path
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_USAGE, UsageError
 
 COMMANDS = ("sweep", "report", "compare", "check", "reproduce", "diagnose", "plan", "history", "nightly", "doctor")
@@ -50,8 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return EXIT_USAGE
     except OSError as error:
         print(f"kvharness: {error}", file=sys.stderr)
-        bad_path = isinstance(error, PermissionError | FileNotFoundError | NotADirectoryError | FileExistsError)
-        return EXIT_USAGE if bad_path else EXIT_NO_VERDICT
+        return EXIT_USAGE if is_bad_path(error) else EXIT_NO_VERDICT
     except KeyboardInterrupt:
         print(
             "kvharness: interrupted. Finished cells are stored, and the same command carries on.",

@@ -4,10 +4,15 @@ import argparse
 import os
 from pathlib import Path
 
+from rich.console import Console
+
+from harness.config.help_text import sweep_help
 from harness.util.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = sweep_help()
     parser.add_argument("overrides", nargs="*", help="as for sweep; the preset is experiment=nightly unless given")
     parser.add_argument("--config-dir", type=Path, help="a folder with your own experiment/, allocators/, backends/")
     parser.add_argument(
@@ -30,8 +35,6 @@ def refused(args: argparse.Namespace, error: UsageError) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rich.console import Console
-
     from harness.nightly.main import Request, run_night
 
     vllm = (args.vllm or "").strip() or None

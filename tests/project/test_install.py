@@ -1,8 +1,8 @@
 """The project as others install it. `pytest -m install` makes fresh environments, which takes minutes."""
 
+import ast
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -22,6 +22,31 @@ from tests.mock_server import event, mock_server
 ROOT = Path(__file__).parents[2]
 UV = shutil.which("uv") or ROOT / ".venv-uv" / "bin" / "uv"
 OWN_PRESET = "\ufeff# @package _global_\r\nname: own\r\nlimit: 2\r\nprobes: {enabled: false}\r\n"
+NEEDS_EXTRA = [
+    (("harness/plugin/", "harness/kv/", "harness/engine/transformers_reference.py", "harness/models/tiny.py"), "vllm"),
+    (("harness/engine/transformers_reference.py", "harness/models/"), "plan"),
+    ("harness/sweep/workers/cluster.py", "ray"),
+    ("kvharness/pytest_plugin.py", "dev"),
+]
+THEIR_TESTS = """
+import sys
+
+import pytest
+
+
+def test_the_plugin_has_loaded_none_of_the_harness():
+    assert "kvharness.pytest_plugin" in sys.modules and "harness" not in sys.modules
+
+
+def test_both_packages_and_the_fixture(assert_sweep_passes):
+    import harness, kvharness
+
+    assert "site-packages" in harness.__file__ and "site-packages" in kvharness.__file__
+    assert all(getattr(kvharness, name) for name in kvharness.__all__)
+    assert "regression" in kvharness.load_run("runs/stored")._repr_html_()
+    with pytest.raises(kvharness.UsageError, match="has no vLLM"):
+        assert_sweep_passes(platform="cpu")
+"""
 
 
 def run(*command, cwd, expect=0, **variables):
@@ -60,7 +85,7 @@ def install(tmp_path):
 
 
 def test_the_wheel_holds_every_file_and_works_outside_the_checkout(wheel, tmp_path):
-    sources = {"harness": ROOT / "harness", "harness/conf": ROOT / "conf"}
+    sources = {"kvharness": ROOT / "kvharness", "harness": ROOT / "harness", "harness/conf": ROOT / "conf"}
     wanted = {
         f"{place}/{path.relative_to(folder)}"
         for place, folder in sources.items()
@@ -68,9 +93,10 @@ def test_the_wheel_holds_every_file_and_works_outside_the_checkout(wheel, tmp_pa
         if "__pycache__" not in path.parts
     }
     with zipfile.ZipFile(wheel) as archive:
-        assert {name for name in archive.namelist() if name.startswith("harness/")} == wanted
+        assert {name for name in archive.namelist() if name.startswith(("harness/", "kvharness/"))} == wanted
         archive.extractall(tmp_path / "site")
     assert {"harness/conf/config.yaml", "harness/report/templates/report.css", "harness/measure/words.txt"} <= wanted
+    assert {"kvharness/py.typed", "harness/py.typed"} <= wanted
     (tmp_path / "site" / "harness" / "conf" / "timing" / "none.yaml").rename(
         tmp_path / "site" / "harness" / "conf" / "timing" / "unpacked.yaml"
     )
@@ -78,24 +104,36 @@ def test_the_wheel_holds_every_file_and_works_outside_the_checkout(wheel, tmp_pa
     assert "8 cell(s)" in run(sys.executable, "-m", "harness", *words, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
 
 
-def test_a_light_install_brings_every_library_that_a_module_imports():
-    """vLLM brings many libraries along, which hides here that one was never declared."""
-    wanted = [(line, "") for line in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]]
-    brought = set()
-    for line, extra in wanted:
-        needed = Requirement(line)
-        if not needed.marker or needed.marker.evaluate({"extra": extra}):
-            name = canonicalize_name(needed.name)
-            for chosen in {each for each in ("", *needed.extras) if (name, each) not in brought}:
-                brought.add((name, chosen))
-                wanted += [(inner, chosen) for inner in metadata.requires(name) or ()]
-    offered = {"harness", *sys.stdlib_module_names}
-    for name, _ in brought:
-        offered |= {file.partition("/")[0] for file in (metadata.distribution(name).read_text("RECORD") or "").split()}
-    in_engine = {"plugin", "kv", "transformers_reference.py"}
-    sources = [path for path in ROOT.glob("harness/**/*.py") if not in_engine & set(path.relative_to(ROOT).parts)]
-    statement = re.compile(r"^(?:from|import) (\w+)\S*(?: import | as |$)", re.MULTILINE)
-    assert {name for path in sources for name in statement.findall(path.read_text())} - offered == set()
+def imported_by(path):
+    """The top-level modules that a file imports, inside functions too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module.partition(".")[0]
+
+
+def test_every_imported_library_is_declared():
+    """vLLM and lm-eval bring many libraries along, which would hide that one was never declared."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    providers = metadata.packages_distributions()
+
+    def undeclared(path, lines):
+        declared = {canonicalize_name(Requirement(line).name) for line in lines}
+        modules = set(imported_by(path)) - {"harness", "kvharness", *sys.stdlib_module_names}
+        return {name for name in modules if declared.isdisjoint(map(canonicalize_name, providers.get(name, [name])))}
+
+    missing = {}
+    for path in [*ROOT.glob("harness/**/*.py"), *ROOT.glob("kvharness/*.py")]:
+        name = str(path.relative_to(ROOT))
+        lines = list(project["dependencies"])
+        for prefix, extra in NEEDS_EXTRA:
+            if name.startswith(prefix):
+                lines += extras[extra]
+        if modules := undeclared(path, lines):
+            missing[name] = modules
+    assert missing == {}
 
 
 @pytest.mark.install
@@ -130,6 +168,12 @@ def test_a_light_install_reads_and_judges(install, wheel, stored_run, tmp_path):
     assert ": pass" in says("compare", stored_run, stored_run, expect=1)
     assert "index.html" in says("report", stored_run, "--out", "report", expect=1)
     assert "stored" in says("history")
+    (tmp_path / "test_theirs.py").write_text(THEIR_TESTS)
+    (tmp_path / "typed.py").write_text("import kvharness\nkvharness.load_run(3)\nkvharness.sweep().stauts\n")
+    install("pytest")
+    assert "2 passed" in run(kvharness.with_name("pytest"), "test_theirs.py", cwd=tmp_path)
+    mypy = (sys.executable, "-m", "mypy", "--python-executable", kvharness.with_name("python"), "typed.py")
+    assert "Found 2 errors" in run(*mypy, cwd=tmp_path, expect=1)
     with mock_server(lambda *_: [event("#### 4", "stop")]) as url:
         options = ("--dataset", "builtin-word-problems", "--shared-shots", "--limit", 8)
         assert "on 8 questions" in says("check", url, "--against", url, *options, expect=3)

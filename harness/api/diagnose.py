@@ -1,0 +1,85 @@
+"""`diagnose`."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from harness.api.arguments import StrPath, as_path, checked
+from harness.api.isolation import isolated
+from harness.api.result import Result
+from harness.util.errors import EXIT_NO_VERDICT, EXIT_REGRESSION, UsageError
+from harness.util.files import digest
+
+CPU_MINUTES = 5
+GPU_MINUTES = 60
+
+
+def _result(summary: dict[str, Any]) -> Result:
+    """Its one row is the smallest configuration that fails."""
+    if summary["status"] != "regression":
+        row = {"cell": "", "status": summary["status"], "reason": summary["reason"]}
+        return Result(
+            status=summary["status"], reason=summary["reason"], exit_code=EXIT_NO_VERDICT, details=summary, _rows=[row]
+        )
+
+    needs = ", and ".join(summary["needs"]) or "no special condition"
+    suspects = ", ".join(suspect["kind"] for suspect in summary["suspects"])
+    reason = f"Needs {needs}. Likely kinds of fault: {suspects or 'no known kind fits'}"
+    row = {"cell": ", ".join(summary["settings"]), "status": "regression", "reason": reason}
+    row |= {name: summary[name] for name in ("requests", "expected", "actual", "command")}
+    return Result(
+        status="regression",
+        reason=reason,
+        exit_code=EXIT_REGRESSION,
+        details=summary,
+        report=Path(summary["bundle"], "README.md"),
+        _rows=[row],
+    )
+
+
+@checked
+@isolated()
+def diagnose(
+    cell_dir: StrPath | None = None,
+    *,
+    serve: str | None = None,
+    out: StrPath | None = None,
+    minutes: float | None = None,
+    quiet: bool = False,
+) -> Result:
+    """Reduces a failing cell, or the `vllm serve` command line in `serve`, and names the likely fault.
+
+    The bundle for a bug report goes to `out`. Reducing stops after `minutes`: 5, or 60 with a GPU.
+    """
+    if (cell_dir is None) == (serve is None):
+        raise UsageError("diagnose takes either a cell's folder or serve=COMMAND")
+    if minutes is not None and not minutes > 0:
+        raise UsageError("--minutes must be above 0")
+
+    from harness.diagnose import main
+    from harness.diagnose.case import Case, Engines, case_of_cell
+    from harness.diagnose.commands import parse_command
+    from harness.diagnose.from_command import case_of_command
+    from harness.engine.build import gpus
+    from harness.engine.launchers import Launchers
+
+    if cell_dir is not None:
+        stored_case = case_of_cell(as_path(cell_dir))
+        folder = as_path(cell_dir) / "bundle"
+    else:
+        command = parse_command(serve or "")
+        folder = Path("reports", f"bundle-{digest(command.shell())[:8]}")
+
+    def find_case(engines: Engines) -> Case:
+        return case_of_command(command, engines) if cell_dir is None else stored_case
+
+    if out is not None:
+        folder = as_path(out)
+    if minutes is None:
+        minutes = GPU_MINUTES if gpus() else CPU_MINUTES
+    say = (lambda _: None) if quiet else partial(print, file=sys.stderr, flush=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    with Launchers() as launchers:
+        summary = main.diagnose(find_case, folder, launchers, minutes * 60, say)
+    return _result(summary)

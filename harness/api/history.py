@@ -1,0 +1,85 @@
+"""`history`."""
+
+import sys
+from dataclasses import dataclass
+from datetime import date, datetime
+from pathlib import Path
+from typing import Any
+
+from harness.api.arguments import StrPath, as_path, checked
+from harness.api.isolation import isolated
+from harness.api.result import Result
+from harness.util.errors import UsageError
+from harness.util.files import write_atomic
+from harness.util.text import one_line
+
+RUNS_DIR = Path("runs")
+REPORT_DIR = Path("reports/history")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class HistoryResult(Result):
+    text: str
+
+
+def _withdraw(page: Path, headline: str) -> None:
+    """Replaces an earlier page, which may be green."""
+    from harness.report.unfinished import placeholder_page
+
+    if page.is_file() and b"<title>kvharness" in page.read_bytes():
+        page.unlink()
+        write_atomic(page, placeholder_page("No verdict", headline, "`kvharness history` draws this page again."))
+
+
+def refuse_history(out: Path, error: UsageError) -> None:
+    _withdraw(out / "index.html", f"The last command was refused: {error}")
+
+
+def _row(series: dict[str, Any]) -> dict[str, Any]:
+    """A cell with its figures in the last run that had it."""
+    return {name: series[name] for name in ("cell", "model", "hardware", "points")} | series["last"]
+
+
+@checked
+@isolated()
+def history(
+    *runs_dirs: StrPath, out: StrPath = REPORT_DIR, since: str | datetime | date | None = None, quiet: bool = False
+) -> HistoryResult:
+    """Follows each cell over the runs in these folders (by default `runs`), and writes the page to `out`.
+
+    `since` leaves out earlier runs, and so accepts the steps in them.
+    """
+    out = as_path(out)
+    if out.exists() and not out.is_dir():
+        raise UsageError(f"--out {out}: not a folder")
+
+    from harness.history.events import history_of
+    from harness.history.page import history_html
+    from harness.history.runs import load_runs, moment
+    from harness.history.summary import summary_json, summary_text
+
+    def say(message: str) -> None:
+        if not quiet:
+            print(f"kvharness: {one_line(message)}", file=sys.stderr)
+
+    page = out / "index.html"
+    try:
+        _withdraw(page, "The history has not been drawn yet.")
+        folders = [as_path(folder) for folder in runs_dirs or [RUNS_DIR]]
+        start = None if since is None else moment(str(since))
+        trends = history_of(load_runs(folders, start, say))
+    except UsageError as error:
+        refuse_history(out, error)
+        raise
+    write_atomic(page, history_html(trends))
+    details = summary_json(trends)
+    details["page"] = str(page)
+    return HistoryResult(
+        status=details["status"],
+        reason=trends.headline,
+        exit_code=trends.exit_code,
+        details=details,
+        report=page,
+        text=summary_text(trends),
+        _rows=[_row(series) for series in details["series"]],
+    )

@@ -1,13 +1,14 @@
-"""The grid as families: cells that share a model, dtype and dataset, with their baseline and noise reference."""
+"""The grid's cells in groups that share a baseline and a noise floor."""
 
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any, cast
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
-from harness.config.grid import Grid, config_errors
+from harness.config.compose import config_errors
+from harness.config.grid import Grid, GridPoint
 from harness.config.replaced import overruled
 from harness.config.schema import CellConfig
 from harness.config.validate import check_sweep, make_cell
@@ -23,6 +24,8 @@ STOCK = {
     "allocator": "stock",
     "fault": NONE,
 }
+# Cells share a baseline if they agree in these.
+SHARED_WITH_BASELINE = attrgetter("model", "dtype", "kv_cache_dtype", "window", "window_layers", "dataset")
 
 
 @dataclass(frozen=True)
@@ -49,46 +52,43 @@ def _floor_overlay(baseline: Cell) -> dict[str, Any]:
     return {"backend": "sdpa" if baseline.backend == "paged" else "paged", "layout": AUTO, "padding": NONE}
 
 
-def setting_notes(grid: Grid, planned: Sequence[BaselineGroup]) -> list[str]:
-    """The settings that were given and will not reach an engine."""
-    notes = list(grid.notes)
-    for family in planned:
-        for cell in (family.baseline.cell, family.floor, *(member.cell for member in family.members)):
-            notes += overruled(cell)
-    return list(dict.fromkeys(notes))
+def _cell(grid: Grid, point: GridPoint, *overlays: dict[str, Any]) -> Cell:
+    with config_errors():
+        config = OmegaConf.to_object(OmegaConf.merge(point.config, *overlays))
+    return make_cell(cast(CellConfig, config), grid.config.device_kind, grid.folders)
+
+
+def _empty_group(grid: Grid, point: GridPoint, dataset: str) -> BaselineGroup:
+    """The baseline takes whatever STOCK leaves open (engine, tp, flags) from the group's first point."""
+    config = grid.config
+    baseline = _cell(grid, point, STOCK, config.baseline)
+    floor = _cell(grid, point, STOCK, config.baseline, config.floor or _floor_overlay(baseline))
+    if baseline.faulty or floor.faulty:
+        raise UsageError("a run with a fault never serves as a baseline or a noise floor")
+    if baseline.dataset != dataset or floor.dataset != dataset:
+        raise UsageError("the baseline and the noise floor must answer the same dataset as their cells")
+    if floor == baseline:
+        raise UsageError("floor.* must differ from the baseline: rerunning one kernel shows no noise")
+    return BaselineGroup(Member(baseline, point.overrides), floor, ())
 
 
 def families(grid: Grid) -> list[BaselineGroup]:
-    """A baseline takes whatever else it needs (engine, tp, arguments) from the first cell of its family.
-
-    Prints `setting_notes` to stderr, so that every command that builds a grid shows them.
-    """
-    config = grid.config
-    check_sweep(config)
-
-    def cell_of(point: DictConfig, *overlays: dict[str, Any]) -> Cell:
-        with config_errors():
-            merged = cast(CellConfig, OmegaConf.to_object(OmegaConf.merge(point, *overlays)))
-        return make_cell(merged, config.device_kind, grid.folders)
-
-    found: dict[Sequence[object], BaselineGroup] = {}
+    """The checked cells, each once. Settings that will not reach an engine are named on stderr."""
+    check_sweep(grid.config)
+    groups: dict[object, BaselineGroup] = {}
     for point in grid.points:
-        cell = cell_of(point.config)
-        key = (cell.model, cell.dtype, cell.kv_cache_dtype, cell.window, cell.window_layers, cell.dataset)
-        if key not in found:
-            baseline = cell_of(point.config, STOCK, config.baseline)
-            floor = cell_of(point.config, STOCK, config.baseline, config.floor or _floor_overlay(baseline))
-            if baseline.faulty or floor.faulty:
-                raise UsageError("a run with a fault never serves as a baseline or a noise floor")
-            if baseline.dataset != cell.dataset or floor.dataset != cell.dataset:
-                raise UsageError("the baseline and the noise floor must answer the same dataset as their cells")
-            if floor == baseline:
-                raise UsageError("floor.* must differ from the baseline: rerunning one kernel shows no noise")
-            found[key] = BaselineGroup(Member(baseline, point.overrides), floor, ())
-        others = tuple(member for member in found[key].members if member.cell != cell)
-        if point.canary or others == found[key].members:
-            found[key] = replace(found[key], members=(*others, Member(cell, point.overrides, point.canary)))
-    planned = list(found.values())
-    for note in setting_notes(grid, planned):
+        cell = _cell(grid, point)
+        shared = SHARED_WITH_BASELINE(cell)
+        group = groups.get(shared) or _empty_group(grid, point, cell.dataset)
+        others = [member for member in group.members if member.cell != cell]
+        is_new = len(others) == len(group.members)
+        if is_new or point.canary:  # The canary takes the place of an equal cell.
+            groups[shared] = replace(group, members=(*others, Member(cell, point.overrides, point.canary)))
+
+    notes = list(grid.notes)
+    for group in groups.values():
+        for cell in (group.baseline.cell, group.floor, *(member.cell for member in group.members)):
+            notes += overruled(cell)
+    for note in dict.fromkeys(notes):
         print(f"kvharness: {note}", file=sys.stderr)
-    return planned
+    return list(groups.values())

@@ -4,51 +4,44 @@ import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field
 
+from harness.config.yaml_model import Section, read_model
 from harness.core.cell import Extension
 from harness.util.credentials import refuse_secrets
-from harness.util.errors import UsageError, unknown
+from harness.util.errors import UsageError
 from harness.util.files import find_file
-from harness.util.yaml_file import YAML_SUFFIXES, as_typed, compose_yaml, is_null, node_at, refusal
-
-KEYS = (
-    *("env", "args", "python_path", "class", "needs_cuda", "packages"),
-    *("proof.log", "proof.modules", "proof.worker", "proof.absent"),
-)
+from harness.util.yaml_file import YAML_SUFFIXES
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _any_case(cls, values: Any) -> Any:
-        """A key without a value is as good as absent."""
-        if not isinstance(values, dict):
-            return values
-        if len({key.lower() for key in values}) < len(values):
-            raise ValueError("a key is there twice, in different letter case")
-        return {key.lower(): value for key, value in values.items() if value != ""}
+class _Proof(Section):
+    log: list[re.Pattern[str]] = Field([])
+    modules: list[str] = Field([])
+    worker: list[Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]] = Field([])
+    absent: list[re.Pattern[str]] = Field([])
 
 
-class _Proof(_Strict):
-    log: list[re.Pattern[str]] = []
-    modules: list[str] = []
-    worker: list[Annotated[str, Field(pattern=r"^[\w.]+:\w+$")]] = []
-    absent: list[re.Pattern[str]] = []
-
-
-class _File(_Strict):
-    env: dict[str, str] = {}
-    args: list[str] = []
-    python_path: list[str] = []
+class _File(Section):
+    env: dict[str, str] = Field({})
+    args: list[str] = Field([])
+    python_path: list[str] = Field([])
     class_path: str | None = Field(None, alias="class")
     needs_cuda: bool = False
-    packages: list[str] = []
-    proof: _Proof = _Proof()
+    packages: list[str] = Field([])
+    proof: _Proof = _Proof.model_construct()
+
+
+KEYS = (
+    "env",
+    "args",
+    "python_path",
+    "class",
+    "needs_cuda",
+    "packages",
+    *(f"proof.{key}" for key in _Proof.model_fields),
+)
 
 
 def named_files(kind: str, folders: Sequence[Path]) -> dict[str, Path]:
@@ -58,37 +51,22 @@ def named_files(kind: str, folders: Sequence[Path]) -> dict[str, Path]:
 
 def yaml_files(group: str, folders: Sequence[Path]) -> dict[str, Path]:
     """By name, the YAML files in each folder's subfolder `group`, whatever their letter case. The first folder wins."""
-    found = {}
-    for place in (find_file(folder, group) for folder in reversed(folders)):
-        paths = sorted(place.iterdir()) if place.is_dir() else []
-        for name in (path.stem for path in paths if path.suffix.lower() in YAML_SUFFIXES):
-            if not name.startswith("."):
-                found[name.lower()] = find_file(place, *(name + suffix for suffix in YAML_SUFFIXES))
-    return {path.stem: path for path in found.values()}
-
-
-def _read_file(path: Path) -> _File:
-    root = compose_yaml(path)
-    if root is None or is_null(root):
-        return _File.model_validate({})
-    values = as_typed(path, root)
-    refuse_secrets(values, f"{path}: ")
-    try:
-        return _File.model_validate(values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        key, cause = ".".join(map(str, first["loc"])), first["msg"]
-        if first["type"] == "model_type":
-            cause = "expected lines of the form `key: value`"
-        said = unknown("key", key, KEYS) if first["type"] == "extra_forbidden" else f"{key or 'the file'}: {cause}"
-        raise refusal(path, node_at(root, first["loc"]), said) from error
-    except (OverflowError, RecursionError) as error:
-        raise UsageError(f"{path}: a regular expression of its proof is too large") from error
+    files = {}
+    for folder in reversed(folders):
+        subfolder = find_file(folder, group)
+        for path in sorted(subfolder.glob("[!.]*")):
+            if path.suffix.lower() in YAML_SUFFIXES:
+                files[path.stem.lower()] = find_file(subfolder, *(path.stem + suffix for suffix in YAML_SUFFIXES))
+    return {path.stem: path for path in files.values()}
 
 
 @cache
 def read_extension(kind: str, path: Path) -> Extension:
-    file = _read_file(path)
+    try:
+        file = read_model(path, _File, KEYS)
+    except (OverflowError, RecursionError) as error:
+        raise UsageError(f"{path}: a regular expression of its proof is too large") from error
+    refuse_secrets(file.model_dump(mode="json"), f"{path}: ")
     if kind == "backend" and not file.class_path:
         raise UsageError(f"{path}: a backend needs `class`, the path of its AttentionBackend")
     if kind == "allocator" and not (file.proof.log or file.proof.modules or file.proof.worker):

@@ -13,7 +13,7 @@ MAIN_CELL_KEYS = {
     "dtype": "float32, bfloat16, float16 or auto",
     "tp": "the tensor-parallel size",
     "dataset": "gsm8k, builtin-word-problems, or an lm-eval task",
-    "fault": "a bug to inject; `kvharness reproduce --help` lists them",
+    "fault": "a bug to inject; `kvharness reproduce` lists them",
     "engine.args": "more flags for `vllm serve`",
     "engine.python": "the Python that has the vLLM to test",
 }

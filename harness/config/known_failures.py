@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
+from pydantic import Field, RootModel, field_validator
+
+from harness.config.yaml_model import Section, read_model
 from harness.core.cell import AUTO, Cell, KnownFailure
-from harness.util.errors import UsageError, choose
-from harness.util.yaml_file import as_typed, compose_yaml
+from harness.util.errors import unknown_key
 
 MAX_LISTED = 1000
-FORM = "each entry has `cell` (keys and their values), `reason` and `link`"
 KEYS = tuple(field.name for field in fields(Cell) if field.name not in ("args", "env", "extensions", "fault", "layers"))
 
 
@@ -20,33 +22,37 @@ class Listed:
     failure: KnownFailure
 
     def matches(self, cell: Cell) -> bool:
-        alike = all(str(getattr(cell, key) or AUTO).lower() in allowed for key, allowed in self.values.items())
-        return alike and not cell.faulty
+        if cell.faulty:
+            return False
+        return all(str(getattr(cell, key) or AUTO).lower() in allowed for key, allowed in self.values.items())
 
 
-def _listed(entry: object) -> Listed:
-    found = {str(key).lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
-    cell, reason, link = (found.pop(key, None) for key in ("cell", "reason", "link"))
-    if found or not (cell and isinstance(cell, dict) and isinstance(reason, str) and reason and isinstance(link, str)):
-        raise UsageError(FORM)
-    if not link.startswith(("https://", "http://")):
-        raise UsageError("its link must start with https:// or http://")
-    values = {choose("key of a cell", key, KEYS): v if isinstance(v, list) else [v] for key, v in cell.items()}
-    if not all(isinstance(value, str) for allowed in values.values() for value in allowed):
-        raise UsageError("a key of `cell` takes a value or a list of values")
-    lowered = {key: [value.lower() for value in allowed] for key, allowed in values.items()}
-    return Listed(lowered, KnownFailure(" ".join(reason.split()), link.strip()))
+class _Entry(Section, str_strip_whitespace=True):
+    cell: dict[str, Any] = Field(min_length=1)
+    reason: str
+    link: str = Field(pattern="^https?://")
+
+    @field_validator("cell")
+    @classmethod
+    def _lower_case_lists(cls, cell: dict[str, Any]) -> dict[str, list[str]]:
+        lowered = {}
+        for key, allowed in cell.items():
+            if key.lower() not in KEYS:
+                raise ValueError(unknown_key(key, KEYS))
+            values = allowed if isinstance(allowed, list) else [allowed]
+            if not all(isinstance(value, str) for value in values):
+                raise ValueError(f"{key} takes a value or a list of values")
+            lowered[key.lower()] = [value.lower() for value in values]
+        return lowered
+
+
+class _File(RootModel[list[_Entry]]):
+    root: list[_Entry] = Field([], max_length=MAX_LISTED)
 
 
 def read_known_failures(path: Path) -> list[Listed]:
-    root = compose_yaml(path)
-    entries = (as_typed(path, root) if root else None) or []
-    if not isinstance(entries, list) or len(entries) > MAX_LISTED:
-        raise UsageError(f"{path}: expected a list of at most {MAX_LISTED} entries; {FORM}")
     listed = []
-    for number, entry in enumerate(entries, 1):
-        try:
-            listed.append(_listed(entry))
-        except UsageError as error:
-            raise UsageError(f"{path}, entry {number}: {error}") from error
+    for entry in read_model(path, _File, tuple(_Entry.model_fields)).root:
+        reason = " ".join(entry.reason.split())
+        listed.append(Listed(entry.cell, KnownFailure(reason, entry.link)))
     return listed

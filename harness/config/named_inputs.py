@@ -17,30 +17,34 @@ def _axes(cell: Cell, dataset: str) -> tuple[object, ...]:
     return (*(getattr(cell, axis) for axis in AXES + KV_AXES if axis != "dataset"), Path(dataset).name.lower())
 
 
-def _check_run(key: str, place: Path, own: Path, families: Sequence[BaselineGroup], auto: Sequence[str]) -> None:
-    """`auto` lists the datasets that `dataset=auto` may turn out to be."""
+def _check_earlier_run(key: str, config: SweepConfig, groups: Sequence[BaselineGroup]) -> None:
+    """The run under `against` or `anchor` has to hold a twin of some cell."""
     from harness.store.run import RunFolder
 
-    if place.resolve() == own.resolve():
-        raise UsageError(f"{key}={place} is this run's own folder; give the new run another name=")
-    there = {_axes(entry.cell, entry.cell.dataset) for entry in RunFolder(place).manifest().entries}
-    cells = (member.cell for family in families for member in (family.baseline, *family.members))
-    here = (_axes(cell, name) for cell in cells for name in (auto if cell.dataset == AUTO else [cell.dataset]))
-    if there.isdisjoint(here):
-        raise UsageError(f"{key}={place} has no healthy cell with the axes of any cell of this grid")
+    folder = Path(getattr(config, key)).expanduser()
+    if folder.resolve() == Path(config.runs_dir, config.name).expanduser().resolve():
+        raise UsageError(f"{key}={folder} is this run's own folder; give the new run another name=")
+    stored = {_axes(entry.cell, entry.cell.dataset) for entry in RunFolder(folder).manifest().entries}
+    auto_datasets = [GSM8K] if config.gsm8k_dir else [GSM8K, BUILTIN]
+    for group in groups:
+        for member in (group.baseline, *group.members):
+            datasets = auto_datasets if member.cell.dataset == AUTO else [member.cell.dataset]
+            if any(_axes(member.cell, dataset) in stored for dataset in datasets):
+                return
+    raise UsageError(f"{key}={folder} has no healthy cell with the axes of any cell of this grid")
 
 
 def check_named_inputs(config: SweepConfig, families: Sequence[BaselineGroup]) -> None:
     for key in ("runs_dir", "reports_dir"):
         folder = Path(getattr(config, key), config.name).expanduser().absolute()
-        if not (nearest := next(path for path in (folder, *folder.parents) if path.exists())).is_dir():
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        if not nearest.is_dir():
             raise UsageError(f"{key}={getattr(config, key)}: {nearest} is a file")
     if config.known_failures:
         read_known_failures(Path(config.known_failures).expanduser())
-    own = Path(config.runs_dir, config.name).expanduser()
     for key in ("against", "anchor"):
-        if place := getattr(config, key):
-            _check_run(key, Path(place).expanduser(), own, families, [GSM8K] if config.gsm8k_dir else [GSM8K, BUILTIN])
-    data = Path(config.gsm8k_dir).expanduser() if config.gsm8k_dir else None
-    for dataset in dict.fromkeys(family.baseline.cell.dataset for family in families):
-        check_dataset(dataset, data, config.accuracy.shots)
+        if getattr(config, key):
+            _check_earlier_run(key, config, families)
+    gsm8k_dir = Path(config.gsm8k_dir).expanduser() if config.gsm8k_dir else None
+    for dataset in dict.fromkeys(group.baseline.cell.dataset for group in families):
+        check_dataset(dataset, gsm8k_dir, config.accuracy.shots)

@@ -1,140 +1,74 @@
 """One override in Hydra's grammar, which here also takes paths as people type them."""
 
 import json
-import os
 import re
-from collections.abc import Mapping
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString, RangeSweep
+from hydra.core.override_parser.types import Glob, Override, RangeSweep
 from hydra.errors import HydraException
 
-from harness.config.keys import ARGS, CELL_KEYS, LAUNCHER_KEYS, checked, is_cell_key, is_text, spelled, without_overlay
+from harness.config.keys import ARGS, LAUNCHER_KEYS, checked, is_cell_key, is_text, spelled, without_overlay
+from harness.config.quoting import quote_args, quote_text, quoted, quoted_if_needed, split_commas
 from harness.util.credentials import refuse_secrets
-from harness.util.errors import UsageError, unknown
+from harness.util.errors import UsageError
+from harness.util.text import is_c_string
 
 MAX_CELLS = 2000
 MAX_OVERRIDE_CHARS = 16_000
 MAX_OVERRIDE_DEPTH = 10
 QUOTING = "A value with = , ( or { needs inner quotes: \"engine.args='--flag a=b,c'\""
 LIST_KEYS = ("devices", ARGS)
-SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag|str|int|float|bool)\(")
-QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
-
-
-def escaped(value: Any) -> Any:
-    """Text, or lists and mappings of it, in which OmegaConf finds no interpolation."""
-    if isinstance(value, Mapping):
-        return {key: escaped(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(escaped, value))
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
-def _quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
-
-
-def literal(key: str, value: object) -> str:
-    """An override that sets `key` to exactly this text."""
-    return f"{key}={_quoted(escaped(str(value)))}"
-
-
-def _word(text: str) -> str:
-    plain = re.fullmatch(r"[A-Za-z/][\w/.-]*", text, re.ASCII) and text.lower() not in ("true", "false", "inf", "nan")
-    return text if plain else _quoted(text)
-
-
-def _as_text(key: str, text: str) -> str:
-    """Hydra refuses `/données`, splits `/a,b` and reads `1.10` as 1.1. Its own notations are left alone."""
-    if "/" in text and os.access(os.path.expanduser(text), os.F_OK):  # noqa: PTH111
-        return _word(escaped(text))
-    if re.search(r"""^\s*['"\[{]|,\s*['"]|\\[ ,=:()\[\]{}]""", text) or SWEEP_FUNCTION.match(text):
-        return text
-    pieces = re.split(r",(?![^{]*\})", text) if is_cell_key(key) else [text]
-    return ",".join(_word(piece.strip()) for piece in pieces) if any(map(str.strip, pieces)) else text
-
-
-def _split_commas(text: str) -> list[str]:
-    """At the commas that stand outside quotes and brackets."""
-    pieces = []
-    start = depth = 0
-    for match in re.finditer(rf"{QUOTED}|\\.|[\[\](){{}},]", text):
-        if match[0] in ("[", "(", "{"):
-            depth += 1
-        elif match[0] in ("]", ")", "}"):
-            depth -= 1
-        elif match[0] == "," and not depth:
-            pieces.append(text[start : match.start()].strip())
-            start = match.end()
-    return [*pieces, text[start:].strip()]
-
-
-def _as_item(text: str) -> str:
-    is_escaped = "\\" in text and "{" not in text
-    return text if not text or text[0] in "'\"" or is_escaped else _quoted(text)
-
-
-def _as_args(text: str) -> str:
-    """Hydra refuses bare JSON, and in a list it would turn `true` into `True` and `1.10` into 1.1."""
-    values = []
-    for value in _split_commas(text):
-        if value.startswith("[") and value.endswith("]"):
-            value = f"[{','.join(map(_as_item, _split_commas(value[1:-1])))}]"
-        elif value.startswith("-") and re.search(r"""(?<!\\)[{\['"]""", value):
-            value = _quoted(value)
-        elif re.fullmatch(r"""(['"])-.*\{.*\1""", value) and not re.fullmatch(QUOTED, value):
-            value = _quoted(value[1:-1])  # The same quotes around the whole and within it.
-        values.append(value)
-    return ",".join(values)
 
 
 def args_line(key: str, value: Any) -> str:
     """The override that gives this list or string. Its interpolations stay alive."""
     if isinstance(value, list):
         words = [json.dumps(item) if isinstance(item, dict | list) else str(item) for item in value]
-        return f"{key}=[{','.join(map(_quoted, words))}]"
-    return f"{key}={'null' if value is None else _quoted(str(value))}"
+        return f"{key}=[{','.join(map(quoted, words))}]"
+    return f"{key}={'null' if value is None else quoted(str(value))}"
 
 
 def _depth(line: str) -> int:
-    depth = deepest = 0
-    for bracket in re.findall(r"[\[\](){}]", line):
-        depth = depth + 1 if bracket in "[({" else max(depth - 1, 0)
-        deepest = max(deepest, depth)
-    return deepest
+    steps = [1 if bracket in "[({" else -1 for bracket in re.findall(r"[\[\](){}]", line)]
+    return max(accumulate(steps, lambda depth, step: max(depth + step, 0), initial=0))
 
 
 def parse_override(line: str) -> Override:
     """`input_line` of the result is the override as Hydra has to be given it."""
     head, equals, text = line.partition("=")
-    name = head.strip().lstrip("+~")
+    typed_key = head.strip().lstrip("+~")
+    sign = head.strip().removesuffix(typed_key)
     if len(line) > MAX_OVERRIDE_CHARS or _depth(line) > MAX_OVERRIDE_DEPTH:
         limits = f"{MAX_OVERRIDE_CHARS:,} characters or {MAX_OVERRIDE_DEPTH} levels of brackets"
-        raise UsageError(f"{name[:40]}: over an override's limit of {limits}")
+        raise UsageError(f"{typed_key[:40]}: over an override's limit of {limits}")
+
     # A launcher's settings are not stored, so they may name a secret. The command line is, so it may not hold one.
-    passed_on = name.lower().startswith(LAUNCHER_KEYS)
-    refuse_secrets(name, "an override")
-    refuse_secrets({name: re.sub(r"\$\{oc\.env:\w+\}", "", text).strip("'\"") if passed_on else text})
+    for_launcher = typed_key.lower().startswith(LAUNCHER_KEYS)
+    stored_text = re.sub(r"\$\{oc\.env:\w+\}", "", text).strip("'\"") if for_launcher else text
+    refuse_secrets(typed_key, "an override")
+    refuse_secrets({typed_key: stored_text})
+
     unreadable = UsageError(f"cannot read the override {line!r}; the form is key=value or key=a,b. {QUOTING}")
-    if not (equals or head.startswith("~")) or re.search("[\0\ud800-\udfff]", line):
+    if not (equals or head.startswith("~")) or not is_c_string(line):
         raise unreadable
-    key = spelled(name)
+    key = spelled(typed_key)
     if is_text(key):
-        text = _as_text(key, text)
+        text = quote_text(text, can_be_swept=is_cell_key(key))
     elif without_overlay(key) == ARGS:
-        text = _as_args(text)
-    line = head.strip().removesuffix(name) + key + equals + text
+        text = quote_args(text)
+    line = sign + key + equals + text
     try:
-        override = OverridesParser.create().parse_overrides([line])[0]
+        (override,) = OverridesParser.create().parse_overrides([line])
     except (HydraException, ValueError) as error:
         raise unreadable from error
-    if not override.is_sweep_override():
-        refuse_secrets({} if passed_on else {key: override.value()})
-    elif not (is_cell_key(key) and override.is_discrete_sweep()) or isinstance(override.value(), Glob):
-        raise UsageError(f"{line}: only lists and ranges of these keys can be swept: {', '.join(CELL_KEYS)}. {QUOTING}")
+
+    if override.is_sweep_override():
+        if not is_cell_key(key) or not override.is_discrete_sweep() or isinstance(override.value(), Glob):
+            raise UsageError(f"{line}: only lists and ranges under a key of a cell can be swept. {QUOTING}")
+    elif not for_launcher:
+        refuse_secrets({key: override.value()})
     return override
 
 
@@ -145,8 +79,10 @@ def single_overrides(line: str) -> list[Override]:
     is_mapping = not override.is_delete() and isinstance(override.value(), dict) and override.value()
     if not is_mapping or key.startswith(LAUNCHER_KEYS) or key == "cluster":
         return [override]
+    # Hydra's own parse of the mapping has already turned `1.10` into 1.1, so its text is read again.
+    in_braces = str(override.input_line).partition("=")[2].strip()
     overrides = []
-    for entry in _split_commas(str(override.input_line).partition("=")[2].strip()[1:-1]):
+    for entry in split_commas(in_braces[1:-1]):
         name, _, value = entry.partition(":")
         overrides += single_overrides(f"{key}.{name.strip()}={value.strip()}")
     return overrides
@@ -154,12 +90,15 @@ def single_overrides(line: str) -> list[Override]:
 
 def parse_axis(key: object, value: object, where: str) -> Override:
     """An entry of a preset's axes. A YAML list gives one value each, unless the key itself takes a list."""
-    if isinstance(value, list) and str(key).lower() not in LIST_KEYS:
-        value = ",".join(_word(str("null" if each is None else each)) for each in value)
-    is_args_list = isinstance(value, list) and str(key).lower() == ARGS
-    axis = parse_override(args_line(ARGS, value) if is_args_list else f"{key}={value}")
+    line = f"{key}={value}"
+    if isinstance(value, list) and str(key).lower() == ARGS:
+        line = args_line(ARGS, value)
+    elif isinstance(value, list) and str(key).lower() not in LIST_KEYS:
+        words = ["null" if item is None else str(item) for item in value]
+        line = f"{key}={','.join(map(quoted_if_needed, words))}"
+    axis = parse_override(line)
     if not is_cell_key(axis.key_or_group):
-        raise unknown(f"key under {where}", axis.key_or_group, CELL_KEYS)
+        raise UsageError(f"{axis.key_or_group} is no key of a cell, so it cannot stand under {where}")
     return axis
 
 
@@ -167,7 +106,8 @@ def axis_lines(override: Override) -> list[str]:
     """An override for each value of an axis."""
     if not override.is_sweep_override():
         return [str(override.input_line)]
-    key, sweep = override.key_or_group, override.value()
+    key = override.key_or_group
+    sweep = override.value()
     too_many = UsageError(f"{key} has more values than the limit of {MAX_CELLS} cells")
     if isinstance(sweep, RangeSweep):  # Hydra would build all of a shuffled one.
         span = abs((sweep.stop or 0) - (sweep.start or 0))
@@ -180,6 +120,7 @@ def axis_lines(override: Override) -> list[str]:
 
 
 def value_of(line: str) -> Any:
+    """The value of one override, refused if it is bad on its own."""
     override = parse_override(line)
     if "${" not in line:
         checked(override.key_or_group, override.value())

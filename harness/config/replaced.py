@@ -23,9 +23,13 @@ def _as_text(args: Any) -> str:
 
 def _dropped(before: Sequence[Any], after: Sequence[Any]) -> list[str]:
     """The flags that some value before has, and some value after lacks."""
-    kept = set.intersection(*({flag for flag, _ in flags_of(words_of(args))} for args in after))
-    earlier = [pair for args in before for pair in flags_of(words_of(args))]
-    return list(dict.fromkeys(f"{flag} {value}".strip() for flag, value in earlier if flag not in kept))
+    flags_after = [dict(flags_of(words_of(args))) for args in after]
+    dropped = []
+    for args in before:
+        for flag, value in flags_of(words_of(args)):
+            if not all(flag in flags for flags in flags_after):
+                dropped.append(f"{flag} {value}".strip())
+    return list(dict.fromkeys(dropped))
 
 
 def combined_args(preset_args: Any, overrides: Sequence[Override]) -> tuple[list[Any], list[str]]:
@@ -35,7 +39,8 @@ def combined_args(preset_args: Any, overrides: Sequence[Override]) -> tuple[list
     for override in overrides:
         key = override.key_or_group
         given = [value_of(line) for line in axis_lines(override)]
-        if not 0 < len(given) * (len(values) if override.is_add() else 1) <= MAX_CELLS:
+        count = len(given) * len(values) if override.is_add() else len(given)
+        if not 0 < count <= MAX_CELLS:
             raise UsageError(f"{key} has no value, or more than the limit of {MAX_CELLS} cells")
         if override.is_add():
             values = [f"{_as_text(first)} {_as_text(added)}".strip() for first in values for added in given]

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from harness.config.grid import ONE_CELL, expand, trigger_overrides
+from harness.config.grid import expand, trigger_overrides
 from harness.util.errors import UsageError
 
-__all__ = ["ONE_CELL", "reproduction_overrides", "trigger_overrides"]
+__all__ = ["reproduction_overrides", "trigger_overrides"]
 
 
 def reproduction_overrides(name: str, given: Sequence[str]) -> list[str]:
@@ -13,5 +13,8 @@ def reproduction_overrides(name: str, given: Sequence[str]) -> list[str]:
     keys = [line.lstrip("+~").partition("=")[0] for line in given]
     if "fault" in keys:
         raise UsageError("reproduce sets fault= itself")
-    own = [f"name=reproduce-{name}", *trigger_overrides(name, expand(given).config.device_kind), "timing=none"]
-    return [*([] if "experiment" in keys else own), "early_stop=false", "canary=none", *given, f"fault={name},none"]
+    platform = expand(given).config.device_kind
+    own_cell = [f"name=reproduce-{name}", *trigger_overrides(name, platform), "timing=none"]
+    if "experiment" in keys:
+        own_cell = []
+    return [*own_cell, "early_stop=false", "canary=none", *given, f"fault={name},none"]

@@ -4,15 +4,16 @@ import re
 import shutil
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import asdict
+from copy import deepcopy
+from dataclasses import asdict, fields, is_dataclass
 from functools import cache
-from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
-from harness.config import block_policy as policy
+from harness.config import block_policy
 from harness.config.engine_args import check_words, flags_of, words_of
 from harness.config.extensions import named_files, read_extension
-from harness.config.keys import DTYPES, MAX_COUNT, TYPES, checked
+from harness.config.keys import checked
 from harness.config.schema import CellConfig, SweepConfig
 from harness.core.cell import AUTO, NONE, Cell, Extension
 from harness.core.settings import BUILTIN, GSM8K
@@ -24,9 +25,7 @@ from harness.plugin import settings
 from harness.util.credentials import refuse_secrets
 from harness.util.errors import UsageError, choose
 from harness.util.files import find_file
-
-__all__ = ["DTYPES", "MAX_COUNT", "check_sweep", "make_cell"]
-
+from harness.util.yaml_file import YAML_SUFFIXES
 
 MAX_NAME_BYTES = 255  # A folder's, on common file systems.
 JOINERS = "\u200c\u200d"
@@ -39,16 +38,23 @@ def _check_name(name: str) -> None:
         raise UsageError(f"name={name!r}: use up to 100 letters, digits, spaces and . _ + - ({MAX_NAME_BYTES} bytes)")
 
 
+def _check_values(section: Any, prefix: str = "") -> None:
+    """Checks each value on its own, and puts its valid spelling in its place."""
+    for name, value in vars(section).items():
+        if is_dataclass(value):
+            _check_values(value, f"{prefix}{name}.")
+        else:
+            vars(section)[name] = checked(prefix + name, value)
+
+
 def check_sweep(config: SweepConfig) -> None:
     _check_name(config.name)
-    for key in TYPES:
-        checked(key, attrgetter(key)(config))
-    config.require = checked("require", config.require)
+    _check_values(config)
     if config.budget_minutes is not None and not config.budget_minutes > 0:
         raise UsageError(f"budget_minutes={config.budget_minutes}: expected a number above 0")
     if config.compute_capability and not re.fullmatch(r"\d{1,2}\.\d", config.compute_capability):
         raise UsageError(f"compute_capability={config.compute_capability}: expected a GPU's, such as 9.0")
-    if config.transformers_reference and config.window_layers.lower() != "all":
+    if config.transformers_reference and config.window_layers != "all":
         raise UsageError("transformers_reference puts a forced window on every layer; use window_layers=all")
     for key in ("runs_dir", "reports_dir", "gsm8k_dir", "against", "anchor", "known_failures"):
         _path(key, getattr(config, key) or "")
@@ -63,17 +69,18 @@ def _path(key: str, value: str) -> Path:
     return path
 
 
-def _is_yaml(value: str) -> bool:
-    return value.lower().endswith((".yaml", ".yml"))
-
-
 def _extensible(kind: str, value: str, builtin: Sequence[str], folders: Sequence[Path]) -> tuple[str, list[Extension]]:
+    """The name of a backend or an allocator, and its YAML file's contents if it has one."""
     files = named_files(kind, folders)
-    if kind == "backend" and not _is_yaml(value) and re.fullmatch(r"\w+(\.\w+)+", value):
+    if value.lower().endswith(YAML_SUFFIXES):
+        path = _path(kind, value)
+    elif kind == "backend" and re.fullmatch(r"\w+(\.\w+)+", value):  # A class path.
         return value, []
-    path = _path(kind, value) if _is_yaml(value) else files.get(value := choose(kind, value, [*builtin, *files]))
-    if path is None:
-        return value, []
+    else:
+        name = choose(kind, value, [*builtin, *files])
+        if name not in files:
+            return name, []
+        path = files[name]
     extension = read_extension(kind, path.absolute())
     if extension.name in builtin:
         raise UsageError(f"{path}: the name {extension.name} is taken by a built-in {kind}; rename the file")
@@ -94,6 +101,7 @@ def _model(value: str) -> str:
 
 @cache
 def _engine_names(python: str | None, python_path: str | None) -> tuple[list[str], list[str], list[str]]:
+    """The backends, variables and cache dtypes that this vLLM knows."""
     build = find_build(python, python_path)
     return build.backend_names(), build.variable_names(), build.cache_dtypes()
 
@@ -113,42 +121,39 @@ def _check_command(cell: Cell, variables: Sequence[str]) -> None:
 
 
 def make_cell(config: CellConfig, platform: str, folders: Sequence[Path]) -> Cell:
+    """Each key goes to the Cell's field of the same name. Only those that need more than `checked` appear here."""
     refuse_secrets(asdict(config))
+    config = deepcopy(config)
+    _check_values(config)
+    values = {field.name: getattr(config, field.name) for field in fields(CellConfig)}
+    values |= vars(values.pop("engine"))
     engine = config.engine
+
+    if engine.python:
+        python = shutil.which(engine.python) or engine.python
+        values["python"] = str(_path("engine.python", python).absolute())
+    backends, variables, cache_dtypes = _engine_names(values["python"], engine.env.get("PYTHONPATH"))
+    backends = [AUTO, *settings.CPU_BACKENDS, *backends]
+    values["backend"], backend_files = _extensible("backend", config.backend, backends, folders)
+    values["allocator"], allocator_files = _extensible("allocator", config.allocator, ["integrated", "stock"], folders)
+    if cache_dtypes:
+        values["kv_cache_dtype"] = choose("kv_cache_dtype", config.kv_cache_dtype, cache_dtypes)
+
     _path("dataset", config.dataset)
-    python = engine.python and str(_path("engine.python", shutil.which(engine.python) or engine.python).absolute())
-    backends, variables, cache_dtypes = _engine_names(python, engine.env.get("PYTHONPATH"))
-    backend, by_backend = _extensible("backend", config.backend, [AUTO, *settings.CPU_BACKENDS, *backends], folders)
-    allocator, by_allocator = _extensible("allocator", config.allocator, ["integrated", "stock"], folders)
-    devices = ",".join(map(str, config.devices)) if isinstance(config.devices, list) else config.devices
-    named_data = config.dataset.lower() in (AUTO, GSM8K, BUILTIN)
-    block_policy, block_size = policy.resolve(config.block_policy, checked("block_size", config.block_size), engine.env)
-    window_layers = checked("window_layers", config.window_layers)
-    cell = Cell(
-        model=_model(config.model),
-        platform=platform,
-        dataset=config.dataset.lower() if named_data else config.dataset,
-        dtype=checked("dtype", config.dtype),
-        kv_cache_dtype=choose("kv_cache_dtype", config.kv_cache_dtype, cache_dtypes or [config.kv_cache_dtype]),
-        tp=checked("tp", config.tp),
-        devices=None if devices is None else str(devices),
-        backend=backend,
-        block_size=checked("block_size", block_size),
-        block_policy=block_policy,
-        padding=checked("padding", config.padding),
-        layout=checked("layout", config.layout),
-        allocator=allocator,
-        fault=checked("fault", config.fault or NONE),
-        window=checked("window", config.window),
-        max_model_len=checked("engine.max_model_len", engine.max_model_len),
-        chunk_tokens=checked("engine.chunk_tokens", engine.chunk_tokens),
-        pool_tokens=checked("engine.pool_tokens", engine.pool_tokens),
-        python=python,
-        args=words_of(engine.args),
-        env=engine.env,
-        extensions=(*by_backend, *by_allocator),
-        window_layers=window_layers,
-        layers=layer_count(config.model) if window_layers == "alternate" else None,
-    )
+    if config.dataset.lower() in (AUTO, GSM8K, BUILTIN):
+        values["dataset"] = config.dataset.lower()
+    if config.devices is not None:
+        devices = config.devices if isinstance(config.devices, list) else [config.devices]
+        values["devices"] = ",".join(map(str, devices))
+    policy, block_size = block_policy.resolve(config.block_policy, config.block_size, engine.env)
+    values["block_policy"] = policy
+    values["block_size"] = checked("block_size", block_size)
+    values["model"] = _model(config.model)
+    values["fault"] = config.fault or NONE
+    values["args"] = words_of(engine.args)
+    if config.window_layers == "alternate":
+        values["layers"] = layer_count(config.model)
+
+    cell = Cell(platform=platform, extensions=(*backend_files, *allocator_files), **values)
     _check_command(cell, variables)
     return cell

@@ -17,10 +17,12 @@ def _vllm(number: int) -> str:
     return f"https://github.com/vllm-project/vllm/issues/{number}"
 
 
-_SPLIT_CPU, _SPLIT_GPU = ("backend=paged", "block_size=128"), ("backend=FLASHINFER", "block_size=48")
+_SPLIT_CPU = ("backend=paged", "block_size=128")
+_SPLIT_GPU = ("backend=FLASHINFER", "block_size=48")
 # With a window on every layer a model stops copying, and its noise in half precision hides the faults. But vLLM's
 # Qwen3, the GPU's default model, takes a window on all layers or on none.
-_WINDOW_CPU, _WINDOW_GPU = ("window=120", "window_layers=alternate"), ("window=120",)
+_WINDOW_CPU = ("window=120", "window_layers=alternate")
+_WINDOW_GPU = ("window=120",)
 
 FAULTS = {
     "kernel-block-size": FaultKind(

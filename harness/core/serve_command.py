@@ -3,10 +3,6 @@
 import shlex
 from dataclasses import dataclass, field
 
-from harness.util.credentials import SECRET_NAME
-
-__all__ = ["SECRET_NAME", "ServeCommand"]
-
 
 @dataclass(frozen=True)
 class ServeCommand:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-GSM8K, BUILTIN = "gsm8k", "builtin-word-problems"
+GSM8K = "gsm8k"
+BUILTIN = "builtin-word-problems"
 
 
 @dataclass
@@ -20,7 +21,7 @@ class AccuracySettings:
 class ProbeSettings:
     enabled: bool = True
     copy_tokens: int = 20
-    max_tour_tokens: int = 20_000
+    max_tour_tokens: int = 20_000  # The largest pool that the probes cycle through.
 
 
 @dataclass

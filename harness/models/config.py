@@ -100,8 +100,8 @@ def layer_count(model: str) -> int:
 def _refusal(path: Path, key: str, cause: str) -> UsageError:
     """With the line of the key, if the file has it."""
     text = read_text(path, MAX_CONFIG_BYTES)
-    found = key and re.search(f'"{re.escape(key)}"', text, re.IGNORECASE)
-    line = text.count("\n", 0, found.start()) + 1 if found else None
+    match = key and re.search(f'"{re.escape(key)}"', text, re.IGNORECASE)
+    line = text.count("\n", 0, match.start()) + 1 if match else None
     return UsageError(f"{path}, line {line}: {cause}" if line else f"{path}: {cause}")
 
 

@@ -12,7 +12,6 @@ from harness.util.errors import UsageError
 
 BLANK = "***"
 MIN_CHARS = 8
-MIN_UNMISTAKABLE_CHARS = 16
 
 
 def _unless_after(word: str, qualifiers: str) -> str:
@@ -167,11 +166,3 @@ def blank(text: str) -> str:
     for shape in SHAPES.values():
         text = shape.sub(lambda match: match[0].removesuffix(match[1]) + BLANK, text)
     return text
-
-
-def blank_unmistakable(content: bytes) -> bytes:
-    """Bytes without those secrets of the environment that are too long to occur by chance."""
-    for secret in _from_environment():
-        if len(secret) >= MIN_UNMISTAKABLE_CHARS and not secret.isdigit():
-            content = content.replace(os.fsencode(secret), BLANK.encode())
-    return content

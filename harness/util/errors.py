@@ -3,19 +3,41 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-EXIT_OK, EXIT_REGRESSION, EXIT_USAGE, EXIT_NO_VERDICT = 0, 1, 2, 3
+EXIT_OK = 0
+EXIT_REGRESSION = 1
+EXIT_USAGE = 2
+EXIT_NO_VERDICT = 3
+FEW_KEYS = 12
 
 
 class UsageError(Exception):
     """Bad usage or input: printed without a traceback, exit code 2."""
 
 
+def _did_you_mean(name: str, valid: Iterable[str], most: int) -> str:
+    """Dotted keys also match by their last part: `shots` finds `accuracy.shots`."""
+    name = name.lower()
+    spellings = {option.lower(): option for option in valid}
+    same_ending = [option for option in spellings if option.endswith("." + name.rpartition(".")[2])]
+    nearest = list(dict.fromkeys(same_ending + get_close_matches(name, spellings, most)))[:most]
+    if not nearest:
+        return ""
+    best, *others = (spellings[option] for option in nearest)
+    return f" Did you mean {best}?" + "".join(f" Or {other}?" for other in others)
+
+
 def unknown(what: str, name: object, valid: Iterable[str]) -> UsageError:
     names = list(valid)
-    spellings = {option.lower(): option for option in names}
-    close = get_close_matches(str(name).lower(), spellings, n=1)
-    hint = f" Did you mean {spellings[close[0]]}?" if close else ""
-    return UsageError(f"unknown {what} '{name}'.{hint} Valid: {', '.join(names)}")
+    return UsageError(f"unknown {what} '{name}'.{_did_you_mean(str(name), names, 1)} Valid: {', '.join(names)}")
+
+
+def unknown_key(key: str, valid: Iterable[str], what: str = "key") -> UsageError:
+    """Names the nearest keys only, unless none is near and there are just a few."""
+    names = list(valid)
+    hint = _did_you_mean(key, names, 3)
+    if not hint and len(names) <= FEW_KEYS:
+        return unknown(what, key, names)
+    return UsageError(f"unknown {what} '{key}'.{hint or ' `kvharness sweep --help` shows the main keys.'}")
 
 
 def choose(what: str, name: str, valid: Iterable[str]) -> str:

@@ -5,6 +5,7 @@ import io
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -68,13 +69,14 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def find_file(folder: Path, *names: str) -> Path:
     """The file with one of these names in any letter case. If there is none, the first name's path."""
-    exact, wanted = folder / names[0], {name.lower() for name in names}
+    exact = folder / names[0]
     if exact.exists() or not folder.is_dir():
         return exact
-    found = sorted(path for path in folder.iterdir() if path.name.lower() in wanted)
-    if len(found) > 1:
-        raise UsageError(f"{folder} holds both {found[0].name} and {found[1].name}; keep one")
-    return found[0] if found else exact
+    wanted = {name.lower() for name in names}
+    matches = sorted(path for path in folder.iterdir() if path.name.lower() in wanted)
+    if len(matches) > 1:
+        raise UsageError(f"{folder} holds both {matches[0].name} and {matches[1].name}; keep one")
+    return matches[0] if matches else exact
 
 
 def lower_keys(values: dict[str, Any]) -> dict[str, Any]:
@@ -82,23 +84,21 @@ def lower_keys(values: dict[str, Any]) -> dict[str, Any]:
     return {key.lower(): values.get(key.lower(), value) for key, value in values.items()}
 
 
+def _fits(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return True
+    children = value.values() if isinstance(value, dict) else value
+    return levels > 0 and all(_fits(child, levels - 1) for child in children if isinstance(child, dict | list))
+
+
 def parse_json(text: str) -> Any:
     """Raises ValueError, also past the limit on nesting."""
-    too_deep = ValueError(f"nested deeper than the limit of {MAX_JSON_DEPTH} levels")
-    try:
+    with suppress(RecursionError):
         value = json.loads(text)
-    except RecursionError as error:
-        raise too_deep from error
-    may_be_deep = isinstance(value, dict | list) and text.count("[") + text.count("{") > MAX_JSON_DEPTH
-    level = [value] if may_be_deep else []
-    for _ in range(MAX_JSON_DEPTH):
-        if not level:
-            break
-        inner = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
-        level = [item for item in inner if isinstance(item, dict | list)]
-    if level:
-        raise too_deep
-    return value
+        brackets = text.count("[") + text.count("{")
+        if brackets <= MAX_JSON_DEPTH or _fits(value, MAX_JSON_DEPTH):
+            return value
+    raise ValueError(f"nested deeper than the limit of {MAX_JSON_DEPTH} levels")
 
 
 def parse_jsonl(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
-MAX_WORKERS, CHUNK = 4, 4
+MAX_WORKERS = 4
+CHUNK = 4
 
 _function: Callable[[Any], Any]
 

@@ -25,6 +25,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def is_c_string(text: str) -> bool:
+    """Whether it can be a path or a command's argument: it holds no NUL and no lone surrogate."""
+    return not re.search("[\0\ud800-\udfff]", text)
+
+
 def clip(text: str, chars: int) -> str:
     return text if len(text) <= chars else text[: chars - 1] + "…"
 

@@ -7,6 +7,7 @@ from harness.engine.build import Build, find_build
 from harness.engine.checks import mismatches, refusal_before_launch
 from harness.engine.command import serve_command
 from harness.sweep.identity import folder_name
+from harness.util.errors import UsageError
 from tests.conftest import ONE_CELL
 
 
@@ -147,3 +148,18 @@ def test_the_canary_is_one_more_cell_with_its_faults_trigger():
     assert (healthy.canary, canary.canary) == (False, True)
     assert (canary.cell.fault, canary.cell.padding) == ("padded-page-stride", "align")
     assert [again.cell for again in families(expand(family.baseline.overrides))[0].members] == [healthy.cell]
+
+
+@pytest.mark.parametrize(
+    ("override", "nearest"),
+    [
+        ("blocksize=16", "block_size"),
+        ("shots=2", "accuracy.shots"),
+        ("baseline.max_model_len=64", "engine.max_model_len"),
+        ("zzz=1", "sweep --help"),
+    ],
+)
+def test_an_unknown_key_gets_its_nearest_matches_and_no_list(override, nearest):
+    with pytest.raises(UsageError, match=nearest) as refusal:
+        expand([override])
+    assert len(str(refusal.value)) < 140

@@ -84,7 +84,7 @@ def test_a_users_files_replace_shipped_files_and_axes(tmp_path):
         (b"limit: 1\nname: caf\xe9", "line 2: not UTF-8"),
         ("- a", "line 1: expected lines"),
         ("defaults: [mine]", "includes itself"),
-        (BOMB, "line 4: more than the limit of 2,000 values"),
+        (BOMB, "mine.yaml: more than the limit of 2,000 values"),
         ("a: &a [*a]", "alias inside its own anchor"),
         ("name: " + "[" * 50_000, "limit of 20 levels"),
         ("#" * 300_000, "limit of 256 KiB"),

@@ -31,10 +31,11 @@ class Reference:
 
 def stored_reference(path: Path, limit: int | None, settings: AccuracySettings) -> Reference:
     """A run stands for its baseline. One of its cells can be named by its folder."""
-    run, cell_id = (
-        (RunFolder(path), None) if not (path / "cell.json").exists() else (locate_cell(path)[0], path.resolve().name)
-    )
-    cells = [c for c in judge_run(run).cells if (c.id == cell_id if cell_id else c.is_baseline)]
+    if (path / "cell.json").exists():
+        run, _ = locate_cell(path)
+        cells = [cell for cell in judge_run(run).cells if cell.id == path.resolve().name]
+    else:
+        cells = [cell for cell in judge_run(RunFolder(path)).cells if cell.is_baseline]
     if len(cells) > 1:
         raise UsageError(f"{path} has several baselines; name one: {', '.join(str(c.directory) for c in cells)}")
     judged = cells[0]
@@ -42,8 +43,10 @@ def stored_reference(path: Path, limit: int | None, settings: AccuracySettings) 
         raise UsageError(
             f"{judged.directory} is no healthy reference ({judged.verdict.status}, fault={judged.cell.fault})"
         )
-    exam, evidence = replace(judged.exam, questions=judged.exam.questions[:limit]), judged.result.evidence
-    return Reference(Workload(exam, scorer_for(exam), settings), evidence, judged.floor or unmeasured_floor(evidence))
+    question_set = replace(judged.exam, questions=judged.exam.questions[:limit])
+    workload = Workload(question_set, scorer_for(question_set), settings)
+    evidence = judged.result.evidence
+    return Reference(workload, evidence, judged.floor or unmeasured_floor(evidence))
 
 
 def _ask(server: Attached, workload: Workload, watch: Watch | None = None) -> Evidence:
@@ -86,5 +89,5 @@ def check(
         unused.append(
             f"noise floor: none measured (see --floor), so only {reference.floor.ceiling_nats:g} nats raise an alarm"
         )
-    uncovered = [f"{found.name}: {found.detail}" for found in evidence.conditions if not found.covered]
+    uncovered = [f"{condition.name}: {condition.detail}" for condition in evidence.uncovered]
     return conclude([comparison]), unused, uncovered if evidence.conditions else ["all conditions: no probe was sent"]

@@ -27,7 +27,7 @@ class JudgedCell:
     hardware: str = ""
     known_failure: KnownFailure | None = None
     canary: bool = False
-    floor: Floor | None = None  # Its family's.
+    floor: Floor | None = None  # Its baseline's.
     reused: bool = False  # Measured by an earlier sweep, so its timings are from another day.
     missing: str | None = None  # What its stored evidence lacks.
 
@@ -42,7 +42,7 @@ class JudgedCell:
         return differences(baseline.samples, self.result.evidence.samples)
 
     def remember(self, totals: Totals, from_baseline: Differences, baseline: Evidence | None = None) -> None:
-        """Spares a report from reading released evidence again. `from_baseline` holds for that `baseline` alone."""
+        """Spares a report from loading the evidence again. `from_baseline` holds for that `baseline` alone."""
         vars(self).update(totals=totals, _differences=from_baseline, _baseline=baseline)
 
     @property

@@ -1,8 +1,8 @@
 """Verdicts for a stored run. They are always computed from the stored evidence, never stored themselves."""
 
-from dataclasses import dataclass
-from functools import cache
-from itertools import accumulate, chain
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+from itertools import accumulate
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.analysis.totals import Differences, Totals, differences, totals_of
@@ -18,6 +18,7 @@ from harness.verdict.floor import Floor, measure_floor, same_arithmetic
 from harness.verdict.judge import compare, conclude, cross_check, floor_growth
 from harness.verdict.protocol import had_another_limit, missing_part
 from harness.verdict.records import Comparison, Rules, Verdict
+from harness.verdict.sentences import compared_with
 
 REPEATED_CRASHES = 2
 HELD_BYTES = 128 * 2**20
@@ -25,7 +26,7 @@ HELD_BYTES = 128 * 2**20
 
 @dataclass(frozen=True)
 class JudgedBaseline:
-    """What a family's cells are held against. `evidence` is None when the baseline cannot serve."""
+    """What the cells that share a baseline are compared with. `evidence` is None if it cannot be a reference."""
 
     evidence: Evidence | None
     floor: Floor
@@ -34,9 +35,11 @@ class JudgedBaseline:
 
 
 def lost_twin_verdict(result: Result, twin_passed: bool, reference: str = "against") -> Verdict | None:
+    """A regression if a cell whose twin passed no longer runs at all."""
     if twin_passed and (result.state == "unsupported" or result.crashes >= REPEATED_CRASHES):
         now = "is refused" if result.state == "unsupported" else f"crashed {result.crashes} times in a row"
-        return Verdict("regression", f"{reference}: it passed there and now {now}: {result.reason}", ("crash",))
+        reason = compared_with(reference, f"it passed there and now {now}: {result.reason}")
+        return Verdict("regression", reason, ("crash",))
     return None
 
 
@@ -58,7 +61,7 @@ class Judge:
         self.run = run
         self.rules = rules
         self.started_at = started_at
-        self._exam = cache(run.exam)
+        self.question_set = cache(run.exam)
         self._reference_floor = cache(self._measure_reference_floor)
 
     def is_reused(self, result: Result) -> bool:
@@ -67,7 +70,8 @@ class Judge:
 
     def _measure_reference_floor(self, baseline_id: str, floor_id: str | None) -> Floor:
         baseline = self.run.reference(baseline_id).load().evidence
-        return measure_floor(baseline, self.run.reference(floor_id).load().evidence if floor_id else None)
+        floor_engine = self.run.reference(floor_id).load().evidence if floor_id else None
+        return measure_floor(baseline, floor_engine)
 
     def twin_floor(self, twin: Twin, own_floor: Floor) -> Floor:
         """The noise floor of the twin's own run, which the build under test cannot have widened.
@@ -81,15 +85,17 @@ class Judge:
     def missing_part(self, entry: Entry, result: Result, baseline: Evidence | None) -> str | None:
         if result.state != "measured" or result.evidence.stopped_early:
             return None
-        return missing_part(result.evidence, self._exam(entry.exam_id), baseline or result.evidence)
+        return missing_part(result.evidence, self.question_set(entry.exam_id), baseline or result.evidence)
 
     def _against_twin(self, name: str, twin: Twin, entry: Entry, result: Result, floor: Floor) -> Comparison | None:
         stored = self.run.reference(twin.id).load()
         if entry.baseline_id is None and same_measurement(stored, result):
             return None
+        # A sweep that stored the twin's baseline had also checked that both runs asked their questions alike.
         protocol_checked = twin.baseline_id is not None or result.state != "measured"
-        if not protocol_checked and had_another_limit(stored.evidence, self._exam(entry.exam_id)):
-            return Comparison(name, "inconclusive", "that run generated its answers under another max_tokens")
+        if not protocol_checked and had_another_limit(stored.evidence, self.question_set(entry.exam_id)):
+            reason = "that run generated its answers under another max_tokens"
+            return Comparison(name, "inconclusive", reason, lacks="reference")
         gate_speed = twin.same_hardware and not self.is_reused(result)
         twin_floor = self.twin_floor(twin, floor)
         return compare(name, stored.evidence, result.evidence, twin_floor, self.rules, gate_speed=gate_speed)
@@ -106,12 +112,14 @@ class Judge:
         return verdict
 
     def _grown_floor(self, entry: Entry, baseline: Evidence, other: Evidence) -> tuple[Comparison, Floor] | None:
-        """The finding, and the earlier floor that then serves in place of this run's."""
+        """If the noise floor has grown since a twin's run: that regression, and the earlier floor to use instead."""
         for name, twin in entry.twins.items():
             if not (twin.baseline_id and twin.floor_id and twin.same_hardware):
                 continue
             old_floor = self._reference_floor(twin.baseline_id, twin.floor_id)
-            if not (old_floor.peaks and same_arithmetic(self.run.reference(twin.floor_id).load().evidence, other)):
+            if not old_floor.peaks:
+                continue
+            if not same_arithmetic(self.run.reference(twin.floor_id).load().evidence, other):
                 continue
             if growth := floor_growth(name, baseline, other, old_floor, self.rules):
                 return growth, old_floor
@@ -119,10 +127,11 @@ class Judge:
 
     def _cross_check(self, name: str, other: Result, baseline: Result) -> Comparison:
         if other.state != "measured":
-            return Comparison(name, "inconclusive", f"it could not be measured: {other.reason}")
+            return Comparison(name, "inconclusive", f"that could not be measured: {other.reason}", lacks="reference")
         return cross_check(name, other.evidence, baseline.evidence, self.rules, authority=name == "transformers")
 
     def standard(self, entry: Entry, result: Result) -> JudgedBaseline:
+        """Judges a baseline: against transformers, its noise-floor engine and its twins."""
         comparisons = []
         floor = measure_floor(result.evidence, None)
         if entry.transformers_id:
@@ -143,12 +152,14 @@ class Judge:
         return JudgedBaseline(result.evidence, floor, verdict, Thresholds(result.evidence, floor, self.rules))
 
     def cell(self, entry: Entry, result: Result, standard: JudgedBaseline) -> Verdict:
+        """Judges a cell: against its baseline (`standard`) and its twins."""
         if standard.evidence:
-            sides = standard.evidence, result.evidence
-            comparison = compare("baseline", *sides, standard.floor, self.rules, yardstick=standard.yardstick)
+            comparison = compare(
+                "baseline", standard.evidence, result.evidence, standard.floor, self.rules, yardstick=standard.yardstick
+            )
         else:
-            reason = f"it is no reference ({standard.verdict.status}: {standard.verdict.reason})"
-            comparison = Comparison("baseline", "inconclusive", reason)
+            reason = f"the baseline is no reference ({standard.verdict.status}: {standard.verdict.reason})"
+            comparison = Comparison("baseline", "inconclusive", reason, lacks="reference")
         verdict = self._verdict(entry, result, [comparison], standard.floor, standard.evidence)
         if entry.canary and verdict.status in ("pass", "unsupported"):
             reason = f"the injected fault was not caught, so this run's passes prove little ({verdict.reason})"
@@ -157,8 +168,8 @@ class Judge:
 
 
 @dataclass(frozen=True)
-class _Finding:
-    """`summary` is what a report needs of a result that has released its long lists."""
+class _Judgement:
+    """`summary` is what a report needs of a result whose answers and timings were dropped from memory."""
 
     result: Result
     verdict: Verdict
@@ -167,68 +178,88 @@ class _Finding:
     summary: tuple[Totals, Differences] | None = None
 
 
-class _Reader:
-    """Judges stored cells. It holds one baseline at a time, so ask family by family."""
+class _StoredCells:
+    """Loads and judges stored cells. Only one baseline is cached, so ask for the cells that share it in a row."""
 
-    def __init__(self, run: RunFolder, manifest: Manifest) -> None:
-        self.run, self.judge = run, Judge(run, manifest.rules, manifest.started_at)
+    def __init__(self, judge: Judge, manifest: Manifest) -> None:
+        self.judge = judge
         self.entries = {entry.id: entry for entry in manifest.entries}
-        self.baseline: tuple[str, Result, JudgedBaseline] | None = None
+        self._baseline = lru_cache(maxsize=1)(self._load_baseline)
 
-    def _baseline(self, entry: Entry) -> tuple[Result, JudgedBaseline]:
-        name = entry.baseline_id or entry.id
-        if not self.baseline or self.baseline[0] != name:
-            result = self.run.cell(name).load()
-            self.baseline = name, result, self.judge.standard(self.entries[name], result)
-        return self.baseline[1:]
+    def _load_baseline(self, baseline_id: str) -> tuple[Result, JudgedBaseline]:
+        result = self.judge.run.cell(baseline_id).load()
+        return result, self.judge.standard(self.entries[baseline_id], result)
 
-    def held(self, entry: Entry) -> _Finding:
+    def _judged(self, entry: Entry, result: Result, baseline: JudgedBaseline) -> _Judgement:
+        verdict = self.judge.cell(entry, result, baseline) if entry.baseline_id else baseline.verdict
+        missing = self.judge.missing_part(entry, result, baseline.evidence)
+        return _Judgement(result, verdict, baseline.floor, missing)
+
+    def in_memory(self, entry: Entry) -> _Judgement:
         with collector_paused():
-            result, standard = self._baseline(entry)
-            if entry.baseline_id is None:
-                return _Finding(result, standard.verdict, standard.floor, self.judge.missing_part(entry, result, None))
-            result = self.run.cell(entry.id).load()
-            missing = self.judge.missing_part(entry, result, standard.evidence)
-            return _Finding(result, self.judge.cell(entry, result, standard), standard.floor, missing)
+            baseline_result, baseline = self._baseline(entry.baseline_id or entry.id)
+            result = self.judge.run.cell(entry.id).load() if entry.baseline_id else baseline_result
+            return self._judged(entry, result, baseline)
 
-    def released(self, entry: Entry) -> _Finding:
-        with collector_paused(), self.run.cell(entry.id).borrowed() as result:
-            baseline, standard = self._baseline(entry)
-            verdict = self.judge.cell(entry, result, standard) if entry.baseline_id else standard.verdict
-            summary = totals_of(result.evidence), differences(baseline.evidence.samples, result.evidence.samples)
-            missing = self.judge.missing_part(entry, result, standard.evidence)
-            return _Finding(result, verdict, standard.floor, missing, summary)
+    def summarised(self, entry: Entry) -> _Judgement:
+        with collector_paused(), self.judge.run.cell(entry.id).borrowed() as result:
+            baseline_result, baseline = self._baseline(entry.baseline_id or entry.id)
+            judgement = self._judged(entry, result, baseline)
+            totals = totals_of(result.evidence)
+            from_baseline = differences(baseline_result.evidence.samples, result.evidence.samples)
+            return replace(judgement, summary=(totals, from_baseline))
 
 
-def _findings(run: RunFolder, manifest: Manifest, held_bytes: int) -> dict[str, _Finding]:
-    places = {entry.id: at for at, entry in enumerate(manifest.entries)}
-    entries = sorted(manifest.entries, key=lambda entry: places[entry.baseline_id or entry.id])
-    held = sum(total <= held_bytes for total in accumulate(run.cell(entry.id).evidence_bytes for entry in entries))
-    reader = _Reader(run, manifest)
-    with forked_map(reader.released, entries[held:]) as rest:
-        return dict(zip((entry.id for entry in entries), chain(map(reader.held, entries[:held]), rest), strict=True))
+def _judge_cells(judge: Judge, manifest: Manifest, held_bytes: int) -> dict[str, _Judgement]:
+    """The cells that fit `held_bytes` are judged in this process, while forked ones summarise the rest."""
+    positions = {entry.id: position for position, entry in enumerate(manifest.entries)}
+    entries = sorted(manifest.entries, key=lambda entry: positions[entry.baseline_id or entry.id])
+    sizes = [judge.run.cell(entry.id).evidence_bytes for entry in entries]
+    fitting = sum(total <= held_bytes for total in accumulate(sizes))
+    cells = _StoredCells(judge, manifest)
+    with forked_map(cells.summarised, entries[fitting:]) as summarised:
+        judgements = [cells.in_memory(entry) for entry in entries[:fitting]]
+        judgements += summarised
+    return {entry.id: judgement for entry, judgement in zip(entries, judgements, strict=True)}
 
 
 def judge_run(run: RunFolder, *, held_bytes: int = HELD_BYTES) -> JudgedRun:
     """Evidence of up to `held_bytes` of files stays in memory. That of later cells is read again when asked for."""
     manifest = run.manifest()
-    exams = {exam_id: run.exam(exam_id) for exam_id in {entry.exam_id for entry in manifest.entries}}
-    findings, cells = _findings(run, manifest, held_bytes), []
     judge = Judge(run, manifest.rules, manifest.started_at)
+    question_sets = {entry.exam_id: judge.question_set(entry.exam_id) for entry in manifest.entries}
+    judgements = _judge_cells(judge, manifest, held_bytes)
+    cells = []
     for entry in manifest.entries:
-        found, folder = findings[entry.id], run.cell(entry.id)
-        asked = (entry.id, entry.cell, entry.baseline_id, entry.overrides, folder.path, exams[entry.exam_id])
-        marks = (entry.hardware or manifest.hardware, entry.known_failure, entry.canary)
-        reused = judge.is_reused(found.result)
-        cells.append(JudgedCell(*asked, found.result, found.verdict, *marks, found.floor, reused, found.missing))
-        if found.summary:
-            cells[-1].remember(*found.summary, findings[entry.baseline_id or entry.id].result.evidence)
-    facts = (manifest.name, manifest.started_at, manifest.hardware, manifest.command, manifest.against)
-    return JudgedRun(*facts, manifest.rules, manifest.notes, tuple(cells), manifest.anchor)
-
-
-def floor_of(run: RunFolder, entry: Entry) -> Floor:
-    """The noise floor of the family that a stored cell belongs to."""
-    manifest = run.manifest()
-    baseline = manifest.baseline_of(entry)
-    return Judge(run, manifest.rules).standard(baseline, run.cell(baseline.id).load()).floor
+        judgement = judgements[entry.id]
+        cell = JudgedCell(
+            id=entry.id,
+            cell=entry.cell,
+            baseline_id=entry.baseline_id,
+            overrides=entry.overrides,
+            directory=run.cell(entry.id).path,
+            exam=question_sets[entry.exam_id],
+            result=judgement.result,
+            verdict=judgement.verdict,
+            hardware=entry.hardware or manifest.hardware,
+            known_failure=entry.known_failure,
+            canary=entry.canary,
+            floor=judgement.floor,
+            reused=judge.is_reused(judgement.result),
+            missing=judgement.missing,
+        )
+        if judgement.summary:
+            baseline = judgements[entry.baseline_id or entry.id]
+            cell.remember(*judgement.summary, baseline.result.evidence)
+        cells.append(cell)
+    return JudgedRun(
+        name=manifest.name,
+        started_at=manifest.started_at,
+        hardware=manifest.hardware,
+        command=manifest.command,
+        against=manifest.against,
+        rules=manifest.rules,
+        notes=manifest.notes,
+        cells=tuple(cells),
+        anchor=manifest.anchor,
+    )

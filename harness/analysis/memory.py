@@ -37,7 +37,8 @@ def request_memory(evidence: Evidence) -> Memory | None:
         if not group.page_bytes or not group.block_tokens:
             return None
         filled = np.ones(1) if group.kind == "MambaSpec" else tokens / group.block_tokens
-        filled_pages, held_pages = (group.layers * float(pages.mean()) for pages in (filled, np.ceil(filled)))
+        filled_pages = group.layers * float(filled.mean())
+        held_pages = group.layers * float(np.ceil(filled).mean())
         used_bytes += filled_pages * group.page_bytes
         tail_bytes += (held_pages - filled_pages) * group.page_bytes
         padding_bytes += held_pages * (block_bytes / group.layers - group.page_bytes)

@@ -44,22 +44,22 @@ def _kind(reference: Sample, sample: Sample) -> str | None:
 def differing(baseline: Sequence[Sample], samples: Sequence[Sample]) -> list[tuple[str, Sample, Sample]]:
     """Kind, the baseline's sample and the cell's; lost answers first."""
     references = {sample.id: sample for sample in baseline}
-    found = []
+    flips = []
     for sample in samples:
         reference = references.get(sample.id)
         if reference and (kind := _kind(reference, sample)):
-            found.append((kind, reference, sample))
-    return sorted(found, key=lambda flip: KINDS.index(flip[0]))
+            flips.append((kind, reference, sample))
+    return sorted(flips, key=lambda flip: KINDS.index(flip[0]))
 
 
 def differences(baseline: Sequence[Sample], samples: Sequence[Sample]) -> Differences:
-    found = differing(baseline, samples)
-    return Differences(len(found), tuple(found[:KEPT_DIFFERENCES]))
+    flips = differing(baseline, samples)
+    return Differences(len(flips), tuple(flips[:KEPT_DIFFERENCES]))
 
 
 def totals_of(evidence: Evidence) -> Totals:
     levels = by_concurrency(evidence.timings)
-    speed = {level: found for level, batches in levels.items() if (found := figures(batches))}
+    speed = {level: summary for level, batches in levels.items() if (summary := figures(batches))}
     return Totals(
         answers=tally(evidence.samples),
         memory=request_memory(evidence),

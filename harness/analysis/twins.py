@@ -40,5 +40,9 @@ def find_twin(cell: Cell, is_baseline: bool, others: Sequence["JudgedCell"]) -> 
         for other in others
         if other.is_baseline == is_baseline and same_axes(other.cell, cell) and not other.cell.faulty
     ]
-    twin = max(alike, key=lambda o: [getattr(o.cell, k) == getattr(cell, k) for k in TIE_BREAKERS], default=None)
+
+    def likeness(other: "JudgedCell") -> list[bool]:
+        return [getattr(other.cell, setting) == getattr(cell, setting) for setting in TIE_BREAKERS]
+
+    twin = max(alike, key=likeness, default=None)
     return twin if twin and twin.verdict.status in ("pass", "inconclusive") else None

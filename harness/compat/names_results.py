@@ -1,11 +1,18 @@
 """Released names that their module no longer has. By today's module: the old name, and today's `module:name`."""
 
 MOVED_NAMES: dict[str, dict[str, str]] = {
-    "harness.analysis.judging": {"Standard": "harness.analysis.judging:JudgedBaseline"},
+    "harness.analysis.judging": {
+        "Standard": "harness.analysis.judging:JudgedBaseline",
+        "floor_of": "harness.compat.retired_results:floor_of",
+    },
     "harness.history.findings": {"Step": "harness.history.findings:Shift"},
     "harness.history.page": {"Row": "harness.history.page:SeriesRow"},
     "harness.report.entry": {"Entry": "harness.report.entry:CellView"},
     "harness.report.family": {"Family": "harness.report.family:CellGroup"},
+    "harness.report.flips": {
+        "KINDS": "harness.analysis.totals:KINDS",
+        "flips_of": "harness.compat.retired_results:flips_of",
+    },
     "harness.report.grid": {"Grid": "harness.report.grid:HeatMap"},
     "harness.verdict.divergence": {"Yardstick": "harness.verdict.divergence:Thresholds"},
 }

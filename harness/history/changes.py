@@ -19,26 +19,45 @@ class Change:
     after: str
 
     def __str__(self) -> str:
-        return f"{self.what} {self.before} -> {self.after}"
+        what = "question set" if self.what == "exam" else self.what  # The key in stored figures and in JSON.
+        return f"{what} {self.before} -> {self.after}"
 
 
 def changes_between(good: Point, bad: Point) -> tuple[Change, ...]:
     """Versions first. A fact that either run did not record is not a change."""
-    old, new = good.figures.facts, bad.figures.facts
-    names = dict.fromkeys(name for name in (*VERSIONS, *old) if name in old and name in new)
-    found = [Change(name, old[name], new[name]) for name in names]
-    old, new = _configuration(good), _configuration(bad)
-    found += [Change(name, old.get(name, UNSET), new.get(name, UNSET)) for name in old | new]
-    changed = tuple(change for change in found if change.before != change.after)
-    before, after = (point.entry.id.rpartition("-")[2] for point in (good, bad))
-    return changed if changed or before == after else (Change(FINGERPRINT, before, after),)
+    changes = []
+    old = good.figures.facts
+    new = bad.figures.facts
+    for name in dict.fromkeys([*VERSIONS, *old]):
+        if name in old and name in new and old[name] != new[name]:
+            changes.append(Change(name, old[name], new[name]))
+
+    old = _configuration(good)
+    new = _configuration(bad)
+    for name in old | new:
+        if old.get(name, UNSET) != new.get(name, UNSET):
+            changes.append(Change(name, old.get(name, UNSET), new.get(name, UNSET)))
+
+    old_hash = good.entry.id.rpartition("-")[2]
+    new_hash = bad.entry.id.rpartition("-")[2]
+    if not changes and old_hash != new_hash:
+        changes.append(Change(FINGERPRINT, old_hash, new_hash))
+    return tuple(changes)
 
 
 def _configuration(point: Point) -> dict[str, str]:
+    """The settings that can change within a series, by their config keys."""
     cell = point.entry.cell
     axes = axes_of(cell)
-    engine = {f"engine.{name}" if name in ("python", "args") else name: axes[name] for name in SETTINGS}
-    engine.pop("env")
-    env = {f"engine.env.{name}": value for name, value in cell.env.items()}
-    protocol = dict(word.partition("=")[::2] for word in point.entry.overrides if word.startswith(PROTOCOL_KEYS))
-    return {one_line(name): one_line(value) for name, value in (engine | env | protocol).items()}
+    settings = {}
+    for name in SETTINGS:
+        if name != "env":
+            key = f"engine.{name}" if name in ("python", "args") else name
+            settings[key] = axes[name]
+    for name, value in cell.env.items():
+        settings[f"engine.env.{name}"] = value
+    for override in point.entry.overrides:
+        if override.startswith(PROTOCOL_KEYS):
+            key, _, value = override.partition("=")
+            settings[key] = value
+    return {one_line(key): one_line(value) for key, value in settings.items()}

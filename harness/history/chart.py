@@ -11,7 +11,8 @@ from harness.history.metrics import Metric
 from harness.history.series import Series
 from harness.verdict.floor import RESOLUTION_NATS
 
-WIDTH, HEIGHT = 1000, 100
+WIDTH = 1000
+HEIGHT = 100
 MAX_DOTS = 40
 MIN_SPANS = {"accuracy": 0.1, "divergence_nats": math.log(10)}
 MIN_TIMING_SPAN = math.log(1.5)
@@ -39,7 +40,7 @@ def chart_of(series: Series, metric: Metric, steps: Sequence[Shift], xs: Sequenc
     heights, low, high = _heights(values, metric)
     stopped = np.array([point.figures.stopped_early for point in series.points])
     whole = known & ~stopped
-    joined = whole & np.append(False, whole[:-1])
+    joined = whole & np.append(False, whole[:-1])  # To the point before it.
     lone = whole & ~joined & ~np.append(joined[1:], False)
     ys = np.nan_to_num(HEIGHT * (1 - heights)).round().astype(int).tolist()
 
@@ -48,15 +49,17 @@ def chart_of(series: Series, metric: Metric, steps: Sequence[Shift], xs: Sequenc
 
     line = "".join(f"{'L' if joined[at] else 'M'}{xs[at]} {ys[at]}" for at in np.flatnonzero(whole).tolist())
     marks = tuple((xs[step.first], step.state) for step in steps if step.metric in (metric, None))
-    labels = (metric.show(high), metric.show(low), metric.show(values[known][-1]))
-    return Chart(line, dots(whole if whole.sum() <= MAX_DOTS else lone), dots(known & stopped), marks, *labels)
+    dotted = whole if whole.sum() <= MAX_DOTS else lone
+    latest = metric.show(values[known][-1])
+    return Chart(line, dots(dotted), dots(known & stopped), marks, metric.show(high), metric.show(low), latest)
 
 
 def _heights(values: np.ndarray, metric: Metric) -> tuple[np.ndarray, float, float]:
     """From 0 to 1, and the values at those two. The axis has a least span, so that quiet noise looks quiet."""
     linear = metric.key == "accuracy"
     scaled = values if linear else np.log(np.maximum(values, RESOLUTION_NATS / 1e3))
-    low, high = float(np.nanmin(scaled)), float(np.nanmax(scaled))
+    low = float(np.nanmin(scaled))
+    high = float(np.nanmax(scaled))
     span = max(high - low, MIN_SPANS.get(metric.key, MIN_TIMING_SPAN))
     low = (low + high - span) / 2
     if linear:

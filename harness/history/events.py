@@ -34,10 +34,10 @@ class Event:
 
     @cached_property
     def by_series(self) -> dict[Series, list[Shift]]:
-        found = defaultdict(list)
+        by_series = defaultdict(list)
         for step in self.steps:
-            found[step.series].append(step)
-        return dict(found)
+            by_series[step.series].append(step)
+        return dict(by_series)
 
     @property
     def title(self) -> str:
@@ -55,10 +55,12 @@ class Event:
         }
         if gaps := max(step.first - step.last - 1 for step in self.steps):
             facts["Between them"] = f"{count(gaps, 'run')} without a result, where it may have begun"
-        if reason := next((step.first_point.figures.reason for step in self.steps if step.metric is None), ""):
-            facts["Verdict"] = reason
-        if back := [step.series.points[step.recovered].run for step in self.steps if step.recovered is not None]:
-            facts["Well again"] = max(back, key=lambda run: run.started).label
+        reasons = [step.first_point.figures.reason for step in self.steps if step.metric is None]
+        if reasons and reasons[0]:
+            facts["Verdict"] = reasons[0]
+        recoveries = [step.series.points[step.recovered].run for step in self.steps if step.recovered is not None]
+        if recoveries:
+            facts["Well again"] = max(recoveries, key=lambda run: run.started).label
         return facts
 
     @cached_property
@@ -71,19 +73,22 @@ class Event:
     def commands(self) -> list[str]:
         """Only those that the stored files allow: `compare` reads a folder's latest index, and needs its cells."""
         step = self.steps[0]
-        good, bad = step.last_point, step.first_point
+        good = step.last_point
+        bad = step.first_point
         commands = []
-        if all(_kept(point) and point.run.folder == RunFolder(point.run.folder.path) for point in (good, bad)):
+        if all(_is_on_disk(point) and point.run.folder == RunFolder(point.run.folder.path) for point in (good, bad)):
             commands.append(["compare", str(good.run.folder.path), str(bad.run.folder.path)])
-        since = step.series.points[step.first : step.recovered]
-        if broken := next((point for point in since if point.figures.status == "regression" and _kept(point)), None):
-            commands.append(["diagnose", str(broken.run.folder.cell(broken.entry.id).path)])
-        overrides = [word for word in bad.entry.overrides if not word.startswith(RUN_KEYS)]
-        rerun = ["sweep", *overrides, "name=recheck", "remeasure=true"]
-        return [shell(["kvharness", *words]) for words in commands or [rerun]]
+        for point in step.series.points[step.first : step.recovered]:
+            if point.figures.status == "regression" and _is_on_disk(point):
+                commands.append(["diagnose", str(point.run.folder.cell(point.entry.id).path)])
+                break
+        if not commands:
+            overrides = [word for word in bad.entry.overrides if not word.startswith(RUN_KEYS)]
+            commands.append(["sweep", *overrides, "name=recheck", "remeasure=true"])
+        return [shell(["kvharness", *words]) for words in commands]
 
 
-def _kept(point: Point) -> bool:
+def _is_on_disk(point: Point) -> bool:
     return point.run.folder.cell(point.entry.id).path.is_dir()
 
 
@@ -103,8 +108,13 @@ class History:
     @cached_property
     def _counted(self) -> list[Series]:
         """The series of the latest run, other than known failures."""
-        current = [series for series in self.series if series.current is not None]
-        return [series for series in current if not series.points[-1].figures.excused]
+        return [
+            series for series in self.series if series.current is not None and not series.points[-1].figures.excused
+        ]
+
+    def _now(self, status: str) -> list[Series]:
+        """The series that have this status in the latest run."""
+        return [one for one in self.series if one.current is not None and one.points[-1].figures.status == status]
 
     @cached_property
     def always_broken(self) -> list[Series]:
@@ -162,15 +172,12 @@ class History:
     @property
     def notes(self) -> list[str]:
         """What a history without steps must not be taken to cover."""
-        current = [series for series in self.series if series.current is not None]
         kinds = {
             "A regression from the first run on, so without a step": list(filter(never_passed, self.series)),
-            "No measurement in the latest run": [one for one in current if one.points[-1].figures.status == "error"],
-            "Inconclusive in the latest run": [
-                one for one in current if one.points[-1].figures.status == "inconclusive"
-            ],
+            "No measurement in the latest run": self._now("error"),
+            "Inconclusive in the latest run": self._now("inconclusive"),
         }
-        notes = [f"{title}: {_some(found)}." for title, found in kinds.items() if found]
+        notes = [f"{title}: {_some(series)}." for title, series in kinds.items() if series]
         if self.skipped:
             notes.append(f"{count(len(self.skipped), 'run')} could not be read.")
         return notes
@@ -196,11 +203,12 @@ def _some(series: Sequence[Series], most: int = 3) -> str:
 def history_of(loaded: Loaded) -> History:
     series = series_of(loaded.runs)
     groups = defaultdict(list)
-    for step in (step for one in series for step in steps_of(one)):
-        groups[step.state, step.last_point.run, step.first_point.run, step.series.hardware].append(step)
-    events = [
-        Event(state, last, first, tuple(sorted(steps, key=lambda step: step.metric is not None)))
-        for (state, last, first, _), steps in groups.items()
-    ]
+    for one in series:
+        for step in steps_of(one):
+            groups[step.state, step.last_point.run, step.first_point.run, one.hardware].append(step)
+    events = []
+    for (state, last_run, first_run, _), steps in groups.items():
+        status_first = sorted(steps, key=lambda step: step.metric is not None)
+        events.append(Event(state, last_run, first_run, tuple(status_first)))
     events.sort(key=lambda event: (STATES.index(event.state), -event.first_run.started.timestamp(), -len(event.steps)))
     return History(loaded.runs, loaded.skipped, tuple(series), tuple(events), loaded.skipped_newest)

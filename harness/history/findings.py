@@ -17,15 +17,14 @@ State = Literal["standing", "not rerun", "known failure", "unconfirmed", "recove
 
 @dataclass(frozen=True)
 class Shift:
-    """`metric` is None for a status, which has no `before` and `after`. `last`, `first` and `recovered` index the
-    series' points: the last on the old level, the first on the new one, and the first that is well again."""
+    """One step of a series. `last`, `first` and `recovered` are indices of its points."""
 
     series: Series
-    metric: Metric | None
+    metric: Metric | None  # None for a change of status, which has no `before` and `after`.
     state: State
-    last: int
-    first: int
-    recovered: int | None = None
+    last: int  # The last point on the old level.
+    first: int  # The first on the new one.
+    recovered: int | None = None  # The first that is well again.
     before: float = 0.0
     after: float = 0.0
 
@@ -49,7 +48,10 @@ class Shift:
 
 
 def steps_of(series: Series) -> list[Shift]:
-    return [*_status_steps(series), *(step for metric in METRICS for step in _figure_steps(series, metric))]
+    steps = list(_status_steps(series))
+    for metric in METRICS:
+        steps += _figure_steps(series, metric)
+    return steps
 
 
 def never_passed(series: Series) -> bool:
@@ -75,7 +77,8 @@ def _status_steps(series: Series) -> Iterator[Shift]:
         if status == "pass":
             if good is not None and first is not None:
                 yield Shift(series, None, "recovered", good, first, place)
-            good, first = place, None
+            good = place
+            first = None
         elif status == "inconclusive" and first is None and (good is None or statuses[good] != "pass"):
             good = place
         elif status == "regression" and good is not None and first is None:
@@ -94,27 +97,32 @@ def _figure_steps(series: Series, metric: Metric) -> Iterator[Shift]:
     if len(places) < 2:
         return
     figures = [series.points[place].figures for place in places]
-    values = np.array([getattr(found, metric.key) for found in figures])
+    values = np.array([getattr(run, metric.key) for run in figures])
     scaled, sensitivity = metric.scale(values, figures, series.points[-1].run.manifest.rules)
     levels = find_levels(scaled, sensitivity)
     confirmed = [level for level in levels if level.stop - level.start >= metric.confirm_runs]
     recoveries = set()
     for old, new in pairwise(levels):
-        first, worse = places[new.start], new.value > old.value
-        back = _recovery(old, new, confirmed, sensitivity) if worse else None
-        recovered = places[back.start] if back else None
-        recoveries.add(back)
-        if worse:
+        first = places[new.start]
+        recovered = None
+        if new.value > old.value:
+            if recovery := _recovery(old, new, confirmed, sensitivity):
+                recoveries.add(recovery)
+                recovered = places[recovery.start]
             state = _state(series, first, recovered) if new in confirmed else "unconfirmed"
         elif new in confirmed and new not in recoveries:
             state = "improvement"
         else:
             continue
-        before, after = (float(np.median(values[level.start : level.stop])) for level in (old, new))
+        before = float(np.median(values[old.indices]))
+        after = float(np.median(values[new.indices]))
         yield Shift(series, metric, state, places[new.start - 1], first, recovered, before, after)
 
 
 def _recovery(old: Level, new: Level, levels: Sequence[Level], sensitivity: Sensitivity) -> Level | None:
     """The first later level that is better than `new` and not materially worse than `old`."""
-    better = (later for later in levels if later.start > new.start and later.value < new.value)
-    return next((to for to in better if to.value - old.value < sensitivity.required(old.indices, to.indices)), None)
+    for later in levels:
+        is_better = later.start > new.start and later.value < new.value
+        if is_better and later.value - old.value < sensitivity.required(old.indices, later.indices):
+            return later
+    return None

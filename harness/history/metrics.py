@@ -18,14 +18,15 @@ FLIP_RATE = 0.04  # The share of answers that a healthy change of rounding flips
 SIGMAS = 3.5
 MIN_QUESTIONS_LOST = 3
 MIN_ACCURACY_STEP = 0.01
-USUAL_TIMING_NOISE, USUAL_DIVERGENCE_NOISE = 0.04, 0.2
+USUAL_TIMING_NOISE = 0.04
+USUAL_DIVERGENCE_NOISE = 0.2
 
 Scale = Callable[[np.ndarray, list[Figures], Rules], tuple[np.ndarray, Sensitivity]]
 
 
 @dataclass(frozen=True)
 class Metric:
-    """`key` is a field of Figures. On `scale`, higher is worse. A last level needs `confirm_runs` to count."""
+    """`key` is a field of Figures. On `scale`, higher is worse. The newest level needs `confirm_runs` to count."""
 
     key: str
     title: str
@@ -36,24 +37,24 @@ class Metric:
 
 def _accuracy(values: np.ndarray, figures: list[Figures], rules: Rules) -> tuple[np.ndarray, Sensitivity]:
     """A new build flips some answers for good, so even a constant score has to move by more than that."""
-    asked = np.array([max(found.questions, 1) for found in figures])
+    asked = np.array([max(run.questions, 1) for run in figures])
 
-    def flips(questions: float) -> float:
+    def smallest_step(questions: float) -> float:
         noise = math.sqrt(FLIP_RATE / questions)
         return max(SIGMAS * noise, (MIN_QUESTIONS_LOST - 0.5) / questions, MIN_ACCURACY_STEP)
 
     def between(left: np.ndarray, right: np.ndarray) -> float:
-        """Exams of different lengths ask different questions, so their scores differ as two samples do."""
+        """Question sets of different sizes ask different questions, so their scores differ as two samples do."""
         fewer, more = sorted(float(np.median(asked[side])) for side in (left, right))
-        return max(flips(fewer), SIGMAS * 0.5 * math.sqrt(1 / fewer - 1 / more))
+        return max(smallest_step(fewer), SIGMAS * 0.5 * math.sqrt(1 / fewer - 1 / more))
 
     usual_noise = math.sqrt(FLIP_RATE / np.median(asked))
-    return -values, Sensitivity(flips(float(asked.max())), usual_noise, min_runs=1, between=between)
+    return -values, Sensitivity(smallest_step(float(asked.max())), usual_noise, min_runs=1, between=between)
 
 
 def _divergence(values: np.ndarray, figures: list[Figures], rules: Rules) -> tuple[np.ndarray, Sensitivity]:
     """Whatever lies below the noise floor is healthy, so it is all one value."""
-    floor = median([found.floor_nats for found in figures if found.floor_nats is not None] or [0])
+    floor = median([run.floor_nats for run in figures if run.floor_nats is not None] or [0])
     scaled = np.log(np.maximum(values, floor) + RESOLUTION_NATS)
     return scaled, Sensitivity(math.log(MAX_RATIO_TO_FLOOR), USUAL_DIVERGENCE_NOISE)
 

@@ -10,10 +10,12 @@ from harness.history.findings import Shift
 from harness.history.metrics import METRICS
 from harness.history.series import Series
 from harness.report.templating import templates_of
+from harness.report.terms import TERMS
 from harness.util import text
 
 MAX_PLOTTED_POINTS = 100_000
-MAX_ROWS, MAX_EVENTS = 500, 100
+MAX_ROWS = 500
+MAX_EVENTS = 100
 GLYPHS = dict(zip(STATES, "✖?∅?✓▲", strict=True))
 
 
@@ -30,21 +32,19 @@ class SeriesRow:
 
 def history_html(history: History) -> str:
     rows = _rows(history)
-    page = (
-        templates_of("harness.history")
-        .get_template("history.html")
-        .render(
-            history=history,
-            events=history.events[:MAX_EVENTS],
-            rows=rows,
-            anchors={row.series: f"series-{number}" for number, row in enumerate(rows)},
-            count=text.count,
-            clip=text.clip,
-            GLYPHS=GLYPHS,
-            TITLES=TITLES,
-            WIDTH=WIDTH,
-            HEIGHT=HEIGHT,
-        )
+    template = templates_of("harness.history").get_template("history.html")
+    page = template.render(
+        history=history,
+        events=history.events[:MAX_EVENTS],
+        rows=rows,
+        anchors={row.series: f"series-{number}" for number, row in enumerate(rows)},
+        count=text.count,
+        clip=text.clip,
+        GLYPHS=GLYPHS,
+        TERMS=TERMS,
+        TITLES=TITLES,
+        WIDTH=WIDTH,
+        HEIGHT=HEIGHT,
     )
     return text.printable(page)
 
@@ -52,13 +52,16 @@ def history_html(history: History) -> str:
 def _rows(history: History) -> list[SeriesRow]:
     """The worst series first, then those of the latest run, until the page is full."""
     steps = defaultdict(list)
-    for step in (step for event in history.events for step in event.steps):
-        steps[step.series].append(step)
+    for event in history.events:
+        for step in event.steps:
+            steps[step.series].append(step)
 
     def rank(series: Series) -> tuple[int, bool]:
-        return STATES.index(steps[series][0].state) if steps[series] else len(STATES), series.current is None
+        worst_state = min((STATES.index(step.state) for step in steps[series]), default=len(STATES))
+        return worst_state, series.current is None
 
-    rows, room = [], MAX_PLOTTED_POINTS
+    rows = []
+    room = MAX_PLOTTED_POINTS
     for series in sorted(history.series, key=rank)[:MAX_ROWS]:
         if room > 0:
             rows.append(_row(series, steps[series]))
@@ -70,12 +73,13 @@ def _row(series: Series, steps: list[Shift]) -> SeriesRow:
     """Runs are evenly spaced: ten sweeps of one afternoon stay apart beside a year of nights."""
     pitch = WIDTH / len(series.points)
     xs = [round((place + 0.5) * pitch) for place in range(len(series.points))]
-    strips, start = [], 0
+    strips = []
+    start = 0
     for status, points in groupby(series.points, key=lambda point: point.figures.status):
         stop = start + len(list(points))
         if status != "pass":
             strips.append((str(status), round(start * pitch), round(stop * pitch)))
         start = stop
     charts = {metric.title: chart_of(series, metric, steps, xs) for metric in METRICS}
-    first, last = (f"{point.run.started:%Y-%m-%d}" for point in (series.points[0], series.points[-1]))
-    return SeriesRow(series, steps, charts, strips, (first, last))
+    dates = (f"{series.points[0].run.started:%Y-%m-%d}", f"{series.points[-1].run.started:%Y-%m-%d}")
+    return SeriesRow(series, steps, charts, strips, dates)

@@ -103,7 +103,9 @@ def load_runs(paths: Sequence[Path], since: datetime | None = None, say: Say = l
         except (UsageError, OSError) as error:
             skip(runs.pop().folder, error)
     if not runs:
-        wanted = f"{'readable' if skipped else 'stored'} run{f' since {since:%Y-%m-%d %H:%M}' if since else ''}"
+        wanted = "readable run" if skipped else "stored run"
+        if since:
+            wanted += f" since {since:%Y-%m-%d %H:%M}"
         raise UsageError(f"no {wanted} in {', '.join(map(str, paths))}; `kvharness sweep` makes one")
     newest = [reason for reason, started in skipped.items() if started is None or started >= runs[-1].as_of]
     return Loaded(tuple(runs), tuple(skipped), tuple(newest))

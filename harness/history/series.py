@@ -1,4 +1,4 @@
-"""Threads the cells of successive runs into series: one kind of hardware, and one value of every axis."""
+"""Links the cells of successive runs into series: one kind of hardware, and one value of every axis."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,7 +19,8 @@ SETTINGS = tuple(setting.name for setting in fields(Cell) if setting.name not in
 ALWAYS_NAMED = ("backend", "block_size", "padding", "allocator")
 SCORED = ("pass", "regression", "inconclusive")
 
-_axes, _settings = attrgetter(*AXES, *KV_AXES), attrgetter(*SETTINGS)
+_axes = attrgetter(*AXES, *KV_AXES)
+_settings = attrgetter(*SETTINGS)
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ class Series:
 
 
 @dataclass(eq=False)
-class _Thread:
+class _Draft:
+    """A series while it is being built. `places` finds the index of a stored result that was seen before."""
+
     points: list[Point] = field(default_factory=list)
     places: dict[tuple[object, ...], int] = field(default_factory=dict)
     last_run: int = 0
@@ -66,7 +69,7 @@ class _Thread:
         """A stored cell that a later sweep lists again or borrows, or a copy of its run, stays one point."""
         stored = (point.entry.id, point.figures.finished_at)
         keys: list[tuple[object, ...]] = [(*stored, point.run.folder.path), (*stored, point.run.started)]
-        if point.measured_at < point.run.started:
+        if point.measured_at < point.run.started:  # Borrowed: any earlier run may have measured it.
             keys.append(stored)
         place = next((self.places[key] for key in keys if key in self.places), None)
         if place is None:
@@ -75,7 +78,8 @@ class _Thread:
         else:
             self.points[place] = _listed_again(self.points[place], point)
         self.places.update(dict.fromkeys([*keys, stored], place))
-        self.last_run, self.last_place = run_number, place
+        self.last_run = run_number
+        self.last_place = place
 
 
 def _listed_again(first: Point, again: Point) -> Point:
@@ -92,55 +96,60 @@ def _listed_again(first: Point, again: Point) -> Point:
 
 
 def series_of(runs: Sequence[Run]) -> list[Series]:
-    threads: dict[tuple[object, ...], list[_Thread]] = defaultdict(list)
-    for number, run in enumerate(runs):
+    groups = _drafts_by_axes(runs)
+    axes = {draft: axes_of(draft.last.entry.cell) for group in groups for draft in group}
+    among_baselines = varying([axes[draft] for draft in axes if draft.is_baseline])
+    among_cells = varying([axes[draft] for draft in axes if not draft.is_baseline])
+    series = []
+    for group in groups:
+        within_group = varying([axes[draft] for draft in group])
+        for draft in group:
+            varied = among_baselines if draft.is_baseline else among_cells
+            named = [axis for axis in varied if axis not in SETTINGS and axis != "model"]
+            name = _name(draft, axes[draft], named + within_group)
+            points = tuple(sorted(draft.points, key=attrgetter("measured_at")))
+            current = len(points) - 1 if draft.last_run == len(runs) - 1 else None
+            series.append(Series(name, draft.last.figures.hardware, points, current))
+    return series
+
+
+def _drafts_by_axes(runs: Sequence[Run]) -> list[list[_Draft]]:
+    """Each list has the same hardware and axes, and differs in other settings. Cells that never ran are left out."""
+    drafts: dict[tuple[object, ...], list[_Draft]] = defaultdict(list)
+    for run_number, run in enumerate(runs):
         groups = defaultdict(list)
         for entry in run.manifest.entries:
             if figures := run.figures.get(entry.id):
                 key = (figures.hardware, entry.baseline_id is None, _axes(entry.cell))
                 groups[key].append(Point(run, entry, figures))
         for key, points in groups.items():
-            for thread, point in zip(_continued(threads[key], points, len(runs)), points, strict=True):
-                thread.add(point, number)
-    kept = [[t for t in group if any(p.figures.status in SCORED for p in t.points)] for group in threads.values()]
-    shown = {t: axes_of(t.last.entry.cell) for group in kept for t in group}
-    telling = {
-        baseline: [
-            name
-            for name in varying([axes for t, axes in shown.items() if t.is_baseline == baseline])
-            if name in AXES + KV_AXES and name != "model"
-        ]
-        for baseline in (True, False)
-    }
-    return [
-        Series(
-            _name(thread, shown[thread], [*telling[thread.is_baseline], *varying([shown[other] for other in group])]),
-            thread.last.figures.hardware,
-            tuple(sorted(thread.points, key=attrgetter("measured_at"))),
-            len(thread.points) - 1 if thread.last_run == len(runs) - 1 else None,
-        )
-        for group in kept
-        for thread in group
-    ]
+            for draft, point in zip(_continued(drafts[key], points, len(runs)), points, strict=True):
+                draft.add(point, run_number)
+    return [list(filter(_was_scored, group)) for group in drafts.values()]
 
 
-def _continued(threads: list[_Thread], points: list[Point], runs: int) -> list[_Thread]:
-    """A thread for each of one run's cells with the same axes: the most alike, then the most recent, or a new one."""
-    if len(threads) == len(points) == 1:
-        return threads
+def _was_scored(draft: _Draft) -> bool:
+    return any(point.figures.status in SCORED for point in draft.points)
 
-    def likeness(point: Point, thread: _Thread) -> float:
-        same = [a == b for a, b in zip(_settings(point.entry.cell), _settings(thread.last.entry.cell), strict=True)]
-        return sum(same) + len(same) * all(same) + thread.last_run / runs
 
-    table = [[likeness(point, thread) for thread in threads] for point in points]
-    matched = {row: threads[column] for row, column in zip(*linear_sum_assignment(table, maximize=True), strict=True)}
-    chosen = [matched.get(row) or _Thread() for row in range(len(points))]
-    threads += [thread for thread in chosen if not thread.points]
+def _continued(drafts: list[_Draft], points: list[Point], runs: int) -> list[_Draft]:
+    """A draft for each of one run's cells with the same axes: the most alike, then the most recent, or a new one."""
+    if len(drafts) == len(points) == 1:
+        return drafts
+
+    def likeness(point: Point, draft: _Draft) -> float:
+        same = [a == b for a, b in zip(_settings(point.entry.cell), _settings(draft.last.entry.cell), strict=True)]
+        return sum(same) + len(same) * all(same) + draft.last_run / runs
+
+    table = [[likeness(point, draft) for draft in drafts] for point in points]
+    rows, columns = linear_sum_assignment(table, maximize=True)
+    matched = {row: drafts[column] for row, column in zip(rows, columns, strict=True)}
+    chosen = [matched.get(row) or _Draft() for row in range(len(points))]
+    drafts += [draft for draft in chosen if not draft.points]
     return chosen
 
 
-def _name(thread: _Thread, axes: dict[str, str], telling: list[str]) -> str:
-    if thread.is_baseline:
-        return " ".join(["baseline", *(f"{name}={axes[name]}" for name in telling)])
-    return " ".join(f"{name}={axes[name]}" for name in dict.fromkeys([*ALWAYS_NAMED, *telling]))
+def _name(draft: _Draft, axes: dict[str, str], varied: list[str]) -> str:
+    if draft.is_baseline:
+        return " ".join(["baseline", *(f"{name}={axes[name]}" for name in varied)])
+    return " ".join(f"{name}={axes[name]}" for name in dict.fromkeys([*ALWAYS_NAMED, *varied]))

@@ -14,7 +14,8 @@ from harness.util.text import count, printable
 
 FORMAT_VERSION = 1
 STATUSES = {EXIT_OK: "pass", EXIT_REGRESSION: "regression", EXIT_NO_VERDICT: "inconclusive"}
-MAX_EVENTS, MAX_CELLS = 5, 6
+MAX_EVENTS = 5
+MAX_CELLS = 6
 
 
 def summary_text(history: History) -> str:

@@ -10,6 +10,8 @@ from harness.util.text import printable, shell
 
 Axes = dict[str, str]
 MAX_TERMS = 3
+# Titles give the model and the machine, and a fault has its own mark. The last two follow from other axes.
+NOT_IN_LABELS = ("model", "platform", "fault", "extensions", "layers")
 
 
 def axes_of(cell: Cell) -> Axes:
@@ -26,6 +28,17 @@ def varying(cells: Sequence[Axes]) -> list[str]:
     return [name for name in cells[0] if len({cell[name] for cell in cells}) > 1] if cells else []
 
 
+def label_of(cell: Axes, names: Sequence[str]) -> str:
+    """Such as `paged block_size=128 padding=align`. A backend's name needs no key."""
+    words = []
+    for name in names:
+        if name == "backend" and cell[name] != AUTO:
+            words.append(cell[name])
+        elif name not in NOT_IN_LABELS:
+            words.append(f"{name}={cell[name]}")
+    return " ".join(words)
+
+
 def separating(failing: Sequence[Axes], passing: Sequence[Axes]) -> list[str]:
     """A few conditions that no passing cell meets and that together cover every failing one, or []."""
     if not failing or not passing:
@@ -33,24 +46,24 @@ def separating(failing: Sequence[Axes], passing: Sequence[Axes]) -> list[str]:
     names = varying([*failing, *passing])
     subsets = [subset for terms in range(1, MAX_TERMS + 1) for subset in combinations(names, terms)]
     values = {name: list(dict.fromkeys(cell[name] for cell in failing)) for name in names}
-    for subset in subsets:
+    for subset in subsets:  # One cause: the fewest axes whose failing values no passing cell has all of.
         if not any(all(cell[name] in values[name] for name in subset) for cell in passing):
             return [" and ".join(f"{name}={','.join(values[name])}" for name in subset)]
     return _cover(failing, passing, subsets)
 
 
 def _cover(failing: Sequence[Axes], passing: Sequence[Axes], subsets: list[tuple[str, ...]]) -> list[str]:
-    """Several independent causes: greedily, the condition that explains most of what is left."""
+    """Several independent causes: greedily, the condition that explains the most failing cells that are left."""
 
     def conditions(cell: Axes) -> list[tuple[tuple[str, str], ...]]:
         return [tuple((name, cell[name]) for name in subset) for subset in subsets]
 
     healthy = {condition for cell in passing for condition in conditions(cell)}
-    left = [[condition for condition in conditions(cell) if condition not in healthy] for cell in failing]
-    found: list[str] = []
-    while left and all(left) and len(found) < MAX_TERMS:
-        votes = Counter(condition for candidates in left for condition in candidates)
+    unexplained = [[condition for condition in conditions(cell) if condition not in healthy] for cell in failing]
+    causes: list[str] = []
+    while unexplained and all(unexplained) and len(causes) < MAX_TERMS:
+        votes = Counter(condition for candidates in unexplained for condition in candidates)
         best = max(votes, key=lambda condition: (votes[condition], -len(condition)))
-        found.append(" and ".join(f"{name}={value}" for name, value in best))
-        left = [candidates for candidates in left if best not in candidates]
-    return [] if left else found
+        causes.append(" and ".join(f"{name}={value}" for name, value in best))
+        unexplained = [candidates for candidates in unexplained if best not in candidates]
+    return [] if unexplained else causes

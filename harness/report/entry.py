@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import repeat
 from urllib.parse import quote
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
@@ -10,13 +9,14 @@ from harness.analysis.memory import Memory
 from harness.analysis.scores import Answers
 from harness.analysis.totals import Totals, totals_of
 from harness.core.evidence import FLEXIBLE, Evidence, Geometry, GroupGeometry
-from harness.report.axes import Axes, axes_of
+from harness.report.axes import Axes, axes_of, label_of, varying
 from harness.report.rerun import rerun_command
 from harness.util.text import GLYPHS, one_line, shell
 from harness.verdict.divergence import MAX_RATIO_TO_FLOOR
 from harness.verdict.records import Comparison, Divergence, PairedScore
 
 WORST_FIRST = list(GLYPHS)
+PASSED_BY = {"accuracy": "score holds", "divergence": "logprobs agree"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +28,17 @@ class CellView:
     hardware: str = ""
     model: str = ""
     run_name: str = ""
+    varied: tuple[str, ...] = ()  # The axes that make up its label.
+
+    @property
+    def label(self) -> str:
+        """The cell's name in tables and plots: its values of the axes that vary in its run."""
+        if self.judged.canary:
+            return "canary"
+        values = label_of(self.axes, self.varied)
+        if self.judged.is_baseline:
+            return f"baseline {values}".rstrip()
+        return values or label_of(self.axes, ["backend"])
 
     @property
     def context(self) -> str:
@@ -63,6 +74,14 @@ class CellView:
     @property
     def detectors(self) -> str:
         return ", ".join(self.judged.verdict.detectors)
+
+    @property
+    def grounds(self) -> str:
+        """What the status rests on, in words that cannot be taken for the opposite status."""
+        detectors = self.judged.verdict.detectors
+        if self.status == "pass":
+            return ", ".join(PASSED_BY.get(name, name) for name in detectors)
+        return f"alarm: {self.detectors}" if detectors else ""
 
     @property
     def accuracy_untested(self) -> bool:
@@ -197,15 +216,18 @@ class CellView:
     @property
     def share_of_bound(self) -> float | None:
         """The larger of the peak and the mean's excess over the floor, each as a share of what is allowed."""
-        found = self.divergence
-        if not found or found.peak_bound_nats <= 0:
+        divergence = self.divergence
+        if not divergence or divergence.peak_bound_nats <= 0:
             return None
-        mean = ((found.ratio_to_floor or 1) - 1) / (MAX_RATIO_TO_FLOOR - 1)
-        return max(found.peak_nats / found.peak_bound_nats, mean)
+        mean = ((divergence.ratio_to_floor or 1) - 1) / (MAX_RATIO_TO_FLOOR - 1)
+        return max(divergence.peak_nats / divergence.peak_bound_nats, mean)
 
     @property
     def uncovered(self) -> list[str]:
-        return [condition.name for condition in self.evidence.conditions if not condition.covered]
+        """A cell that was stopped before its probes has its verdict already, and lacks nothing."""
+        if self.evidence.stopped_early and not self.evidence.conditions:
+            return []
+        return [condition.name for condition in self.evidence.uncovered]
 
     @property
     def rerun(self) -> str:
@@ -218,12 +240,25 @@ class CellView:
 
 
 def entries_of(run: JudgedRun) -> list[CellView]:
-    def telling(values: list[str]) -> list[str]:
-        return values if len(set(values)) > 1 else [""] * len(values)
-
     hardware = [cell.hardware or run.hardware for cell in run.cells]
-    models = [cell.cell.model for cell in run.cells]
-    return list(map(CellView, run.cells, _builds(run), telling(hardware), telling(models), repeat(run.name)))
+    several_machines = len(set(hardware)) > 1
+    several_models = len({cell.cell.model for cell in run.cells}) > 1
+    baselines = [axes_of(cell.cell) for cell in run.cells if cell.is_baseline]
+    swept = [axes_of(cell.cell) for cell in run.cells if not (cell.is_baseline or cell.canary)]
+    among_baselines = tuple(varying(baselines))
+    among_cells = tuple(varying(swept) or varying(baselines + swept))  # A lone cell: what sets it apart from stock.
+    views = []
+    for cell, build, machine in zip(run.cells, _builds(run), hardware, strict=True):
+        view = CellView(
+            cell,
+            build=build,
+            hardware=machine if several_machines else "",
+            model=cell.cell.model if several_models else "",
+            run_name=run.name,
+            varied=among_baselines if cell.is_baseline else among_cells,
+        )
+        views.append(view)
+    return views
 
 
 def _builds(run: JudgedRun) -> list[str]:
@@ -233,8 +268,8 @@ def _builds(run: JudgedRun) -> list[str]:
     known = {source: version for source, version in zip(sources, versions, strict=True) if version}
     if len({cell.cell.python for cell in run.cells}) < 2 and len(set(filter(None, versions))) < 2:
         return [""] * len(run.cells)
-    found = (version or known.get(source, "unknown") for source, version in zip(sources, versions, strict=True))
-    return [f"vLLM {one_line(version, 60)}" for version in found]
+    filled = [version or known.get(source, "unknown") for source, version in zip(sources, versions, strict=True)]
+    return [f"vLLM {one_line(version, 60)}" for version in filled]
 
 
 def worst_first(entries: list[CellView]) -> list[CellView]:

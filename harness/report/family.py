@@ -31,11 +31,11 @@ class CellGroup:
 
     @property
     def canaries(self) -> list[CellView]:
-        return [entry for entry in self.cells if entry.judged.canary]
+        return [view for view in self.cells if view.judged.canary]
 
     @property
     def swept(self) -> list[CellView]:
-        return [entry for entry in self.cells if not entry.judged.canary]
+        return [view for view in self.cells if not view.judged.canary]
 
     @property
     def protocol(self) -> str:
@@ -46,25 +46,26 @@ class CellGroup:
 
     @property
     def concurrency(self) -> int | None:
-        return max((level for entry in self.members for level in entry.speed), default=None)
+        return max((level for view in self.members for level in view.speed), default=None)
 
     @cached_property
     def _contenders(self) -> list[CellView]:
         top = self.concurrency
-        return [entry for entry in self.cells if entry.status == "pass" and not entry.fault_mark and top in entry.speed]
+        return [view for view in self.cells if view.status == "pass" and not view.fault_mark and top in view.speed]
 
     @cached_property
     def fastest(self) -> CellView | None:
         """The passing cell whose throughput is shown to be above that of every other."""
-        if len(self._contenders) < 2 or any(entry.timing_mark for entry in self._contenders):
+        if len(self._contenders) < 2 or any(view.timing_mark for view in self._contenders):
             return None
-        leader = max(self._contenders, key=lambda entry: entry.output_tokens_per_s or 0)
-        rivals = [entry for entry in self._contenders if entry is not leader]
+        leader = max(self._contenders, key=lambda view: view.output_tokens_per_s or 0)
+        rivals = [view for view in self._contenders if view is not leader]
         return leader if all(_shown_faster(leader, rival) for rival in rivals) else None
 
     @property
     def fastest_figures(self) -> str:
-        fastest, top = self.fastest, self.concurrency
+        fastest = self.fastest
+        top = self.concurrency
         if not fastest or top is None:
             return ""
         rate = fastest.speed[top]["output_tokens_per_s"]
@@ -76,7 +77,7 @@ class CellGroup:
             compared.append(baseline)
             if _shown_faster(fastest, baseline) or _shown_faster(baseline, fastest):
                 stated += f", {rate / baseline.speed[top]['output_tokens_per_s']:.2f} times the baseline's"
-        if any(entry.timing == "unchecked" for entry in compared):
+        if any(view.timing == "unchecked" for view in compared):
             stated += " (unchecked for other work on the machine)"
         return stated
 
@@ -84,29 +85,28 @@ class CellGroup:
     def ranking(self) -> str:
         """The fastest cell, or why none is named. Empty where there are no two to rank."""
         if self.fastest:
-            return f"Fastest passing cell: {self.fastest.id}, {self.fastest_figures}."
+            return f"Fastest passing cell: {self.fastest.label}, {self.fastest_figures}."
         if len(self._contenders) < 2:
             return ""
-        marks = [entry.timing_mark for entry in self._contenders if entry.timing_mark]
+        marks = [view.timing_mark for view in self._contenders if view.timing_mark]
         if marks:
             kinds = " or ".join(sorted(set(marks)))
             return f"No ranking by speed: the timings of {count(len(marks), 'passing cell')} are {kinds}."
         return "No ranking by speed: the timings do not separate the cells."
 
 
-def _shown_faster(entry: CellView, other: CellView) -> bool:
-    interval = entry.totals.throughput_interval
+def _shown_faster(view: CellView, other: CellView) -> bool:
+    interval = view.totals.throughput_interval
     other_interval = other.totals.throughput_interval
     return bool(interval and other_interval and interval[0] > other_interval[1])
 
 
 def families_of(entries: list[CellView]) -> list[CellGroup]:
-    """Those with the worst cells come first."""
-    groups: dict[str, list[CellView]] = {}
-    for entry in entries:
-        groups.setdefault(entry.judged.baseline_id or entry.id, []).append(entry)
-    families = [
-        CellGroup(next((e for e in group if e.id == key), None), [e for e in group if e.id != key])
-        for key, group in groups.items()
-    ]
-    return sorted(families, key=lambda family: min(entry.severity for entry in family.members))
+    """The cells by their baseline. The groups with the worst cells come first."""
+    baselines = {view.id: view for view in entries if view.judged.is_baseline}
+    cells: dict[str, list[CellView]] = {view.judged.baseline_id or view.id: [] for view in entries}
+    for view in entries:
+        if view.judged.baseline_id:
+            cells[view.judged.baseline_id].append(view)
+    groups = [CellGroup(baselines.get(baseline_id), members) for baseline_id, members in cells.items()]
+    return sorted(groups, key=lambda group: min(view.severity for view in group.members))

@@ -22,35 +22,36 @@ def record(run: RunFolder, judged: JudgedRun) -> None:
 def figures_of(judged: JudgedRun) -> dict[str, Figures]:
     """By cell id. A cell with an injected fault has none."""
     by_id = {cell.id: cell for cell in judged.cells}
-    exams = {id(cell.exam): cell.exam for cell in judged.cells}
-    protocols = {key: _exam_facts(exam) for key, exam in exams.items()}
-    return {
-        cell.id: _figures(cell, by_id[cell.baseline_id or cell.id], protocols[id(cell.exam)], judged.hardware)
-        for cell in judged.cells
-        if not cell.cell.faulty
-    }
+    protocols = {cell.id: _question_facts(cell.exam) for cell in judged.cells if cell.is_baseline}
+    figures = {}
+    for cell in judged.cells:
+        baseline = by_id[cell.baseline_id or cell.id]
+        if not cell.cell.faulty:
+            figures[cell.id] = _figures(cell, baseline, protocols[baseline.id], judged.hardware)
+    return figures
 
 
 def _figures(cell: JudgedCell, baseline: JudgedCell, protocol: dict[str, str], run_hardware: str) -> Figures:
-    entry = CellView(cell)
-    score, divergence = entry.answers.lead, _divergence(entry)
+    view = CellView(cell)
+    score = view.answers.lead
+    divergence = _divergence(view)
     # An engine that died before it reported its versions had those of a baseline from the same build.
     same_build = all(getattr(cell.cell, key) == getattr(baseline.cell, key) for key in ("python", "env"))
     borrowed = _versions(baseline) if same_build and cell.result.evidence.geometry is None else {}
-    facts = borrowed | _versions(cell) | _engine_facts(entry) | protocol | _load_facts(entry.evidence.timings)
+    facts = borrowed | _versions(cell) | _engine_facts(view) | protocol | _load_facts(view.evidence.timings)
     return Figures(
         status=cell.verdict.status,
         hardware=cell.hardware or run_hardware,
-        reason="" if entry.status == "pass" else one_line(entry.reason, REASON_CHARS),
+        reason="" if view.status == "pass" else one_line(view.reason, REASON_CHARS),
         finished_at=cell.result.finished_at,
         excused=cell.known_failure is not None,
-        stopped_early=entry.evidence.stopped_early,
+        stopped_early=view.evidence.stopped_early,
         questions=score.n if score else 0,
         accuracy=score.value if score else None,
         divergence_nats=_finite(divergence.mean_nats) if divergence else None,
         floor_nats=_finite(divergence.floor_mean_nats) if divergence else None,
-        ttft_p50_ms=None if entry.timing_mark else _finite(entry.ttft_p50_ms),
-        output_tokens_per_s=None if entry.timing_mark else _finite(entry.output_tokens_per_s),
+        ttft_p50_ms=None if view.timing_mark else _finite(view.ttft_p50_ms),
+        output_tokens_per_s=None if view.timing_mark else _finite(view.output_tokens_per_s),
         facts=facts,
     )
 
@@ -59,10 +60,10 @@ def _finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 
-def _divergence(entry: CellView) -> Divergence | None:
+def _divergence(view: CellView) -> Divergence | None:
     """From the baseline; a baseline's own is from its noise floor."""
-    reference = "noise floor" if entry.judged.is_baseline else "baseline"
-    return next((found.divergence for found in entry.comparisons if found.reference == reference), None)
+    reference = "noise floor" if view.judged.is_baseline else "baseline"
+    return next((each.divergence for each in view.comparisons if each.reference == reference), None)
 
 
 def _known(facts: dict[str, object]) -> dict[str, str]:
@@ -81,21 +82,21 @@ def _versions(cell: JudgedCell) -> dict[str, str]:
     )
 
 
-def _engine_facts(entry: CellView) -> dict[str, str]:
+def _engine_facts(view: CellView) -> dict[str, str]:
     """What `auto` came to, which a new build may decide otherwise."""
     return _known(
         {
-            "runner": entry.geometry.runner,
-            "backend used": entry.attention.backend,
-            "block size used": entry.attention.block_tokens,
-            "kernel block size": entry.attention.kernel_block_tokens,
-            "layout used": entry.geometry.layout,
-            "dtype used": entry.geometry.dtype,
+            "runner": view.geometry.runner,
+            "backend used": view.attention.backend,
+            "block size used": view.attention.block_tokens,
+            "kernel block size": view.attention.kernel_block_tokens,
+            "layout used": view.geometry.layout,
+            "dtype used": view.geometry.dtype,
         }
     )
 
 
-def _exam_facts(exam: QuestionSet) -> dict[str, str]:
+def _question_facts(exam: QuestionSet) -> dict[str, str]:
     prompts = digest([exam.stop, [(question.prompt, question.target) for question in exam.questions]])[:6]
     return {
         "exam": f"{len(exam.questions)} questions, {exam.shots}-shot, {exam.min_tokens} to {exam.max_tokens} tokens, "
@@ -109,5 +110,6 @@ def _load_facts(batches: tuple[TimedBatch, ...]) -> dict[str, str]:
         return {}
     streams = ",".join(map(str, sorted({batch.concurrency for batch in batches})))
     rounds = max(len(batch.requests) // batch.concurrency for batch in batches)
-    tokens_in, tokens_out = max(r.prompt_tokens for r in done), max(r.output_tokens for r in done)
+    tokens_in = max(request.prompt_tokens for request in done)
+    tokens_out = max(request.output_tokens for request in done)
     return {"timing load": f"{streams} streams x {rounds}, {tokens_in} tokens in, {tokens_out} out"}

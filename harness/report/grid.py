@@ -1,4 +1,4 @@
-"""The heat map's layout: a family's varying axes, divided between rows and columns."""
+"""The heat map's layout: the axes that vary, divided between rows and columns."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -34,8 +34,8 @@ class HeatMap:
 
 
 def grid_of(cells: list[CellView]) -> HeatMap:
-    frame = pd.DataFrame([entry.traits for entry in cells])
-    names = varying([entry.traits for entry in cells]) or ["backend"]
+    frame = pd.DataFrame([view.traits for view in cells])
+    names = varying([view.traits for view in cells]) or ["backend"]
 
     def keys(axes: list[str]) -> list[Key]:
         if not axes:
@@ -43,13 +43,17 @@ def grid_of(cells: list[CellView]) -> HeatMap:
         in_sweep_order = frame[axes].drop_duplicates().sort_values(axes, key=_first_seen)
         return list(in_sweep_order.itertuples(index=False, name=None))
 
-    first = 1 if len(names) > 1 else 0
-    split = next(at for at in range(first, len(names) + 1) if len(keys(names[at:])) <= MAX_COLUMNS)
-    row_axes, column_axes = names[:split], names[split:]
+    # The first axis goes down the rows, with as many more as it takes for the rest to fit across.
+    split = 1 if len(names) > 1 else 0
+    while len(keys(names[split:])) > MAX_COLUMNS:
+        split += 1
+    row_axes = names[:split]
+    column_axes = names[split:]
     slots: dict[tuple[Key, Key], list[CellView]] = {}
-    for entry in cells:
-        row, column = (tuple(entry.traits[name] for name in axes) for axes in (row_axes, column_axes))
-        slots.setdefault((row, column), []).append(entry)
+    for view in cells:
+        row = tuple(view.traits[name] for name in row_axes)
+        column = tuple(view.traits[name] for name in column_axes)
+        slots.setdefault((row, column), []).append(view)
     return HeatMap(row_axes, column_axes, keys(row_axes), keys(column_axes), slots)
 
 

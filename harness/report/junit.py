@@ -13,7 +13,7 @@ LOG_CHARS = 4000
 
 def junit_xml(overview: Overview) -> str:
     suite = Element("testsuite", name=overview.run.name)
-    suite.extend([_case(entry) for entry in overview.entries])
+    suite.extend([_case(view) for view in overview.entries])
     if overview.status != "pass" and not overview.troubled:
         case = SubElement(suite, "testcase", classname="kvharness", name="sweep")
         SubElement(case, "error", type=overview.status, message=overview.headline)
@@ -26,27 +26,27 @@ def junit_xml(overview: Overview) -> str:
     return '<?xml version="1.0" encoding="UTF-8"?>\n' + printable(tostring(root, encoding="unicode")) + "\n"
 
 
-def _case(entry: CellView) -> Element:
-    result = entry.judged.result
+def _case(view: CellView) -> Element:
+    result = view.judged.result
     case = Element(
         "testcase",
-        classname=f"kvharness.{entry.judged.exam.dataset}",
-        name=f"{entry.id} [{entry.fault_mark}]" if entry.fault_mark else entry.id,
+        classname=f"kvharness.{view.judged.exam.dataset}",
+        name=f"{view.id} [{view.fault_mark}]" if view.fault_mark else view.id,
         time=f"{result.seconds:.1f}",
     )
-    known = entry.judged.known_failure
-    if known and entry.judged.excused:
+    known = view.judged.known_failure
+    if known and view.judged.excused:
         SubElement(case, "skipped", type="known failure", message=one_line(f"{known.reason} ({known.link})"))
-    elif tag := OUTCOMES.get(entry.standing):
-        outcome = SubElement(case, tag, type=entry.status, message=one_line(entry.reason))
+    elif tag := OUTCOMES.get(view.standing):
+        outcome = SubElement(case, tag, type=view.status, message=one_line(view.reason))
         outcome.text = None if tag == "skipped" else log_end(result.log_tail, LOG_CHARS)
     lines = [
-        f"{entry.status}: {entry.reason}",
-        entry.detectors and f"detectors: {entry.detectors}",
-        entry.context,
-        *entry.marks,
-        f"rerun: {entry.rerun}",
-        entry.diagnose and f"next: {entry.diagnose}",
+        f"{view.status}: {view.reason}",
+        view.grounds,
+        view.context,
+        *view.marks,
+        f"rerun: {view.rerun}",
+        view.diagnose and f"next: {view.diagnose}",
     ]
     SubElement(case, "system-out").text = "\n".join(line for line in lines if line)
     return case

@@ -1,6 +1,7 @@
 """summary.md: the verdict and the worst cells, short enough for a pull-request comment."""
 
 import re
+from collections.abc import Sequence
 from itertools import accumulate
 
 from harness.analysis.scores import short_name
@@ -26,51 +27,59 @@ def summary_md(overview: Overview) -> str:
         *overview.certainty[-1:],  # The longest, which would be cut off after the others.
         overview.uncovered and f"Not covered: {overview.uncovered}.",
     ]
-    for family in overview.families[:MAX_LISTED]:
-        facts.append(f"{family.title}: {family.protocol}. {family.ranking}")
+    for group in overview.families[:MAX_LISTED]:
+        facts.append(f"{group.title}: {group.protocol}. {group.ranking}")
     about = [run.name, overview.hardware, *overview.references, overview.tally]
     blocks = [
         f"## {GLYPHS[overview.status]} kvharness: {overview.headline}",
         "Run " + " · ".join(_text(part) for part in about if part),
+        " ".join(overview.definitions),
         "\n".join(f"- {_text(fact, 500)}" for fact in facts if fact),
     ]
     if (command := overview.next_command) and len(command) <= MAX_COMMAND_CHARS:
         fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", command))])
-        blocks += [overview.next_step, f"{fence}sh\n{command}\n{fence}"]
+        blocks += [_text(overview.next_step, 500), f"{fence}sh\n{command}\n{fence}"]
     for table in overview.policy_tables[:MAX_POLICY_TABLES]:
-        rows = [table.columns, *table.rows[:MAX_ROWS]]
-        head, *body = (f"| {' | '.join(_text(field, 60) for field in row)} |" for row in rows)
-        grid = "\n".join([head, "|---" * len(table.columns) + "|", *body])
-        blocks += [f"### {_text(table.title)}", grid, _text(table.caption)]
+        rows = [_line(row, 60) for row in table.rows[:MAX_ROWS]]
+        blocks += [f"### {_text(table.title)}", _grid(table.columns, rows), _text(table.caption)]
     return "\n\n".join([*blocks, *_table(overview.entries)]) + "\n"
 
 
+def _line(fields: Sequence[str], chars: int = 300) -> str:
+    return f"| {' | '.join(_text(field, chars) for field in fields)} |"
+
+
+def _grid(columns: Sequence[str], rows: Sequence[str]) -> str:
+    return "\n".join([_line(columns), "|---" * len(columns) + "|", *rows])
+
+
 def _table(entries: list[CellView]) -> list[str]:
-    rows = [_row(entry) for entry in worst_first(entries)[:MAX_ROWS]]
+    rows = [_row(view) for view in worst_first(entries)[:MAX_ROWS]]
     shown = sum(total <= MAX_TABLE_BYTES for total in accumulate(len(row.encode()) for row in rows))
-    table = "\n".join([f"| {' | '.join(COLUMNS)} |", "|---" * len(COLUMNS) + "|", *rows[:shown]])
+    table = _grid(COLUMNS, rows[:shown])
     hidden = len(entries) - shown
     return [table, f"{count(hidden, 'more cell')}, none worse, in index.html."] if hidden else [table]
 
 
-def _row(entry: CellView) -> str:
-    answers, paired = entry.answers, entry.paired
-    odd = {"failed": answers.failed, "empty": answers.empty, "cut": answers.cut}
-    asides = ", ".join(f"{found} {name}" for name, found in odd.items() if found)
+def _row(view: CellView) -> str:
+    answers = view.answers
+    paired = view.paired
+    odd = {"failed": answers.failed, "empty": answers.empty, "reached max_tokens": answers.cut}
+    asides = ", ".join(f"{times} {name}" for name, times in odd.items() if times)
     scores = ", ".join(f"{percent(s.value)} {short_name(name)}" for name, s in answers.scores.items())
     low, high = paired.drop_interval if paired else (None, None)
     fields = [
-        f"{entry.id} ({entry.context})" if entry.context else entry.id,
-        "; ".join([f"{GLYPHS[entry.standing]} {entry.standing}", *entry.marks]),
-        entry.judged.exam.dataset,
-        f"{answers.n}{asides and f' ({asides})'}" if entry.scored else MISSING,
+        f"{view.id} ({view.context})" if view.context else view.id,
+        "; ".join([f"{GLYPHS[view.standing]} {view.standing}", *view.marks]),
+        view.judged.exam.dataset,
+        f"{answers.n}{asides and f' ({asides})'}" if view.scored else MISSING,
         scores or MISSING,
         f"{change(paired.drop)} ({change(high)} to {change(low)})" if paired else MISSING,
-        number(entry.ttft_p50_ms),
-        number(entry.output_tokens_per_s),
-        entry.detectors if entry.status == "pass" else ": ".join(filter(None, (entry.detectors, entry.reason))),
+        number(view.ttft_p50_ms),
+        number(view.output_tokens_per_s),
+        view.grounds if view.status == "pass" else "; ".join(filter(None, (view.grounds, view.reason))),
     ]
-    return f"| {' | '.join(_text(field) for field in fields)} |"
+    return _line(fields)
 
 
 def _text(text: str, chars: int = 300) -> str:

@@ -1,14 +1,19 @@
 """A run's four answers: is anything broken, where, how sure, and what to run next."""
 
+import shlex
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 from harness.analysis.judged_run import JudgedRun
 from harness.report.axes import separating
-from harness.report.entry import WORST_FIRST, CellView, entries_of, worst_first
+from harness.report.entry import PASSED_BY, WORST_FIRST, CellView, entries_of, worst_first
 from harness.report.family import CellGroup, families_of
 from harness.report.policies import PolicyTable, policy_tables
+from harness.report.remedy import SUPPORTED_CELL, Remedy, remedy_for
+from harness.report.rerun import rerun_command
+from harness.report.terms import definitions_for
 from harness.util.errors import EXIT_OK, EXIT_REGRESSION
 from harness.util.text import count, points
 
@@ -39,7 +44,7 @@ class Overview:
         return {standing: len(self.having(standing)) for standing in WORST_FIRST}
 
     def having(self, *standings: str) -> list[CellView]:
-        return worst_first([entry for entry in self.entries if entry.standing in standings])
+        return worst_first([view for view in self.entries if view.standing in standings])
 
     @property
     def troubled(self) -> list[CellView]:
@@ -47,7 +52,7 @@ class Overview:
 
     @property
     def datasets(self) -> str:
-        return ", ".join(dict.fromkeys(entry.judged.exam.dataset for entry in self.entries))
+        return ", ".join(dict.fromkeys(view.judged.exam.dataset for view in self.entries))
 
     @property
     def status(self) -> str:
@@ -82,7 +87,7 @@ class Overview:
 
     @property
     def fault_warning(self) -> str:
-        faulty = [entry.judged for entry in self.entries if entry.fault_mark]
+        faulty = [view.judged for view in self.entries if view.fault_mark]
         names = ", ".join(dict.fromkeys(judged.cell.fault for judged in faulty))
         return f"Injected fault in {count(len(faulty), 'cell')}: {names}. {self._canaries}".rstrip() if faulty else ""
 
@@ -91,8 +96,10 @@ class Overview:
         caught = [cell.excused for cell in self.run.cells if cell.canary]
         if any(cell.canary and cell.verdict.status == "error" for cell in self.run.cells):
             return "The canary could not run."
-        if len(caught) < 2:
-            return "".join(f"The canary was {'caught' if found else 'NOT caught'}." for found in caught)
+        if not caught:
+            return ""
+        if len(caught) == 1:
+            return "The canary was caught." if caught[0] else "The canary was NOT caught."
         if all(caught):
             return f"All {len(caught)} canaries were caught."
         return f"Canaries NOT caught: {caught.count(False)} of {len(caught)}."
@@ -100,17 +107,18 @@ class Overview:
     @cached_property
     def notes(self) -> list[str]:
         """The run's own, after one for each listed failure. Those that pass again come first."""
-        cells = sorted(self.run.cells, key=lambda cell: not cell.recovered)
-        listed = Counter((c.known_failure, c.recovered) for c in cells if c.excused or c.recovered)
+        passing = Counter(cell.known_failure for cell in self.run.cells if cell.known_failure and cell.recovered)
+        failing = Counter(cell.known_failure for cell in self.run.cells if cell.known_failure and cell.excused)
         notes = []
-        for (known, recovered), number in listed.items():
-            advice = ", so take it off the list" if recovered and (known, False) not in listed else ""
-            state = f"{'passes again' if recovered else 'still fails'} in {count(number, 'cell')}{advice}"
-            notes += [f"Known failure {state}: {known.reason} ({known.link})"] if known else []
+        for known, cells in passing.items():
+            advice = "" if known in failing else ", so take it off the list"
+            notes.append(f"Known failure passes again in {count(cells, 'cell')}{advice}: {known.reason} ({known.link})")
+        for known, cells in failing.items():
+            notes.append(f"Known failure still fails in {count(cells, 'cell')}: {known.reason} ({known.link})")
         return [*notes, *self.run.notes, *self._timing_notes()]
 
     def _timing_notes(self) -> list[str]:
-        disturbed = [entry for entry in self.entries if entry.timing == "disturbed"]
+        disturbed = [view for view in self.entries if view.timing == "disturbed"]
         if not disturbed:
             return []
         return [
@@ -121,8 +129,8 @@ class Overview:
     @cached_property
     def where(self) -> str:
         """Which axis values separate the cells of the run's status from the passing ones."""
-        failing = [entry.traits for entry in self.having(self.status) if not entry.judged.is_baseline]
-        passing = [entry.traits for entry in self.having("pass")]
+        failing = [view.traits for view in self.having(self.status) if not view.judged.is_baseline]
+        passing = [view.traits for view in self.having("pass")]
         if self.status == "pass" or not failing:
             return ""
         if not passing:
@@ -134,59 +142,94 @@ class Overview:
 
     @cached_property
     def certainty(self) -> list[str]:
-        sentences = [self._carried("regression", "Alarms raised"), self._carried("pass", "Passes carried")]
-        if untested := sum(entry.accuracy_untested for entry in self.entries):
+        sentences = [
+            self._evidence("regression", "Alarms raised by", {}),
+            self._evidence("pass", "Evidence for the passes:", PASSED_BY),
+        ]
+        if untested := sum(view.accuracy_untested for view in self.entries):
             margin = self.run.rules.margin_points
             sentences.append(
                 f"Accuracy untested in {count(untested, 'passing cell')}: "
                 f"the scores cannot rule out a drop of {margin:g} points."
             )
         sentences.append(self._sensitivity())
-        if any(entry.comparisons for entry in self.entries):
+        if any(view.comparisons for view in self.entries):
             rate = self.run.rules.false_alarm_rate
             sentences.append(f"False alarms are budgeted at {100 * rate:g}% of healthy sweeps. {FALSE_ALARM_BASIS}")
         return [sentence for sentence in sentences if sentence]
 
     @property
     def uncovered(self) -> str:
-        missed = Counter(name for entry in self.entries for name in entry.uncovered)
-        return ", ".join(f"{name} ({count(cells, 'cell')})" for name, cells in missed.items())
+        """Conditions that were missed in equally many cells share one count."""
+        missed = Counter(name for view in self.entries for name in view.uncovered)
+        by_cells: dict[int, list[str]] = {}
+        for name, cells in missed.items():
+            by_cells.setdefault(cells, []).append(name)
+        listed = "; ".join(f"{', '.join(names)} ({count(cells, 'cell')})" for cells, names in by_cells.items())
+        unprobed = [view for view in self.entries if view.uncovered and not view.evidence.conditions]
+        return f"{listed}. No probe was sent to {count(len(unprobed), 'cell')}" if unprobed else listed
 
     @property
+    def definitions(self) -> list[str]:
+        """Of the terms that the terminal's summary and summary.md use."""
+        texts = [
+            self.fault_warning,
+            self.where,
+            self.uncovered,
+            self.next_step,
+            *self.references,
+            *self.notes,
+            *self.certainty,
+        ]
+        texts += [view.label for view in self.entries]
+        texts += [view.reason for view in self.troubled]
+        return definitions_for(" ".join(texts))
+
+    @cached_property
+    def _remedy(self) -> Remedy:
+        """For an inconclusive run."""
+        return remedy_for(self.troubled[0], self.run) if self.troubled else SUPPORTED_CELL
+
+    @cached_property
     def next_command(self) -> str | None:
-        if self.troubled:
+        if self.status == "pass":
+            return None
+        if self.status != "inconclusive":
             return self.troubled[0].diagnose or self.troubled[0].rerun
-        return None
+        cells = self.troubled or self.having("baseline")
+        if not cells:
+            return None
+        overrides = list(cells[0].judged.overrides)
+        if cells[0].judged.canary or (len(self.troubled) > 1 and not self.having("pass")):
+            with suppress(ValueError):  # No cell's verdict stands, so the whole sweep is run again.
+                overrides = shlex.split(self.run.command)[2:]
+        return rerun_command(self._remedy.applied_to(overrides), self.run.name)
 
     @property
     def next_step(self) -> str:
-        return {
-            "regression": "Reduce the failure and name its likely cause.",
-            "error": "Read the end of the cell's log, then run it again.",
-            "inconclusive": "Deal with the cell's reason, then run it again."
-            if self.troubled
-            else "Sweep at least one supported cell beside the baseline.",
-            "pass": self._after_a_pass,
-        }[self.status]
-
-    @property
-    def _after_a_pass(self) -> str:
+        if self.status == "regression":
+            return "Reduce the failure and name its likely cause."
+        if self.status == "error":
+            return "Read the end of the cell's log, then run it again."
+        if self.status == "inconclusive":
+            return self._remedy.advice
         if any(cell.recovered for cell in self.run.cells):
             return "Take what passes again off the list of known failures."
-        known = any(cell.known_failure and cell.excused for cell in self.run.cells)
-        return "Nothing new to fix." if known else "Nothing to fix."
+        if any(cell.known_failure and cell.excused for cell in self.run.cells):
+            return "Nothing new to fix."
+        return "Nothing to fix."
 
-    def _carried(self, standing: str, lead: str) -> str:
-        used = Counter(name for entry in self.having(standing) for name in entry.judged.verdict.detectors)
-        listed = ", ".join(f"{name} ({count(cells, 'cell')})" for name, cells in used.most_common())
-        return f"{lead} by {listed}." if used else ""
+    def _evidence(self, standing: str, lead: str, wording: dict[str, str]) -> str:
+        used = Counter(name for view in self.having(standing) for name in view.judged.verdict.detectors)
+        listed = ", ".join(f"{wording.get(name, name)} ({count(cells, 'cell')})" for name, cells in used.most_common())
+        return f"{lead} {listed}." if used else ""
 
     def _sensitivity(self) -> str:
-        paired = [entry.paired for entry in self.entries if entry.paired]
+        paired = [view.paired for view in self.entries if view.paired]
         drops = sorted(score.detectable_drop for score in paired if score.detectable_drop is not None)
         if not drops:
-            return "Smallest detectable drop: none, with so few right answers." if paired else ""
+            return "With so few right answers, even a total loss could go unnoticed in the score." if paired else ""
         span = " to ".join(dict.fromkeys((points(drops[0]), points(drops[-1]))))
         blind = len(paired) - len(drops)
-        rest = f"; none in {count(blind, 'cell')}" if blind else ""
-        return f"Smallest detectable drop: {span} points{rest}."
+        rest = f"; in {count(blind, 'cell')}, even a total loss could go unnoticed" if blind else ""
+        return f"Smallest detectable drop in score: {span} points{rest}."

@@ -13,6 +13,7 @@ from harness.report.grid import grid_of
 from harness.report.overview import Overview
 from harness.report.plots import plots_of
 from harness.report.templating import templates_of
+from harness.report.terms import TERMS
 from harness.util import text
 
 MAX_PAGE_BYTES = 9_500_000
@@ -34,13 +35,11 @@ LONGEST_FIRST = (Excerpts(KEPT_DIFFERENCES, 3, 600, 4000), Excerpts(4, 1, 400, 2
 
 def index_html(overview: Overview) -> str:
     families = overview.families
-    exams = {id(entry.judged.exam): entry.judged.exam for entry in overview.entries}
-    questions = {key: {question.id: question for question in exam.questions} for key, exam in exams.items()}
     context = {
         "overview": overview,
         "run": overview.run,
         "plots": [plots_of(family, overview.run.rules) for family in families[:MAX_PLOTTED_FAMILIES]],
-        "questions_of": lambda exam: questions[id(exam)],
+        "questions_of": lambda group: {question.id: question for question in group.exam.questions},
     }
     template = _environment().get_template("index.html")
     for excerpts in LONGEST_FIRST[:-1]:
@@ -60,6 +59,14 @@ def _within(pieces: Iterable[str], room_bytes: int) -> str | None:
     return "".join(kept)
 
 
+def share(fraction: float | None) -> str:
+    if fraction is None:
+        return text.MISSING
+    if fraction >= 100:
+        return ">9,999%"
+    return "<1%" if fraction < 0.01 else f"{fraction:,.0%}"
+
+
 def _environment() -> Environment:
     environment = templates_of("harness.report")
     filters = (
@@ -73,10 +80,11 @@ def _environment() -> Environment:
         text.size,
         text.visible,
     )
-    environment.filters.update({function.__name__: function for function in (*filters, short_name)})
+    environment.filters.update({function.__name__: function for function in (*filters, short_name, share)})
     environment.globals.update(
         GLYPHS=text.GLYPHS,
         MISSING=text.MISSING,
+        TERMS=TERMS,
         count=text.count,
         differences_of=differences_of,
         grid_of=grid_of,

@@ -1,4 +1,4 @@
-"""A family's figures, as SVG. Shapes and labels carry the meaning; colour only repeats it."""
+"""One baseline's figures, as SVG. Shapes and labels carry the meaning; colour only repeats it."""
 
 import base64
 import io
@@ -90,10 +90,10 @@ def plots_of(family: CellGroup, rules: Rules) -> list[Plot]:
 
 
 def _label(entry: CellView) -> str:
-    name = one_line(entry.id)
+    name = one_line(entry.label)
     shortened = name if len(name) <= 40 else f"{name[:32]}…{name[-7:]}"
     shortened += f", {one_line(entry.build, 16)}" if entry.build else ""
-    return f"{shortened} (fault)" if entry.fault_mark else shortened
+    return f"{shortened} (fault: {one_line(entry.judged.cell.fault, 20)})" if entry.fault_mark else shortened
 
 
 def _rows(axes: Axes, entries: list[CellView], badness: Callable[[CellView], float]) -> tuple[list[CellView], str]:
@@ -136,11 +136,11 @@ def _divergence(axes: Axes, family: CellGroup) -> str | None:
         _point(axes, exponents[row], row, entry)
     ticks = range(int(np.floor(min(*exponents, -2))), int(np.ceil(max(*exponents, 1))) + 1)
     ends = {SHARE_RANGE[0]: "≤", SHARE_RANGE[1]: "≥"}
-    axes.set_xticks(ticks, [f"{ends.get(10.0**tick, '')}{10.0**tick:g}" for tick in ticks])
+    axes.set_xticks(ticks, [f"{ends.get(10.0**tick, '')}{10.0 ** (tick + 2):.4g}" for tick in ticks])
     axes.set_xlim(ticks[0] - 0.3, ticks[-1] + 0.3)
     axes.axvline(0, color=RED, linestyle="--", linewidth=1)
-    axes.set_xlabel("divergence / its bound")
-    return f"Logprobs of greedy decoding. Left of the dashed bound is rounding noise.{cut}"
+    axes.set_xlabel("divergence, % of allowed")
+    return f"Logprobs of greedy decoding. Left of the dashed line is rounding noise.{cut}"
 
 
 def _by_concurrency(axes: Axes, family: CellGroup, key: str, unit: str) -> str | None:

@@ -24,7 +24,10 @@ class PolicyTable:
 
 def held_plan(geometry: Geometry) -> Plan | None:
     """None unless the worker reported every page of a hybrid model."""
-    attention, states_bytes, layers, groups = [], [], list[Layer](), []
+    attention = []
+    states_bytes = []
+    layers: list[Layer] = []
+    groups = []
     for group in geometry.groups:
         if not (group.page_bytes and group.padded_page_bytes and group.block_tokens):
             return None
@@ -41,59 +44,63 @@ def held_plan(geometry: Geometry) -> Plan | None:
     return Plan(CacheShape(tuple(attention), tuple(states_bytes)), block_tokens, tuple(layers), groups)
 
 
-def _lengths(entry: CellView) -> Lengths:
-    mix = entry.judged.cell.env.get(LENGTHS)
-    return parse_lengths(mix) if mix else typical_lengths(entry.geometry.max_model_tokens or 1)
+def _lengths(view: CellView) -> Lengths:
+    mix = view.judged.cell.env.get(LENGTHS)
+    return parse_lengths(mix) if mix else typical_lengths(view.geometry.max_model_tokens or 1)
 
 
-def _name(entry: CellView, family: CellGroup, hand_tuned: CellView | None) -> str:
-    cell = entry.judged.cell
-    if entry.judged.is_baseline and (cell.block_policy, cell.allocator) == ("stock", "stock"):
+def _name(view: CellView, group: CellGroup, hand_tuned: CellView | None) -> str:
+    cell = view.judged.cell
+    if view.judged.is_baseline and (cell.block_policy, cell.allocator) == ("stock", "stock"):
         return "stock vLLM"
-    name = "hand-tuned" if entry is hand_tuned else cell.block_policy
-    others = [axis for axis in entry.axes if axis not in ("block_policy", "block_size")]
-    varied = [axis for axis in others if len({other.axes[axis] for other in family.cells}) > 1]
-    return " ".join([name, *(f"{axis}={entry.axes[axis]}" for axis in varied)])
+    name = "hand-tuned" if view is hand_tuned else cell.block_policy
+    others = [axis for axis in view.axes if axis not in ("block_policy", "block_size")]
+    varied = [axis for axis in others if len({other.axes[axis] for other in group.cells}) > 1]
+    return " ".join([name, *(f"{axis}={view.axes[axis]}" for axis in varied)])
 
 
-def _speeds(entry: CellView) -> list[list[str]]:
-    rows = [[str(level), *(number(found.get(key)) for key in SPEEDS.values())] for level, found in entry.speed.items()]
-    if entry.timing_mark:
-        rows = [[level, *(f"{figure}{SPOILED}" for figure in figures)] for level, *figures in rows]
+def _speeds(view: CellView) -> list[list[str]]:
+    """One row for each concurrency."""
+    mark = SPOILED if view.timing_mark else ""
+    rows = []
+    for concurrency, figures in view.speed.items():
+        rows.append([str(concurrency), *(number(figures.get(key)) + mark for key in SPEEDS.values())])
     return rows or [[MISSING] * (1 + len(SPEEDS))]
 
 
-def _table(family: CellGroup) -> PolicyTable | None:
-    plans = {entry: plan for entry in family.members if entry.scored and (plan := held_plan(entry.geometry))}
-    if len({entry.judged.cell.block_policy for entry in plans}) < 2:
+def _table(group: CellGroup) -> PolicyTable | None:
+    plans = {view: plan for view in group.members if view.scored and (plan := held_plan(view.geometry))}
+    if len({view.judged.cell.block_policy for view in plans}) < 2:
         return None
     first = next(iter(plans))
     lengths = _lengths(first)
-    waste_bytes = {entry: float(plan.waste_bytes(lengths)) for entry, plan in plans.items()}
-    manual = [entry for entry in plans if entry.judged.cell.block_policy == "manual" and entry.status == "pass"]
+    waste_bytes = {view: float(plan.waste_bytes(lengths)) for view, plan in plans.items()}
+    manual = [view for view in plans if view.judged.cell.block_policy == "manual" and view.status == "pass"]
     hand_tuned = min(manual, key=waste_bytes.__getitem__, default=None)
     rows = []
-    for entry, plan in plans.items():
+    for view, plan in plans.items():
         memory = [
-            _name(entry, family, hand_tuned),
-            entry.standing,
+            _name(view, group, hand_tuned),
+            view.standing,
             str(plan.block_tokens),
-            size(waste_bytes[entry]),
-            f"{waste_bytes[entry] / waste_bytes[first]:.2f}" if waste_bytes[first] else MISSING,
-            str(plan.sequences((entry.geometry.blocks or 0) * plan.block_bytes, lengths)),
+            size(waste_bytes[view]),
+            f"{waste_bytes[view] / waste_bytes[first]:.2f}" if waste_bytes[first] else MISSING,
+            str(plan.sequences((view.geometry.blocks or 0) * plan.block_bytes, lengths)),
         ]
-        lead, *rest = _speeds(entry)
-        rows += [memory + lead, *([""] * len(memory) + speeds for speeds in rest)]
+        for speeds in _speeds(view):
+            rows.append(memory + speeds)
+            memory = [""] * len(memory)
     spans = ", ".join(" to ".join(dict.fromkeys((str(span[0]), str(span[-1])))) for span in lengths)
     caption = f"Waste per sequence, and how many sequences fit the pool, over lengths of {spans} tokens."
-    caption += " Hand-tuned is the passing manual size that wastes least." if hand_tuned else ""
-    if marks := sorted({entry.timing_mark for entry in plans if entry.timing_mark}):
+    if hand_tuned:
+        caption += " Hand-tuned is the passing manual size that wastes least."
+    if marks := sorted({view.timing_mark for view in plans if view.timing_mark}):
         caption += f" {SPOILED} Timing {' or '.join(marks)}: not to be compared."
-    if any(entry.timing == "unchecked" for entry in plans):
+    if any(view.timing == "unchecked" for view in plans):
         caption += " Timings are unchecked for other work on the machine."
     columns = ["policy", "status", "block", "waste", "ratio", "fit", "batch", *SPEEDS]
-    return PolicyTable(f"Block policies: {family.title}", caption, columns, rows)
+    return PolicyTable(f"Block policies: {group.title}", caption, columns, rows)
 
 
 def policy_tables(families: list[CellGroup]) -> list[PolicyTable]:
-    return [table for family in families if (table := _table(family))]
+    return [table for group in families if (table := _table(group))]

@@ -20,9 +20,9 @@ def rerun_name(run_name: str) -> str:
 
 
 def rerun_command(overrides: Sequence[str], run_name: str) -> str:
-    kept = [line for line in overrides if _key(line) not in REPLACED_KEYS]
+    kept = [line for line in overrides if key_of(line) not in REPLACED_KEYS]
     return shell(["kvharness", "sweep", *kept, f"name={rerun_name(run_name)}", "remeasure=true"])
 
 
-def _key(override: str) -> str:
+def key_of(override: str) -> str:
     return override.partition("=")[0].strip().lstrip("+~").lower()

@@ -14,15 +14,19 @@ EXAMPLES = 3
 
 
 def _answers(cell: JudgedCell) -> dict[str, Completion]:
-    evidence, questions = cell.result.evidence, {question.id: question.text for question in cell.exam.questions}
-    found = {one_line(questions[sample.id], 90): sample.completion for sample in evidence.samples}
+    """By the question's text, or the probe's name."""
+    evidence = cell.result.evidence
+    questions = {question.id: question.text for question in cell.exam.questions}
+    answers = {one_line(questions[sample.id], 90): sample.completion for sample in evidence.samples}
     for result in evidence.waves:
-        found |= {f"probe {result.wave.name}/{index}": answer for index, answer in enumerate(result.completions)}
-    return found
+        for index, completion in enumerate(result.completions):
+            answers[f"probe {result.wave.name}/{index}"] = completion
+    return answers
 
 
 def print_side_by_side(broken: JudgedCell, fixed: JudgedCell, console: Console) -> None:
-    kind, cells = FAULTS[broken.cell.fault], (broken, fixed)
+    fault = FAULTS[broken.cell.fault]
+    cells = (broken, fixed)
     table = Table(show_lines=True, expand=True)
     for title, ratio in (("", 2), (f"broken (injected: {broken.cell.fault})", 3), ("fixed", 3)):
         table.add_column(Text(title), ratio=ratio, overflow="fold")
@@ -32,16 +36,18 @@ def print_side_by_side(broken: JudgedCell, fixed: JudgedCell, console: Console) 
 
     row("status", *(cell.verdict.status for cell in cells))
     tallies = [tally(cell.result.evidence.samples) for cell in cells]
-    for name in dict.fromkeys(name for found in tallies for name in found.scores):
-        scores = (found.scores.get(name) for found in tallies)
+    for name in dict.fromkeys(name for answers in tallies for name in answers.scores):
+        scores = (answers.scores.get(name) for answers in tallies)
         row(
             f"{broken.exam.dataset}, {short_name(name)}",
             *(f"{s.value:.4f} (n={s.n})" if s else MISSING for s in scores),
         )
-    row("empty / cut answers", *(f"{found.empty} / {found.cut}" for found in tallies))
+    row("empty / reached max_tokens", *(f"{answers.empty} / {answers.cut}" for answers in tallies))
     row("evidence", *(cell.verdict.reason for cell in cells))
-    wrong, right = _answers(broken), _answers(fixed)
-    for asked in [key for key in wrong if key in right and wrong[key].text != right[key].text][:EXAMPLES]:
+    wrong = _answers(broken)
+    right = _answers(fixed)
+    differing = [asked for asked in wrong if asked in right and wrong[asked].text != right[asked].text]
+    for asked in differing[:EXAMPLES]:
         row(asked, *(one_line(side[asked].error or side[asked].text, 200) for side in (wrong, right)))
     console.print(table)
-    console.print(Text(f"{kind.mechanism}\nReported in: {', '.join(kind.reports)}"))
+    console.print(Text(f"{fault.mechanism}\nReported in: {', '.join(fault.reports)}"))

@@ -12,25 +12,25 @@ def status_json(overview: Overview) -> str:
     run = overview.run
     cells = [
         {
-            "cell": entry.id,
-            "baseline": entry.judged.is_baseline,
-            "dataset": entry.judged.exam.dataset,
-            "fault": entry.judged.cell.fault,
-            "status": entry.status,
-            "reason": entry.reason,
-            "hardware": entry.judged.hardware or run.hardware,
-            "vllm_version": entry.geometry.vllm_version,
-            "canary": entry.judged.canary,
-            "known_failure": entry.judged.known_failure and asdict(entry.judged.known_failure),
-            "expected": entry.judged.excused,
-            "detectors": entry.judged.verdict.detectors,
-            "accuracy_tested": entry.judged.verdict.accuracy_tested,
-            "not_covered": entry.uncovered,
-            "rerun": entry.rerun,
-            "timing": entry.timing,
-            "timing_reason": entry.timing_reason,
+            "cell": view.id,
+            "baseline": view.judged.is_baseline,
+            "dataset": view.judged.exam.dataset,
+            "fault": view.judged.cell.fault,
+            "status": view.status,
+            "reason": view.reason,
+            "hardware": view.judged.hardware or run.hardware,
+            "vllm_version": view.geometry.vllm_version,
+            "canary": view.judged.canary,
+            "known_failure": view.judged.known_failure and asdict(view.judged.known_failure),
+            "expected": view.judged.excused,
+            "detectors": view.judged.verdict.detectors,
+            "accuracy_tested": view.judged.verdict.accuracy_tested,
+            "not_covered": view.uncovered,
+            "rerun": view.rerun,
+            "timing": view.timing,
+            "timing_reason": view.timing_reason,
         }
-        for entry in overview.entries
+        for view in overview.entries
     ]
     status = {
         "format": FORMAT_VERSION,

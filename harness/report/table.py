@@ -50,45 +50,49 @@ def _dtype(column: str) -> str:
     return "string[python]"  # Arrow's strings refuse the lone surrogates that a log can hold.
 
 
-def _row(entry: CellView) -> dict[str, Any]:
-    judged, geometry, attention = entry.judged, entry.geometry, entry.attention
-    exam, answers, paired, memory = judged.exam, entry.answers, entry.paired, entry.memory
+def _row(view: CellView) -> dict[str, Any]:
+    judged = view.judged
+    geometry = view.geometry
+    attention = view.attention
+    answers = view.answers
+    paired = view.paired
+    memory = view.memory
     counts = {"n": answers.n, "failed": answers.failed, "empty": answers.empty, "cut": answers.cut}
     scores = {name: score.value for name, score in answers.scores.items()}
     return {
-        "cell": entry.id,
+        "cell": view.id,
         "baseline": judged.is_baseline,
         "baseline_cell": judged.baseline_id,
-        **{name: entry.axes[name] for name in REQUESTED},
+        **{name: view.axes[name] for name in REQUESTED},
         "vllm_version": geometry.vllm_version,
         "hardware": judged.hardware,
         "runner": geometry.runner,
-        "status": entry.status,
-        "reason": entry.reason,
+        "status": view.status,
+        "reason": view.reason,
         "expected": judged.excused,
         "detectors": " ".join(judged.verdict.detectors),
         "accuracy_tested": judged.verdict.accuracy_tested,
-        "dataset": exam.dataset,
-        "shots": exam.shots,
-        "shared_shots": exam.shared_shots,
-        "min_tokens": exam.min_tokens,
-        "max_tokens": exam.max_tokens,
-        **(counts if entry.scored else dict.fromkeys(counts)),
-        "stopped_early": entry.evidence.stopped_early,
+        "dataset": judged.exam.dataset,
+        "shots": judged.exam.shots,
+        "shared_shots": judged.exam.shared_shots,
+        "min_tokens": judged.exam.min_tokens,
+        "max_tokens": judged.exam.max_tokens,
+        **(counts if view.scored else dict.fromkeys(counts)),
+        "stopped_early": view.evidence.stopped_early,
         **{column: scores.get(name) for name, column in SCORE_COLUMNS.items()},
         "paired_filter": paired and paired.filter,
         "drop": paired and paired.drop,
         "drop_low": paired and paired.drop_interval[0],
         "drop_high": paired and paired.drop_interval[1],
         "detectable_drop": paired and paired.detectable_drop,
-        "divergence_mean_nats": entry.divergence and entry.divergence.mean_nats,
-        "divergence_peak_nats": entry.divergence and entry.divergence.peak_nats,
-        "divergence_share_of_bound": entry.share_of_bound,
-        "not_covered": "; ".join(entry.uncovered),
-        "ttft_p50_ms": entry.ttft_p50_ms,
-        "ttft_concurrency": min(entry.speed, default=None),
-        "output_tokens_per_s": entry.output_tokens_per_s,
-        "throughput_concurrency": max(entry.speed, default=None),
+        "divergence_mean_nats": view.divergence and view.divergence.mean_nats,
+        "divergence_peak_nats": view.divergence and view.divergence.peak_nats,
+        "divergence_share_of_bound": view.share_of_bound,
+        "not_covered": "; ".join(view.uncovered),
+        "ttft_p50_ms": view.ttft_p50_ms,
+        "ttft_concurrency": min(view.speed, default=None),
+        "output_tokens_per_s": view.output_tokens_per_s,
+        "throughput_concurrency": max(view.speed, default=None),
         "effective_backend": attention.backend,
         "effective_dtype": geometry.dtype,
         "effective_layout": geometry.layout,
@@ -101,8 +105,8 @@ def _row(entry: CellView) -> dict[str, Any]:
         "request_used_bytes": memory and round(memory.used_bytes),
         "request_tail_bytes": memory and round(memory.tail_bytes),
         "request_padding_bytes": memory and round(memory.padding_bytes),
-        "timing": entry.timing,
-        "timing_reason": entry.timing_reason,
+        "timing": view.timing,
+        "timing_reason": view.timing_reason,
         **{f"score_{one_line(name)}": value for name, value in scores.items() if name not in SCORE_COLUMNS},
     }
 

@@ -24,23 +24,27 @@ def print_summary(run: JudgedRun, console: Console) -> None:
         if text:
             console.print(Padding(Text(one_line(text), style), (0, 0, 0, indent), expand=False))
 
-    for family in overview.families:
+    console.print()
+    say(" ".join(overview.definitions), "dim")
+    for group in overview.families:
         console.print()
-        say(family.title, "bold")
-        say(family.protocol, "dim")
-        console.print(_table(family))
-        say(_odd_answers(family))
-        say(family.ranking)
+        say(group.title, "bold")
+        say(group.protocol, "dim")
+        console.print(_table(group))
+        if any(view.accuracy_untested for view in group.members):
+            say("* Passed on logprobs alone: accuracy untested.")
+        say(_odd_answers(group))
+        say(group.ranking)
     for policies in overview.policy_tables:
         console.print()
         say(policies.title, "bold")
         console.print(_policy_table(policies))
         say(policies.caption, "dim")
     console.print()
-    for entry in overview.having("regression", "error", "inconclusive", "unsupported"):
-        marks = "".join(f" ({mark})" for mark in (entry.context, entry.fault_mark) if mark)
-        say(f"{entry.status}: {entry.id}{marks}", STYLES.get(entry.status, "dim"))
-        say(entry.reason, indent=2)
+    for view in overview.having("regression", "error", "inconclusive", "unsupported"):
+        marks = "".join(f" ({mark})" for mark in (view.context, view.fault_mark) if mark)
+        say(f"{view.status}: {view.label}{marks}", STYLES.get(view.status, "dim"))
+        say(view.reason, indent=2)
     for note in overview.notes:
         say(f"Note: {note}", "yellow")
     say(overview.fault_warning, "bold yellow")
@@ -48,28 +52,32 @@ def print_summary(run: JudgedRun, console: Console) -> None:
     say(" ".join(overview.certainty))
     say(overview.where)
     say(f"{overview.headline} ({overview.tally}).", f"bold {STYLES[overview.status]}")
+    if overview.status == "inconclusive":
+        say(overview.next_step)
     if overview.next_command:
         console.print(Text(f"Next: {overview.next_command}"), soft_wrap=True)
 
 
-def _table(family: CellGroup) -> Table:
-    leads = [entry.answers.lead for entry in family.members if entry.answers.lead]
+def _table(group: CellGroup) -> Table:
+    leads = [view.answers.lead for view in group.members if view.answers.lead]
     lead = leads[0].filter if leads else "score"
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
     table.add_column("cell", overflow="fold")
     table.add_column("status", no_wrap=True)
     for heading in ("n", one_line(short_name(lead), 10), "TTFT ms", "tok/s"):
         table.add_column(Text(heading), justify="right", no_wrap=True)
-    for entry in family.members:
-        score = entry.answers.scores.get(lead)
+    for view in group.members:
+        score = view.answers.scores.get(lead)
         figures = (
-            str(entry.answers.n),
+            str(view.answers.n),
             percent(score.value if score else None),
-            number(entry.ttft_p50_ms),
-            number(entry.output_tokens_per_s),
+            number(view.ttft_p50_ms),
+            number(view.output_tokens_per_s),
         )
-        status = Text(entry.standing, STYLES.get(entry.standing, "dim"))
-        table.add_row(_name(entry), status, *(figures if entry.scored else ()))
+        status = Text(view.standing, STYLES.get(view.standing, "dim"))
+        if view.accuracy_untested:
+            status.append("*")
+        table.add_row(_name(view), status, *(figures if view.scored else ()))
     return table
 
 
@@ -82,18 +90,21 @@ def _policy_table(policies: PolicyTable) -> Table:
     return table
 
 
-def _name(entry: CellView) -> Text:
-    name = Text(one_line(entry.id))
-    warnings = [mark for mark in (entry.fault_mark, entry.timing_warning) if mark]
+def _name(view: CellView) -> Text:
+    name = Text(one_line(view.label))
+    warnings = [mark for mark in (view.fault_mark, view.timing_warning) if mark]
     for warning in warnings:
         name.append(f"\n  {one_line(warning)}", "yellow")
-    if details := [mark for mark in (entry.build, entry.detectors, *entry.marks) if mark and mark not in warnings]:
+    shown_elsewhere = [*warnings, "accuracy untested"]
+    if details := [mark for mark in (view.build, *view.marks) if mark and mark not in shown_elsewhere]:
         name.append(f"\n  {'; '.join(details)}", "dim")
     return name
 
 
-def _odd_answers(family: CellGroup) -> str:
-    answers = [entry.answers for entry in family.members]
-    total, failed = sum(a.n for a in answers), sum(a.failed for a in answers)
-    empty, cut = sum(a.empty for a in answers), sum(a.cut for a in answers)
-    return f"Answers: {total:,}, of which {empty:,} empty and {cut:,} cut. Failed requests: {failed:,}."
+def _odd_answers(group: CellGroup) -> str:
+    answers = [view.answers for view in group.members]
+    total = sum(tally.n for tally in answers)
+    empty = sum(tally.empty for tally in answers)
+    at_limit = sum(tally.cut for tally in answers)
+    failed = sum(tally.failed for tally in answers)
+    return f"Answers: {total:,} ({empty:,} empty, {at_limit:,} reached max_tokens). Failed requests: {failed:,}."

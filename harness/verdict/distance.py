@@ -7,7 +7,7 @@ from functools import lru_cache
 from harness.core.evidence import Completion, Evidence, ProbeBatchResult, Sample, Step
 from harness.util.files import digest
 
-_prompt_hash = lru_cache(maxsize=1024)(digest)  # The tour asks one prompt thousands of times.
+_prompt_hash = lru_cache(maxsize=1024)(digest)  # Cycling the pool asks one prompt thousands of times.
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,12 @@ def answers(evidence: Evidence) -> list[Answer]:
 
 def unlabelled_answers(evidence: Evidence) -> list[tuple[str, Completion]]:
     """The prompt hash and completion of each of `answers`, at a third of the cost."""
-    probed = (pair for result in evidence.waves for pair in zip(result.wave.probes, result.completions, strict=False))
-    found = [(sample.prompt_hash, sample.completion) for sample in evidence.samples if sample.completion.steps]
-    return found + [(_prompt_hash(probe.prompt), completion) for probe, completion in probed if completion.steps]
+    pairs = [(sample.prompt_hash, sample.completion) for sample in evidence.samples if sample.completion.steps]
+    for result in evidence.waves:
+        for probe, completion in zip(result.wave.probes, result.completions, strict=False):
+            if completion.steps:
+                pairs.append((_prompt_hash(probe.prompt), completion))
+    return pairs
 
 
 def first_answers(found: Iterable[Answer]) -> dict[str, Completion]:
@@ -91,11 +94,12 @@ def common_steps(one: Completion, other: Completion) -> int:
 
 
 class Expected:
-    """A reference's answer, laid out once for all the answers that are held against it."""
+    """A reference's answer, prepared once for all the answers that are compared with it."""
 
     def __init__(self, completion: Completion) -> None:
         self.completion = completion
-        self.steps, self.token_ids = completion.steps, completion.token_ids
+        self.steps = completion.steps
+        self.token_ids = completion.token_ids
         self.tops = [[pair for pair in step.top.items() if is_whole(pair[0])] for step in self.steps]
 
     def distances(self, actual: Completion) -> list[float]:
@@ -105,7 +109,8 @@ class Expected:
         nats = []
         for expected, listed, step in zip(self.steps, self.tops, compared, strict=False):
             try:  # `_step_nats` in the usual case, where both list the same tokens and choose the same one.
-                shift, top = 0.0, step.top
+                shift = 0.0
+                top = step.top
                 for token, logprob in listed:
                     shift += abs(logprob - top[token])
                 nats.append(shift / len(listed) if step.token == expected.token else _step_nats(expected, step))

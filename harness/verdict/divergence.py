@@ -12,12 +12,11 @@ from harness.core.evidence import Completion, Evidence
 from harness.verdict import sentences
 from harness.verdict.budget import alpha
 from harness.verdict.distance import Answer, Expected, all_answers, answers, first_answers, unlabelled_answers
-from harness.verdict.floor import MIN_REQUESTS, RESOLUTION_NATS, Floor
+from harness.verdict.floor import MIN_REQUESTS, MIN_TOKENS, RESOLUTION_NATS, Floor
 from harness.verdict.records import Divergence, Outlier, Rules
 from harness.verdict.soundness import first_misspelt, flaws
 
 MAX_RATIO_TO_FLOOR = 2.0
-MIN_TOKENS = 100
 
 
 class Thresholds:
@@ -27,7 +26,7 @@ class Thresholds:
         asked = unlabelled_answers(reference)
         self.expected = dict(reversed(asked))
         self.bound_nats = floor.peak_bound_nats(alpha(rules, "peak", len(asked)))
-        self._laid_out: dict[str, Expected] = {}
+        self._prepared: dict[str, Expected] = {}
         self.reference = reference
 
     @cached_property
@@ -47,9 +46,9 @@ class Thresholds:
         """`expected` may gain prompts later, as when a diagnosis shortens one."""
         if prompt_hash not in self.expected:
             return []
-        if prompt_hash not in self._laid_out:
-            self._laid_out[prompt_hash] = Expected(self.expected[prompt_hash])
-        return self._laid_out[prompt_hash].distances(completion)
+        if prompt_hash not in self._prepared:
+            self._prepared[prompt_hash] = Expected(self.expected[prompt_hash])
+        return self._prepared[prompt_hash].distances(completion)
 
     def nats(self, answer: Answer) -> list[float]:
         return self.distances(answer.prompt_hash, answer.completion)
@@ -62,14 +61,19 @@ class Thresholds:
         for answer in answers(cell):
             nats = self.nats(answer)
             if (step := self.first_wrong_step(answer)) is not None:
-                expected, actual = self.expected[answer.prompt_hash].steps[step], answer.completion.steps[step]
+                expected = self.expected[answer.prompt_hash].steps[step]
+                actual = answer.completion.steps[step]
                 return Outlier(answer.label, step, nats[step], tokens + step + 1, expected.token, actual.token)
             tokens += len(nats)
         return None
 
 
 def _means(series: list[list[float]]) -> list[float]:
-    return [mean for _, alike in groupby(series, len) for mean in np.mean(list(alike), axis=1).tolist()]
+    """One numpy call for each run of equal lengths: cycling the pool repeats a prompt thousands of times."""
+    means = []
+    for _, same_length in groupby(series, len):
+        means += np.mean(list(same_length), axis=1).tolist()
+    return means
 
 
 def _ratio_to_floor(means: dict[str, list[float]], floor: Floor, level: float) -> tuple[float, float, float] | None:
@@ -81,41 +85,42 @@ def _ratio_to_floor(means: dict[str, list[float]], floor: Floor, level: float) -
     ]
     if len(logs) < MIN_REQUESTS:
         return None
-    centre, error = float(np.mean(logs)), float(stats.sem(logs))
-    below, above = stats.t.isf([level, 0.05], len(logs) - 1) * error
+    centre = float(np.mean(logs))
+    below, above = stats.t.isf([level, 0.05], len(logs) - 1) * float(stats.sem(logs))
     return math.exp(centre), math.exp(centre - below), math.exp(centre + above)
 
 
 def diverge(
     reference: Evidence, cell: Evidence, floor: Floor, rules: Rules, yardstick: Thresholds | None = None
 ) -> Divergence | None:
-    yardstick = yardstick or Thresholds(reference, floor, rules)
-    seen: list[float] = []
+    thresholds = yardstick or Thresholds(reference, floor, rules)
+    token_nats: list[float] = []
     by_prompt = defaultdict(list)
     for prompt, completion in unlabelled_answers(cell):
-        if nats := yardstick.distances(prompt, completion):
-            seen += nats
+        if nats := thresholds.distances(prompt, completion):
+            token_nats += nats
             by_prompt[prompt].append(nats)
-    if not seen:
+    if not token_nats:
         return None
-    mean_nats, peak_nats = float(np.mean(seen)), max(seen)
-    outlier = None if peak_nats <= yardstick.bound_nats else yardstick.first_outlier(cell)
+    mean_nats = float(np.mean(token_nats))
+    peak_nats = max(token_nats)
+    outlier = None if peak_nats <= thresholds.bound_nats else thresholds.first_outlier(cell)
     means = {prompt: _means(series) for prompt, series in by_prompt.items()}
-    ratio = _ratio_to_floor(means, floor, alpha(rules, "shift"))
-    alarm = outlier is not None or (ratio is not None and ratio[1] > MAX_RATIO_TO_FLOOR)
+    ratio, ratio_low, ratio_high = _ratio_to_floor(means, floor, alpha(rules, "shift")) or (None, None, None)
+    alarm = outlier is not None or (ratio_low is not None and ratio_low > MAX_RATIO_TO_FLOOR)
     # Without a floor, only distances that every possible floor would admit are shown to be inside it.
     negligible = mean_nats < RESOLUTION_NATS and peak_nats < 10 * RESOLUTION_NATS
-    inside = ratio[2] < MAX_RATIO_TO_FLOOR if ratio else negligible
+    inside = negligible if ratio_high is None else ratio_high < MAX_RATIO_TO_FLOOR
     return Divergence(
         requests=sum(map(len, means.values())),
-        tokens=len(seen),
+        tokens=len(token_nats),
         mean_nats=mean_nats,
         peak_nats=peak_nats,
         floor_mean_nats=float(np.mean(list(floor.means.values()))) if floor.means else None,
-        peak_bound_nats=yardstick.bound_nats,
-        ratio_to_floor=ratio[0] if ratio else None,
-        ratio_bound=ratio[2] if ratio else None,
+        peak_bound_nats=thresholds.bound_nats,
+        ratio_to_floor=ratio,
+        ratio_bound=ratio_high,
         outlier=outlier,
         alarm=alarm,
-        within_bound=bool(inside and not alarm and len(means) >= MIN_REQUESTS and len(seen) >= MIN_TOKENS),
+        within_bound=bool(inside and not alarm and len(means) >= MIN_REQUESTS and len(token_nats) >= MIN_TOKENS),
     )

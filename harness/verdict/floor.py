@@ -12,9 +12,12 @@ from harness.verdict.soundness import flaws
 
 RESOLUTION_NATS = 1e-4  # Added before taking logs: differences far below it mean nothing.
 MIN_REQUESTS = 8
+MIN_TOKENS = 100
 MIN_RELATIVE_SPREAD = 0.2
 GUMBEL_SPREAD_VARIANCE = 1.1  # n times the relative variance of the standard deviation of n Gumbel draws.
-FLOAT32_CEILING_NATS, HALF_CEILING_NATS = 0.05, 3.0  # No rounding moves logprobs further.
+# No rounding moves logprobs further than this.
+FLOAT32_CEILING_NATS = 0.05
+HALF_CEILING_NATS = 3.0
 
 
 @dataclass(frozen=True)
@@ -63,9 +66,12 @@ def measure_floor(baseline: Evidence, other: Evidence | None) -> Floor:
         return unmeasured
     expected = first_answers(answers(baseline))
     actual = first_answers(answers(other))
-    nats = {prompt: distances(expected[prompt], actual[prompt]) for prompt in expected if prompt in actual}
-    nats = {prompt: series for prompt, series in nats.items() if series}
-    peaks = tuple(max(series) for series in nats.values())
+    means = {}
+    peaks = []
+    for prompt in expected:
+        if prompt in actual and (nats := distances(expected[prompt], actual[prompt])):
+            means[prompt] = float(np.mean(nats))
+            peaks.append(max(nats))
     if len(peaks) < MIN_REQUESTS or max(peaks) > unmeasured.ceiling_nats:
         return unmeasured
-    return Floor(unmeasured.ceiling_nats, {prompt: float(np.mean(v)) for prompt, v in nats.items()}, peaks)
+    return Floor(unmeasured.ceiling_nats, means, tuple(peaks))

@@ -5,9 +5,20 @@ from collections.abc import Sequence
 from harness.core.evidence import Evidence
 from harness.verdict import sentences
 from harness.verdict.divergence import Thresholds, diverge
-from harness.verdict.floor import Floor, unmeasured_floor
+from harness.verdict.floor import MIN_REQUESTS, MIN_TOKENS, Floor, unmeasured_floor
 from harness.verdict.paired import paired_score
-from harness.verdict.records import Comparison, Detector, PairedScore, Rules, Status, TextAgreement, Verdict, worst
+from harness.verdict.records import (
+    Comparison,
+    Detector,
+    Divergence,
+    Lack,
+    PairedScore,
+    Rules,
+    Status,
+    TextAgreement,
+    Verdict,
+    worst,
+)
 from harness.verdict.soundness import first_misspelt, flaws
 from harness.verdict.speed import compare_speed
 from harness.verdict.text import compare_text, unanswered_probes
@@ -31,16 +42,23 @@ def _scores(reference: Evidence, cell: Evidence, rules: Rules) -> tuple[tuple[Pa
     return tuple(paired_score(name, pairs[name], len(scored), rules) for name in scored), unpaired
 
 
-def _doubt(scores: Sequence[PairedScore], text: TextAgreement | None, cell: Evidence) -> str | None:
+def _doubt(scores: Sequence[PairedScore], text: TextAgreement | None, cell: Evidence) -> tuple[str, Lack] | None:
     """What speaks against a pass on logprobs alone, although it raises no alarm."""
     if cell.samples and not scores:
-        return "no question was answered from the same prompt on both sides"
+        return "no question was answered from the same prompt on both sides", "reference"
     for score in scores:
         if score.p_value <= LIKELY_DROP_P_VALUE or score.drop_interval[0] > 0:
-            return sentences.likely_drop(score)
+            return sentences.likely_drop(score), "questions"
     if text and text.doubtful:
-        return sentences.text_alarm(text)
+        return sentences.text_alarm(text), "text"
     return None
+
+
+def _lack_of(divergence: Divergence | None) -> Lack:
+    """For logprobs that gave neither an alarm nor a pass."""
+    if divergence is None or divergence.requests < MIN_REQUESTS or divergence.tokens < MIN_TOKENS:
+        return "logprobs"
+    return "floor" if divergence.ratio_to_floor is None else "logprobs"
 
 
 def compare(
@@ -53,11 +71,11 @@ def compare(
     gate_speed: bool = False,
     yardstick: Thresholds | None = None,
 ) -> Comparison:
-    """`yardstick` is that of this reference, floor and rules, for a caller that has many cells to compare."""
-    yardstick = yardstick or Thresholds(reference, floor, rules)
+    """A caller with many cells can pass `Thresholds(reference, floor, rules)` as `yardstick`, to build them once."""
+    thresholds = yardstick or Thresholds(reference, floor, rules)
     scores, unpaired = _scores(reference, cell, rules)
-    divergence = diverge(reference, cell, floor, rules, yardstick)
-    text = compare_text(yardstick.texts, cell, yardstick.bound_nats, rules)
+    divergence = diverge(reference, cell, floor, rules, thresholds)
+    text = compare_text(thresholds.texts, cell, thresholds.bound_nats, rules)
     speed = compare_speed(reference.timings, cell.timings, rules, gate_speed)
 
     alarms: dict[Detector, str] = {}
@@ -66,7 +84,7 @@ def compare(
     if divergence and divergence.alarm:
         by_probe = divergence.outlier and divergence.outlier.request.startswith("probe")
         alarms["probes" if by_probe else "divergence"] = sentences.divergence_alarm(divergence)
-    if not yardstick.flaw:
+    if not thresholds.flaw:
         if misspelt := first_misspelt(cell):
             alarms["text"] = sentences.misspelt(misspelt)
         elif text and text.alarm:
@@ -86,10 +104,11 @@ def compare(
         support["divergence"] = sentences.divergence_pass(divergence)
 
     failures = flaws(cell)
-    failures += [f"{label} came back without logprobs" for label in unanswered_probes(yardstick.expected, cell)]
+    failures += [f"{label} came back without logprobs" for label in unanswered_probes(thresholds.expected, cell)]
     gap = sentences.accuracy_gap(scores, unpaired, rules)
     status: Status = "inconclusive"
     detectors: tuple[Detector, ...] = ()
+    lacks: Lack | None = None
     if alarms:
         status = "regression"
         detectors = tuple(alarms)
@@ -97,8 +116,9 @@ def compare(
     elif failures:
         status = "error"
         reason = f"failed requests: {len(failures)}; the first: {failures[0]}"
-    elif yardstick.flaw:
-        reason = f"the reference has failed requests: {yardstick.flaw}"
+    elif thresholds.flaw:
+        reason = f"the reference has failed requests: {thresholds.flaw}"
+        lacks = "reference"
     elif cell.stopped_early:
         reason = "the cell was stopped before it had answered everything"
     elif accuracy_tested:
@@ -107,10 +127,12 @@ def compare(
         reason = "; ".join(support.values())
     elif not support:
         reason = f"{gap}, and {sentences.divergence_gap(divergence)}"
+        lacks = _lack_of(divergence)
     elif rules.require_accuracy:
         reason = f"{gap}, and accuracy is required"
+        lacks = "reference" if unpaired else "questions"
     elif doubt := _doubt(scores, text, cell):
-        reason = doubt
+        reason, lacks = doubt
     else:
         status = "pass"
         detectors = tuple(support)
@@ -121,28 +143,30 @@ def compare(
     if cell.retries:
         reason += f"; {cell.retries} retries after HTTP 429 or 503"
     tested = accuracy_tested and status == "pass"
-    return Comparison(name, status, reason, detectors, tested, scores, divergence, speed, text)
+    return Comparison(name, status, reason, detectors, tested, scores, divergence, speed, text, lacks)
 
 
 def cross_check(name: str, other: Evidence, baseline: Evidence, rules: Rules, *, authority: bool) -> Comparison:
     """A baseline against an independent computation. Unless that is an authority, either may be the broken one."""
     floor = unmeasured_floor(baseline)
-    yardstick = Thresholds(other, floor, rules)
-    divergence = diverge(other, baseline, floor, rules, yardstick)
+    thresholds = Thresholds(other, floor, rules)
+    divergence = diverge(other, baseline, floor, rules, thresholds)
     if divergence and divergence.alarm:
         reason = sentences.divergence_alarm(divergence)
         if authority:
             return Comparison(name, "regression", reason, ("divergence",), divergence=divergence)
-        return Comparison(name, "inconclusive", f"{reason}, so one of the two is broken", divergence=divergence)
+        reason += ", so one of the two is broken"
+        return Comparison(name, "inconclusive", reason, divergence=divergence, lacks="tiebreak")
     if flaw := Thresholds(baseline, floor, rules).flaw:
         return Comparison(name, "error", f"the baseline's answers are unusable: {flaw}")
-    if yardstick.flaw:
-        return Comparison(name, "inconclusive", f"its answers are unusable: {yardstick.flaw}")
+    if thresholds.flaw:
+        return Comparison(name, "inconclusive", f"its answers are unusable: {thresholds.flaw}", lacks="reference")
     if divergence is None:
-        return Comparison(name, "inconclusive", sentences.divergence_gap(divergence))
-    text = compare_text(yardstick.texts, baseline, yardstick.bound_nats, rules)
+        return Comparison(name, "inconclusive", sentences.divergence_gap(divergence), lacks="logprobs")
+    text = compare_text(thresholds.texts, baseline, thresholds.bound_nats, rules)
     if text and text.alarm:
-        return Comparison(name, "inconclusive", f"{sentences.text_alarm(text)}, so one of the two is broken", text=text)
+        reason = f"{sentences.text_alarm(text)}, so one of the two is broken"
+        return Comparison(name, "inconclusive", reason, text=text, lacks="tiebreak")
     return Comparison(name, "pass", sentences.divergence_pass(divergence), ("divergence",), divergence=divergence)
 
 
@@ -164,7 +188,7 @@ def conclude(comparisons: Sequence[Comparison]) -> Verdict:
     deciding = [comparison for comparison in comparisons if comparison.status == status]
     return Verdict(
         status=status,
-        reason=f"{deciding[0].reference}: {deciding[0].reason}",
+        reason=sentences.compared_with(deciding[0].reference, deciding[0].reason),
         detectors=tuple(dict.fromkeys(name for comparison in deciding for name in comparison.detectors)),
         accuracy_tested=status == "pass" and any(comparison.accuracy_tested for comparison in deciding),
         comparisons=tuple(comparisons),

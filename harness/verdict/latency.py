@@ -27,10 +27,10 @@ def figures(batches: Sequence[TimedBatch], series: Sequence[str] = tuple(SERIES_
     if not done:
         return {}
     window_s = sum(batch.window_s for batch in batches)
-    found = {"output_tokens_per_s": sum(r.output_tokens for r in done) / window_s}
+    summary = {"output_tokens_per_s": sum(r.output_tokens for r in done) / window_s}
     for name in series:
         values = np.fromiter(chain.from_iterable(map(SERIES_MS[name], done)), float)
         if values.size:
-            tails = zip(PERCENTILES, np.percentile(values, PERCENTILES).tolist(), strict=True)
-            found |= {f"{name}_p{percentile}_ms": value for percentile, value in tails}
-    return found
+            for percentile, value in zip(PERCENTILES, np.percentile(values, PERCENTILES).tolist(), strict=True):
+                summary[f"{name}_p{percentile}_ms"] = value
+    return summary

@@ -34,8 +34,10 @@ def _limits(count: int, n: int, tail: float) -> tuple[float, float]:
 
 def drop_bound(lost: int, gained: int, n: int, tail: float) -> float:
     """An upper confidence bound on the drop: exact limits of both flip rates, combined by MOVER."""
-    loss, gain = lost / n, gained / n
-    above, below = _limits(lost, n, tail)[1] - loss, gain - _limits(gained, n, tail)[0]
+    loss = lost / n
+    gain = gained / n
+    above = _limits(lost, n, tail)[1] - loss
+    below = gain - _limits(gained, n, tail)[0]
     opposition = math.sqrt(loss * gain / ((1 - loss) * (1 - gain))) if lost and gained else 0.0
     return loss - gain + math.sqrt(above**2 + below**2 + 2 * opposition * above * below)
 
@@ -68,8 +70,12 @@ def raises_alarm(losses: np.ndarray, gains: np.ndarray, filters: int, rules: Rul
 def paired_score(name: str, pairs: Sequence[tuple[bool, bool]], filters: int, rules: Rules) -> PairedScore:
     """`pairs` holds (reference, cell) correctness in the seeded order."""
     before, after = np.asarray(pairs, dtype=bool).T
-    losses, gains = np.cumsum(before & ~after), np.cumsum(~before & after)
-    n, lost, gained, right = len(pairs), int(losses[-1]), int(gains[-1]), int(before.sum())
+    losses = np.cumsum(before & ~after)
+    gains = np.cumsum(~before & after)
+    n = len(pairs)
+    lost = int(losses[-1])
+    gained = int(gains[-1])
+    right = int(before.sum())
     detectable = detectable_losses(min(lost, gained), alpha(rules, "accuracy", filters))
     return PairedScore(
         filter=name,

@@ -6,6 +6,9 @@ from typing import Literal
 
 Status = Literal["pass", "regression", "inconclusive", "unsupported", "error"]
 Detector = Literal["accuracy", "divergence", "probes", "speed", "crash", "text", "noise floor"]
+# What an inconclusive comparison lacks: logprobs of enough prompts, a noise floor, enough questions, logprobs where
+# the texts differ, a usable reference, or a third computation that says which of two engines is broken.
+Lack = Literal["logprobs", "floor", "questions", "text", "reference", "tiebreak"]
 
 SEVERITY: tuple[Status, ...] = ("regression", "error", "inconclusive", "pass", "unsupported")
 
@@ -106,11 +109,12 @@ class Comparison:
     divergence: Divergence | None = None
     speed: tuple[SpeedChange, ...] = ()
     text: TextAgreement | None = None
+    lacks: Lack | None = None
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`detectors` carried the status: they raised the alarm, or gave the evidence for a pass."""
+    """`detectors` are those that raised the alarm, or that gave the evidence for a pass."""
 
     status: Status
     reason: str

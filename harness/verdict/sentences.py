@@ -2,7 +2,19 @@
 
 from collections.abc import Sequence
 
+from harness.verdict.floor import MIN_REQUESTS, MIN_TOKENS
 from harness.verdict.records import Divergence, PairedScore, Rules, SpeedChange, TextAgreement
+
+REFERENCES = {
+    "baseline": "the baseline",
+    "against": "the 'against' reference",
+    "anchor": "the anchor run",
+    "noise floor": "the noise-floor engine",
+}
+
+
+def compared_with(reference: str, finding: str) -> str:
+    return f"compared with {REFERENCES.get(reference, reference)}: {finding}"
 
 
 def accuracy_alarm(score: PairedScore) -> str:
@@ -31,14 +43,16 @@ def accuracy_gap(scores: Sequence[PairedScore], unpaired: int, rules: Rules) -> 
 
 def sensitivity(scores: Sequence[PairedScore]) -> str:
     drops = [score.detectable_drop for score in scores if score.detectable_drop is not None]
-    return f"smallest detectable drop {min(drops) * 100:.1f} points" if drops else "no drop in score was detectable"
+    if not drops:
+        return "too few right answers for any drop in score to be detectable"
+    return f"smallest detectable drop {min(drops) * 100:.1f} points"
 
 
 def divergence_alarm(found: Divergence) -> str:
     if outlier := found.outlier:
         return (
             f"logprobs moved by {outlier.nats:.2g} nats at output token {outlier.step + 1} of {outlier.request} "
-            f"(bound {found.peak_bound_nats:.2g})"
+            f"(allowed: {found.peak_bound_nats:.2g})"
         )
     return (
         f"logprobs lie {found.ratio_to_floor:.1f} times as far off as the noise floor, over {found.requests} requests"
@@ -46,17 +60,20 @@ def divergence_alarm(found: Divergence) -> str:
 
 
 def divergence_pass(found: Divergence) -> str:
-    return (
-        f"logprobs of {found.tokens} tokens stay within {found.peak_nats:.2g} nats (bound {found.peak_bound_nats:.2g})"
-    )
+    allowed = found.peak_bound_nats
+    return f"logprobs of {found.tokens} tokens agree within {found.peak_nats:.2g} nats (allowed: {allowed:.2g})"
 
 
 def divergence_gap(found: Divergence | None) -> str:
     if found is None:
         return "there are no logprobs to compare"
+    if found.requests < MIN_REQUESTS:
+        return f"a pass on logprobs needs {MIN_REQUESTS} prompts but has only {found.requests}"
+    if found.tokens < MIN_TOKENS:
+        return f"a pass on logprobs needs {MIN_TOKENS} output tokens but has only {found.tokens}"
     if found.ratio_bound is not None:
         return f"{found.tokens} tokens put divergence at up to {found.ratio_bound:.1f} times the noise floor"
-    return f"no usable noise floor covers the {found.tokens} tokens compared (peak {found.peak_nats:.2g} nats)"
+    return f"without a noise floor, logprobs that differ by up to {found.peak_nats:.2g} nats may or may not be rounding"
 
 
 def likely_drop(score: PairedScore) -> str:

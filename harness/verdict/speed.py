@@ -13,6 +13,7 @@ from harness.verdict.disturbance import disturbance
 from harness.verdict.latency import by_concurrency, figures
 from harness.verdict.records import Rules, SpeedChange
 
+# The figure behind each metric, and the sign that makes its logarithm grow as the engine slows down.
 METRICS: dict[Literal["ttft", "throughput"], tuple[str, int]] = {
     "ttft": ("ttft_p50_ms", 1),
     "throughput": ("output_tokens_per_s", -1),
@@ -23,10 +24,15 @@ def _load(batches: Sequence[TimedBatch]) -> set[tuple[int, int, int]]:
     return {(len(b.requests), r.prompt_tokens, r.output_tokens) for b in batches for r in b.requests}
 
 
+def _log_figures(batches: Sequence[TimedBatch], figure: str) -> np.ndarray:
+    """One value for each repeat in which a request succeeded."""
+    repeats = [figures([batch], ["ttft"]) for batch in batches]
+    return np.array([math.log(repeat[figure]) for repeat in repeats if repeat])
+
+
 def throughput_interval(batches: Sequence[TimedBatch]) -> tuple[float, float] | None:
     """In tokens/s at 95%, over the repeats of one level. A single repeat has none."""
-    repeats = [figures([batch], series=()) for batch in batches]
-    log_rates = [math.log(repeat["output_tokens_per_s"]) for repeat in repeats if repeat]
+    log_rates = _log_figures(batches, "output_tokens_per_s")
     if len(log_rates) < 2:
         return None
     half_width = stats.t.ppf(0.975, len(log_rates) - 1) * np.std(log_rates, ddof=1) / math.sqrt(len(log_rates))
@@ -43,19 +49,24 @@ def compare_speed(
     """
     if disturbance(reference) or disturbance(cell):
         return ()
-    before, after = by_concurrency(reference), by_concurrency(cell)
+    before = by_concurrency(reference)
+    after = by_concurrency(cell)
     levels = [level for level in after if _load(before.get(level, ())) == _load(after[level])]
+    test_level = alpha(rules, "speed", len(METRICS) * len(levels))
     changes = []
     for level in levels:
-        repeats = [[found for b in side[level] if (found := figures([b], ["ttft"]))] for side in (before, after)]
-        for metric, (figure, sign) in METRICS.items() if all(repeats) else ():
-            old, new = ([sign * math.log(repeat[figure]) for repeat in side] for side in repeats)
-            interval, alarm = None, False
+        for metric, (figure, sign) in METRICS.items():
+            old = sign * _log_figures(before[level], figure)
+            new = sign * _log_figures(after[level], figure)
+            if not (old.size and new.size):
+                continue
+            interval = None
+            alarm = False
             if min(len(old), len(new)) > 1 and np.ptp(old) + np.ptp(new) > 0:
                 test = stats.ttest_ind(new, old)
                 low, high = np.exp(test.confidence_interval(0.95))
                 interval = (float(low), float(high))
-                at_least = test.confidence_interval(1 - 2 * alpha(rules, "speed", len(METRICS) * len(levels))).low
+                at_least = test.confidence_interval(1 - 2 * test_level).low
                 alarm = gate and bool(at_least > math.log1p(rules.speed_margin_percent / 100))
-            changes.append(SpeedChange(metric, level, math.exp(np.mean(new) - np.mean(old)), interval, alarm))
+            changes.append(SpeedChange(metric, level, math.exp(new.mean() - old.mean()), interval, alarm))
     return tuple(changes)

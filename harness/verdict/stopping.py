@@ -20,17 +20,17 @@ def _called(lost: int, gained: int, level: float) -> bool:
 
 
 class Watch:
-    """Called with each sample in the seeded order, then with each wave."""
+    """Called with each sample in the seeded order, then with each batch of probes."""
 
     def __init__(self, reference: Evidence, floor: Floor, rules: Rules) -> None:
         self.rules = rules
-        self.yardstick = Thresholds(reference, floor, rules)
+        self.thresholds = Thresholds(reference, floor, rules)
         self.correct = {(sample.id, sample.prompt_hash): sample.correct for sample in reference.samples}
         self.lost: Counter[str] = Counter()
         self.gained: Counter[str] = Counter()
 
     def __call__(self, news: Sample | ProbeBatchResult) -> bool:
-        diverged = any(self.yardstick.first_wrong_step(answer) is not None for answer in answers_in(news))
+        diverged = any(self.thresholds.first_wrong_step(answer) is not None for answer in answers_in(news))
         return diverged or (isinstance(news, Sample) and self._collapsed(news))
 
     def _collapsed(self, sample: Sample) -> bool:

@@ -167,10 +167,11 @@ def test_hardware_and_versions_are_named_where_they_differ_and_only_there():
         version = "0.35.0" if cell.cell.python else "0.30.0"
         assert f"| {cell.id} ({cell.hardware} · vLLM {version}) |" in summary
         assert f"{cell.hardware} · vLLM {version}" in case.text
-        assert re.search(rf"^{cell.id} .*\n +vLLM {version}", printed, re.MULTILINE)
         assert written["vllm_version"] == (None if written["status"] == "error" else version)
+    assert re.search(r"^sdpa python=/opt/next/bin/python +regression .*\n +vLLM 0.35.0", printed, re.MULTILINE)
+    assert printed.count("\n  vLLM 0.30.0") == 6
     plain = Overview(broken_run())
-    assert "vLLM" not in summary_md(plain) and "cores" not in plain.families[0].title
+    assert "vLLM 0." not in summary_md(plain) and "cores" not in plain.families[0].title
 
 
 def test_foreign_text_stays_text():
@@ -199,7 +200,8 @@ def test_commands_survive_the_shell():
 def test_terminal_fits_80_columns_and_gives_reasons():
     printed = terminal(default_run())
     assert max(map(len, printed.splitlines())) <= 80
-    assert all(cell.id in printed for cell in default_run().cells)
+    assert re.search(r"^paged block_size=128 padding=none +pass\* +16 ", printed, re.MULTILINE)
+    assert "3fa2c1" not in printed and "allocator" not in printed
     assert "a padded page cannot be split" in printed and "Note: gsm8k could not be reached" in printed
 
 

@@ -113,4 +113,5 @@ def test_a_crash_names_the_run_in_which_the_cell_passed(tmp_path, against_passed
     twins = {"twin": Twin("last", against_passed, True), "anchor": Twin("first", True, True)}
     entry = StoredEntry("baseline", baseline().cell, "exam", **twins)
     verdict = Judge(RunFolder(tmp_path), Rules()).standard(entry, Result("error", "died", crashes=2)).verdict
-    assert verdict.reason.startswith(f"{'against' if against_passed else 'anchor'}: it passed there")
+    reference = "'against' reference" if against_passed else "anchor run"
+    assert verdict.reason.startswith(f"compared with the {reference}: it passed there")

@@ -42,8 +42,9 @@ def show(browser, tmp_path_factory):
 def test_first_screen_holds_the_verdict_and_the_whole_grid(show):
     page = show(default_run)
     expect(page.locator("h1")).to_contain_text("No regression in 7 measured cells")
-    expect(page.locator(".verdict")).to_contain_text("Passes carried by divergence (7 cells). Accuracy untested")
-    expect(page.locator(".verdict")).to_contain_text("beyond the window")
+    expect(page.locator(".verdict")).to_contain_text("the passes: logprobs agree (7 cells). Accuracy untested")
+    expect(page.locator(".verdict")).not_to_contain_text("beyond the window")
+    expect(page.get_by_text("A cell is one engine configuration.")).to_be_in_viewport()
     expect(page.locator(".family")).to_contain_text(BUILTIN)
     expect(page.locator(".family")).to_contain_text("5-shot (shared shots), answers of 8 to 48 tokens")
     expect(page.locator(".heatmap")).to_be_in_viewport(ratio=0.99)

@@ -54,7 +54,7 @@ def test_a_spoiled_timing_is_marked_everywhere_and_not_ranked(mark):
 @pytest.mark.parametrize("mark", SPOILERS)
 def test_nothing_is_held_against_a_spoiled_baseline(mark):
     cells = (SPOILERS[mark](BASE), SLOW, FAST)
-    assert ranking(*cells) == f"Fastest passing cell: {FAST.id}, 160 tokens/s at concurrency 8."
+    assert ranking(*cells) == "Fastest passing cell: paged, 160 tokens/s at concurrency 8."
     assert "slowdown (above" not in index_html(Overview(run_of(*cells)))
 
 

@@ -92,9 +92,9 @@ def test_a_patch_is_judged_against_its_twin(sweep, grid, cli, workspace):
     run = sweep(*cell, "engine.args='','--no-such-flag'", "fault=none,padded-page-stride")
     found = [(c.verdict.status, c.verdict.detectors, c.verdict.reason.split(":")[0]) for c in run.cells[1:4]]
     assert found == [
-        ("pass", ("divergence",), "against"),
-        ("regression", ("divergence",), "against"),
-        ("regression", ("crash",), "against"),
+        ("pass", ("divergence",), "compared with the 'against' reference"),
+        ("regression", ("divergence",), "compared with the 'against' reference"),
+        ("regression", ("crash",), "compared with the 'against' reference"),
     ]
     assert len(run.cells[2].result.evidence.samples) == 1
     code, output, _ = cli("compare", main, workspace / "runs" / "patched", "--json")

@@ -12,7 +12,7 @@ from harness.report.rerun import key_of
 from harness.verdict.records import Comparison
 
 FLOOR_QUESTIONS = 32  # The noise-floor engine answers no more.
-GSM8K_QUESTIONS = 1319
+DATASET_QUESTIONS = {GSM8K: 1319, BUILTIN: 1000}
 # Over margin², about the questions that rule out a drop of that many points when 4% of the answers flip.
 QUESTIONS_AT_ONE_POINT = 4096
 ENOUGH_TO_KNOW_THE_SCORE = 256
@@ -120,11 +120,11 @@ def _asked_all(view: CellView) -> bool:
     """Whether the dataset is known to have no more questions."""
     question_set = view.judged.exam
     asked = len(question_set.questions)
-    if question_set.dataset in (GSM8K, BUILTIN) and asked >= GSM8K_QUESTIONS:
-        return True
+    if question_set.dataset in DATASET_QUESTIONS:
+        return asked >= DATASET_QUESTIONS[question_set.dataset]
     limits = [line.partition("=")[2].lower() for line in view.judged.overrides if key_of(line) == "limit"]
     if not limits:
-        return view.judged.cell.platform == "gpu" and question_set.dataset not in (GSM8K, BUILTIN)  # No default limit.
+        return view.judged.cell.platform == "gpu"  # Only a CPU has a default limit.
     return limits[-1] == "null" or (limits[-1].isdecimal() and int(limits[-1]) > asked)
 
 
@@ -139,8 +139,7 @@ def _more_questions(view: CellView, comparison: Comparison, run: JudgedRun) -> R
         advice = "Every question was asked, and that did not settle it. Ask them with other prompts, or widen margin=."
         return Remedy(advice, (f"accuracy.shots={question_set.shots + 1}",))
     limit = max(4 * asked, math.ceil(QUESTIONS_AT_ONE_POINT / run.rules.margin_points**2))
-    if question_set.dataset in (GSM8K, BUILTIN):
-        limit = min(limit, GSM8K_QUESTIONS)
+    limit = min(limit, DATASET_QUESTIONS.get(question_set.dataset, limit))
     return Remedy("Too few questions were asked to settle the score. Ask more.", (f"limit={limit}",))
 
 

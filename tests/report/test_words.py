@@ -111,8 +111,8 @@ def test_a_run_of_unsupported_cells_is_told_of_one_that_runs(sweep):
     ("questions", "right", "lacks", "reference", "supplied"),
     [
         (16, 1, "questions", "baseline", "limit=256"),
-        (800, 600, "questions", "baseline", "limit=1319"),
-        (1319, 1000, "questions", "baseline", "accuracy.shots=6"),
+        (800, 600, "questions", "baseline", "limit=1000"),
+        (1000, 800, "questions", "baseline", "accuracy.shots=6"),
         (16, 1, "text", "baseline", "accuracy.logprob_questions=16"),
         (16, 1, "tiebreak", "noise floor", "transformers_reference=true"),
     ],

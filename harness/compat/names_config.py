@@ -14,8 +14,6 @@ MOVED_NAMES: dict[str, dict[str, str]] = {
     "harness.config.known_failures": {"FORM": "harness.compat.retired_config:KNOWN_FAILURE_FORM"},
     "harness.config.override_line": {
         "SWEEP_FUNCTION": "harness.config.quoting:SWEEP_FUNCTION",
-        "escaped": "harness.config.quoting:escaped",
-        "literal": "harness.config.quoting:literal",
     },
     "harness.config.presets": {
         "HEADER": "harness.config.user_folder:HEADER",

@@ -13,9 +13,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from harness.config.compose import CommandLine, Composed, compose, config_errors, read_command_line
 from harness.config.keys import ARGS, CELL_KEYS
-from harness.config.override_line import MAX_CELLS, args_line, axis_lines, parse_axis, value_of
+from harness.config.override_line import MAX_CELLS, args_line, axis_lines, literal, parse_axis, value_of
 from harness.config.presets import AXES
-from harness.config.quoting import escaped, literal
+from harness.config.quoting import escaped
 from harness.config.replaced import combined_args
 from harness.config.schema import CellConfig, SweepConfig
 from harness.config.validate import check_sweep, make_cell

@@ -10,7 +10,7 @@ from hydra.core.override_parser.types import Glob, Override, RangeSweep
 from hydra.errors import HydraException
 
 from harness.config.keys import ARGS, LAUNCHER_KEYS, checked, is_cell_key, is_text, spelled, without_overlay
-from harness.config.quoting import quote_args, quote_text, quoted, quoted_if_needed, split_commas
+from harness.config.quoting import escaped, quote_args, quote_text, quoted, quoted_if_needed, split_commas
 from harness.util.credentials import refuse_secrets
 from harness.util.errors import UsageError
 from harness.util.text import is_c_string
@@ -20,6 +20,11 @@ MAX_OVERRIDE_CHARS = 16_000
 MAX_OVERRIDE_DEPTH = 10
 QUOTING = "A value with = , ( or { needs inner quotes: \"engine.args='--flag a=b,c'\""
 LIST_KEYS = ("devices", ARGS)
+
+
+def literal(key: str, value: object) -> str:
+    """An override that sets `key` to exactly this text."""
+    return f"{key}={quoted(escaped(str(value)))}"
 
 
 def args_line(key: str, value: Any) -> str:

@@ -26,11 +26,6 @@ def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def literal(key: str, value: object) -> str:
-    """An override that sets `key` to exactly this text."""
-    return f"{key}={quoted(escaped(str(value)))}"
-
-
 def quoted_if_needed(text: str) -> str:
     is_word = re.fullmatch(r"[A-Za-z/][\w/.-]*", text, re.ASCII)
     if is_word and text.lower() not in ("true", "false", "inf", "nan"):

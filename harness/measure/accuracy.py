@@ -1,4 +1,4 @@
-"""Puts an exam to a server."""
+"""Asks a server a set of questions."""
 
 import asyncio
 from collections.abc import Callable
@@ -17,7 +17,7 @@ async def take_exam(
     settings: AccuracySettings,
     should_stop: Callable[[Sample], bool],
 ) -> tuple[Sample, ...]:
-    """Samples in the exam's order, up to the first that fails or makes `should_stop` true.
+    """Samples in the questions' order, up to the first that fails or makes `should_stop` true.
 
     Answers that finish early are held back: short ones would otherwise bias a stopped run.
     """
@@ -33,15 +33,15 @@ async def take_exam(
                 min_tokens=exam.min_tokens,
             )
 
-    asked = [asyncio.create_task(ask(*entry)) for entry in enumerate(exam.questions)]
+    answers = [asyncio.create_task(ask(position, question)) for position, question in enumerate(exam.questions)]
     samples = []
     try:
-        for question, answer in zip(exam.questions, asked, strict=True):
+        for question, answer in zip(exam.questions, answers, strict=True):
             samples.append(score(question, await answer))
             if samples[-1].completion.error or should_stop(samples[-1]):
                 break
     finally:
-        for answer in asked:
+        for answer in answers:
             answer.cancel()
-        await asyncio.gather(*asked, return_exceptions=True)
+        await asyncio.gather(*answers, return_exceptions=True)
     return tuple(samples)

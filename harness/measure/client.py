@@ -1,6 +1,7 @@
 """A streaming client for an OpenAI-compatible completions server, and for vLLM's extra routes."""
 
 import asyncio
+import json
 import math
 import time
 from collections.abc import Callable
@@ -10,8 +11,8 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 import aiohttp
-import msgspec
 from prometheus_client.parser import text_string_to_metric_families
+from pydantic import TypeAdapter
 
 from harness.core.evidence import Completion
 from harness.measure.stream import KEPT_STEPS as KEPT_STEPS
@@ -213,8 +214,8 @@ class Client:
         """One field of a JSON reply. None if the route is missing, or answers with anything else."""
         reply = await self.fetch(path, body)
         try:
-            return msgspec.convert(msgspec.json.decode(reply or "", type=dict).get(name), kind)
-        except (msgspec.DecodeError, RecursionError):
+            return TypeAdapter(kind).validate_python(json.loads(reply or "")[name], strict=True)
+        except (ValueError, LookupError, TypeError, RecursionError):
             return None
 
     async def call_worker(self, method: str, *args: str) -> Any:

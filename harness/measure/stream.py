@@ -4,7 +4,8 @@ import json
 import math
 from typing import Any
 
-import msgspec
+from pydantic import TypeAdapter
+from pydantic_core import from_json
 
 from harness.core.evidence import Completion, Step, letters
 
@@ -15,6 +16,8 @@ IMPOSSIBLE_LOGPROB = -9999.0  # What vLLM sends in place of minus infinity.
 RUNAWAY_FACTOR = 4
 RUNAWAY_EXTRA_TOKENS = 32
 
+_TOKEN_IDS = TypeAdapter(list[int])
+
 
 class StreamError(Exception):
     pass
@@ -22,8 +25,8 @@ class StreamError(Exception):
 
 def _decode(data: bytes) -> Any:
     try:
-        return msgspec.json.decode(data)
-    except msgspec.DecodeError:  # NaN and Infinity are no JSON, but servers send them.
+        return from_json(data)  # Faster than json.loads, which counts when timing hundreds of streams.
+    except ValueError:  # It refuses half of a surrogate pair, which a token may be.
         return json.loads(data)
 
 
@@ -118,7 +121,7 @@ class Stream:
         return Completion(
             text=self.text,
             steps=steps,
-            token_ids=tuple(msgspec.convert(self.token_ids[: len(steps)], list[int])),
+            token_ids=tuple(_TOKEN_IDS.validate_python(self.token_ids[: len(steps)], strict=True)),
             prompt_tokens=self._usage("prompt_tokens", 0),
             output_tokens=output_tokens,
             finish_reason=str(self.finish_reason),

@@ -50,9 +50,12 @@ class Scorer:
         instance = Instance("generate_until", question.doc, (question.prompt,), 0, resps=[completion.text])
         for ensemble in self.task._filters:
             ensemble.apply([instance])
-        answers = instance.filtered_resps
-        correct = {name: bool(self.task.process_results(question.doc, [a])[METRIC]) for name, a in answers.items()}
-        return Sample(question.id, prompt_hash, completion, correct, {n: str(a) for n, a in answers.items()})
+        correct = {}
+        extracted = {}
+        for filter_name, answer in instance.filtered_resps.items():
+            correct[filter_name] = bool(self.task.process_results(question.doc, [answer])[METRIC])
+            extracted[filter_name] = str(answer)
+        return Sample(question.id, prompt_hash, completion, correct, extracted)
 
 
 def read_split(path: Path) -> list[dict[str, Any]]:
@@ -97,8 +100,8 @@ def _task_name(dataset: str) -> str:
         for name in (name for name in names if name.endswith("yaml")):
             with open(f"{parent}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
                 content = file.read()
-            if wanted in content.lower() and (found := declared.search(content)):
-                spellings.append(found[1].decode())
+            if wanted in content.lower() and (match := declared.search(content)):
+                spellings.append(match[1].decode())
                 if dataset in spellings:
                     return dataset
     if not spellings:
@@ -215,7 +218,7 @@ def _question(task: Any, index: int, instance: Any) -> Question:
 
 
 def scorer_for(exam: QuestionSet) -> Scorer:
-    """The scorer of a stored exam. gsm8k's needs no data beyond the exam's own."""
+    """The scorer of a stored question set. gsm8k's needs no data beyond those questions."""
     docs = [question.doc for question in exam.questions]
     with redirect_stderr(io.StringIO()):
         return Scorer(_gsm8k_task({"train": docs, "test": docs}) if exam.task == GSM8K else _named_task(exam.task))

@@ -68,6 +68,10 @@ async def time_batch(
         return TimedBatch(concurrency, repeat, window_s, tuple(requests), meter.read())
 
 
+def _voided(batch: TimedBatch, error: str) -> TimedBatch:
+    return replace(batch, requests=tuple(replace(request, error=error) for request in batch.requests))
+
+
 async def time_server(client: Client, vocabulary: Vocabulary, settings: TimingSettings) -> tuple[TimedBatch, ...]:
     """Levels take turns within each repeat, so that a slow minute shows as noise and not as one slow level."""
     if not settings.concurrency:
@@ -82,7 +86,8 @@ async def time_server(client: Client, vocabulary: Vocabulary, settings: TimingSe
             batches.append(await time_batch(client, vocabulary, settings, concurrency, repeat))
             if any(request.error for request in batches[-1].requests):
                 return tuple(batches)
-    if cached := (await client.counters()).get("cached_tokens", cached_before) - cached_before:
+    cached = (await client.counters()).get("cached_tokens", cached_before) - cached_before
+    if cached:
         error = f"the prefix cache served {cached} tokens during the timings, which voids them"
-        return tuple(replace(b, requests=tuple(replace(r, error=error) for r in b.requests)) for b in batches)
+        return tuple(_voided(batch, error) for batch in batches)
     return tuple(batches)

@@ -7,7 +7,8 @@ from importlib.resources import files
 
 from harness.measure.client import Client
 
-MIN_WORDS, ANCHOR = 32, " the"
+MIN_WORDS = 32
+ANCHOR = " the"  # Goes before the words that are counted: a tokenizer treats the start of a text differently.
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,15 @@ async def vocabulary(client: Client) -> Vocabulary:
     if not anchored:
         return Vocabulary(words)
 
-    async def single(part: tuple[str, ...]) -> tuple[str, ...]:
+    async def single_tokens(part: tuple[str, ...]) -> tuple[str, ...]:
         if len(await client.tokenize(ANCHOR + "".join(part))) == len(anchored) + len(part):
             return part
         if len(part) == 1:
             return ()
-        left, right = await asyncio.gather(single(part[: len(part) // 2]), single(part[len(part) // 2 :]))
+        middle = len(part) // 2
+        left, right = await asyncio.gather(single_tokens(part[:middle]), single_tokens(part[middle:]))
         return left + right
 
-    kept = await single(words)
+    kept = await single_tokens(words)
     first = await client.detokenize(anchored[:1])
     return Vocabulary(kept if len(kept) >= MIN_WORDS else words, len(anchored) - 1, first or ANCHOR)

@@ -87,9 +87,8 @@ def _requests(row: dict[str, Any]) -> tuple[Any, str]:
     prompt: Any = shown
     while isinstance(prompt, list) and len(prompt) == 1:
         prompt = prompt[0]
-    return prompt or row.get("prompt_hash") or row.get("doc_hash") or row.get("doc"), json.dumps(
-        settings, sort_keys=True
-    )
+    prompt = prompt or row.get("prompt_hash") or row.get("doc_hash") or row.get("doc")
+    return prompt, json.dumps(settings, sort_keys=True)
 
 
 def _undated(prompt: Any, doc: Any) -> Any:

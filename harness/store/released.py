@@ -9,7 +9,7 @@ from harness.core.evidence import Evidence
 
 
 class _ReadAgain:
-    """Reached only once the instance's own value is gone."""
+    """Stands in for a field. Python asks this descriptor only once the instance's own value is deleted."""
 
     def __set_name__(self, _: type, name: str) -> None:
         self.name = name

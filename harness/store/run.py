@@ -7,7 +7,6 @@ from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
 from pydantic import TypeAdapter, ValidationError
 
 from harness.core.cell import Cell, Result
@@ -17,13 +16,14 @@ from harness.store.released import ReleasableEvidence
 from harness.store.validation import baseline_flaw, evidence_flaw, exam_flaw, manifest_flaw
 from harness.util.credentials import blank
 from harness.util.errors import UsageError
-from harness.util.files import MAX_FILE_BYTES, read_text, write_atomic
+from harness.util.files import read_text, write_atomic
 from harness.util.gc_pause import collector_paused
 from harness.util.lock import locked_folder
 from harness.util.text import last_lines
 
 T = TypeVar("T")
 NOT_RUN = Result("error", "not run: the sweep ended first. The same command carries on")
+# Evidence's long lists: the field, its file, and the type of one line.
 LISTS: dict[str, tuple[str, Any]] = {
     "samples": ("samples.jsonl", Sample),
     "waves": ("probes.jsonl", ProbeBatchResult),
@@ -37,7 +37,6 @@ class NewerFormat(UsageError):
 
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
-_decoder: Callable[[Any], msgspec.json.Decoder[Any]] = cache(msgspec.json.Decoder)
 
 
 def _parse(kind: Any, text: str, where: object) -> Any:
@@ -46,6 +45,10 @@ def _parse(kind: Any, text: str, where: object) -> Any:
     except ValidationError as error:
         first = error.errors()[0]
         raise UsageError(f"{where}: damaged ({'.'.join(map(str, first['loc']))} {first['msg']})") from error
+
+
+def _read(kind: Any, path: Path) -> Any:
+    return _parse(kind, read_text(path), path)
 
 
 def _refuse(flaw: str | None, where: Path) -> None:
@@ -61,27 +64,20 @@ def _write_lines(path: Path, records: tuple[Any, ...]) -> None:
     write_atomic(path, b"".join(_adapter(type(record)).dump_json(record) + b"\n" for record in records))
 
 
-def _decode_lines(path: Path, kind: type[T]) -> tuple[T, ...]:
-    """msgspec reads a file as we wrote it, at twice the speed. The rest is left to pydantic, which names the line."""
-    with suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
-        if path.stat().st_size <= MAX_FILE_BYTES:
-            return tuple(_decoder(kind).decode_lines(path.read_bytes()))
-    lines = enumerate(read_text(path).split("\n"), 1)
-    return tuple(_parse(kind, line, f"{path}, line {number}") for number, line in lines if line.strip())
-
-
 def _read_lines(path: Path, kind: type[T], expected: int) -> tuple[T, ...]:
+    lines = enumerate(read_text(path).split("\n"), 1)
     with collector_paused():  # A cell is 100,000 new objects, and no cycle.
-        records = _decode_lines(path, kind)
+        records = tuple(_parse(kind, line, f"{path}, line {number}") for number, line in lines if line.strip())
     if len(records) != expected:
         raise UsageError(f"{path}: damaged (holds {len(records)} of {expected} records)")
     return records
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
+    """The file's size and time of change."""
     with suppress(OSError):
-        found = path.stat()
-        return found.st_size, found.st_mtime_ns
+        stat = path.stat()
+        return stat.st_size, stat.st_mtime_ns
     return None
 
 
@@ -110,67 +106,65 @@ class CellFolder:
     def log(self) -> Path:
         return self.path / "server.log"
 
+    @property
+    def _result_file(self) -> Path:
+        return self.path / "result.json"
+
     def begin(self, cell: Cell) -> None:
-        (self.path / "result.json").unlink(missing_ok=True)
+        self._result_file.unlink(missing_ok=True)
         self.log.unlink(missing_ok=True)
         _write(self.path / "cell.json", cell)
 
     def configuration(self) -> Cell:
-        path = self.path / "cell.json"
-        return _parse(Cell, read_text(path), path)
+        return _read(Cell, self.path / "cell.json")
 
     def save(self, result: Result) -> None:
-        found = result.evidence
-        _write(self.path / "geometry.json", found.geometry)
+        evidence = result.evidence
+        _write(self.path / "geometry.json", evidence.geometry)
         for name, (file, _) in LISTS.items():
-            _write_lines(self.path / file, getattr(found, name))
-        short = replace(result, evidence=Evidence(conditions=found.conditions, stopped_early=found.stopped_early))
-        _write(
-            self.path / "result.json",
-            _Summary(short, len(found.samples), len(found.waves), len(found.timings)),
-        )
+            _write_lines(self.path / file, getattr(evidence, name))
+        rest = replace(result, evidence=Evidence(conditions=evidence.conditions, stopped_early=evidence.stopped_early))
+        _write(self._result_file, _Summary(rest, len(evidence.samples), len(evidence.waves), len(evidence.timings)))
 
     def summary(self) -> Result:
         """The result without its geometry and its long lists."""
-        path = self.path / "result.json"
-        return _parse(_Summary, read_text(path), path).result if path.exists() else NOT_RUN
+        return _read(_Summary, self._result_file).result if self._result_file.exists() else NOT_RUN
 
     def load(self) -> Result:
-        path, geometry = self.path / "result.json", self.path / "geometry.json"
-        if not path.exists():  # A sweep that was killed leaves just the log.
+        if not self._result_file.exists():  # A sweep that was killed leaves just the log.
             log = self.log.read_text(errors="replace") if self.log.exists() else ""
             return replace(NOT_RUN, log_tail=blank(last_lines(log))) if log else NOT_RUN
-        summary: _Summary = _parse(_Summary, read_text(path), path)
-        parts = {"geometry": _parse(Geometry | None, read_text(geometry), geometry)}
+        summary: _Summary = _read(_Summary, self._result_file)
+        parts = {"geometry": _read(Geometry | None, self.path / "geometry.json")}
         for name, (file, kind) in LISTS.items():
-            parts[name] = _read_lines(self.path / file, kind, getattr(summary, name))
+            parts[name] = _read_lines(self.path / file, kind, expected=getattr(summary, name))
         evidence = replace(summary.result.evidence, **parts)
         _refuse(evidence_flaw(evidence), self.path)
         return replace(summary.result, evidence=evidence)
 
     @property
     def evidence_bytes(self) -> int:
-        return sum(stamp[0] for file, _ in LISTS.values() if (stamp := _stamp(self.path / file)))
+        paths = [self.path / file for file, _ in LISTS.values()]
+        return sum(path.stat().st_size for path in paths if path.exists())
 
     @contextmanager
     def borrowed(self) -> Iterator[Result]:
         """The result, whose long lists leave memory on exit. Whoever asks for one later has it read again."""
-        paths = {name: self.path.absolute() / file for name, (file, _) in LISTS.items()}
-        stamps = {name: _stamp(path) for name, path in paths.items()}
+        folder = self.path.absolute()
+        stamps = {file: _stamp(folder / file) for file, _ in LISTS.values()}
         result = self.load()
         evidence = ReleasableEvidence(**vars(result.evidence))
         yield replace(result, evidence=evidence)
-        if result.reason != NOT_RUN.reason:
-            evidence.release(
-                {
-                    name: partial(_read_again, paths[name], kind, len(getattr(evidence, name)), stamps[name])
-                    for name, (_, kind) in LISTS.items()
-                }
-            )
+        if result.reason == NOT_RUN.reason:
+            return
+        readers = {}
+        for name, (file, kind) in LISTS.items():
+            readers[name] = partial(_read_again, folder / file, kind, len(getattr(evidence, name)), stamps[file])
+        evidence.release(readers)
 
     def copy_from(self, other: "CellFolder") -> None:
-        (self.path / "result.json").unlink(missing_ok=True)
-        for source in sorted(other.path.iterdir(), key=lambda path: path.name == "result.json"):
+        self._result_file.unlink(missing_ok=True)
+        for source in sorted(other.path.iterdir(), key=lambda path: path == other._result_file):  # That one last.
             if source.is_file() and not source.name.startswith("."):
                 write_atomic(self.path / source.name, source.read_bytes())
 
@@ -215,18 +209,19 @@ class RunFolder:
         path = self.path / "run.json"
         stored = self._replaceable_manifest()
         if stored and (amend or (stored.entries == manifest.entries and not remeasure)):
-            if _repeats(manifest, stored) or amend:
+            if amend or _repeats(manifest, stored):
                 manifest = replace(manifest, started_at=stored.started_at)
             _write(path, manifest)
             return
-        repeated = None if remeasure else self._earlier_sweep_of(manifest)
-        if repeated:
-            manifest = replace(manifest, started_at=repeated.unlinked_manifest().started_at)
+        same_grid = None if remeasure else self._earlier_sweep_of(manifest)
+        if same_grid:
+            manifest = replace(manifest, started_at=same_grid.unlinked_manifest().started_at)
         if stored:
             _write(self.path / "earlier" / f"run-{stored.started_at.replace(':', '')}.json", stored)
         _write(path, manifest)
-        if repeated and _repeats(manifest, repeated.unlinked_manifest()):  # Or `stored` has just taken its file.
-            (self.path / repeated.index).unlink()
+        # That index is the latest again. Its file is read anew, because `stored` may just have taken its name.
+        if same_grid and _repeats(manifest, same_grid.unlinked_manifest()):
+            (self.path / same_grid.index).unlink()
 
     def _replaceable_manifest(self) -> Manifest | None:
         """A damaged index is set aside, so that a sweep can carry on with the cells that it finds."""
@@ -276,7 +271,8 @@ class RunFolder:
             version = _parse(dict[str, Any], text, path).get("format")
             if isinstance(version, int) and version > FORMAT:
                 raise NewerFormat(f"{path}: format {version} is not known to this kvharness; upgrade it")
-            _refuse(None if version == FORMAT else "it names no known format", path)
+            if version != FORMAT:
+                _refuse("it names no known format", path)
             manifest = _parse(Manifest, text, path)
             _refuse(manifest_flaw(manifest), path)
         except NewerFormat:
@@ -287,15 +283,14 @@ class RunFolder:
 
     def reports_dir(self) -> str:
         """As the sweep was given it. The rest of the index may be damaged."""
-        path = self.path / self.index
-        return _parse(_ReportPlace, read_text(path), path).reports_dir
+        return _read(_ReportPlace, self.path / self.index).reports_dir
 
     def save_exam(self, exam_id: str, exam: QuestionSet) -> None:
         _write(self.path / "exams" / f"{exam_id}.json", exam)
 
     def exam(self, exam_id: str) -> QuestionSet:
         path = self.path / "exams" / f"{exam_id}.json"
-        exam = _parse(QuestionSet, read_text(path), path)
+        exam = _read(QuestionSet, path)
         _refuse(exam_flaw(exam), path)
         return exam
 

@@ -67,7 +67,7 @@ def baseline_flaw(manifest: Manifest) -> str | None:
         if baseline is None:
             return f"it lacks {entry.baseline_id}, the baseline of {entry.id}"
         if baseline.exam_id != entry.exam_id:
-            return f"{entry.id} has another exam than its baseline"
+            return f"{entry.id} has another question set than its baseline"
     return None
 
 
@@ -106,5 +106,5 @@ def evidence_flaw(evidence: Evidence) -> str | None:
     if question_id is not None:
         return f"the answer to question {question_id} is stored more than once"
     if _repeated(result.wave for result in evidence.waves if not result.wave.tour):
-        return "a wave of probes is stored more than once"
+        return "a batch of probes is stored more than once"
     return _timings_flaw(evidence.timings)

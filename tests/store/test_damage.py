@@ -29,7 +29,7 @@ def repeat_first(items):
         ("run.json", lambda run: run["entries"][1].update(baseline_id=run["entries"][2]["id"]), "the baseline of"),
         ("run.json", lambda run: run["entries"][1].update(id="../../other"), "not the name of a folder"),
         ("run.json", lambda run: run["entries"][0].update(floor_id="/floor"), "not the name of a folder"),
-        ("run.json", lambda run: run["entries"][1].update(exam_id="other"), "another exam"),
+        ("run.json", lambda run: run["entries"][1].update(exam_id="other"), "another question set"),
         ("run.json", lambda run: run["rules"].update(comparisons=0), "rules.comparisons"),
         ("run.json", lambda run: run["rules"].update(false_alarm_rate=0), "rules.false_alarm_rate"),
         ("run.json", lambda run: run["rules"].update(margin_points=NAN), "rules.margin_points"),

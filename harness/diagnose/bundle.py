@@ -28,8 +28,10 @@ REPLAY = Path(replay.__file__)
 
 def summarise(case: Case, diagnosis: Diagnosis, yardstick: Thresholds) -> dict[str, Any]:
     failure = diagnosis.smallest
-    command, step = case.command(failure.setup), failure.wrong[failure.victim]
-    steps = {"expected": yardstick.expected[digest(failure.probe.prompt)].steps, "actual": failure.completion.steps}
+    command = case.command(failure.setup)
+    wrong_step = failure.wrong[failure.victim]
+    expected = yardstick.expected[digest(failure.probe.prompt)].steps[: wrong_step + 1]
+    actual = failure.completion.steps[: wrong_step + 1]
     return {
         "status": "regression",
         "injected_fault": command.env.get(settings.FAULT),
@@ -41,8 +43,10 @@ def summarise(case: Case, diagnosis: Diagnosis, yardstick: Thresholds) -> dict[s
         "minimal": diagnosis.minimal,
         "location": asdict(diagnosis.location),
         "prompt": failure.probe.prompt,
-        **{side: "".join(each.token for each in found[: step + 1]) for side, found in steps.items()},
-        **{f"{side}_logprobs": found[step].top for side, found in steps.items()},
+        "expected": "".join(step.token for step in expected),
+        "actual": "".join(step.token for step in actual),
+        "expected_logprobs": expected[wrong_step].top,
+        "actual_logprobs": actual[wrong_step].top,
         "suspects": [asdict(suspect) for suspect in diagnosis.suspects],
         "versions": {
             "vllm": failure.geometry.vllm_version,
@@ -95,14 +99,14 @@ def replay_steps(answer: Completion) -> list[replay.Step]:
     return [(step.token, step.top, token_id) for step, token_id in zip_longest(answer.steps, answer.token_ids)]
 
 
-def _wave(wave: ProbeBatch, yardstick: Thresholds) -> dict[str, Any]:
+def _replayed_batch(batch: ProbeBatch, thresholds: Thresholds) -> dict[str, Any]:
     requests = []
-    for probe in wave.probes:
+    for probe in batch.probes:
         body = {"prompt": probe.prompt, "max_tokens": probe.max_tokens, "cache_salt": probe.salt, "ignore_eos": True}
-        answer = yardstick.expected.get(digest(probe.prompt)) if probe.scored else None
+        answer = thresholds.expected.get(digest(probe.prompt)) if probe.scored else None
         expected = replay_steps(answer)[: probe.max_tokens] if answer else []
         requests.append({"body": body | {"temperature": 0, "logprobs": TOP_LOGPROBS}, "expected": expected})
-    return {"preempt": wave.preempt, "preempt_after_tokens": TOKENS_BEFORE_PREEMPTION, "requests": requests}
+    return {"preempt": batch.preempt, "preempt_after_tokens": TOKENS_BEFORE_PREEMPTION, "requests": requests}
 
 
 def write_bundle(
@@ -110,8 +114,8 @@ def write_bundle(
 ) -> None:
     command = case.command(diagnosis.smallest.setup)
     command = replace(command, env=house_env(command) | command.env, python=command.python or sys.executable)
-    waves = [_wave(wave, yardstick) for wave in diagnosis.smallest.script]
-    replayed = {"format": FORMAT, **asdict(command), "bound_nats": yardstick.bound_nats, "waves": waves}
+    batches = [_replayed_batch(batch, yardstick) for batch in diagnosis.smallest.script]
+    replayed = {"format": FORMAT, **asdict(command), "bound_nats": yardstick.bound_nats, "waves": batches}
     text = in_words(summary)
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
     write_atomic(folder / "case.json", json.dumps(replayed, indent=1))

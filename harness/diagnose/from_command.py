@@ -38,18 +38,15 @@ class NoReference(Exception):
     pass
 
 
-def _plan(endpoint: Endpoint, geometry: Geometry) -> tuple[ProbeBatch, ...]:
-    async def plan() -> tuple[ProbeBatch, ...]:
-        async with Client(endpoint) as client:
-            return plan_waves(await vocabulary(client), geometry, (), ProbeSettings.copy_tokens)
-
-    return asyncio.run(plan())
+async def _plan(endpoint: Endpoint, geometry: Geometry) -> tuple[ProbeBatch, ...]:
+    async with Client(endpoint) as client:
+        return plan_waves(await vocabulary(client), geometry, (), ProbeSettings.copy_tokens)
 
 
-def _answer(engines: Engines, command: ServeCommand, waves: Sequence[ProbeBatch]) -> Evidence | None:
+def _answer(engines: Engines, command: ServeCommand, batches: Sequence[ProbeBatch]) -> Evidence | None:
     async def ask(endpoint: Endpoint) -> tuple[ProbeBatchResult, ...]:
         async with Client(endpoint) as client:
-            return tuple([await send_wave(client, wave) for wave in calm_waves(waves)])
+            return tuple([await send_wave(client, batch) for batch in calm_waves(batches)])
 
     try:
         with engines.start(command) as (endpoint, geometry):
@@ -59,34 +56,43 @@ def _answer(engines: Engines, command: ServeCommand, waves: Sequence[ProbeBatch]
     return None if evidence.failures else evidence
 
 
+def _agree(one: Evidence, another: Evidence) -> bool:
+    return cross_check("", one, another, Rules(), authority=True).status == "pass"
+
+
 def case_of_command(suspect: ServeCommand, engines: Engines) -> Case:
     """The reference is stock vLLM, if a second kernel agrees with it. If not, transformers decides between them."""
     find_build(suspect.python)
     on_cpu = suspect.env.get(settings.PLATFORM) == "cpu" or not gpus()
-    given = CPU_DEFAULTS | settings_of(suspect) | CPU_NEEDS if on_cpu else settings_of(suspect)
+    given = settings_of(suspect)
+    other_kernel: Settings = {"--attention-backend": ("--attention-backend", "TRITON_ATTN")}
+    if on_cpu:
+        given = CPU_DEFAULTS | given | CPU_NEEDS
+        other_kernel = {settings.BACKEND: ("paged",)}
     essential = {key: words for key, words in given.items() if key in ESSENTIAL or (on_cpu and key in CPU_NEEDS)}
-    other_kernel = (
-        {settings.BACKEND: ("paged",)} if on_cpu else {"--attention-backend": ("--attention-backend", "TRITON_ATTN")}
-    )
     suspect = with_settings(suspect, given)
-    stock, other = with_settings(suspect, essential), with_settings(suspect, essential | other_kernel)
+    stock = with_settings(suspect, essential)
+
+    engines.say("Planning probes for this command's engine")
     with engines.start(suspect) as (endpoint, geometry):
-        waves = _plan(endpoint, geometry)
-    candidates = [(command, found) for command in (stock, other) if (found := _answer(engines, command, waves))]
+        batches = asyncio.run(_plan(endpoint, geometry))
+    engines.say("Looking for a healthy reference: stock vLLM, then a second kernel")
+    candidates = []
+    for command in (stock, with_settings(suspect, essential | other_kernel)):
+        if answers := _answer(engines, command, batches):
+            candidates.append((command, answers))
 
-    def agree(one: Evidence, another: Evidence) -> bool:
-        return cross_check("", one, another, Rules(), authority=True).status == "pass"
-
-    def confirmed(evidence: Evidence) -> Evidence | None:
-        window = evidence.geometry.window_tokens if evidence.geometry and "--hf-overrides" in essential else None
+    def by_transformers(answers: Evidence) -> Evidence:
+        engines.say("No second kernel agrees, so asking transformers")
+        window = answers.geometry.window_tokens if answers.geometry and "--hf-overrides" in essential else None
         cell = Cell(suspect.model, "cpu" if on_cpu else "gpu", "", window=window, python=suspect.python)
-        truth = run_transformers(cell, (), evidence, engines.next_log(), Timeouts.start_s).evidence
-        return truth if agree(truth, evidence) else None
+        return run_transformers(cell, (), answers, engines.next_log(), Timeouts.start_s).evidence
 
-    for command, evidence in candidates:
-        witness = next((found for _, found in candidates if found is not evidence and agree(found, evidence)), None)
-        if witness := witness or confirmed(evidence):
-            return Case(suspect, stock, command, evidence, measure_floor(evidence, witness), waves)
+    for command, answers in candidates:
+        agreeing = [other for _, other in candidates if other is not answers and _agree(other, answers)]
+        second_opinion = agreeing[0] if agreeing else by_transformers(answers)
+        if agreeing or _agree(second_opinion, answers):
+            return Case(suspect, stock, command, answers, measure_floor(answers, second_opinion), batches)
     raise NoReference(
         f"no healthy reference: stock vLLM agrees with neither a second kernel nor transformers. {engines.last_failure}"
     )

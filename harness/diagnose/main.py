@@ -16,29 +16,36 @@ from harness.plugin.settings import PLATFORM
 from harness.verdict.divergence import Thresholds
 from harness.verdict.records import Rules
 
-CPU_TOUR_TOKENS, GPU_TOUR_TOKENS = ProbeSettings.max_tour_tokens, 4_000_000
+# The largest pools that are cycled.
+CPU_TOUR_TOKENS = ProbeSettings.max_tour_tokens
+GPU_TOUR_TOKENS = 4_000_000
 
 
 def diagnose(
     find_case: Callable[[Engines], Case], out: Path, launchers: Launchers, budget_s: float, say: Callable[[str], None]
 ) -> dict[str, Any]:
-    """The diagnosis as one JSON object. Only with the status `regression` is there a bundle in `out`."""
-    started, engines = time.monotonic(), Engines(launchers, out / "logs")
+    """The diagnosis as one JSON object. Only with the status `regression` is there a bundle in `out`.
+
+    `say` is told each stage as it starts.
+    """
+    started = time.monotonic()
+    engines = Engines(launchers, out / "logs", say)
     try:
         case = find_case(engines)
     except (NoEngine, NoReference) as error:
         return {"status": "error", "reason": str(error)}
-    yardstick = Thresholds(case.answers, case.floor, Rules())
+    thresholds = Thresholds(case.answers, case.floor, Rules())
     lab = Lab(
-        lambda setup: engines.start(case.command(setup)), lambda: engines.start(case.reference), yardstick, budget_s
+        lambda setup: engines.start(case.command(setup)), lambda: engines.start(case.reference), thresholds, budget_s
     )
     say(f"Reference: {case.reference.shell()}")
-    tour_tokens = CPU_TOUR_TOKENS if PLATFORM in case.suspect.env else GPU_TOUR_TOKENS
-    found = investigate(lab, len(case.keys), case.probes, case.questions, tour_tokens, say)
-    if found is None:
+    cycle_tokens = CPU_TOUR_TOKENS if PLATFORM in case.suspect.env else GPU_TOUR_TOKENS
+    diagnosis = investigate(lab, len(case.keys), case.probes, case.questions, cycle_tokens, say)
+    if diagnosis is None:
         if reason := engines.last_failure or lab.failed_request:
             return {"status": "error", "reason": reason}
-        return {"status": "inconclusive", "reason": f"no request went wrong by over {yardstick.bound_nats:.2g} nats"}
-    summary = summarise(case, found, yardstick)
-    write_bundle(out, case, found, yardstick, summary)
+        return {"status": "inconclusive", "reason": f"no request went wrong by over {thresholds.bound_nats:.2g} nats"}
+    say(f"Writing the bundle to {out}")
+    summary = summarise(case, diagnosis, thresholds)
+    write_bundle(out, case, diagnosis, thresholds, summary)
     return summary | {"bundle": str(out), "launches": lab.launches, "seconds": round(time.monotonic() - started)}

@@ -38,8 +38,8 @@ class Server:
             listener.bind(("127.0.0.1", 0))
             self.port = listener.getsockname()[1]
         self.name = f"replay-{uuid.uuid4().hex[:12]}"
-        found = ["vllm"] if shutil.which("vllm") else [case["python"], "-m", "vllm.entrypoints.cli.main"]
-        command = [*(shlex.split(os.getenv("VLLM", "")) or found), "serve", case["model"], *case["args"]]
+        program = ["vllm"] if shutil.which("vllm") else [case["python"], "-m", "vllm.entrypoints.cli.main"]
+        command = [*(shlex.split(os.getenv("VLLM", "")) or program), "serve", case["model"], *case["args"]]
         command += ["--host", "127.0.0.1", "--port", str(self.port), "--served-model-name", self.name]
         env = {k: v for k, v in os.environ.items() if not k.startswith("KVHARNESS_") and k != "VLLM_API_KEY"}
         env |= {name: value.replace("{server}", self.name) for name, value in case["env"].items()}
@@ -111,7 +111,8 @@ def _is_whole(token: str) -> bool:
 
 def step_nats(expected: Step, actual: Step) -> float:
     """The rule of harness.verdict.distance, repeated because this file stands alone. A test holds the two equal."""
-    (want, wanted_top, _), (token, top, _) = expected, actual
+    want, wanted_top, _ = expected
+    token, top, _ = actual
     named = [(name, value) for name, value in wanted_top.items() if _is_whole(name)]
     shift = sum(abs(value - top.get(name, min([value, *top.values()]))) for name, value in named) / max(len(named), 1)
     if not wanted_top or (top and not (_is_whole(want) and _is_whole(token))):
@@ -122,12 +123,14 @@ def step_nats(expected: Step, actual: Step) -> float:
 
 def first_wrong(expected: list[Step], actual: list[Step], bound_nats: float) -> str | None:
     for number, (wanted, step) in enumerate(zip(expected, actual, strict=False), 1):
-        (want, _, wanted_id), (token, top, token_id) = wanted, step
+        want, _, wanted_id = wanted
+        token, top, token_id = step
         if any(value is None or math.isnan(value) for value in top.values()):
             return f"token {number} has NaN logprobs"
         if (nats := step_nats(wanted, step)) > bound_nats:
             return f"at token {number} the logprobs are {nats:.2g} nats off (expected {want!r}, got {token!r})"
-        if (want != token) if None in (wanted_id, token_id) else (wanted_id != token_id):
+        same_token = want == token if None in (wanted_id, token_id) else wanted_id == token_id
+        if not same_token:  # A near-tie: from here on the two answers have different contexts.
             break
     return None
 

@@ -1,8 +1,8 @@
 """A server that someone else started: what it serves, and which of our requests it understands."""
 
 import asyncio
-import json
 from dataclasses import dataclass, replace
+from typing import Any
 from urllib.parse import urlsplit
 
 from harness.measure.client import Client, Endpoint
@@ -32,28 +32,31 @@ def base_url(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/completions').removesuffix('/v1')}"
 
 
-async def _attach(endpoint: Endpoint, exact_name: bool) -> Attached:
+async def _served_models(endpoint: Endpoint) -> dict[str, dict[str, Any]]:
+    """Each model's card by its name. Empty if the server does not list them."""
     async with Client(replace(endpoint, timeout_s=min(endpoint.timeout_s, 30))) as client:
-        try:
-            served = {str(card["id"]): card for card in json.loads(await client.fetch("/v1/models") or "")["data"]}
-        except (ValueError, LookupError, TypeError, RecursionError):
-            served = {}
+        cards = await client.fetch_field("/v1/models", None, "data", list[dict[str, Any]])
+    return {str(card["id"]): card for card in cards or () if "id" in card}
+
+
+async def _attach(endpoint: Endpoint, exact_name: bool) -> Attached:
+    served = await _served_models(endpoint)
     if endpoint.model and served and endpoint.model not in served and (exact_name or len(served) > 1):
         raise UsageError(f"{endpoint.url} does not serve '{endpoint.model}'. It serves: {', '.join(served)}")
     if not endpoint.model and len(served) > 1:
         raise UsageError(f"{endpoint.url} serves several models; choose one with --model: {', '.join(served)}")
-    model = endpoint.model if endpoint.model in served or len(served) != 1 else next(iter(served))
+    model = next(iter(served)) if len(served) == 1 else endpoint.model
     card = served.get(model, {})
     endpoint = replace(endpoint, model=model, vllm=card.get("owned_by") == "vllm")
-    error = None
-    for logprobs in (True, False):
-        async with Client(endpoint) as client:
-            reply = await client.complete("One, two, three,", 2, logprobs=logprobs)
-        if not (error := reply.error):
-            has_logprobs = reply.nan or any(len(step.top) > 1 for step in reply.steps)
-            length = card.get("max_model_len")
-            return Attached(replace(endpoint, logprobs=has_logprobs), length if isinstance(length, int) else None)
-    raise Unreachable(f"{endpoint.url} cannot complete a prompt: {error}")
+    async with Client(endpoint) as client:
+        reply = await client.complete("One, two, three,", 2, logprobs=True)
+        if reply.error:  # Some servers refuse any request for logprobs.
+            reply = await client.complete("One, two, three,", 2)
+    if reply.error:
+        raise Unreachable(f"{endpoint.url} cannot complete a prompt: {reply.error}")
+    has_logprobs = reply.nan or any(len(step.top) > 1 for step in reply.steps)
+    length = card.get("max_model_len")
+    return Attached(replace(endpoint, logprobs=has_logprobs), length if isinstance(length, int) else None)
 
 
 def attach(

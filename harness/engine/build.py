@@ -40,24 +40,29 @@ class Build:
     def supported(self) -> bool:
         return ".".join(self.version.split(".")[:2]) in SUPPORTED_VLLM
 
-    def _syntax(self, file: str) -> Iterable[ast.AST]:
+    def _parsed(self, file: str) -> ast.AST:
         path = self.folder / file
-        return ast.walk(ast.parse(path.read_bytes())) if path.exists() else ()
+        return ast.parse(path.read_bytes() if path.exists() else "")
 
     def variable_names(self) -> list[str]:
         """Every VLLM_* name in vLLM's own list. It ignores any other without failing."""
-        keys = (key for node in self._syntax("envs.py") if isinstance(node, ast.Dict) for key in node.keys)
-        return [str(k.value) for k in keys if isinstance(k, ast.Constant) and str(k.value).startswith("VLLM_")]
+        names = []
+        for node in ast.walk(self._parsed("envs.py")):
+            if isinstance(node, ast.Dict):
+                names += [str(key.value) for key in node.keys if isinstance(key, ast.Constant)]
+        return [name for name in names if name.startswith("VLLM_")]
 
     def cache_dtypes(self) -> list[str]:
-        aliases = (node for node in self._syntax("config/cache.py") if isinstance(node, ast.Assign))
-        parts = (part for a in aliases if ast.unparse(a.targets[0]) == "CacheDType" for part in ast.walk(a))
-        return [str(part.value) for part in parts if isinstance(part, ast.Constant)]
+        for node in ast.walk(self._parsed("config/cache.py")):
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "CacheDType":
+                return [str(part.value) for part in ast.walk(node) if isinstance(part, ast.Constant)]
+        return []
 
     def backend_names(self) -> list[str]:
-        nodes = self._syntax("v1/attention/backends/registry.py")
-        enums = [node for node in nodes if isinstance(node, ast.ClassDef) and node.name == "AttentionBackendEnum"]
-        return [ast.unparse(line.targets[0]) for enum in enums for line in enum.body if isinstance(line, ast.Assign)]
+        for node in ast.walk(self._parsed("v1/attention/backends/registry.py")):
+            if isinstance(node, ast.ClassDef) and node.name == "AttentionBackendEnum":
+                return [ast.unparse(line.targets[0]) for line in node.body if isinstance(line, ast.Assign)]
+        return []
 
 
 def _describe(python: str | None, python_path: str) -> tuple[Build, list[str]]:

@@ -1,9 +1,9 @@
 """Whether a cell can run here at all, and whether it got what it asked for."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from harness.core.cell import AUTO, NONE, Cell
+from harness.core.cell import AUTO, NONE, Cell, Extension
 from harness.core.evidence import Geometry
 from harness.engine.build import Build, gpus
 from harness.engine.command import backend_name, needs_plugin
@@ -29,17 +29,20 @@ def version_refusal(cell: Cell, build: Build) -> str | None:
 
 
 def refusal_before_launch(cell: Cell, build: Build) -> str | None:
-    on_cpu, backend = cell.platform == "cpu", backend_name(cell)
+    on_cpu = cell.platform == "cpu"
+    backend = backend_name(cell)
     if not on_cpu and len(gpus()) < cell.tp:
         return f"it needs {cell.tp} GPU(s), and this machine has {len(gpus())}"
     if on_cpu and backend not in (AUTO, *CPU_BACKENDS) and "." not in backend:
         return f"backend {backend} needs a GPU; on a CPU there are {' and '.join(CPU_BACKENDS)}"
     if not on_cpu and backend in CPU_BACKENDS:
         return f"backend {backend} runs on platform=cpu only"
-    if on_cpu and (names := [extension.name for extension in cell.extensions if extension.needs_cuda]):
-        return f"{names[0]} needs CUDA"
-    if lacking := [(e.name, name) for e in cell.extensions for name in e.packages if name not in build.packages]:
-        return "{} needs the package {} in the engine's Python".format(*lacking[0])
+    for extension in cell.extensions:
+        if on_cpu and extension.needs_cuda:
+            return f"{extension.name} needs CUDA"
+        for package in extension.packages:
+            if package not in build.packages:
+                return f"{extension.name} needs the package {package} in the engine's Python"
     return version_refusal(cell, build)
 
 
@@ -73,18 +76,27 @@ def mismatches(cell: Cell, geometry: Geometry | None) -> list[str]:
     ]
 
 
+def _unproven(extension: Extension, server: Server, log_text: str) -> Iterator[str]:
+    def failing_in_worker(method: str, claims: Sequence[str]) -> Sequence[str]:
+        """All of them, if the worker does not answer."""
+        failing = server.call_worker(method, *claims) if claims else ()
+        return claims if failing is None else failing
+
+    for pattern in extension.proof_log:
+        if not re.search(pattern, log_text):
+            yield f"no log line matches '{pattern}'"
+    for module in failing_in_worker("kvharness_missing_modules", extension.proof_modules):
+        yield f"the worker has not imported {module}"
+    for pattern in extension.proof_absent:
+        if match := re.search(pattern, log_text):
+            yield f"the log says '{match[0]}'"
+    for claim in failing_in_worker("kvharness_false_claims", extension.proof_worker):
+        yield f"{claim} does not hold in the worker"
+
+
 def missing_proofs(cell: Cell, server: Server, log_text: str) -> list[str]:
-    missing = []
-    for extension in cell.extensions:
-        absent = [f"no log line matches '{p}'" for p in extension.proof_log if not re.search(p, log_text)]
-        if extension.proof_modules:
-            unloaded = server.call_worker("kvharness_missing_modules", *extension.proof_modules)
-            absent += [
-                f"the worker has not imported {m}" for m in (extension.proof_modules if unloaded is None else unloaded)
-            ]
-        absent += [f"the log says '{found[0]}'" for p in extension.proof_absent if (found := re.search(p, log_text))]
-        if claims := extension.proof_worker:
-            false = server.call_worker("kvharness_false_claims", *claims)
-            absent += [f"{claim} does not hold in the worker" for claim in (claims if false is None else false)]
-        missing += [f"{extension.name} is not shown to be active: {why}" for why in absent]
-    return missing
+    return [
+        f"{extension.name} is not shown to be active: {why}"
+        for extension in cell.extensions
+        for why in _unproven(extension, server, log_text)
+    ]

@@ -28,8 +28,10 @@ def _window_overrides(cell: Cell) -> dict[str, object]:
 
 
 def serve_command(cell: Cell) -> ServeCommand:
-    on_cpu, backend = cell.platform == "cpu", backend_name(cell)
-    ours = on_cpu or "." in backend
+    on_cpu = cell.platform == "cpu"
+    backend = backend_name(cell)
+    plugin_loads_backend = on_cpu or "." in backend
+    backend_flag = "CUSTOM" if plugin_loads_backend else backend
     flags = {
         "--dtype": cell.dtype,
         "--kv-cache-dtype": cell.kv_cache_dtype,
@@ -38,11 +40,11 @@ def serve_command(cell: Cell) -> ServeCommand:
         "--max-model-len": cell.max_model_len,
         "--max-num-batched-tokens": cell.chunk_tokens,
         "--hf-overrides": cell.window and json.dumps(_window_overrides(cell)),
-        "--attention-backend": None if on_cpu else "CUSTOM" if ours else backend,
+        "--attention-backend": None if on_cpu else backend_flag,
         "--worker-cls": settings.GPU_WORKER if needs_plugin(cell) and not on_cpu else None,
     }
     variables = {
-        settings.BACKEND: backend if ours else None,
+        settings.BACKEND: backend if plugin_loads_backend else None,
         settings.ALLOCATOR: "integrated" if cell.allocator == "integrated" else None,
         settings.PADDING: cell.padding,
         settings.BLOCK_POLICY: None if cell.block_policy == "stock" else cell.block_policy,
@@ -54,7 +56,8 @@ def serve_command(cell: Cell) -> ServeCommand:
     unset = (None, AUTO, NONE)
     args = [str(part) for flag, value in flags.items() if value not in unset for part in (flag, value)]
     # Faults are Python around the kernels, which a replayed CUDA graph would skip.
-    args += ["--enforce-eager"] if on_cpu or cell.faulty else []
+    if on_cpu or cell.faulty:
+        args.append("--enforce-eager")
     env = (CPU_ENV if on_cpu else {}) | {name: str(value) for name, value in variables.items() if value not in unset}
     for extension in cell.extensions:
         args += extension.args

@@ -25,12 +25,14 @@ def run_transformers(
 ) -> Result:
     prompts = {question.id: question.prompt for question in questions}
     samples = [sample for sample in baseline.samples if sample.completion.token_ids][:MAX_QUESTIONS]
-    waves = [result for result in baseline.waves if asks_something_new(result.wave)]
+    batches = [result for result in baseline.waves if asks_something_new(result.wave)]
     requests = [(prompts[sample.id], sample.completion.token_ids) for sample in samples]
-    for result in waves:
-        requests += [(p.prompt, c.token_ids) for p, c in zip(result.wave.probes, result.completions, strict=True)]
-    used = baseline.geometry.dtype if baseline.geometry else None
-    dtype = used if used and cell.platform == "gpu" else "float32"
+    for result in batches:
+        for probe, completion in zip(result.wave.probes, result.completions, strict=True):
+            requests.append((probe.prompt, completion.token_ids))
+    dtype = "float32"
+    if cell.platform == "gpu" and baseline.geometry and baseline.geometry.dtype:
+        dtype = baseline.geometry.dtype
     job = {"model": cell.model, "platform": cell.platform, "dtype": dtype, "window": cell.window}
     log.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile() as reply, log.open("wb") as output:
@@ -48,9 +50,10 @@ def run_transformers(
             return Result("error", logs.cause(text) or type(error).__name__, log_tail=last_lines(text))
         logs.read_log(log)  # Blanks its secrets.
         replies = zip(json.load(reply), requests, strict=True)
+    # In the order of the requests: the questions, then the probes.
     scored = (Completion(steps=tuple(Step(*step) for step in steps), token_ids=ids) for steps, (_, ids) in replies)
     evidence = Evidence(
         samples=tuple(replace(sample, completion=next(scored), correct={}, extracted={}) for sample in samples),
-        waves=tuple(replace(r, completions=tuple(next(scored) for _ in r.completions)) for r in waves),
+        waves=tuple(replace(batch, completions=tuple(next(scored) for _ in batch.completions)) for batch in batches),
     )
     return Result("measured", evidence=evidence)

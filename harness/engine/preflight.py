@@ -32,7 +32,8 @@ def _ask_engine(command: list[str], env: dict[str, str], questions: list[dict[st
         answers = [BackendAnswer(**json.loads(line)) for line in run.stdout.splitlines() if line.startswith("{")]
         why = logs.cause(run.stderr) or f"the engine's Python ended with code {run.returncode}"
     except (OSError, ValueError, TypeError, subprocess.TimeoutExpired) as error:
-        answers, why = [], str(error)
+        answers = []
+        why = str(error)
     return answers + [BackendAnswer(unknown=why)] * (len(questions) - len(answers))
 
 
@@ -43,10 +44,10 @@ def ask_backends(cells: Sequence[Cell], capability: str | None) -> list[BackendA
         for index, cell in enumerate(cells):
             serve = serve_command(cell)
             env = launchers.environment(serve)
-            late = {name: env.pop(name) for name in settings.LATE_BOUND if name in env}
+            server_env = {name: env.pop(name) for name in settings.LATE_BOUND if name in env}
             command = [serve.python or sys.executable, "-P", "-m", "harness.plugin.preflight"]
             command += [capability] if capability and cell.platform == "gpu" else []
-            question: dict[str, object] = {"model": serve.model, "args": serve.args, "env": late}
+            question: dict[str, object] = {"model": serve.model, "args": serve.args, "env": server_env}
             groups[json.dumps([command, env], sort_keys=True)][index] = question
         answers: dict[int, BackendAnswer] = {}
         for key, questions in groups.items():

@@ -23,7 +23,8 @@ from harness.engine.logs import read_log
 from harness.measure.client import Client, Endpoint
 from harness.plugin.settings import PROBE
 
-GRACE_S, LAST_CALL_S = 10, 30
+GRACE_S = 10
+LAST_CALL_S = 30
 
 
 class StartFailure(Exception):
@@ -113,15 +114,16 @@ def _await_exit(tree: list[psutil.Process]) -> None:
 
 @contextmanager
 def serve(command: ServeCommand, launchers: Launchers, log: Path, timeouts: Timeouts) -> Iterator[Server]:
-    port, name = free_port(), f"kvharness-{uuid.uuid4().hex[:12]}"
+    port = free_port()
+    name = f"kvharness-{uuid.uuid4().hex[:12]}"
     args = ["serve", command.model, "--worker-extension-cls", PROBE, *command.args]
     args += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", name]
     command = replace(command, env={key: value.replace("{server}", name) for key, value in command.env.items()})
-    launcher, late_env = launchers.launcher_for(command)
+    launcher, server_env = launchers.launcher_for(command)
     log.parent.mkdir(parents=True, exist_ok=True)
-    pid = launcher.start(args, late_env, log, timeouts.start_s)
+    pid = launcher.start(args, server_env, log, timeouts.start_s)
     if pid is None:
-        raise StartFailure("the engine's Python could not run the launcher")
+        raise StartFailure("the engine's Python could not run the engine launcher")
     try:
         process = psutil.Process(pid)
     except psutil.NoSuchProcess as error:

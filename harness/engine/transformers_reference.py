@@ -36,15 +36,11 @@ def score(job: dict[str, Any]) -> list[list[tuple[str, dict[str, float]]]]:
         with torch.inference_mode():
             logits = model(tokens, attention_mask=mask, use_cache=False, logits_to_keep=len(output)).logits
         rows = logits[0].float().log_softmax(-1)
-        results.append(
-            [
-                (
-                    label(token),
-                    {label(t): row[t].item() for t in [*row.topk(job["top"]).indices.tolist(), token]},
-                )
-                for token, row in zip(output, rows, strict=True)
-            ]
-        )
+        steps = []
+        for token, row in zip(output, rows, strict=True):
+            listed = [*row.topk(job["top"]).indices.tolist(), token]
+            steps.append((label(token), {label(candidate): row[candidate].item() for candidate in listed}))
+        results.append(steps)
     return results
 
 

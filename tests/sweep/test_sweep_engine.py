@@ -1,15 +1,19 @@
 """Sweeps on a real vLLM server."""
 
 import csv
+import io
 import json
 from dataclasses import replace
 
 import psutil
 import pytest
+from rich.console import Console
 
-from harness.config.grid import literal
+from harness.config.baselines import families
+from harness.config.grid import expand, literal
 from harness.engine.command import serve_command
 from harness.engine.server import Timeouts, serve
+from harness.sweep.main import run_sweep
 from tests.conftest import FIXTURES
 
 pytestmark = pytest.mark.engine
@@ -47,7 +51,7 @@ def test_the_backends_declaration_reaches_the_resolved_layout(grid):
 
 def test_the_engines_counters_confirm_every_condition_but_the_window(grid):
     for cell in grid.cells[:4]:
-        assert [found.name for found in cell.result.evidence.conditions if not found.covered] == ["beyond the window"]
+        assert cell.result.evidence.conditions and not cell.result.evidence.uncovered
     assert [c.prompt_tokens for c in grid.cells[0].result.evidence.waves[0].completions[:3]] == [127, 128, 129]
 
 
@@ -68,6 +72,17 @@ def test_every_timed_request_is_stored_and_reported(grid, workspace):
         rows = list(csv.DictReader(table))
     assert [row["baseline"] for row in rows] == ["true", "false", "false", "false", "false"]
     assert [bool(row["ttft_p50_ms"]) for row in rows] == [True, True, True, True, False]
+
+
+@pytest.mark.long
+def test_each_phase_is_printed_in_order(quick, launchers):
+    lines = [*quick, "name=phases", *TIMED]
+    expanded = expand(lines)
+    printed = io.StringIO()
+    run = run_sweep(expanded.config, families(expanded), lines, Console(file=printed), launchers)
+    cell = f"{run.cells[1].id}: "
+    phases = [line.removeprefix(cell) for line in printed.getvalue().splitlines() if line.startswith(cell)]
+    assert phases == ["starting the engine", "asking 4 question(s)", "sending probes", "timing"]
 
 
 def test_the_same_command_runs_only_what_is_missing(sweep, grid):

@@ -62,8 +62,10 @@ def _needs_used_pool(smallest: Failure) -> bool:
 
 
 def locate(smallest: Failure) -> Location:
-    geometry, step = smallest.geometry, smallest.wrong[smallest.victim]
-    context, block_tokens = smallest.context_tokens(smallest.victim), geometry.block_tokens
+    geometry = smallest.geometry
+    block_tokens = geometry.block_tokens
+    step = smallest.wrong[smallest.victim]
+    context = smallest.context_tokens(smallest.victim)
     return Location(
         output_token=step + 1,
         context_tokens=context,
@@ -93,22 +95,27 @@ def _filled_last_block(failure: Failure) -> bool:
 
 def observe(isolated: Failure, smallest: Failure) -> set[str]:
     """The keys of NEEDS and SIGNS that hold. Whatever survived the reduction is needed."""
-    place, geometry = locate(smallest), smallest.geometry
+    place = locate(smallest)
+    geometry = smallest.geometry
     group = geometry.attention or GroupGeometry("unknown", 0)
     kernel_tokens = group.kernel_block_tokens or group.block_tokens or 0
-    *_, earlier, counters = [{}, *(result.counters for result in smallest.results)]
-    prompts = {probe.prompt for wave in smallest.script for probe in wave.probes}
+    counters = smallest.results[-1].counters
+    counters_before = smallest.results[-2].counters if len(smallest.results) > 1 else {}
+    prompts = {probe.prompt for batch in smallest.script for probe in batch.probes}
     begin_alike = any(one.split()[:2] == other.split()[:2] for one, other in combinations(prompts, 2))
-    lengths = [found.context_tokens(request) for found in (isolated, smallest) for request in found.wrong]
-    simple = place.fresh_pool and smallest.requests == 1 and not smallest.script[-1].preempt
+    lengths = [failure.context_tokens(request) for failure in (isolated, smallest) for request in failure.wrong]
+    lone_request = place.fresh_pool and smallest.requests == 1 and not smallest.script[-1].preempt
     beyond_window = (place.beyond_window_tokens or 0) > 0
-    long_prompt = simple and (place.beyond_chunk_tokens or 0) > 0
+    long_prompt = lone_request and (place.beyond_chunk_tokens or 0) > 0
     recycled = counters.get("recycled_blocks")
     facts = _geometry_facts(group, geometry.layout) | {
-        "first block": simple and place.context_tokens <= kernel_tokens,
-        "second block": simple and 0 < kernel_tokens < place.context_tokens <= 2 * kernel_tokens,
+        "first block": lone_request and place.context_tokens <= kernel_tokens,
+        "second block": lone_request and 0 < kernel_tokens < place.context_tokens <= 2 * kernel_tokens,
         "long prompt": long_prompt,
-        "window": geometry.window_tokens and place.fresh_pool and not long_prompt and (beyond_window or not simple),
+        "window": geometry.window_tokens
+        and place.fresh_pool
+        and not long_prompt
+        and (beyond_window or not lone_request),
         "beyond window": beyond_window and place.fresh_pool and not long_prompt,
         "company": place.fresh_pool and smallest.requests > 1,
         "same batch": place.fresh_pool and not place.alone,
@@ -117,7 +124,7 @@ def observe(isolated: Failure, smallest: Failure) -> set[str]:
         "high ids": not place.fresh_pool and not recycled,
         "recycled": not place.fresh_pool and recycled,
         "last block": not place.fresh_pool and all(map(_filled_last_block, (isolated, smallest))),
-        "chunked": counters.get("later_chunks", 0) > earlier.get("later_chunks", 0),
+        "chunked": counters.get("later_chunks", 0) > counters_before.get("later_chunks", 0),
         "nan": smallest.completion.nan,
         "at boundary": kernel_tokens and all(length % kernel_tokens == 0 for length in lengths),
         "decode": place.phase == "decode",

@@ -41,7 +41,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Failure:
-    """A trial up to the wave that went wrong. `wrong` maps that wave's requests to their first wrong step."""
+    """A trial up to the batch that went wrong. `wrong` maps that batch's requests to their first wrong step."""
 
     setup: Setup
     geometry: Geometry
@@ -54,6 +54,7 @@ class Failure:
 
     @property
     def victim(self) -> int:
+        """The first wrong request of the last batch."""
         return min(self.wrong)
 
     @property
@@ -74,10 +75,14 @@ class Failure:
 
 
 class Lab:
+    """Runs trials until its time is up. `rerun` starts the suspect engine, `reference` the healthy one."""
+
     def __init__(
         self, rerun: Callable[[Setup], Engine], reference: Callable[[], Engine], yardstick: Thresholds, budget_s: float
     ) -> None:
-        self.rerun, self.reference, self.yardstick = rerun, reference, yardstick
+        self.rerun = rerun
+        self.reference = reference
+        self.yardstick = yardstick
         self.deadline = time.monotonic() + budget_s
         self.launches = 0
         self.cut_short = False
@@ -88,9 +93,11 @@ class Lab:
         return not self.cut_short
 
     def on(self, engine: Engine, work: Callable[[Client, Geometry], Awaitable[T]]) -> T | None:
+        """The result of `work` on that engine, or None if it does not start."""
+
         async def session(endpoint: Endpoint, geometry: Geometry) -> T:
             async with Client(endpoint) as client:
-                await client.counters()
+                await client.counters()  # Starts the worker's counting.
                 return await work(client, geometry)
 
         self.launches += 1
@@ -107,8 +114,8 @@ class Lab:
 
     async def play(self, client: Client, setup: Setup, geometry: Geometry, script: Script) -> Failure | None:
         results: list[ProbeBatchResult] = []
-        for wave in script:
-            results.append(await send_wave(client, wave))
+        for batch in script:
+            results.append(await send_wave(client, batch))
             if wrong := self.wrong_steps(results[-1]):
                 return Failure(setup, geometry, tuple(results), wrong)
         return None

@@ -22,6 +22,9 @@ MOVED_NAMES: dict[str, dict[str, str]] = {
         "SPACER_BLOCKS": "harness.measure.pool_cycle:SPACER_BLOCKS",
         "WAVES_PER_LAP": "harness.measure.pool_cycle:BATCHES_PER_CYCLE",
     },
+    "harness.store.lm_eval_samples": {
+        "require_same_questions": "harness.compat.retired_running:require_same_questions",
+    },
     "harness.sweep.plan": {"Plan": "harness.sweep.plan:SweepPlan"},
     "harness.sweep.workers.job_spec": {"Brief": "harness.sweep.workers.job_spec:JobSpec"},
 }

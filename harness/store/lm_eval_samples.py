@@ -182,16 +182,3 @@ def require_same_requests(base: SampleFile, new: SampleFile) -> None:
             if old.get(name) != now.get(name)
         ]
         raise UsageError(f"the generation settings differ for doc_id {some(changed)}: {some(differences)}")
-
-
-def require_same_questions(base: Evidence, new: Evidence) -> None:
-    """For two results of `read_samples`, which pair only where their prompts are identical."""
-    if isinstance(base, LoggedEvidence) and isinstance(new, LoggedEvidence) and base.file and new.file:
-        require_same_requests(base.file, new.file)
-    before, after = ({sample.id: sample for sample in side.samples} for side in (base, new))
-    _require_same_ids(before, after)
-    if changed := [doc_id for doc_id, sample in after.items() if sample.prompt_hash != before[doc_id].prompt_hash]:
-        raise _prompts_differ(changed)
-    old, now = (sorted({name for sample in side.samples for name in sample.correct}) for side in (base, new))
-    if old and now and old != now:
-        raise UsageError(f"the filters differ: BASE has {some(old)}, NEW has {some(now)}")

@@ -43,10 +43,11 @@ def tokens_per_s(cell: Cell, settings: TimingSettings, launchers: Launchers) -> 
         tempfile.TemporaryDirectory() as folder,
         serve(serve_command(cell), launchers, Path(folder, "server.log"), Timeouts()) as server,
     ):
-        wrong = mismatches(cell, server.geometry())
+        problems = mismatches(cell, server.geometry())
         batches = asyncio.run(_time(server.endpoint, settings))
-    if wrong := wrong + [request.error for batch in batches for request in batch.requests if request.error]:
-        raise SystemExit(wrong[0])
+    problems += [request.error for batch in batches for request in batch.requests if request.error]
+    if problems:
+        raise SystemExit(problems[0])
     if cause := disturbance(batches):
         raise SystemExit(f"the timings were disturbed: {cause}")
     return figures(batches)["output_tokens_per_s"]

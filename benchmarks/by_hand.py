@@ -29,11 +29,14 @@ def _call(module: str, *words: object) -> None:
 
 
 def _task_file(config: SweepConfig, folder: Path) -> Path:
-    task = {"include": str(Path(lm_eval.tasks.__file__).parent / "gsm8k" / "gsm8k.yaml"), "task": "by_hand"}
-    data = {split: str(Path(config.gsm8k_dir or "", f"{split}.jsonl")) for split in ("train", "test")}
-    local = {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": data}}
-    shots = {"fewshot_config": {"sampler": "first_n"}} if config.accuracy.shared_shots else {}
-    (folder / "task.yaml").write_text(json.dumps(task | (local if config.gsm8k_dir else {}) | shots))
+    gsm8k_task = Path(lm_eval.tasks.__file__).parent / "gsm8k" / "gsm8k.yaml"
+    task: dict[str, object] = {"include": str(gsm8k_task), "task": "by_hand"}
+    if config.gsm8k_dir:
+        data = {split: str(Path(config.gsm8k_dir, f"{split}.jsonl")) for split in ("train", "test")}
+        task |= {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": data}}
+    if config.accuracy.shared_shots:
+        task["fewshot_config"] = {"sampler": "first_n"}
+    (folder / "task.yaml").write_text(json.dumps(task))
     return folder / "task.yaml"
 
 
@@ -64,9 +67,11 @@ def _bench(config: SweepConfig, model: str, server: Endpoint, level: int) -> Non
 def run_by_hand(config: SweepConfig, cells: Sequence[JudgedCell], folder: Path) -> tuple[Counter[str], list[Evidence]]:
     """Seconds by tool, and each cell's answers."""
     seconds: Counter[str] = Counter()
-    answers, task, last = [], _task_file(config, folder), time.monotonic()
+    answers = []
+    task = _task_file(config, folder)
+    last = time.monotonic()
 
-    def lap(tool: str) -> None:
+    def charge_to(tool: str) -> None:
         nonlocal last
         seconds[tool] += round(time.monotonic() - last)
         last = time.monotonic()
@@ -74,11 +79,11 @@ def run_by_hand(config: SweepConfig, cells: Sequence[JudgedCell], folder: Path) 
     with Launchers(fork=False) as launchers:
         for cell in cells:
             with serve(serve_command(cell.cell), launchers, folder / cell.id / "server.log", Timeouts()) as server:
-                lap("vllm serve")
+                charge_to("vllm serve")
                 answers.append(_evaluate(config, cell.exam, server.endpoint, task, folder / cell.id))
-                lap("lm_eval")
+                charge_to("lm_eval")
                 for level in config.timing.concurrency:
                     _bench(config, cell.cell.model, server.endpoint, level)
-                lap("vllm bench serve")
-            lap("vllm serve")
+                charge_to("vllm bench serve")
+            charge_to("vllm serve")
     return seconds, answers

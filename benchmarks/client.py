@@ -19,8 +19,11 @@ from harness.measure.timing import time_batch
 from harness.measure.words import vocabulary
 from harness.verdict.latency import figures
 
-FIRST_TOKEN_S, GAP_S = 0.050, 0.0114
-TARGET_ADDED_MS, TARGET_STREAMS, TARGET_TOKENS_PER_S = 1.0, 256, 20_000
+FIRST_TOKEN_S = 0.050
+GAP_S = 0.0114
+TARGET_ADDED_MS = 1.0
+TARGET_STREAMS = 256
+TARGET_TOKENS_PER_S = 20_000
 LOADS = {1: TimingSettings(output_tokens=8, rounds=30), TARGET_STREAMS: TimingSettings(rounds=2)}
 REPEATS = 3
 COLUMNS = (
@@ -49,17 +52,24 @@ async def _measure(url: str, streams: int) -> tuple[list[object], bool]:
         raise SystemExit(f"{len(errors)} requests failed, the first with: {errors[0]}")
     true_ms = 1000 * np.diff([notes[request.prompt_tokens] for request in requests])
     seen_ms = np.array([(request.ttft_ms, *request.itl_ms) for request in requests])
-    found, true_ttft_ms, error_ms = figures(batches), np.median(true_ms[:, 0]), seen_ms - true_ms
-    added_ms, rate = found["ttft_p50_ms"] - true_ttft_ms, found["output_tokens_per_s"]
-    met = added_ms < TARGET_ADDED_MS and (streams < TARGET_STREAMS or rate >= TARGET_TOKENS_PER_S)
-    return [
+    error_ms = seen_ms - true_ms
+    measured = figures(batches)
+    true_ttft_ms = np.median(true_ms[:, 0])
+    added_ms = measured["ttft_p50_ms"] - true_ttft_ms
+    tokens_per_s = measured["output_tokens_per_s"]
+    itl_median_ms, itl_p99_ms = np.percentile(abs(error_ms[:, 1:]), (50, 99))
+    met = added_ms < TARGET_ADDED_MS and (streams < TARGET_STREAMS or tokens_per_s >= TARGET_TOKENS_PER_S)
+    row = [
         streams,
-        *(f"{ms:.2f}" for ms in (true_ttft_ms, added_ms, np.percentile(error_ms[:, 0], 99))),
-        " / ".join(f"{ms:.2f}" for ms in np.percentile(abs(error_ms[:, 1:]), (50, 99))),
-        f"{rate:,.0f}",
+        f"{true_ttft_ms:.2f}",
+        f"{added_ms:.2f}",
+        f"{np.percentile(error_ms[:, 0], 99):.2f}",
+        f"{itl_median_ms:.2f} / {itl_p99_ms:.2f}",
+        f"{tokens_per_s:,.0f}",
         f"{1e6 * cpu_s / seen_ms.size:.0f}",
         "met" if met else "missed",
-    ], met
+    ]
+    return row, met
 
 
 def main() -> int:

@@ -34,13 +34,18 @@ def _token(finish: str | None = None, prompt_ids: list[int] | None = None) -> by
     return _event(choices=[choice | {"prompt_token_ids": prompt_ids, "token_ids": [3015]}])
 
 
-FIRST, MIDDLE, LAST = _token(prompt_ids=list(range(10_000, 10_512))), _token(), _token("length")
+FIRST = _token(prompt_ids=list(range(10_000, 10_512)))
+MIDDLE = _token()
+LAST = _token("length")
 
 
 class _Connection(asyncio.Protocol):
     def __init__(self, notes: list[list[float]], first_s: float, gap_s: float) -> None:
-        self.notes, self.first_s, self.gap_s = notes, first_s, gap_s
-        self.loop, self.unread = asyncio.get_running_loop(), b""
+        self.notes = notes
+        self.first_s = first_s
+        self.gap_s = gap_s
+        self.loop = asyncio.get_running_loop()
+        self.unread = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -54,25 +59,32 @@ class _Connection(asyncio.Protocol):
             return
         self.unread = b""
         if head.startswith(b"POST /v1/completions "):
-            self.times, self.place, self.tokens = [now], len(self.notes), json.loads(body)["max_tokens"]
+            self.times = [now]
+            self.place = len(self.notes)
+            self.tokens = json.loads(body)["max_tokens"]
             self.notes.append(self.times)
             self.due = self.loop.time() + self.first_s
             self.loop.call_at(self.due, self._write_token)
             self.transport.write(STREAM_HEAD)
-            return
-        status, reply = (b"200 OK", json.dumps(self.notes).encode()) if b" /notes " in head else (b"404 Not Found", b"")
-        self.transport.write(b"HTTP/1.1 %s\r\ncontent-length: %d\r\n\r\n%s" % (status, len(reply), reply))
+        elif b" /notes " in head:
+            self._reply(b"200 OK", json.dumps(self.notes).encode())
+        else:
+            self._reply(b"404 Not Found", b"")
+
+    def _reply(self, status: bytes, body: bytes) -> None:
+        self.transport.write(b"HTTP/1.1 %s\r\ncontent-length: %d\r\n\r\n%s" % (status, len(body), body))
 
     def _write_token(self) -> None:
         if self.transport.is_closing():
             return
         number = len(self.times)
         self.times.append(time.perf_counter())
-        self.transport.write(LAST if number == self.tokens else FIRST if number == 1 else MIDDLE)
         if number < self.tokens:
+            self.transport.write(FIRST if number == 1 else MIDDLE)
             self.due += self.gap_s
             self.loop.call_at(self.due, self._write_token)
         else:
+            self.transport.write(LAST)
             usage = {"prompt_tokens": self.place, "completion_tokens": number}
             self.transport.write(_event(choices=[], usage=usage) + _chunk(b"[DONE]") + b"0\r\n\r\n")
 

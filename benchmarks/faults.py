@@ -21,31 +21,38 @@ THRESHOLD = 0.08
 BUDGET_S = 300
 
 
+def _right_answers(cell: JudgedCell) -> int:
+    return sum(sample.correct.get(FLEXIBLE, 0) for sample in cell.result.evidence.samples)
+
+
 def _threshold(baseline: JudgedCell, cell: JudgedCell) -> str:
     """Questions left after an early stop count as wrong, which is the threshold's best case."""
-    before, after = (sum(s.correct.get(FLEXIBLE, 0) for s in c.result.evidence.samples) for c in (baseline, cell))
-    n = len(baseline.result.evidence.samples)
-    return f"{'caught' if (before - after) / n > THRESHOLD else 'missed'} (baseline {before}/{n})"
+    questions = len(baseline.result.evidence.samples)
+    drop = (_right_answers(baseline) - _right_answers(cell)) / questions
+    return f"{'caught' if drop > THRESHOLD else 'missed'} (baseline {_right_answers(baseline)}/{questions})"
 
 
 def _detection(cell: JudgedCell) -> list[object]:
     if cell.verdict.status != "regression":
         return [f"**MISS** ({cell.verdict.status})", "", "", ""]
-    found = cell.verdict.comparisons[0].divergence
-    if not (found and found.outlier):
-        return ["caught", ", ".join(cell.verdict.detectors), found and found.tokens, ""]
-    detector = f"{', '.join(cell.verdict.detectors)} ({found.outlier.request})"
-    return ["caught", detector, found.outlier.tokens_seen, f"{found.outlier.nats:.2g} / {found.peak_bound_nats:.2g}"]
+    detectors = ", ".join(cell.verdict.detectors)
+    divergence = cell.verdict.comparisons[0].divergence
+    if not (divergence and divergence.outlier):
+        return ["caught", detectors, divergence and divergence.tokens, ""]
+    outlier = divergence.outlier
+    nats = f"{outlier.nats:.2g} / {divergence.peak_bound_nats:.2g}"
+    return ["caught", f"{detectors} ({outlier.request})", outlier.tokens_seen, nats]
 
 
 def _diagnosis(cell: JudgedCell, launchers: Launchers) -> list[object]:
-    out = cell.directory / "bundle"
-    found = diagnose(lambda _: case_of_cell(cell.directory), out, launchers, BUDGET_S, partial(print, file=sys.stderr))
-    if found["status"] != "regression":
-        return [f"**MISS** ({found['reason']})", "", "", ""]
-    first = found["suspects"][0]["kind"] if found["suspects"] else "none fits"
-    needs = ", ".join(found["needs"]) or "nothing"
-    return [first if first == cell.cell.fault else f"**MISS** ({first})", needs, found["requests"], found["seconds"]]
+    say = partial(print, file=sys.stderr)
+    summary = diagnose(lambda _: case_of_cell(cell.directory), cell.directory / "bundle", launchers, BUDGET_S, say)
+    if summary["status"] != "regression":
+        return [f"**MISS** ({summary['reason']})", "", "", ""]
+    first = summary["suspects"][0]["kind"] if summary["suspects"] else "none fits"
+    if first != cell.cell.fault:
+        first = f"**MISS** ({first})"
+    return [first, ", ".join(summary["needs"]) or "nothing", summary["requests"], summary["seconds"]]
 
 
 def _with_replay(row: list[object], cell: JudgedCell) -> list[object]:
@@ -63,7 +70,8 @@ def main() -> int:
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_args()
     platform = expand(args.overrides).config.device_kind
-    detections, replays = [], []
+    detections = []
+    replays = []
     # On a CPU a replay is mostly Python's imports, which can overlap the next fault. A GPU holds one engine.
     with Launchers() as launchers, ThreadPoolExecutor(1) as background:
         for dtype in args.dtypes:
@@ -74,7 +82,8 @@ def main() -> int:
                 print(*detections[-1], sep=" | ", file=sys.stderr)
                 if dtype == "float32" and cell.verdict.status == "regression" and not args.no_diagnosis:
                     replays.append(background.submit(_with_replay, [f"`{fault}`", *_diagnosis(cell, launchers)], cell))
-                    wait(replays if platform == "gpu" else ())
+                    if platform == "gpu":
+                        wait(replays)
     diagnoses = [replay.result() for replay in replays]
     print_table(["fault", "dtype", "8-point threshold", "kvharness", "detector", "tokens", "nats / bound"], detections)
     print_table(["fault", "ranked first", "needs", "requests", "seconds", "bundle replays"], diagnoses)

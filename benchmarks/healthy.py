@@ -7,6 +7,19 @@ from harness.analysis.judged_run import JudgedRun
 from harness.engine.launchers import Launchers
 
 DTYPES = ("float32", "bfloat16")
+SWEEP = ("platform=cpu", "name=bench-healthy", "limit=2", "accuracy.max_tokens=24", "timing=none", "accuracy.shots=2")
+PROBES = ("probes.copy_tokens=12", "probes.max_tour_tokens=0")
+COLUMNS = (
+    "dtype",
+    "comparisons",
+    "alarms",
+    "passes",
+    "tokens",
+    "floor, mean",
+    "largest peak",
+    "bound",
+    "largest ratio",
+)
 BATCHING = "engine.args='','--max-num-seqs 3'"
 GRIDS = (
     ("backend=sdpa", "block_size=16,32,128", "padding=none,align", BATCHING),
@@ -21,43 +34,33 @@ def problems_of(run: JudgedRun) -> list[str]:
     return [f"{cell.id}: {cell.verdict.status}: {cell.verdict.reason}" for cell in unpassed]
 
 
+def _row(dtype: str, runs: list[JudgedRun]) -> list[object]:
+    cells = [cell for run in runs for cell in run.cells if not cell.is_baseline]
+    statuses = [cell.verdict.status for cell in cells]
+    comparisons = [comparison for cell in cells for comparison in cell.verdict.comparisons]
+    divergences = [comparison.divergence for comparison in comparisons if comparison.divergence]
+    return [
+        dtype,
+        len(divergences),
+        statuses.count("regression"),
+        statuses.count("pass"),
+        sum(each.tokens for each in divergences),
+        f"{max((each.floor_mean_nats or 0 for each in divergences), default=0):.2g}",
+        f"{max((each.peak_nats for each in divergences), default=0):.2g}",
+        f"{min((each.peak_bound_nats for each in divergences), default=0):.2g}",
+        f"{max((each.ratio_to_floor or 0 for each in divergences), default=0):.2f}",
+    ]
+
+
 def main() -> int:
     rows = []
     problems = []
     with Launchers() as launchers:
         for dtype in DTYPES:
-            common = ["platform=cpu", "name=bench-healthy", "limit=2", "accuracy.max_tokens=24", "timing=none"]
-            common += ["accuracy.shots=2", "probes.copy_tokens=12", "probes.max_tour_tokens=0"]
-            runs = [sweep([*common, f"dtype={dtype}", *grid, *sys.argv[1:]], launchers) for grid in GRIDS]
-            cells = [cell for run in runs for cell in run.cells if not cell.is_baseline]
-            statuses = [cell.verdict.status for cell in cells]
-            found = [c.divergence for cell in cells for c in cell.verdict.comparisons if c.divergence]
+            runs = [sweep([*SWEEP, *PROBES, f"dtype={dtype}", *grid, *sys.argv[1:]], launchers) for grid in GRIDS]
+            rows.append(_row(dtype, runs))
             problems += [f"{dtype}: {problem}" for run in runs for problem in problems_of(run)]
-            rows.append(
-                [
-                    dtype,
-                    len(found),
-                    statuses.count("regression"),
-                    statuses.count("pass"),
-                    sum(each.tokens for each in found),
-                    f"{max((each.floor_mean_nats or 0 for each in found), default=0):.2g}",
-                    f"{max((each.peak_nats for each in found), default=0):.2g}",
-                    f"{min((each.peak_bound_nats for each in found), default=0):.2g}",
-                    f"{max((each.ratio_to_floor or 0 for each in found), default=0):.2f}",
-                ]
-            )
-    header = [
-        "dtype",
-        "comparisons",
-        "alarms",
-        "passes",
-        "tokens",
-        "floor, mean",
-        "largest peak",
-        "bound",
-        "largest ratio",
-    ]
-    print_table(header, rows)
+    print_table(COLUMNS, rows)
     for problem in problems:
         print(problem, file=sys.stderr)
     return int(bool(problems))

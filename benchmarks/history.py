@@ -29,8 +29,13 @@ from harness.store.records import Entry, Manifest
 from harness.store.run import RunFolder
 from harness.verdict.records import Rules
 
-NIGHTS, CELLS, QUESTIONS = 365, 50, 1319
-HARDWARE, FLOOR_NATS, FLIP_RATE, BUILD_NIGHTS = "simulated GPU", 0.01, 0.04, 30
+NIGHTS = 365
+CELLS = 50
+QUESTIONS = 1319
+HARDWARE = "simulated GPU"
+FLOOR_NATS = 0.01
+FLIP_RATE = 0.04
+BUILD_NIGHTS = 30
 ACCURACY, DIVERGENCE, TTFT, THROUGHPUT = (metric.key for metric in METRICS)
 Year = dict[str, np.ndarray]
 
@@ -107,17 +112,20 @@ def false_steps(rng: np.random.Generator, grids: int) -> Iterator[tuple[object, 
         yield name, *(f"{n / grids:.2f}" for n in (confirmed, states.count("standing"), states.count("unconfirmed")))
 
 
-def found_steps(rng: np.random.Generator, trials: int) -> Iterator[tuple[object, ...]]:
+def detected_steps(rng: np.random.Generator, trials: int) -> Iterator[tuple[object, ...]]:
     for name, (key, shift) in SHIFTS.items():
         row = []
         for good, bad in ((5, 2), (60, 1), (60, 2), (60, 5), (300, 65)):
-            found = exact = 0
+            detected = 0
+            on_the_right_night = 0
             for _ in range(trials):
                 year = healthy_year(rng, USUAL, good + bad)
                 year[key][good:] = shift(year[key][good:])
-                firsts = [s.first for s in _steps(year) if s.state == "standing" and s.metric and s.metric.key == key]
-                found, exact = found + bool(firsts), exact + (good in firsts)
-            row.append(f"{found / trials:.0%} ({exact / trials:.0%})" if found else "0")
+                standing = [step for step in _steps(year) if step.state == "standing"]
+                first_bad_nights = [step.first for step in standing if step.metric and step.metric.key == key]
+                detected += bool(first_bad_nights)
+                on_the_right_night += good in first_bad_nights
+            row.append(f"{detected / trials:.0%} ({on_the_right_night / trials:.0%})" if detected else "0")
         yield name, *row
 
 
@@ -157,15 +165,16 @@ def load_time(root: Path) -> tuple[object, ...]:
     command = [sys.executable, "-m", "harness", "history", str(root), "--out", str(root / "page"), "--json"]
     start = time.perf_counter()
     done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
-    wall_s, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
-    found = json.loads(done.stdout)
+    wall_s = time.perf_counter() - start
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    summary = json.loads(done.stdout)
     return (
-        f"{len(found['runs'])} x {len(found['series'])}",
+        f"{len(summary['runs'])} x {len(summary['series'])}",
         f"{wall_s:.1f} s",
         f"{usage.ru_utime + usage.ru_stime:.1f} s",
         f"{usage.ru_maxrss / 1024:.0f} MiB",
-        f"{Path(found['page']).stat().st_size / 1e6:.2f} MB",
-        sum(step["state"] == "standing" for step in found["steps"]),
+        f"{Path(summary['page']).stat().st_size / 1e6:.2f} MB",
+        sum(step["state"] == "standing" for step in summary["steps"]),
     )
 
 
@@ -180,7 +189,7 @@ def main() -> None:
         header = ("nights x cells", "wall time", "CPU time", "memory", "page", "standing steps, of 4 planted")
         print_table(header, [load_time(Path(folder))])
     print_table(("healthy noise", "false steps", "of them standing", "unconfirmed"), false_steps(rng, args.grids))
-    print_table(("step", "5 + 2", "60 + 1", "60 + 2", "60 + 5", "300 + 65"), found_steps(rng, args.trials))
+    print_table(("step", "5 + 2", "60 + 1", "60 + 2", "60 + 5", "300 + 65"), detected_steps(rng, args.trials))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,10 @@ import psutil
 from benchmarks.common import print_table
 from benchmarks.synthetic_run import write_run
 
-TARGET_CELLS, TARGET_S, TARGET_BYTES, TARGET_PAGE_BYTES = 200, 30, 2e9, 10e6
+TARGET_CELLS = 200
+TARGET_S = 30
+TARGET_BYTES = 2e9
+TARGET_PAGE_BYTES = 10e6
 MAX_CELLS = 10_000
 SAMPLE_S = 0.1
 COLUMNS = ("cells", "with a twin", "stored, GB", "wall, s", "CPU, s", "peak RSS, GB", "index.html, MB", "target")
@@ -31,18 +34,23 @@ def _children_cpu_s() -> float:
 
 
 def _measure(cells: int, twin_share: float, scratch: Path) -> tuple[list[object], bool]:
-    run, out = write_run(scratch / "scale", cells, twin_share), scratch / "report"
+    run = write_run(scratch / "scale", cells, twin_share)
+    out = scratch / "report"
     entries = run.manifest().entries
     twins = [run.reference(entry.twin.id) for entry in entries if entry.twin]
-    stored_bytes = sum(folder.evidence_bytes for folder in (*twins, *(run.cell(entry.id) for entry in entries)))
+    folders = twins + [run.cell(entry.id) for entry in entries]
+    stored_bytes = sum(folder.evidence_bytes for folder in folders)
     command = [sys.executable, "-m", "harness", "report", str(run.path), "--out", str(out)]
-    start, cpu_s, peak_bytes = time.perf_counter(), _children_cpu_s(), 0
+    peak_bytes = 0
+    earlier_cpu_s = _children_cpu_s()
+    start = time.perf_counter()
     process = psutil.Popen(command, stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
             peak_bytes = max(peak_bytes, sum(each.memory_info().rss for each in (process, *process.children())))
         time.sleep(SAMPLE_S)
-    wall_s, cpu_s = time.perf_counter() - start, _children_cpu_s() - cpu_s
+    wall_s = time.perf_counter() - start
+    cpu_s = _children_cpu_s() - earlier_cpu_s
     if not (out / "index.html").exists():
         raise SystemExit(f"kvharness report ended with {process.returncode} and no report")
     judged = json.loads((out / "status.json").read_text())["cells"]

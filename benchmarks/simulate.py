@@ -22,7 +22,10 @@ from harness.verdict.budget import SHARES, alpha
 from harness.verdict.paired import first_call, raises_alarm
 from harness.verdict.records import Rules
 
-QUESTIONS, FILTERS, SWEEPS, TRIALS = 1319, 2, 2000, 1000
+QUESTIONS = 1319
+FILTERS = 2
+SWEEPS = 2000
+TRIALS = 1000
 STRICT_MISSES = 0.05  # Of the right answers, those that the strict filter does not find.
 rng = np.random.default_rng(0)
 
@@ -46,8 +49,9 @@ def _noisy_run(score: float, flips: float) -> Run:
 
 def _measured(folder: Path) -> tuple[float, float]:
     """The score and the flip rate of the noisiest comparison in a stored, healthy run."""
-    comparisons = (found for cell in judge_run(RunFolder(folder)).cells for found in cell.verdict.comparisons)
-    noisiest = max((score for found in comparisons for score in found.scores), key=lambda s: s.lost + s.gained)
+    comparisons = [comparison for cell in judge_run(RunFolder(folder)).cells for comparison in cell.verdict.comparisons]
+    scores = [score for comparison in comparisons for score in comparison.scores]
+    noisiest = max(scores, key=lambda score: score.lost + score.gained)
     return noisiest.reference_score, (noisiest.lost + noisiest.gained) / noisiest.n
 
 
@@ -67,7 +71,8 @@ def _dropped(run: Run, score: float, drop: float) -> Run:
 
 
 def _false_alarms(draw: Callable[[], Run], cells: int) -> tuple[str, bool]:
-    sweeps, alarms = SWEEPS * (3 if cells == 1 else 1), 0
+    sweeps = 3 * SWEEPS if cells == 1 else SWEEPS
+    alarms = 0
     for _ in range(sweeps):
         baseline = draw()
         alarms += any(_alarm(baseline, draw(), cells) for _ in range(cells))
@@ -83,15 +88,20 @@ def _drop_seen(draw: Callable[[], Run], cells: int) -> str:
     while high - low > 1:
         tenths = (low + high) // 2
         seen = sum(_alarm(draw(), _dropped(draw(), score, tenths / 1000), cells) for _ in range(TRIALS))
-        low, high = (low, tenths) if seen >= 0.8 * TRIALS else (tenths, high)
+        if seen >= 0.8 * TRIALS:
+            high = tenths
+        else:
+            low = tenths
     return f"{high / 10:.1f}"
 
 
 def _questions_to_call(score: float, cells: int) -> int:
     """How many questions suffice for 95% of collapses to 2%."""
-    level, calls = alpha(Rules(comparisons=cells), "early accuracy", FILTERS), []
+    level = alpha(Rules(comparisons=cells), "early accuracy", FILTERS)
+    calls = []
     for _ in range(10 * TRIALS):
-        before, after = rng.random(256) < score, rng.random(256) < 0.02
+        before = rng.random(256) < score
+        after = rng.random(256) < 0.02
         calls.append(first_call(np.cumsum(before & ~after), np.cumsum(~before & after), level) or QUESTIONS)
     return int(np.percentile(calls, 95, method="higher"))
 
@@ -109,11 +119,13 @@ def main() -> int:
         if one.split("_")[1] == other.split("_")[1]:
             flips = np.mean(published[one] != published[other]) / 2
             sources[f"{one} / {other}, {flips:.0%} flips"] = partial(_mixed_run, published[one], published[other])
-    rows, exceeded = [], False
+    rows = []
+    exceeded = False
     for name, draw in sources.items():
-        (single, over), (sweep, also_over) = _false_alarms(draw, 1), _false_alarms(draw, 12)
-        rows.append([name, single, sweep, _drop_seen(draw, 1), _drop_seen(draw, 12)])
-        exceeded |= over or also_over
+        single_rate, single_exceeded = _false_alarms(draw, 1)
+        sweep_rate, sweep_exceeded = _false_alarms(draw, 12)
+        rows.append([name, single_rate, sweep_rate, _drop_seen(draw, 1), _drop_seen(draw, 12)])
+        exceeded |= single_exceeded or sweep_exceeded
     print_table(["data", "false alarms, 1 cell", "12 cells", "drop seen, 1 cell", "12 cells"], rows)
     calls = [[score, _questions_to_call(score, 1), _questions_to_call(score, 12)] for score in (0.8, 0.45)]
     print_table(["baseline", "questions to call a collapse, 1 cell", "12 cells"], calls)

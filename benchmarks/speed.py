@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import psutil
 
@@ -29,7 +30,12 @@ QUICK = {
     "a refused config": (["sweep", "padding=aling"], 2),
 }
 
-Row = tuple[str, str, str, bool]  # What, figure, target, met.
+
+class Row(NamedTuple):
+    what: str
+    figure: str
+    target: str
+    met: bool
 
 
 @dataclass(frozen=True)
@@ -42,12 +48,16 @@ class Timed:
 
 
 def _sweep(folder: Path, overrides: Sequence[str]) -> Timed:
-    run, started, cpu_s = RunFolder(folder / "runs" / "default"), time.monotonic(), []
+    run = RunFolder(folder / "runs" / "default")
+    cpu_s = []
+    started = time.monotonic()
     places = [f"runs_dir={folder / 'runs'}", f"reports_dir={folder / 'reports'}"]
     process = psutil.Popen([*KVHARNESS, "sweep", *places, *overrides], stdout=sys.stderr)
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
-            cpu_s += [sum(process.cpu_times()[:2])] if (run.path / "run.json").exists() else []
+            if (run.path / "run.json").exists():
+                times = process.cpu_times()
+                cpu_s.append(times.user + times.system)
         time.sleep(0.1)
     wall_s = time.monotonic() - started
     return Timed(judge_run(run), wall_s, cpu_s[-1] - cpu_s[0])
@@ -56,25 +66,28 @@ def _sweep(folder: Path, overrides: Sequence[str]) -> Timed:
 def grid(folder: Path, overrides: Sequence[str]) -> list[Row]:
     """Twice: as it comes, and without the probes, which the script has no counterpart of."""
     lines = ["dataset=gsm8k", "padding=none", *overrides]
-    ours, bare = _sweep(folder, lines), _sweep(folder / "bare", [*lines, "probes.enabled=false"])
+    ours = _sweep(folder, lines)
+    bare = _sweep(folder / "bare", [*lines, "probes.enabled=false"])
     cells = [cell for cell in ours.run.cells if cell.result.state == "measured"]
     seconds, answers = run_by_hand(expand(lines).config, cells, folder)
-    asked = [{s.prompt_hash: s.completion.text for s in cell.result.evidence.samples} for cell in cells]
-    same = [
-        own.get(s.prompt_hash) == s.completion.text
-        for own, by_hand in zip(asked, answers, strict=True)
-        for s in by_hand.samples
-    ]
-    split = ", ".join(f"`{tool}` {spent} s" for tool, spent in seconds.items())
-    ratio, share = ours.wall_s / seconds.total(), ours.own_cpu_s / ours.wall_s
-    figure = f"{ratio:.2f}: {ours.wall_s:.0f} s against {seconds.total()} s ({split})"
-    bare_ratio, codes = bare.wall_s / seconds.total(), [ours.run.exit_code, bare.run.exit_code]
-    alike = f"{sum(same)} of {len(same)} answers the same"
+
+    same = []
+    for cell, by_hand in zip(cells, answers, strict=True):
+        our_texts = {sample.prompt_hash: sample.completion.text for sample in cell.result.evidence.samples}
+        same += [our_texts.get(sample.prompt_hash) == sample.completion.text for sample in by_hand.samples]
+
+    ratio = ours.wall_s / seconds.total()
+    bare_ratio = bare.wall_s / seconds.total()
+    own_share = ours.own_cpu_s / ours.wall_s
+    codes = [ours.run.exit_code, bare.run.exit_code]
+    by_tool = ", ".join(f"`{tool}` {spent} s" for tool, spent in seconds.items())
+    figure = f"{ratio:.2f}: {ours.wall_s:.0f} s against {seconds.total()} s ({by_tool})"
+    figure += f"; {sum(same)} of {len(same)} answers the same"
     return [
-        (f"{len(cells)} engines, share of the script's time", f"{figure}; {alike}", "0.5", ratio <= 0.5),
-        ("the same without probes", f"{bare_ratio:.2f}: {bare.wall_s:.0f} s", "0.5", bare_ratio <= 0.5),
-        ("that grid is healthy", f"exit codes {codes}", "0", not any(codes)),
-        ("the harness's own work", f"{share:.1%}: {ours.own_cpu_s:.1f} s of CPU", "5%", share < 0.05),
+        Row(f"{len(cells)} engines, share of the script's time", figure, "0.5", ratio <= 0.5),
+        Row("the same without probes", f"{bare_ratio:.2f}: {bare.wall_s:.0f} s", "0.5", bare_ratio <= 0.5),
+        Row("that grid is healthy", f"exit codes {codes}", "0", not any(codes)),
+        Row("the harness's own work", f"{own_share:.1%}: {ours.own_cpu_s:.1f} s of CPU", "5%", own_share < 0.05),
     ]
 
 
@@ -87,30 +100,32 @@ def collapse(folder: Path, overrides: Sequence[str]) -> list[Row]:
     baseline, broken = _sweep(folder, lines).run.cells
     (broken.directory / "result.json").unlink()
     again = _sweep(folder, lines)
-    full_s, called = baseline.result.seconds, again.run.cells[1]
+    full_s = baseline.result.seconds
+    called = again.run.cells[1]
     figure = (
         f"{full_s / again.wall_s:.0f} times: {again.wall_s:.0f} s, after {len(called.result.evidence.samples)} "
         f"question(s), against {full_s:.0f} s for {len(baseline.result.evidence.samples):,}"
     )
     met = called.verdict.status == "regression" and full_s >= 10 * again.wall_s
-    return [("a collapse is called sooner", figure, "10 times", met)]
+    return [Row("a collapse is called sooner", figure, "10 times", met)]
 
 
 def answers_at_once(_: Path, overrides: Sequence[str]) -> list[Row]:
     rows = []
     for name, (words, code) in QUICK.items():
-        times, codes = [], set()
+        times = []
+        codes = set()
         for _repeat in range(5):
             started = time.monotonic()
             codes.add(subprocess.run([*KVHARNESS, *words, *overrides], capture_output=True).returncode)
             times.append(time.monotonic() - started)
-        rows.append((name, f"{median(times):.2f} s", "2 s", median(times) < 2 and codes == {code}))
+        rows.append(Row(name, f"{median(times):.2f} s", "2 s", median(times) < 2 and codes == {code}))
     return rows
 
 
 def _module(name: str, *_: object) -> list[Row]:
     code = subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode
-    return [(name, "the table above", "", code == 0)]
+    return [Row(name, "the table above", "", code == 0)]
 
 
 PARTS: dict[str, Callable[[Path, Sequence[str]], list[Row]]] = {
@@ -133,7 +148,7 @@ def main() -> int:
             rows += PARTS[part](Path(folder), args.overrides)
     table = ([what, figure, target, "met" if met else "**MISS**"] for what, figure, target, met in rows)
     print_table(["what", "figure", "target", ""], table)
-    return int(not all(met for *_, met in rows))
+    return int(not all(row.met for row in rows))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """A stored run as heavy as one from a GPU, made without one.
 
-Its probes come from the real planner and the real tour, under the GPU platform's defaults. Only the answers are made
-up. A few distinct cells are written, and the others are hard links to their large files.
+Its probes come from the real planner and cycle the pool as real ones do, under the GPU platform's defaults. Only the
+answers are made up. A few distinct cells are written, and the others are hard links to their large files.
 """
 
 import asyncio
+import math
 import random
 from collections.abc import Iterator
 from dataclasses import replace
@@ -48,13 +49,21 @@ from harness.verdict.records import Rules
 
 GPU: Any = OmegaConf.load(Path(__file__).parents[1] / "conf/platform/gpu.yaml")
 WORDS = tuple(f" {word}" for word in files("harness.measure").joinpath("words.txt").read_text().split())
-QUESTIONS, FAMILY_CELLS, HEALTHY_VARIANTS = 1319, 50, 4
+QUESTIONS = 1319
+GROUP_CELLS = 50
+HEALTHY_VARIANTS = 4
 LAYERS, TOKEN_BYTES, POOL_BYTES = 36, 4096, 60 * 2**30  # Qwen3-4B in bfloat16, on a GPU of 80 GB.
 LOGGED_STEPS = 64
-PROMPT_TOKENS, ANSWER_TOKENS = 900, (LOGGED_STEPS, 200)
-RIGHT_SHARE, FLIPPED_SHARE, REWORDED_SHARE, BROKEN_SHARE, NOISE_NATS = 0.85, 0.03, 0.3, 0.3, 0.03
+PROMPT_TOKENS = 900
+ANSWER_TOKENS = (LOGGED_STEPS, 200)
+RIGHT_SHARE = 0.85
+FLIPPED_SHARE = 0.03
+REWORDED_SHARE = 0.3
+BROKEN_SHARE = 0.3
+NOISE_NATS = 0.03
 SWAPPED_SHARE = 0.05  # Of steps, whose least likely listed token is another one.
-BACKENDS, BLOCK_SIZES = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION"), (16, 48, 128)
+BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION")
+BLOCK_SIZES = (16, 48, 128)
 LONG_FILES = ("samples.jsonl", "probes.jsonl", "timings.jsonl")
 LOG = "INFO [loggers.py:259] Engine 000: Avg generation throughput: 5120.4 tokens/s, Running: 64 reqs\n" * 40
 
@@ -95,7 +104,8 @@ class _Answers:
     """What one cell answers. It stands where the probes expect a client, and counts blocks as they fill."""
 
     def __init__(self, geometry: Geometry, seed: int, broken: bool) -> None:
-        self.geometry, self.broken = geometry, broken
+        self.geometry = geometry
+        self.broken = broken
         self.rng = np.random.default_rng(seed)
         self.filled_blocks = (geometry.blocks or 0) // 2
         self.cached: set[tuple[str, str | None]] = set()
@@ -125,7 +135,8 @@ class _Answers:
 
     def sample(self, question: Question) -> Sample:
         fixed = random.Random(question.id)
-        tokens, right = fixed.randint(*ANSWER_TOKENS), fixed.random() < RIGHT_SHARE
+        tokens = fixed.randint(*ANSWER_TOKENS)
+        right = fixed.random() < RIGHT_SHARE
         luck = self.rng.random()
         right ^= luck < FLIPPED_SHARE / 2 / (RIGHT_SHARE if right else 1 - RIGHT_SHARE)
         right &= not (self.broken and luck < BROKEN_SHARE)
@@ -141,7 +152,8 @@ class _Answers:
         return Sample(question.id, digest(question.prompt), made, *marks)
 
     def timings(self) -> Iterator[TimedBatch]:
-        settings, pace = TimingSettings(**GPU.timing), self.rng.uniform(0.98, 1.02)
+        settings = TimingSettings(**GPU.timing)
+        pace = self.rng.uniform(0.98, 1.02)
         for repeat, level in product(range(settings.repeats), settings.concurrency):
             gaps = pace * self.rng.gamma(50, 0.1 + level / 500, (level * settings.rounds, settings.output_tokens))
             lengths = settings.input_tokens, settings.output_tokens
@@ -164,8 +176,10 @@ def _evidence(exam: QuestionSet, cell: Cell, seed: int, *, broken: bool = False,
     answers = _Answers(geometry, seed, broken)
     samples = tuple(map(answers.sample, exam.questions[: FLOOR_QUESTIONS if floor else None]))
     plan = plan_waves(Vocabulary(WORDS), geometry, BLOCK_SIZES, GPU.probes.copy_tokens)
-    plan, tour_tokens = (calm_waves(plan), None) if floor else (plan, GPU.probes.max_tour_tokens)
-    waves = asyncio.run(run_probes(cast(Client, answers), plan, geometry, tour_tokens, lambda _: False))
+    if floor:
+        plan = calm_waves(plan)
+    cycled_tokens = None if floor else GPU.probes.max_tour_tokens
+    waves = asyncio.run(run_probes(cast(Client, answers), plan, geometry, cycled_tokens, lambda _: False))
     return Evidence(geometry, samples, waves, confirm({}, waves, geometry), () if floor else tuple(answers.timings()))
 
 
@@ -182,8 +196,9 @@ def _link(source: CellFolder, folder: CellFolder, cell: Cell) -> None:
 
 
 def write_run(path: Path, cells: int, twin_share: float, questions: int = QUESTIONS) -> RunFolder:
-    """Families of 50 cells, the baseline included. The first `twin_share` of the cells have an `against` twin."""
-    run, exam = RunFolder(path), _exam(questions)
+    """A baseline for every 50 cells, itself included. The first `twin_share` of the cells have an `against` twin."""
+    run = RunFolder(path)
+    exam = _exam(questions)
     run.save_exam("exam", exam)
     plain = Cell(GPU.model, "gpu", exam.dataset, GPU.dtype)
 
@@ -192,12 +207,14 @@ def write_run(path: Path, cells: int, twin_share: float, questions: int = QUESTI
         return run.reference(name)
 
     stored("floor", replace(plain, backend=BACKENDS[2]), 0, floor=True)
-    reference, twin, broken = stored("base", plain, 1), stored("twin", plain, 2), stored("bad", plain, 3, broken=True)
+    reference = stored("base", plain, 1)
+    twin = stored("twin", plain, 2)
+    broken = stored("bad", plain, 3, broken=True)
     healthy = [stored(f"healthy-{at}", plain, 4 + at) for at in range(HEALTHY_VARIANTS)]
 
     def entries() -> Iterator[tuple[Entry, CellFolder]]:
-        for family in range(-(-cells // FAMILY_CELLS)):
-            base = replace(plain, model=f"example/model-{family}")
+        for group in range(math.ceil(cells / GROUP_CELLS)):
+            base = replace(plain, model=f"example/model-{group}")
             base_id = f"baseline-{digest(base.model)[:8]}"
             yield Entry(base_id, base, "exam", (f"model={base.model}",), floor_id="floor"), reference
             grid = product(BACKENDS, BLOCK_SIZES, ("none", "align"), ("integrated", "stock"))

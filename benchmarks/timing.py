@@ -32,7 +32,11 @@ from harness.measure.timing import time_batch
 from harness.measure.words import vocabulary
 from harness.verdict.latency import figures
 
-LEVELS, ROUNDS, INPUT_TOKENS, OUTPUT_TOKENS, TOLERANCE = (1, 4), 16, 64, 24, 0.10
+LEVELS = (1, 4)
+ROUNDS = 16
+INPUT_TOKENS = 64
+OUTPUT_TOKENS = 24
+TOLERANCE = 0.10
 THEIR_NAMES = {
     "ttft_p50_ms": "median_ttft_ms",
     "tpot_p50_ms": "median_tpot_ms",
@@ -50,7 +54,8 @@ COLUMNS = (
     "difference",
     "due to the clients",
 )
-FIRST_TOKEN_S, GAP_S = 0.2, 0.04
+FIRST_TOKEN_S = 0.2
+GAP_S = 0.04
 
 
 async def _both(endpoint: Endpoint, model: str, concurrency: int, result: Path) -> tuple[dict[str, float], ...]:
@@ -71,9 +76,8 @@ async def _both(endpoint: Endpoint, model: str, concurrency: int, result: Path) 
             await asyncio.sleep(0.05)
         ours = figures([await time_batch(client, words, settings, concurrency, repeat=0)])
         await theirs
-        our_wire, their_wire = (
-            figures([relay.batch(concurrency, OUTPUT_TOKENS)]) for relay in (our_relay, their_relay)
-        )
+        our_wire = figures([our_relay.batch(concurrency, OUTPUT_TOKENS)])
+        their_wire = figures([their_relay.batch(concurrency, OUTPUT_TOKENS)])
         return ours, our_wire, theirs.result(), their_wire
 
 
@@ -93,9 +97,8 @@ def _theirs(endpoint: Endpoint, model: str, concurrency: int, result: Path) -> d
         "--result-filename": result,
     }
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "bench", "serve", "--ignore-eos", "--save-result"]
-    subprocess.run(
-        [*command, *(f"{k}={v}" for k, v in options.items()), "--disable-tqdm"], check=True, stdout=sys.stderr
-    )
+    command += [f"{flag}={value}" for flag, value in options.items()]
+    subprocess.run([*command, "--disable-tqdm"], check=True, stdout=sys.stderr)
     saved = json.loads(result.read_text())
     return {ours: saved[theirs] for ours, theirs in THEIR_NAMES.items()}
 
@@ -116,7 +119,8 @@ def main() -> int:
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_args()
     cell = families(expand(args.overrides))[0].baseline.cell
-    rows, worst = [], 0.0
+    rows = []
+    worst = 0.0
     with (
         tempfile.TemporaryDirectory() as scratch,
         _server(cell, args.known_delays, Path(scratch, "server.log")) as endpoint,
@@ -124,11 +128,13 @@ def main() -> int:
         for level in LEVELS:
             sides = asyncio.run(_both(endpoint, cell.model, level, Path(scratch, "result.json")))
             for name in THEIR_NAMES:
-                ours, our_wire, theirs, their_wire = found = [side[name] for side in sides]
-                own = (ours / our_wire) / (theirs / their_wire) - 1
+                values = [side[name] for side in sides]
+                ours, our_wire, theirs, their_wire = values
+                due_to_clients = (ours / our_wire) / (theirs / their_wire) - 1
                 difference = ours / theirs - 1
                 worst = max(worst, abs(difference))
-                rows.append([level, name, *(f"{x:.1f}" for x in found), f"{difference:+.1%}", f"{own:+.1%}"])
+                shown = [f"{value:.1f}" for value in values]
+                rows.append([level, name, *shown, f"{difference:+.1%}", f"{due_to_clients:+.1%}"])
     print_table(COLUMNS, rows)
     return int(worst > TOLERANCE)
 

@@ -4,10 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from hydra.core.override_parser.types import Quote, QuotedString
-
 from benchmarks.common import print_table, sweep
 from harness.analysis.judged_run import JudgedCell
+from harness.api.overrides import override_lines
 from harness.engine.build import find_build
 from harness.engine.launchers import Launchers
 from harness.nightly.trial import VERSION, install, requirement_of
@@ -21,21 +20,23 @@ WORKLOAD = ("limit=8", "timing=none")
 
 def installed_python(version: str) -> str:
     """The Python of an environment that holds this vLLM and nothing of ours. It is made once."""
-    if not (found := VERSION.fullmatch(version)):
+    if not (match := VERSION.fullmatch(version)):
         raise UsageError(f"--vllm {version}: expected a version such as {NEWEST}")
-    folder = ROOT / f".venv-vllm-{found[1]}"
-    print(f"vLLM {found[1]} is kept in {folder} (about 8 GB).", file=sys.stderr)
+    folder = ROOT / f".venv-vllm-{match[1]}"
+    print(f"vLLM {match[1]} is kept in {folder} (about 8 GB).", file=sys.stderr)
     return str(install(requirement_of(version), folder, owner="bench-versions"))
 
 
 def _row(judged: JudgedCell) -> list[object]:
-    cell, verdict = judged.cell, judged.verdict
+    cell = judged.cell
+    verdict = judged.verdict
     row = [find_build(cell.python).version, cell.backend, cell.block_size, cell.padding, verdict.status]
-    comparison = next(iter(verdict.comparisons), None)
-    if not (comparison and (found := comparison.divergence)):
+    divergence = verdict.comparisons[0].divergence if verdict.comparisons else None
+    if divergence is None:
         return [*row, verdict.reason, "", "", ""]
-    flips = max((score.lost + score.gained for score in comparison.scores), default=0)
-    return [*row, flips, found.tokens, f"{found.mean_nats:.1e}", f"{found.peak_nats:.1e} / {found.peak_bound_nats:.1e}"]
+    flips = max((score.lost + score.gained for score in verdict.comparisons[0].scores), default=0)
+    peak = f"{divergence.peak_nats:.1e} / {divergence.peak_bound_nats:.1e}"
+    return [*row, flips, divergence.tokens, f"{divergence.mean_nats:.1e}", peak]
 
 
 def main() -> int:
@@ -47,9 +48,9 @@ def main() -> int:
     args = parser.parse_args()
     try:
         pythons = (sys.executable, args.python or installed_python(args.vllm))
-        axis = ",".join(QuotedString(python, Quote.single).with_quotes() for python in pythons)
+        axis = override_lines({"engine.python": pythons})
         with Launchers() as launchers:
-            run = sweep([*GRID, *WORKLOAD, f"engine.python={axis}", *args.overrides], launchers)
+            run = sweep([*GRID, *WORKLOAD, *axis, *args.overrides], launchers)
     except UsageError as error:
         parser.error(str(error))
     cells = [cell for cell in run.cells if not cell.is_baseline]

@@ -27,22 +27,27 @@ def _parser() -> argparse.ArgumentParser:
         module = import_module(f"harness.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
-        # `refused` tells the command's report of a usage error that comes before `run`.
+        # `refused` withdraws the command's earlier report, which may be green, when `run` is never reached.
         command.set_defaults(run=module.run, refused=getattr(module, "refused", None))
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
-    args, rest = parser.parse_known_args(argv)
+    args, unparsed = parser.parse_known_args(argv)
     if hasattr(args, "overrides"):  # They may stand on both sides of a flag.
-        args.overrides += [word for word in rest if not word.startswith("-")]
-        rest = [word for word in rest if word.startswith("-")]
-    if rest:
-        message = f"unrecognized arguments: {' '.join(rest)}"
+        args.overrides += [word for word in unparsed if not word.startswith("-")]
+        unparsed = [word for word in unparsed if word.startswith("-")]
+    if unparsed:
+        message = f"unrecognized arguments: {' '.join(unparsed)}"
         if args.refused:
             args.refused(args, UsageError(message))
         parser.error(message)
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parse(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return args.run(args)
@@ -53,10 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"kvharness: {error}", file=sys.stderr)
         return EXIT_USAGE if is_bad_path(error) else EXIT_NO_VERDICT
     except KeyboardInterrupt:
-        print(
-            "kvharness: interrupted. Finished cells are stored, and the same command carries on.",
-            file=sys.stderr,
-        )
+        print("kvharness: interrupted. Finished cells are stored, and the same command carries on.", file=sys.stderr)
         return EXIT_INTERRUPTED
     except Exception:  # Python's own exit code, 1, would read as a regression.
         traceback.print_exc()

@@ -1,4 +1,4 @@
-"""Run one night: a sweep with a canary, judged against the last good night and the anchor."""
+"""Run one night: a sweep, judged against the last good night and a fixed one."""
 
 import argparse
 import os

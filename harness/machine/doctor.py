@@ -6,6 +6,8 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
@@ -25,6 +27,7 @@ from harness.util.installation import CONF, install_command, pip_command, requir
 
 GB = 10**9
 SWEEP_MEMORY_GB = 3
+RESULTS_DISK_GB = 1
 ENGINE_DISK_GB = 10
 MODEL_DISK_GB = {"cpu": 1, "gpu": 10}
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -83,6 +86,10 @@ def _torch(packages: dict[str, str], python: str | None) -> Finding:
     return Finding("torch", "missing", f"not found for {python or 'this Python'}", "it comes with vLLM")
 
 
+def _major(version: str) -> int:
+    return int(version.partition(".")[0])
+
+
 def _gpu(packages: dict[str, str]) -> Finding:
     if not gpus():
         if not shutil.which("nvidia-smi"):
@@ -94,11 +101,11 @@ def _gpu(packages: dict[str, str]) -> Finding:
         return Finding("gpu", "note", f"none ({why}), so sweeps use platform=cpu")
     header = subprocess.run(["nvidia-smi"], capture_output=True, text=True, timeout=60).stdout
     cuda = re.search(r"CUDA Version: *([\d.]+)", header)
-    detail = ", ".join(f"{gpus().count(name)} x {name}" for name in dict.fromkeys(gpus()))
+    detail = ", ".join(f"{number} x {name}" for name, number in Counter(gpus()).items())
     detail += f", driver {driver()}"
     runtimes = [version for name, version in packages.items() if re.match("nvidia.cuda.runtime", name)]
-    needed = max((int(version.partition(".")[0]) for version in runtimes), default=0)
-    if cuda and int(cuda[1].partition(".")[0]) < needed:
+    needed = max(map(_major, runtimes), default=0)
+    if cuda and _major(cuda[1]) < needed:
         detail += f", which runs CUDA {cuda[1]}; torch is built for CUDA {needed}"
         return Finding("gpu", "missing", detail, f"update the driver, or use a vLLM built for CUDA {cuda[1]}")
     return Finding("gpu", "ok", detail)
@@ -147,13 +154,14 @@ def _disk(needed_gb: int) -> Finding:
     return Finding("disk", "ok", detail)
 
 
-def _extra(name: str, ours: dict[str, str]) -> Finding:
+def _extra(name: str, installed: dict[str, str]) -> Finding:
     package, use = EXTRAS[name]
-    if package not in ours:
+    if package not in installed:
         return Finding(name, "missing", f"optional: {use} needs {package}", install_command(name))
+    detail = f"{package} {installed[package]}"
     if name == "slurm" and not shutil.which("sbatch"):
-        return Finding(name, "note", f"{package} {ours[package]}, but there is no sbatch: only launcher=local runs")
-    return Finding(name, "ok", f"{package} {ours[package]}")
+        return Finding(name, "note", f"{detail}, but there is no sbatch: only launcher=local runs")
+    return Finding(name, "ok", detail)
 
 
 def _kvcached(packages: dict[str, str], python: str | None) -> Finding:
@@ -163,30 +171,59 @@ def _kvcached(packages: dict[str, str], python: str | None) -> Finding:
     return Finding("kvcached", "missing", "optional: allocator=kvcached needs it, torch and a CUDA toolkit", fix)
 
 
-def examine(python: str | None = None) -> Examination:
-    """`python` is the engine's, as in `engine.python`."""
-    python = python and str(Path(shutil.which(python) or python).expanduser().absolute())
-    ours = {found.name.lower().replace("_", "-"): found.version for found in distributions() if found.name}
-    build, engine = _engine(python)
-    packages = build.packages if build else {} if python else ours
-    kind = "gpu" if gpus() else "cpu"
-    model = _model(kind)
-    disk_gb = 1 + ENGINE_DISK_GB * (build is None) + MODEL_DISK_GB[kind] * (model.state != "ok")
-    findings = (
-        *(_python(), engine, _torch(packages, python), _gpu(packages), _gsm8k(), model, _memory(), _disk(disk_gb)),
-        *(_extra(name, ours) for name in EXTRAS),
-        _kvcached(packages, python),
-    )
+def _installed_packages() -> dict[str, str]:
+    return {package.name.lower().replace("_", "-"): package.version for package in distributions() if package.name}
+
+
+def _can_run(findings: Sequence[Finding]) -> dict[str, bool]:
     states = {finding.name: finding.state for finding in findings}
-    sweeps = all(states[name] != "missing" for name in ("python", "vllm", "torch", "gsm8k", "memory"))
-    on_cpu, on_gpu = sweeps and states["vllm"] == "ok", sweeps and states["gpu"] == "ok"
-    can_run = {
-        "compare, check, report, history": True,
+    can_sweep = all(states[name] != "missing" for name in ("python", "vllm", "torch", "gsm8k", "memory"))
+    can_sweep_on_gpu = can_sweep and states["gpu"] == "ok"
+    return {
+        "compare": True,
+        "check": True,
+        "report": True,
+        "history": True,
         "plan": states["plan"] == "ok",
-        "sweep platform=cpu": on_cpu,
-        "sweep platform=gpu": on_gpu,
+        "sweep platform=cpu": can_sweep and states["vllm"] == "ok",
+        "sweep platform=gpu": can_sweep_on_gpu,
         "launcher=ray": states["ray"] == "ok",
         "launcher=slurm": states["slurm"] == "ok",
-        "allocator=kvcached": on_gpu and states["kvcached"] == "ok",
+        "allocator=kvcached": can_sweep_on_gpu and states["kvcached"] == "ok",
     }
-    return Examination(findings, {name: able for names, able in can_run.items() for name in names.split(", ")})
+
+
+def examine(python: str | None = None) -> Examination:
+    """`python` is the engine's, as in `engine.python`."""
+    if python:
+        python = str(Path(shutil.which(python) or python).expanduser().absolute())
+    installed = _installed_packages()
+    build, engine = _engine(python)
+    if build:
+        engine_packages = build.packages
+    elif python:
+        engine_packages = {}
+    else:
+        engine_packages = installed
+
+    kind = "gpu" if gpus() else "cpu"
+    model = _model(kind)
+    disk_gb = RESULTS_DISK_GB
+    if build is None:
+        disk_gb += ENGINE_DISK_GB
+    if model.state != "ok":
+        disk_gb += MODEL_DISK_GB[kind]
+
+    findings = (
+        _python(),
+        engine,
+        _torch(engine_packages, python),
+        _gpu(engine_packages),
+        _gsm8k(),
+        model,
+        _memory(),
+        _disk(disk_gb),
+        *(_extra(name, installed) for name in EXTRAS),
+        _kvcached(engine_packages, python),
+    )
+    return Examination(findings, _can_run(findings))

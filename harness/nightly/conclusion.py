@@ -40,28 +40,35 @@ def conclude(run: "JudgedRun") -> Conclusion:
             return Conclusion("regression", f"{count(len(cells), 'cell')} regressed. {first}")
         if status == "error":
             return Conclusion("infrastructure", f"{count(len(cells), 'cell')} could not be measured. {first}")
-        missed = "The canary was not caught. " * any(cell.canary for cell in cells)
-        return Conclusion("undecided", f"{missed}Too little evidence in {count(len(cells), 'cell')}. {first}")
+        reason = f"Too little evidence in {count(len(cells), 'cell')}. {first}"
+        if any(cell.canary for cell in cells):
+            reason = f"The canary was not caught. {reason}"
+        return Conclusion("undecided", reason)
     if not any(cell.canary and cell.excused for cell in run.cells):
         return Conclusion("undecided", "No canary was caught.")
     if run.exit_code != EXIT_OK:
         return Conclusion("undecided", "No healthy cell was measured against a baseline.")
-    recovered = sum(cell.recovered for cell in run.cells)
-    flag = f" A known failure passes again in {count(recovered, 'cell')}." if recovered else ""
-    return Conclusion("good", f"No regression, and the canary was caught.{flag}")
+    reason = "No regression, and the canary was caught."
+    if recovered := sum(cell.recovered for cell in run.cells):
+        reason += f" A known failure passes again in {count(recovered, 'cell')}."
+    return Conclusion("good", reason)
 
 
 def clear(folder: Path) -> None:
+    """Removes the night's report, its history page, and the sweep's own report, which is named by its date."""
     remove_report(folder)
-    for made in (folder / "history", *folder.glob("[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]*/")):
-        shutil.rmtree(made, ignore_errors=True)
+    shutil.rmtree(folder / "history", ignore_errors=True)
+    for sweep_report in folder.glob("[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]*/"):
+        shutil.rmtree(sweep_report, ignore_errors=True)
 
 
 def _add_junit_error(path: Path, conclusion: Conclusion) -> None:
     root = ElementTree.fromstring(path.read_bytes())
-    root[0].append(notice.junit_error(conclusion.outcome, conclusion.reason))
-    for element in (root, root[0]):
-        element.attrib.update({name: str(int(element.attrib[name]) + 1) for name in ("tests", "errors")})
+    suite = root[0]
+    suite.append(notice.junit_error(conclusion.outcome, conclusion.reason))
+    for element in (root, suite):
+        for counter in ("tests", "errors"):
+            element.set(counter, str(int(element.attrib[counter]) + 1))
     write_atomic(path, ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
 
 
@@ -70,7 +77,8 @@ def write_night(run: "JudgedRun", conclusion: Conclusion, facts: dict[str, objec
     from harness.report.write import write_report
 
     staged = folder / run.name
-    if overruled := conclusion.exit_code != run.exit_code:
+    overruled = conclusion.exit_code != run.exit_code  # Such as a green sweep without a caught canary.
+    if overruled:
         run = replace(run, notes=(f"{notice.TITLES[conclusion.outcome]}. {conclusion.reason}", *run.notes))
     write_report(run, staged)
     summary = notice.heading(conclusion.outcome, conclusion.reason) + read_text(staged / "summary.md")
@@ -78,8 +86,9 @@ def write_night(run: "JudgedRun", conclusion: Conclusion, facts: dict[str, objec
     status = notice.read_status(staged)
     status["night"] = {"outcome": conclusion.outcome, "reason": conclusion.reason, "published": False} | facts
     if overruled:
-        word = "error" if conclusion.outcome == "infrastructure" else "inconclusive"
-        status |= {"status": word, "exit_code": conclusion.exit_code, "headline": conclusion.reason}
+        status["status"] = "error" if conclusion.outcome == "infrastructure" else "inconclusive"
+        status["exit_code"] = conclusion.exit_code
+        status["headline"] = conclusion.reason
         _add_junit_error(staged / "junit.xml", conclusion)
     notice.write_status(staged, status)
     replace_report(folder, {name: (staged / name).read_bytes() for name in REPORT_FILES})

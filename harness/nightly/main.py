@@ -19,7 +19,7 @@ from harness.engine.build import gpus, hardware
 from harness.engine.launchers import Launchers
 from harness.nightly import notice, trial
 from harness.nightly.conclusion import Conclusion, clear, conclude, write_night
-from harness.nightly.nights import Night, Nights, References
+from harness.nightly.nights import Night, Nights
 from harness.report.unfinished import holds_report
 from harness.sweep.destination import Destination, folder_config
 from harness.util.credentials import blank
@@ -47,8 +47,9 @@ class Request:
 
     @property
     def lines(self) -> list[str]:
-        chosen = any(line.lower().startswith("experiment=") for line in self.overrides)
-        return [*([] if chosen else ["experiment=nightly"]), *self.overrides]
+        if any(line.lower().startswith("experiment=") for line in self.overrides):
+            return list(self.overrides)
+        return ["experiment=nightly", *self.overrides]
 
 
 class Broken(Exception):
@@ -56,7 +57,7 @@ class Broken(Exception):
 
 
 def _destination(request: Request) -> Destination:
-    """As far as the request can be read: one that cannot still gets its status."""
+    """A request that cannot be expanded still needs a folder for its status, so its folder keys are read alone."""
     try:
         config = expand(request.lines, request.config_dir).config
     except UsageError:
@@ -73,13 +74,12 @@ def refuse_night(request: Request, error: UsageError) -> None:
 
 
 def _write_broken(folder: Path, reason: str, exit_code: int = EXIT_NO_VERDICT) -> None:
-    reason = blank(reason)
     """Also removes the sweep's own report, which may be a pass."""
     clear(folder)
-    notice.write_broken(folder, reason, exit_code)
+    notice.write_broken(folder, blank(reason), exit_code)
 
 
-def _check(request: Request, config: SweepConfig) -> None:
+def _check_request(request: Request, config: SweepConfig) -> None:
     if any(line.lower().startswith("name=") for line in request.overrides):
         raise UsageError("a night is named after its date; runs_dir= and reports_dir= choose where it goes")
     if config.canary == NONE:
@@ -92,28 +92,47 @@ def _check(request: Request, config: SweepConfig) -> None:
         raise Broken("this preset needs a GPU, and nvidia-smi shows none. For a CPU, use experiment=nightly-cpu")
 
 
-def _series(config: SweepConfig, grid: Sequence[BaselineGroup]) -> tuple[str, ...]:
-    """Nights that share one of these can be paired question by question."""
-    baselines = [family.baseline.cell for family in grid]
+def _series(config: SweepConfig, groups: Sequence[BaselineGroup]) -> tuple[str, ...]:
+    """A digest for each baseline. Nights that share one can be compared question by question."""
+    baselines = [group.baseline.cell for group in groups]
     if any(cell.dataset == AUTO for cell in baselines):
         raise UsageError("dataset=auto may ask other questions tomorrow: name the dataset")
-    asked = (hardware(config.device_kind), config.limit, asdict(config.accuracy), asdict(config.probes))
-    return tuple(digest([asked, [getattr(cell, axis) for axis in AXES]]) for cell in baselines)
+    conditions = (hardware(config.device_kind), config.limit, asdict(config.accuracy), asdict(config.probes))
+    digests = []
+    for cell in baselines:
+        axes = [getattr(cell, axis) for axis in AXES]
+        digests.append(digest([conditions, axes]))
+    return tuple(digests)
 
 
-def _standing(night: Night, config: SweepConfig, request: Request, nights: Nights) -> list[str]:
+def _reference_overrides(config: SweepConfig, series: Sequence[str], nights: Nights) -> list[str]:
+    """The last good night and the anchor, unless the user has named their own."""
+    references = nights.references(series)
+    lines = []
+    if references.last_good and not config.against:
+        lines.append(literal("against", nights.folder(references.last_good)))
+    if references.anchor and not config.anchor:
+        lines.append(literal("anchor", nights.folder(references.anchor)))
+    return lines
+
+
+def _reference_notes(night: Night, config: SweepConfig, request: Request, nights: Nights) -> list[str]:
+    """Says so if the night is a trial, or had no anchor."""
     if night.trial:
-        alone = "" if config.against or config.anchor else " There is no good night to compare it with."
-        return [f"A trial: it becomes no reference and stays out of history.{alone}"]
+        note = "A trial: it becomes no reference and stays out of history."
+        if not (config.against or config.anchor):
+            note += " There is no good night to compare it with."
+        return [note]
     if config.anchor:
         return []
-    why = "There was no anchor"
     if request.new_anchor:
-        why = "A new anchor was asked for"
+        cause = "A new anchor was asked for"
     elif any(other.anchor for other in nights.stored()):
-        why = "No earlier anchor has this night's hardware, models and exam"
-    then = "This night is the anchor from now on." if night.anchor else "Only a good night becomes the anchor."
-    return [f"{why}, so drift was not checked. {then}"]
+        cause = "No earlier anchor has this night's hardware, models and questions"
+    else:
+        cause = "There was no anchor"
+    sequel = "This night is the anchor from now on." if night.anchor else "Only a good night becomes the anchor."
+    return [f"{cause}, so drift was not checked. {sequel}"]
 
 
 def _draw_history(nights: Nights, folder: Path) -> str:
@@ -130,24 +149,24 @@ def _draw_history(nights: Nights, folder: Path) -> str:
 
 
 def _night(request: Request, folder: Path, console: Console, launchers: Launchers | None) -> Conclusion:
-    lines, notes = request.lines, []
+    lines = request.lines
     grid = expand(lines, request.config_dir)
     requirement = trial.requirement_of(request.vllm) if request.vllm else None
-    _check(request, grid.config)
-    series = _series(grid.config, planned := families(grid))
-    check_named_inputs(grid.config, planned)
+    _check_request(request, grid.config)
+    groups = families(grid)
+    series = _series(grid.config, groups)
+    check_named_inputs(grid.config, groups)
 
     from harness.report.terminal import print_summary
     from harness.sweep.main import run_sweep
 
     nights = Nights(Path(grid.config.runs_dir, FOLDER).expanduser().absolute())
+    notes = []
     with nights.locked():
-        asked = digest([lines, series, request.vllm, request.new_anchor])
-        night = nights.begin(asked, request.is_trial, datetime.now(UTC))
-        found = References() if request.new_anchor else nights.references(series)
-        for key, reference in (("against", found.last_good), ("anchor", found.anchor)):
-            if reference and not getattr(grid.config, key):
-                lines.append(literal(key, nights.folder(reference)))
+        request_digest = digest([lines, series, request.vllm, request.new_anchor])
+        night = nights.begin(request_digest, request.is_trial, datetime.now(UTC))
+        if not request.new_anchor:
+            lines += _reference_overrides(grid.config, series, nights)
         if requirement:
             console.print(Text(f"Installing {requirement.label}"))
             python = trial.install(requirement, nights.path / ".engine", night.started_at.isoformat())
@@ -164,16 +183,22 @@ def _night(request: Request, folder: Path, console: Console, launchers: Launcher
             reuse_baselines=False,
             known_failures=grid.config.known_failures or str(KNOWN_FAILURES),
         )
-        cells, left_out = trial.runnable(families(grid)) if requirement else (families(grid), [])
-        typed = [*lines, *([f"--config-dir={request.config_dir}"] if request.config_dir else [])]
-        judged = run_sweep(config, cells, typed, console, launchers)
+        groups = families(grid)
+        left_out: list[str] = []
+        if requirement:
+            groups, left_out = trial.runnable(groups)
+        if request.config_dir:
+            lines.append(f"--config-dir={request.config_dir}")
+        judged = run_sweep(config, groups, lines, console, launchers)
         print_summary(judged, console)
 
         conclusion = conclude(judged)
-        anchors = conclusion.outcome == "good" and not (night.trial or config.anchor)
-        night = replace(night, series=series, outcome=conclusion.outcome, anchor=anchors)
-        notes += _standing(night, config, request, nights) + left_out
-        notes += [_draw_history(nights, folder)] if nights.stored() else []
+        becomes_anchor = conclusion.outcome == "good" and not night.trial and not config.anchor
+        night = replace(night, series=series, outcome=conclusion.outcome, anchor=becomes_anchor)
+        notes += _reference_notes(night, config, request, nights)
+        notes += left_out
+        if nights.stored():
+            notes.append(_draw_history(nights, folder))
         facts = {"name": night.name, "trial": night.trial, "anchor": night.anchor, "run": str(nights.folder(night))}
         write_night(replace(judged, notes=(*notes, *judged.notes)), conclusion, facts, folder)
         nights.save(night)

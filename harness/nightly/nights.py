@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from itertools import count
 from pathlib import Path
 
 from pydantic import AwareDatetime, TypeAdapter, ValidationError
@@ -22,7 +21,7 @@ RESUME_WITHIN = timedelta(hours=12)
 
 @dataclass(frozen=True)
 class Night:
-    """`request` and `series` are digests: of the command, and of each baseline's hardware, model and exam."""
+    """`request` and `series` are digests: of the command, and of each baseline's hardware, model and questions."""
 
     name: str
     started_at: AwareDatetime
@@ -44,7 +43,8 @@ _NIGHT = TypeAdapter(Night)
 
 def _references(nights: Sequence[Night], series: Sequence[str]) -> References:
     good = [night for night in reversed(nights) if night.outcome == "good" and set(series) & set(night.series)]
-    return References(next(iter(good), None), next((night for night in good if night.anchor), None))
+    anchors = [night for night in good if night.anchor]
+    return References(last_good=next(iter(good), None), anchor=next(iter(anchors), None))
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,10 @@ class Nights:
         nights = []
         for path in self._parent(trial).glob(f"*/{RECORD}"):
             try:
-                nights.append(replace(_NIGHT.validate_json(read_text(path)), name=path.parent.name, trial=trial))
+                night = _NIGHT.validate_json(read_text(path))
             except ValidationError as error:
                 raise UsageError(f"{path}: damaged; restore it, or delete that night's folder") from error
+            nights.append(replace(night, name=path.parent.name, trial=trial))
         return sorted(nights, key=lambda night: night.started_at)
 
     def save(self, night: Night) -> None:
@@ -75,12 +76,17 @@ class Nights:
 
     def begin(self, request: str, trial: bool, now: datetime) -> Night:
         """The latest night if this very command was interrupted in it a short while ago, and otherwise a new one."""
-        for last in self.stored(trial)[-1:]:
+        if stored := self.stored(trial):
+            last = stored[-1]
             if last.outcome is None and last.request == request and now - last.started_at < RESUME_WITHIN:
                 return last
-        names = (f"{now:%Y-%m-%d}" + f".{number}" * (number > 1) for number in count(1))
-        name = next(name for name in names if not (self._parent(trial) / name).exists())
-        self.save(night := Night(name, now, request, trial=trial))
+        name = f"{now:%Y-%m-%d}"
+        number = 1
+        while (self._parent(trial) / name).exists():
+            number += 1
+            name = f"{now:%Y-%m-%d}.{number}"
+        night = Night(name, now, request, trial=trial)
+        self.save(night)
         return night
 
     def references(self, series: Sequence[str]) -> References:
@@ -91,9 +97,11 @@ class Nights:
         for trial in self.stored(trial=True)[:-keep]:
             shutil.rmtree(self.folder(trial), ignore_errors=True)
         nights = self.stored()
-        in_use = [_references(nights, [series]) for series in {name for night in nights for name in night.series}]
-        spared = {night for found in in_use for night in (found.last_good, found.anchor)}
+        in_use = set()
+        for series in {name for night in nights for name in night.series}:
+            references = _references(nights, [series])
+            in_use |= {references.last_good, references.anchor}
         for night in nights[:-keep]:
-            if night not in spared:
-                for bulk in ("cells", "references", "exams"):
-                    shutil.rmtree(self.folder(night) / bulk, ignore_errors=True)
+            if night not in in_use:
+                for subfolder in ("cells", "references", "exams"):
+                    shutil.rmtree(self.folder(night) / subfolder, ignore_errors=True)

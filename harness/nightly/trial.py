@@ -52,8 +52,9 @@ def _commands(requirement: Requirement, python: Path) -> list[list[str]]:
 
 def install(requirement: Requirement, folder: Path, owner: str) -> Path:
     """The Python of a new environment in `folder`. Only the same `owner` gets it again: a wheel's file may change."""
-    python, mark = folder / "bin" / "python", folder / "installed-for"
-    if mark.is_file() and mark.read_text() == owner:
+    python = folder / "bin" / "python"
+    owner_file = folder / "installed-for"
+    if owner_file.is_file() and owner_file.read_text() == owner:
         return python
     shutil.rmtree(folder, ignore_errors=True)
     for command in _commands(requirement, python):
@@ -62,34 +63,42 @@ def install(requirement: Requirement, folder: Path, owner: str) -> Path:
         except subprocess.TimeoutExpired:
             raise UsageError(f"{requirement.label} was not installed within {INSTALL_TIMEOUT_S} s") from None
         if done.returncode:
-            said = re.sub(r"https://\S+", "<address>", done.stderr)
-            raise UsageError(f"{requirement.label} could not be installed: {said[-1000:]}")
-    write_atomic(mark, owner)
+            output = re.sub(r"https://\S+", "<address>", done.stderr)
+            raise UsageError(f"{requirement.label} could not be installed: {output[-1000:]}")
+    write_atomic(owner_file, owner)
     return python
 
 
 def _refusal(cell: Cell) -> str | None:
     """Why the tried build cannot run a cell that the installed one can."""
-    builds = [find_build(python, cell.env.get("PYTHONPATH")) for python in (cell.python, None)]
-    tried, installed = (refusal_before_launch(cell, build) for build in builds)
-    return None if installed else tried
+    python_path = cell.env.get("PYTHONPATH")
+    tried_build = find_build(cell.python, python_path)
+    installed_build = find_build(None, python_path)
+    if refusal_before_launch(cell, installed_build):
+        return None
+    return refusal_before_launch(cell, tried_build)
 
 
 def runnable(families: Sequence[BaselineGroup]) -> tuple[list[BaselineGroup], list[str]]:
-    """The grid without what the harness cannot do in that build, which is no regression of it; and notes on that."""
-    kept, reasons, notes = [], [], []
-    for family in families:
-        if reason := _refusal(family.baseline.cell):
+    """The grid without the cells that the tried build cannot run, which are no regression; and notes on those."""
+    kept = []
+    refusals = []
+    notes = []
+    for group in families:
+        if reason := _refusal(group.baseline.cell):
             raise UsageError(f"the baseline cannot run: {reason}")
         members = []
-        for member in family.members:
-            if not (reason := _refusal(member.cell)):
+        for member in group.members:
+            reason = _refusal(member.cell)
+            if not reason:
                 members.append(member)
             elif member.canary:
                 overrides = tuple(line for line in member.overrides if not line.startswith("engine.python="))
                 members.append(replace(member, cell=replace(member.cell, python=None), overrides=overrides))
                 notes.append("No fault can be injected into this build, so the canary ran on the installed vLLM.")
             else:
-                reasons.append(reason)
-        kept.append(replace(family, members=tuple(members)))
-    return kept, [f"{count(len(reasons), 'cell')} left out. The first: {reason}" for reason in reasons[:1]] + notes
+                refusals.append(reason)
+        kept.append(replace(group, members=tuple(members)))
+    if refusals:
+        notes.insert(0, f"{count(len(refusals), 'cell')} left out. The first: {refusals[0]}")
+    return kept, notes

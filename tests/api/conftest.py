@@ -1,6 +1,5 @@
 import pytest
 
-from kvharness.pytest_plugin import assert_sweep_passes  # noqa: F401 (test_install.py loads it by its entry point)
 from tests.replayed_sweep import ReplayedSweep
 
 

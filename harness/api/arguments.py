@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, get_args
 
 from harness.util.errors import UsageError, choose, unknown
 from harness.verdict.records import Rules
@@ -36,9 +36,10 @@ def _bind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _validated(parameter: inspect.Parameter, value: Any) -> Any:
-    if value is parameter.default or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
         return value
-    if isinstance(value, Path) and parameter.annotation in (StrPath, StrPath | None):
+    given_type = os.PathLike[str] if isinstance(value, Path) else type(value)
+    if given_type in (parameter.annotation, *get_args(parameter.annotation)):  # Spares the commands a slow import.
         return value
 
     from pydantic import TypeAdapter, ValidationError

@@ -205,6 +205,7 @@ class Geometry:
     max_model_tokens: int | None = None
     prefix_caching: bool | None = None
     groups: tuple[GroupGeometry, ...] = ()
+    max_requests: int | None = None  # In one batch.
 
     @property
     def attention(self) -> GroupGeometry | None:

@@ -160,10 +160,21 @@ class Client:
             body["logprobs"] = TOP_LOGPROBS
         if self.endpoint.vllm:
             body |= {"return_token_ids": True} | {name: value for name, value in vllm_fields.items() if value}
+        return await self.send(body, Stream(max_tokens, "logprobs" in body), on_token, on_sent, retry)
+
+    async def send(
+        self,
+        body: dict[str, Any],
+        stream: Stream,
+        on_token: Callable[[float], None] | None = None,
+        on_sent: Callable[[float], None] | None = None,
+        retry: bool = True,
+    ) -> Completion:
+        """As `complete`, for a caller that writes the request and collects the events itself."""
         retries = 0
         while True:
             try:
-                return replace(await self._request(body, on_token, on_sent), retries=retries)
+                return replace(await self._request(body, stream, on_token, on_sent), retries=retries)
             except ServerBusy as busy:
                 if not retry or retries == MAX_RETRIES:
                     return self._failure(f"{busy} (after {retries} retries)", retries)
@@ -177,10 +188,13 @@ class Client:
                 return self._failure(f"malformed reply: {error!r}", retries)
 
     async def _request(
-        self, body: dict[str, Any], on_token: Callable[[float], None] | None, on_sent: Callable[[float], None] | None
+        self,
+        body: dict[str, Any],
+        stream: Stream,
+        on_token: Callable[[float], None] | None,
+        on_sent: Callable[[float], None] | None,
     ) -> Completion:
         url = f"{self.endpoint.url}/v1/completions"
-        stream = Stream(body["max_tokens"], wants_logprobs="logprobs" in body)
         async with (
             asyncio.timeout(self.endpoint.timeout_s) as deadline,
             self.session.post(url, json=body, timeout=CONNECT_ONLY, trace_request_ctx={"on_sent": on_sent}) as response,

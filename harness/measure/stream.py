@@ -31,6 +31,8 @@ def _decode(data: bytes) -> Any:
 
 
 class Stream:
+    max_line_bytes = MAX_LINE_BYTES
+
     def __init__(self, max_tokens: int, wants_logprobs: bool) -> None:
         self.max_tokens = max_tokens
         self.wants_logprobs = wants_logprobs
@@ -47,8 +49,8 @@ class Stream:
     def feed(self, received: bytes) -> int:
         """Returns how many events with a token these bytes completed."""
         *lines, self.unfinished_line = (self.unfinished_line + received).split(b"\n")
-        if len(self.unfinished_line) > MAX_LINE_BYTES:
-            raise StreamError(f"malformed reply: a line of more than {MAX_LINE_BYTES // 2**20} MiB")
+        if len(self.unfinished_line) > self.max_line_bytes:
+            raise StreamError(f"malformed reply: a line of more than {self.max_line_bytes // 2**20} MiB")
         events_before = self.token_events
         for line in lines:
             if not line.startswith(b"data:"):

@@ -14,6 +14,7 @@ import vllm
 
 from harness.plugin import settings
 from harness.plugin.counters import Counters
+from harness.plugin.steps import StepRecorder
 
 
 def _known(**readers: Callable[[], Any]) -> dict[str, Any]:
@@ -122,6 +123,9 @@ class Probe:
             pool_bytes=lambda: _pool_bytes(self),
             chunk_tokens=lambda: config.scheduler_config.max_num_batched_tokens,
             max_model_tokens=lambda: config.model_config.max_model_len,
+            max_requests=lambda: min(
+                config.scheduler_config.max_num_seqs, config.scheduler_config.max_num_batched_tokens
+            ),
             prefix_caching=lambda: config.cache_config.enable_prefix_caching,
             groups=lambda: [_group(self, index, group) for index, group in enumerate(_groups(self))],
         )
@@ -152,6 +156,19 @@ class Probe:
 
             self.execute_model = counted
         return self.kvharness_counts.snapshot()
+
+    def kvharness_steps(self: Any) -> list[Any] | None:
+        """The scheduler's steps since the last call. The first call starts the recording."""
+        if "kvharness_recorder" not in vars(self):
+            self.kvharness_recorder = StepRecorder()
+            execute_model = self.execute_model
+
+            def recorded(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+                self.kvharness_recorder.record(scheduler_output)
+                return execute_model(scheduler_output, *args, **kwargs)
+
+            self.execute_model = recorded
+        return self.kvharness_recorder.take()
 
     def kvharness_stop_counting(self: Any) -> None:
         if vars(self).pop("kvharness_counts", None):

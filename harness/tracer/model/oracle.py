@@ -1,0 +1,117 @@
+"""A whole tracer, and the logits that it has to give. Nothing here comes from an engine.
+
+Each logit reads one group of heads (for attention, one KV head) of one layer. So a wrong logit says where the fault is.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from harness.models.layers import AttentionLayer, DeltaNetLayer, Mamba2Layer, MlaLayer
+from harness.tracer.model import tokens
+from harness.tracer.model.attention import Attention, attention_weights, mla_weights
+from harness.tracer.model.recurrent import DeltaNet, Mamba2, delta_net_weights, mamba2_weights
+from harness.tracer.model.rounding import ROUNDOFF, error_bound
+from harness.tracer.model.spec import TracerLayer, TracerSpec
+from harness.tracer.model.tokens import BANK_SIZE, BANKS, READ_SIZE
+
+Mixer = Attention | Mamba2 | DeltaNet
+
+MIN_WRITE_SIZE = 192
+MIN_DIMENSIONS_PER_GROUP = 4
+LOGIT_SPREAD = 2.0  # With one token in the context. Longer ones average it down.
+BANK_PENALTY = 32.0  # For each bit in which a token's bank is not the next one.
+# Logprobs are float32 sums of terms as large as that penalty, which limits how small a logit can be told.
+MIN_NOISE_SCALE = 0.01
+LOGIT_NOISE = 0.5  # A logit is rounded itself, which adds this share of its size to the scale.
+
+
+@dataclass(frozen=True)
+class Readout:
+    """Dimensions `columns` of the written part are made from the outputs of these heads of this layer."""
+
+    layer: int
+    group: int
+    heads: slice
+    columns: np.ndarray
+
+
+@dataclass(frozen=True)
+class Exact:
+    """Per row, the next bank's logits, and the scale of each one's rounding noise. Both are [rows, BANK_SIZE]."""
+
+    banks: np.ndarray
+    logits: np.ndarray
+    scales: np.ndarray
+
+
+def _readout_weights(rng: np.random.RandomState, mixer: Mixer, logits: int) -> np.ndarray:
+    """Signs times a power of two."""
+    inputs = mixer.heads // mixer.head_groups * mixer.output_size
+    size = 2.0 ** round(math.log2(LOGIT_SPREAD / mixer.typical_output / math.sqrt(inputs)))
+    return rng.choice([-size, size], (mixer.heads, mixer.output_size, logits)).astype(np.float32)
+
+
+class Tracer:
+    def __init__(self, spec: TracerSpec) -> None:
+        self.spec = spec
+        self.bound = error_bound(spec.dtype, spec.kv_cache_dtype)
+        rng = np.random.RandomState(1)
+        self.mixers = [self._mixer(rng, layer) for layer in spec.layers]
+
+        # Groups in an order that passes through all layers before it returns to one.
+        groups = sorted((group, at) for at, mixer in enumerate(self.mixers) for group in range(mixer.head_groups))
+        write_size = max(MIN_WRITE_SIZE, MIN_DIMENSIONS_PER_GROUP * len(groups))
+        multiple = math.lcm(8, *(mixer.heads for mixer in self.mixers if isinstance(mixer, Attention)))
+        self.hidden_size = -(-(READ_SIZE + write_size) // multiple) * multiple
+        self.write_size = write_size // len(groups) * len(groups)
+        self.readout_of_column = np.arange(self.write_size) % len(groups)
+        self.readouts = []
+        for at, (group, layer) in enumerate(groups):
+            heads = self.mixers[layer].heads // self.mixers[layer].head_groups
+            own_heads = slice(group * heads, (group + 1) * heads)
+            self.readouts.append(Readout(layer, group, own_heads, np.flatnonzero(self.readout_of_column == at)))
+        for mixer in self.mixers:
+            mixer.readout = _readout_weights(rng, mixer, self.write_size // len(groups))
+
+        # A bank's first token has the logit 0. That gives the others' logits from their logprobs.
+        live_tokens = np.arange(BANKS * (BANK_SIZE - 1)).reshape(BANKS, -1)
+        self.columns = np.pad(live_tokens % self.write_size, ((0, 0), (1, 0)))
+        self.signs = np.pad(rng.choice([-1.0, 1.0], live_tokens.shape), ((0, 0), (1, 0)))
+
+    def _mixer(self, rng: np.random.RandomState, layer: TracerLayer) -> Mixer:
+        spec = self.spec
+        state_dtype = spec.dtype if spec.state_dtype == "auto" else spec.state_dtype
+        state_noise = 0.0 if state_dtype == "float32" else ROUNDOFF[state_dtype] / ROUNDOFF[spec.dtype]
+        if isinstance(layer, Mamba2Layer):
+            return mamba2_weights(rng, layer, state_noise)
+        if isinstance(layer, DeltaNetLayer):
+            return delta_net_weights(rng, layer, state_noise)
+        if isinstance(layer, MlaLayer):
+            return mla_weights(rng, layer, spec.kv_cache_dtype)
+        assert isinstance(layer, AttentionLayer)
+        rotates = not any(isinstance(other, Mamba2Layer) for other in spec.layers)  # Its checkpoint has no RoPE.
+        return attention_weights(rng, layer, rotates, spec.kv_cache_dtype)
+
+    def exact(self, sequence: np.ndarray, positions: np.ndarray) -> Exact:
+        """The logits after the tokens at `positions`, which ascend."""
+        by_layer = [mixer.written(sequence[: positions[-1] + 1], positions) for mixer in self.mixers]
+        written = np.empty((len(positions), self.write_size))
+        variance = np.empty_like(written)
+        for readout in self.readouts:
+            shares, variances = by_layer[readout.layer]
+            written[:, readout.columns] = shares[readout.heads].sum(axis=0)
+            variance[:, readout.columns] = variances[readout.heads].sum(axis=0)
+
+        banks = tokens.next_bank(sequence[positions])
+        logits = np.take_along_axis(written, self.columns[banks], axis=1) * self.signs[banks]
+        variance = np.take_along_axis(variance, self.columns[banks], axis=1) * np.abs(self.signs[banks])
+        scales = np.sqrt(variance + (LOGIT_NOISE * logits) ** 2 + MIN_NOISE_SCALE**2)
+        return Exact(banks, logits, scales)
+
+
+@lru_cache(maxsize=2)
+def tracer_of(spec: TracerSpec) -> Tracer:
+    return Tracer(spec)

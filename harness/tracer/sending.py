@@ -1,0 +1,147 @@
+"""Sends a round of requests to a server, and holds each answer against the oracle."""
+
+import asyncio
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from harness.core.evidence import Completion
+from harness.core.trace import Round, TracerRequest
+from harness.measure.client import Client
+from harness.measure.stream import Stream, StreamError
+from harness.tracer.limits import Limits
+from harness.tracer.model.errors import Errors, Labels, Top, UnusableAnswer, measure_errors
+from harness.tracer.model.oracle import Tracer
+
+# Of the scores that the oracle computes for one echoed prompt. Past it, only a sample of the positions is checked.
+MAX_ECHO_SCORES = 4e8
+
+
+class _Cancelled(Exception):
+    pass
+
+
+class _RawStream(Stream):
+    """Keeps every token with its top logprobs as they came. An echoed prompt arrives as one long line."""
+
+    max_line_bytes = 2**27
+
+    def __init__(self, request: TracerRequest) -> None:
+        self.echoed = len(request.prompt) if request.echo else 0
+        super().__init__(self.echoed + request.max_tokens, wants_logprobs=True)
+        self.labels: list[str] = []
+        self.tops: list[Top] = []
+
+    def _add_step(self, token: str, top: dict[str, float]) -> None:
+        self.labels.append(token)
+        self.tops.append(top)
+
+    @property
+    def generated(self) -> int:
+        return max(len(self.labels) - self.echoed, 0)
+
+    def finish(self) -> Completion:
+        if self.finish_reason != "length" or len(self.labels) != self.max_tokens:
+            ending = f"ended with '{self.finish_reason}'" if self.finish_reason else "was cut"
+            raise StreamError(
+                f"the stream {ending} after the logprobs of {len(self.labels)} of {self.max_tokens} tokens"
+            )
+        return Completion()
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`errors` covers whatever arrived, also of a request that then failed."""
+
+    tokens: tuple[int, ...]
+    errors: Errors | None
+    failure: str | None
+
+
+class Sender:
+    def __init__(self, client: Client, tracer: Tracer, limits: Limits, salt: str | None = None) -> None:
+        """`salt` keeps this check's blocks apart from what a server has cached before."""
+        self.client = client
+        self.tracer = tracer
+        self.limits = limits
+        self.salt = salt
+        self.labels = Labels(tracer.spec.tag)
+        self.last_round_name = ""
+
+    def body(self, request: TracerRequest, name: str) -> dict[str, Any]:
+        body = {
+            "model": request.adapter or self.client.endpoint.model,
+            "prompt": request.prompt,
+            "max_tokens": request.max_tokens,
+            "temperature": 0,
+            "logprobs": self.limits.top_logprobs,
+            "echo": request.echo,
+            "stream": True,
+        }
+        if self.client.endpoint.vllm:
+            body["request_id"] = name
+        if self.limits.takes_salts and (self.salt or request.salt):
+            body["cache_salt"] = (self.salt or "") + (request.salt or "")
+        return body
+
+    async def play(self, drawn: Round) -> list[Answer]:
+        self.last_round_name = name = uuid.uuid4().hex[:12]
+        streams = [_RawStream(request) for request in drawn.requests]
+        waits = {request.after_tokens for request in drawn.requests} | {drawn.preempt_after or 0}
+        reached = {tokens: asyncio.Event() for tokens in waits}  # By the first request.
+        reached[0].set()
+
+        async def send(index: int) -> str | None:
+            request = drawn.requests[index]
+            stream = streams[index]
+
+            def on_token(_: float) -> None:
+                if index == 0:
+                    for tokens, event in reached.items():
+                        if tokens <= stream.generated:
+                            event.set()
+                if request.cancel_after and stream.generated >= request.cancel_after:
+                    raise _Cancelled
+
+            if index:
+                await reached[request.after_tokens].wait()
+            try:
+                with suppress(_Cancelled):
+                    return (await self.client.send(self.body(request, f"{name}x{index}"), stream, on_token)).error
+                return None
+            finally:
+                if index == 0:
+                    for event in reached.values():
+                        event.set()
+
+        async def preempt() -> None:
+            if drawn.preempt_after:
+                await reached[drawn.preempt_after].wait()
+                await self.client.reset_prefix_cache(preempt=True)
+
+        *failures, _ = await asyncio.gather(*map(send, range(len(streams))), preempt())
+        return list(map(self._answer, drawn.requests, streams, failures))
+
+    def _answer(self, request: TracerRequest, stream: _RawStream, failure: str | None) -> Answer:
+        if not stream.generated:
+            return Answer((), None, failure or "the server sent no logprobs")
+        prompt_tokens = len(request.prompt)
+        tokens = tuple(self.labels[str(label)] for label in stream.labels[stream.echoed :])
+        # The first entry of an echo is the first token's own, which follows nothing.
+        first_position = -1 if request.echo else prompt_tokens - 1
+        tops = dict(enumerate(stream.tops, first_position))
+        tops.pop(-1, None)
+        for position in self._left_out(prompt_tokens) if request.echo else ():
+            del tops[position]
+        try:
+            errors = measure_errors(self.tracer, self.labels, (*request.prompt, *tokens), prompt_tokens, tops)
+        except (UnusableAnswer, TypeError, AttributeError) as error:
+            return Answer(tokens, None, failure or str(error))
+        return Answer(tokens, errors, failure)
+
+    def _left_out(self, prompt_tokens: int) -> list[int]:
+        """The stride is odd, so that the positions which stay fall on every slot of a block."""
+        scores = prompt_tokens**2 / 2 * sum(mixer.heads for mixer in self.tracer.mixers)
+        stride = int(scores // MAX_ECHO_SCORES) | 1
+        return [position for position in range(prompt_tokens - 1) if position % stride]

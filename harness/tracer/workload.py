@@ -1,0 +1,239 @@
+"""Rounds of requests, drawn from a seed: first the extremes, then whatever has not yet occurred."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+from harness.core.trace import Round, TracerRequest
+from harness.tracer import conditions as c
+from harness.tracer.limits import COMMON_BLOCK_TOKENS, Effort, Limits
+from harness.tracer.model.tokens import VOCABULARY_SIZE
+
+CANDIDATES = 24
+LAP_REQUESTS = 2000  # About how many it takes to fill a large pool.
+LAP_PROMPT_TOKENS = 320
+LAP_WIDTH = 8
+DISTINCT_LAP_TOKENS = 100_000  # Past that, a few prompts come again under new salts, and the oracle remembers them.
+LAP_PROMPTS = 7
+EVERY_WIDTH_UP_TO = 40
+MAX_ECHO_TOKENS = 32_768
+PREEMPT_AFTER_TOKENS = 3
+
+Tokens = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a round is meant to bring about. The scheduler decides what really occurs."""
+
+    width: int
+    context: int
+    reuse: str | None = None
+    echo: bool = False
+    staggered: bool = False
+    cancel: bool = False
+    preempt: bool = False
+
+
+class Workload:
+    def __init__(self, seed: int, limits: Limits, effort: Effort) -> None:
+        self.rng = random.Random(seed)
+        self.limits = limits
+        self.effort = effort
+        self.tries: Counter[frozenset[str]] = Counter()
+        self.earlier: list[tuple[Tokens, Tokens]] = []  # The prompts and answers of the last round.
+        self.salts = 0
+
+    def _tokens(self, count: int) -> Tokens:
+        return tuple(self.rng.choices(range(VOCABULARY_SIZE), k=count))
+
+    def _request(self, prompt: Tokens, steps: int, **options: object) -> TracerRequest:
+        """Cut to what the server takes."""
+        prompt = prompt[: self.limits.max_tokens - 1]
+        request = TracerRequest(prompt, min(steps, self.limits.max_tokens - len(prompt)), **options)  # type: ignore[arg-type]
+        return replace(request, echo=request.echo and self.limits.echoes and 1 < len(prompt) <= MAX_ECHO_TOKENS)
+
+    def _new_salt(self) -> str:
+        self.salts += 1
+        return f"salt{self.salts}"
+
+    def _near_an_edge(self, largest: int) -> int:
+        """A length up to `largest`: half of the time next to the end of a block, a chunk or the window."""
+        length = self.rng.randint(max(largest // 2, 1), max(largest, 1))
+        limits = self.limits
+        units = [*(limits.block_tokens or COMMON_BLOCK_TOKENS), limits.chunk_tokens, limits.window]
+        unit = self.rng.choice([unit for unit in units if unit])
+        if self.rng.random() < 0.5 and largest >= unit:
+            length = max(length // unit, 1) * unit + self.rng.choice((-3, -1, 0, 0, 1, 1))
+        return max(length, 1)
+
+    def cost(self, drawn: Round) -> float:
+        effort = self.effort
+        cost = effort.step_cost * max(request.after_tokens + request.max_tokens for request in drawn.requests)
+        for at, request in enumerate(drawn.requests):
+            cached = at and request.reuse and not request.echo and self.limits.caches_prefixes
+            cost += len(request.prompt) * (effort.echo_cost if request.echo else 0.1 if cached else 1)
+            cost += effort.decode_cost * (request.cancel_after or request.max_tokens)
+        return cost
+
+    # The extremes
+
+    def opening(self) -> Iterator[Round]:
+        yield Round((self._request(self._tokens(1), 3 * self.effort.decode_steps),))
+        yield from self._longest()
+        yield self._every_width()
+        yield self._widest()
+        for reuse in c.REUSES:
+            yield self.round_of(Recipe(4, 3 * self.limits.block, reuse))
+        yield self.round_of(Recipe(6, 4 * self.limits.block, cancel=True, preempt=True))
+
+    def _longest(self) -> Iterator[Round]:
+        """Every prefill position up to the longest context, and enough decode steps there to look at every token."""
+        limits = self.limits
+        longest = min(limits.max_tokens, limits.pool_tokens or limits.max_tokens)
+        steps = min(4 * self.effort.decode_steps + longest // 64, longest // 2, 400)
+        yield Round((self._request(self._tokens(longest - steps), steps, echo=True),))
+
+    def _every_width(self) -> Round:
+        """Requests leave one a step, from the middle of the batch too. One goes on for long, and others join it."""
+        steps = self.effort.decode_steps
+        width = min(self.limits.widest, EVERY_WIDTH_UP_TO, 4 * steps)
+        lengths = self.rng.sample(range(steps // 2, steps // 2 + width - 1), width - 1)
+        requests = [self._request(self._tokens(5), self.effort.long_decode_steps)]
+        for length in lengths:
+            requests.append(self._request(self._tokens(self._near_an_edge(24)), length, echo=self.rng.random() < 0.5))
+        for joins in range(steps + width, requests[0].max_tokens - steps, 2 * steps):
+            prompt = self._tokens(self._near_an_edge(self.rng.choice((48, 48, 400))))
+            requests.append(self._request(prompt, steps, after_tokens=joins, echo=self.rng.random() < 0.7))
+        return Round(tuple(requests))
+
+    def _widest(self) -> Round:
+        """The earlier a request is sent, the longer its answer, so that it lasts until the last one is admitted."""
+        width = self.limits.widest
+        requests = []
+        for sent in range(1, width + 1):
+            steps = 3 + round(self.effort.decode_steps / 2 * math.log(width / sent)) + self.rng.randint(0, 1)
+            requests.append(self._request(self._tokens(self.rng.randint(1, 3)), steps))
+        return Round(tuple(requests))
+
+    def lap(self) -> Iterator[Round]:
+        """Fills the pool once, with prompts short enough that one wrong token in any block shows clearly."""
+        limits = self.limits
+        tokens_left = min(limits.pool_tokens or 0, self.effort.max_lap_tokens) * 5 // 4
+        length = max(LAP_PROMPT_TOKENS, 2 * limits.block, tokens_left // LAP_REQUESTS)
+        repeating = []
+        if tokens_left > DISTINCT_LAP_TOKENS and limits.takes_salts:
+            repeating = [self._tokens(self._near_an_edge(length)) for _ in range(LAP_PROMPTS)]
+        while tokens_left > 0 and limits.caches_prefixes:
+            if repeating:
+                prompts = self.rng.choices(repeating, k=4 * LAP_WIDTH)
+                requests = [self._request(prompt, 2, salt=self._new_salt()) for prompt in prompts]
+            else:
+                prompts = [self._tokens(self._near_an_edge(length)) for _ in range(LAP_WIDTH)]
+                requests = [self._request(prompt, self.effort.decode_steps // 3 + 1) for prompt in prompts]
+            tokens_left -= sum(len(request.prompt) // limits.block * limits.block for request in requests) or 1
+            yield Round(tuple(requests))
+
+    # What has not yet occurred
+
+    def _recipe(self) -> Recipe:
+        rng, limits = self.rng, self.limits
+        width = 1 if rng.random() < 0.15 else round(math.exp(rng.uniform(math.log(2), math.log(limits.widest + 1))))
+        context = round(math.exp(rng.uniform(math.log(8), math.log(max(limits.max_tokens, 8) * 1.5))))
+        return Recipe(
+            width=min(width, limits.widest),
+            context=min(context, limits.max_tokens - 2),
+            reuse=rng.choice([None, None, None, c.SHARED, *c.REUSES]),
+            echo=rng.random() < 0.4,
+            staggered=rng.random() < 0.6,
+            cancel=rng.random() < 0.2,
+            preempt=rng.random() < 0.3,
+        )
+
+    def _intended(self, recipe: Recipe) -> set[frozenset[str]]:
+        """The conditions, and the pairs of them, that a recipe may bring about."""
+        limits = self.limits
+        conditions = {c.DECODE, c.FIRST_CHUNK, c.RECYCLED, c.BLOCK_END, c.BLOCK_START}
+        conditions |= {c.band(c.WIDTHS, recipe.width), c.band(c.CONTEXTS, recipe.context)}
+        holds = {
+            c.MIXED: recipe.width > 1,
+            c.LATER_CHUNK: recipe.context * min(recipe.width, 4) > (limits.chunk_tokens or 0),
+            c.AFTER_HIT: recipe.reuse is not None,
+            c.SHARED: recipe.reuse is not None and recipe.width > 1,
+            c.PREEMPTED: recipe.preempt,
+            c.AFTER_CANCEL: recipe.cancel,
+            c.BEYOND_WINDOW: recipe.context > (limits.window or recipe.context),
+            c.INSIDE_CHUNK: recipe.echo,
+            str(recipe.reuse): recipe.reuse is not None,
+        }
+        conditions |= {condition for condition, true in holds.items() if true}
+        return {frozenset(pair) for size in (1, 2) for pair in combinations(conditions, size)}
+
+    def draw(self, wanted: set[frozenset[str]]) -> Round:
+        """Of some random recipes, the one that promises most of `wanted` for its cost. What was tried counts less."""
+
+        def promise(recipe: Recipe) -> float:
+            gain = math.fsum(0.5 ** self.tries[each] for each in self._intended(recipe) & wanted)
+            cost = recipe.context * min(recipe.width, 3) + recipe.width * 100 + 1000
+            return gain / math.sqrt(cost) if gain > 0.1 else 0.0
+
+        recipe = max((self._recipe() for _ in range(CANDIDATES)), key=promise)
+        self.tries.update(self._intended(recipe))
+        return self.round_of(recipe)
+
+    def round_of(self, recipe: Recipe) -> Round:
+        """The first request leads. Only a few others are as long, unless they share its blocks."""
+        rng, limits = self.rng, self.limits
+        steps = self.effort.decode_steps if recipe.width <= 32 else self.effort.decode_steps // 3 + 2
+        context = recipe.context if recipe.reuse is None else max(recipe.context, 2 * limits.block + 2)
+        lead_prompt = self._tokens(self._near_an_edge(min(context, limits.max_tokens - 2 * steps)))
+        lead = self._request(lead_prompt, 2 * steps, echo=recipe.echo and recipe.width < 3 and not recipe.reuse)
+        if recipe.width == 1 and recipe.reuse and self.earlier:
+            prompt, answer = rng.choice(self.earlier)
+            lead = self._reusing(recipe.reuse, prompt, answer, steps)
+        requests = [lead]
+        for at in range(1, recipe.width):
+            own_steps = rng.randint(steps // 2 + 1, steps + 1)
+            if recipe.reuse and at % 4:
+                source = rng.choice(self.earlier) if recipe.reuse == c.CONTINUED and self.earlier else (lead.prompt, ())
+                request = self._reusing(recipe.reuse if at < 8 else c.SHARED, *source, own_steps)
+            else:
+                length = self._near_an_edge(context if at < 3 else min(context, 1500 // recipe.width + 2))
+                request = self._request(self._tokens(length), own_steps, echo=recipe.echo and at < 6)
+            joins = rng.randint(1, steps // 2 + 1) if recipe.staggered else int(request.reuse is not None and at > 1)
+            cancel_after = rng.randint(1, 3) if recipe.cancel and at % 3 == 1 else None
+            if cancel_after:
+                request = replace(request, max_tokens=min(4 * steps, limits.max_tokens - len(request.prompt)))
+            requests.append(replace(request, after_tokens=joins, cancel_after=cancel_after))
+        preempts = recipe.preempt and limits.can_preempt
+        return Round(tuple(requests), max(PREEMPT_AFTER_TOKENS, steps // 2) if preempts else None)
+
+    def _reusing(self, reuse: str, prompt: Tokens, answer: Tokens, steps: int) -> TracerRequest:
+        """A request that begins as another did."""
+        rng, block = self.rng, self.limits.block
+        tail = self._tokens(rng.choice((1, 1, 2, rng.randint(3, 24))))
+        salt = None
+        if reuse == c.FORKED:  # One token differs, anywhere in one of the last whole blocks.
+            whole_blocks = max(len(prompt) // block * block, 1)
+            place = rng.choice((whole_blocks - 1, rng.randrange(max(whole_blocks - 2 * block, 0), whole_blocks)))
+            prompt = (*prompt[:place], (prompt[place] + 1) % VOCABULARY_SIZE, *prompt[place + 1 :], *tail)
+        elif reuse == c.CONTINUED:
+            prompt = (*prompt, *answer, *tail)
+        elif reuse == c.SPLICED and self.earlier:  # Both parts are cached, but not one after the other.
+            other = max((earlier for earlier, _ in self.earlier), key=len)
+            prompt = (*other[:block], *prompt[rng.choice((0, block, block)) :], *tail)
+        elif reuse == c.SALTED and self.limits.takes_salts:
+            salt = self._new_salt()
+        elif reuse != c.REPEATED:
+            prompt = (*prompt[: rng.choice((len(prompt), max(len(prompt) // block * block, 1)))], *tail)
+        return self._request(prompt, steps, reuse=reuse, salt=salt)
+
+    def remember(self, requests: Sequence[TracerRequest], answers: Sequence[Tokens]) -> None:
+        """Later rounds come back to the longest of these."""
+        pairs = [
+            (request.prompt, answer) for request, answer in zip(requests, answers, strict=True) if not request.salt
+        ]
+        self.earlier = sorted(pairs, key=lambda pair: -len(pair[0]))[:3] or self.earlier

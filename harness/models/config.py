@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +18,7 @@ MAX_LAYERS = 1000
 MAX_SIZE = 2**24
 SIZE_KEY = re.compile(r"(_dim|_size|_heads?|_state|_conv|_kernel|_groups)$")
 MAX_CONFIG_BYTES = 16 * 2**20
+MODELOPT_FILE = "hf_quant_config.json"
 NAMED_VALUES = ("model_type", "dtype", "torch_dtype", "layer_types")
 
 
@@ -75,6 +77,47 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(values.get("model_type"), str):
         raise UsageError(f"{path}: not a model's config.json: it names no model_type")
     return values
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A config.json. Its `quantization_config` may have come from the hf_quant_config.json beside it."""
+
+    path: Path
+    values: dict[str, Any]
+
+    def refusal(self, key: str, cause: str) -> UsageError:
+        return _refusal(self.path, key, cause)
+
+
+def _modelopt_file(model: str, config_path: Path) -> Path | None:
+    """Where ModelOpt up to 0.29 states the quantisation, the cache's too."""
+    path = find_file(config_path.parent, MODELOPT_FILE)
+    if path.is_file():
+        return path if config_path.name.lower() == "config.json" else None
+    if Path(model).expanduser().exists() or model.lower() in tiny.CONFIGS:
+        return None
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(model, MODELOPT_FILE))
+    except EntryNotFoundError:  # Also offline, where vLLM would not see the file either.
+        return None
+    except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
+        raise UsageError(f"{MODELOPT_FILE} of '{model}' could not be looked up ({type(error).__name__})") from error
+
+
+def read_model(model: str) -> ModelFile:
+    """From a hub name, a folder or the file itself, with nothing filled in."""
+    path = _locate(model)
+    values = _read(path)
+    if values.get("quantization_config") is None and (modelopt_path := _modelopt_file(model, path)):
+        quantization = _parse(modelopt_path)
+        if not isinstance(quantization, dict):
+            raise UsageError(f"{modelopt_path}: expected a JSON object")
+        values["quantization_config"] = {"quant_method": "modelopt"} | lower_keys(quantization)
+    return ModelFile(path, values)
 
 
 @cache

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 
 
+class UnknownCache(Exception):
+    """The config is fine, but its cache cannot be determined. The message completes "cannot size the cache: "."""
+
+
 @dataclass(frozen=True)
 class AttentionLayer:
     """`window` counts the current token. With `chunk`, a token sees only its own stretch of that many."""

@@ -12,7 +12,9 @@ from harness.config.baselines import families
 from harness.config.grid import expand
 from harness.store.run import CellFolder
 from harness.sweep import main
+from harness.sweep.workers import dispatch
 from tests.replayed_sweep import BROKEN, ONE_CELL, ReplayedSweep
+from tests.sabotage import wait_for
 
 STOPPED = replace(BROKEN, evidence=replace(BROKEN.evidence, stopped_early=True))
 
@@ -54,3 +56,16 @@ def test_a_stored_cell_is_judged_once_and_its_baseline_is_not_read_for_each(repl
     assert (replayed(grid), replayed.launches) == (1, 0)
     assert calls["judged"] == 5
     assert calls["baseline"] <= 3
+
+
+def test_a_workers_phase_is_printed_while_it_still_runs(replayed, cli, monkeypatch):
+    def run_job(jobs, position, env):
+        jobs.post_phase(f"job {position}: sending probes")
+        wait_for(lambda: not any(jobs.path.glob("phases/*")))
+
+    monkeypatch.setattr(main, "needs_workers", lambda _: True)
+    monkeypatch.setattr(dispatch, "run_job", run_job)
+    monkeypatch.setattr(dispatch, "PHASE_POLL_S", 0.01)
+    _, *printed = cli("sweep", *ONE_CELL)
+    relayed = [line for line in "".join(printed).splitlines() if line.startswith("job ")]
+    assert relayed == ["job 0: sending probes", "job 1: sending probes"]

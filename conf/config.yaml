@@ -8,3 +8,6 @@ defaults:
   - accuracy: null
   - timing: null
   - launcher: null
+
+probes:
+  enabled: null

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from harness.api.result import Result as Result
     from harness.api.runs import load_run as load_run
     from harness.api.sweep import sweep as sweep
+    from harness.api.tracer import tracer as tracer
+    from harness.api.verify import verify as verify
     from harness.util.errors import UsageError as UsageError
 else:
     from importlib import import_module
@@ -27,6 +29,8 @@ else:
         "Result": "harness.api.result",
         "load_run": "harness.api.runs",
         "sweep": "harness.api.sweep",
+        "tracer": "harness.api.tracer",
+        "verify": "harness.api.verify",
         "UsageError": "harness.util.errors",
     }
     __all__ = sorted(_MODULES)

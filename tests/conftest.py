@@ -13,6 +13,7 @@ from harness.cli.main import main
 from harness.config.baselines import families
 from harness.config.grid import expand, literal
 from harness.engine.launchers import HOUSE_ENV, Launchers
+from harness.sweep import runner
 from harness.sweep.main import run_sweep
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,6 +41,13 @@ def write_jsonl(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+@pytest.fixture(autouse=True)
+def no_unmarked_tracer(request, monkeypatch):
+    """A test that replaces a sweep's engines must not start real ones for its tracers."""
+    if not request.node.get_closest_marker("engine"):
+        monkeypatch.setattr(runner, "run_tracer", lambda *_: pytest.fail("add tracer.enabled=false"))
 
 
 @pytest.fixture
@@ -84,10 +92,10 @@ def workspace(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def quick(tiny_model, workspace):
-    """The overrides for one cell of the tiny model on the CPU platform."""
+    """The overrides for one cell of the tiny model on the CPU platform, with probes and without its tracer."""
     folders = [literal("runs_dir", workspace / "runs"), literal("reports_dir", workspace / "reports")]
     short = ["dataset=builtin-word-problems", "limit=4", "accuracy.max_tokens=12", "timing=none"]
-    return ["platform=cpu", literal("model", tiny_model), *folders, *short, *ONE_CELL]
+    return ["platform=cpu", literal("model", tiny_model), *folders, *short, *ONE_CELL, "tracer.enabled=false"]
 
 
 @pytest.fixture(scope="session")

@@ -25,6 +25,7 @@ ONE_CELL = (
     "backend=paged",
     "block_size=32",
     "padding=none",
+    "tracer.enabled=false",
 )
 
 

@@ -36,6 +36,8 @@ def stored_reference(path: Path, limit: int | None, settings: AccuracySettings) 
         cells = [cell for cell in judge_run(run).cells if cell.id == path.resolve().name]
     else:
         cells = [cell for cell in judge_run(RunFolder(path)).cells if cell.is_baseline]
+    if not cells or cells[0].tracer_only:
+        raise UsageError(f"{path} holds only tracers' answers; for those, use `kvharness verify --url`")
     if len(cells) > 1:
         raise UsageError(f"{path} has several baselines; name one: {', '.join(str(c.directory) for c in cells)}")
     judged = cells[0]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from harness.analysis.judged_run import JudgedCell
-from harness.analysis.judging import judge_run, same_measurement, verdict_of
+from harness.analysis.judging import is_verified, judge_run, same_measurement, verdict_of, with_tracer
 from harness.analysis.twins import comparable_twin, same_axes
 from harness.core.evidence import Evidence
 from harness.store.run import RunFolder
@@ -23,18 +23,22 @@ def _against(base: RunFolder, twin: JudgedCell, new: RunFolder, cell: JudgedCell
     result = cell.result
     floor = twin.floor or unmeasured_floor(twin.result.evidence)
     same_hardware = twin.hardware == cell.hardware
-    if cell.is_baseline and same_measurement(twin.result, result):
+    if cell.tracer_only:
+        comparisons = []
+    elif cell.is_baseline and same_measurement(twin.result, result):
         comparisons = [Comparison("against", "pass", "not compared: both runs hold the same stored baseline")]
     else:
         gate_speed = same_hardware and not cell.reused
-        comparisons = [compare("against", twin.result.evidence, result.evidence, floor, rules, gate_speed=gate_speed)]
+        sides = (twin.result.evidence, result.evidence)
+        verified = is_verified(cell.tracer)
+        comparisons = [compare("against", *sides, floor, rules, gate_speed=gate_speed, verified=verified)]
         if cause := disturbance(result.evidence.timings) or disturbance(twin.result.evidence.timings):
             comparisons = [replace(comparisons[0], reason=f"{comparisons[0].reason}; speed not judged: {cause}")]
     if cell.is_baseline and same_hardware and floor.peaks:
         floor_engine = _floor_engine(new, cell)
         if same_arithmetic(_floor_engine(base, twin), floor_engine):
             comparisons += filter(None, [floor_growth("against", result.evidence, floor_engine, floor, rules)])
-    verdict = verdict_of(result, comparisons, twin_passed=twin.verdict.status == "pass")
+    verdict = verdict_of(result, with_tracer(comparisons, cell.tracer), twin_passed=twin.verdict.status == "pass")
     if verdict.status == "pass" and (missing := cell.missing or twin.missing):
         return Verdict("inconclusive", missing, comparisons=verdict.comparisons)
     return verdict

@@ -7,6 +7,7 @@ from pathlib import Path
 from harness.analysis.totals import Differences, Totals, differences, totals_of
 from harness.core.cell import Cell, KnownFailure, Result
 from harness.core.evidence import Evidence, QuestionSet
+from harness.core.settings import TRACER
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 from harness.verdict.floor import Floor
 from harness.verdict.records import Rules, Verdict
@@ -30,6 +31,12 @@ class JudgedCell:
     floor: Floor | None = None  # Its baseline's.
     reused: bool = False  # Measured by an earlier sweep, so its timings are from another day.
     missing: str | None = None  # What its stored evidence lacks.
+    tracer: Result | None = None  # Of the engine that served its tracer.
+
+    @property
+    def tracer_only(self) -> bool:
+        """Then `result` is the tracer's, and there is no baseline."""
+        return self.exam.dataset == TRACER
 
     @cached_property
     def totals(self) -> Totals:
@@ -47,7 +54,7 @@ class JudgedCell:
 
     @property
     def is_baseline(self) -> bool:
-        return self.baseline_id is None
+        return self.baseline_id is None and not self.tracer_only
 
     @property
     def excused(self) -> bool:

@@ -17,8 +17,9 @@ from harness.verdict.divergence import Thresholds
 from harness.verdict.floor import Floor, measure_floor, same_arithmetic
 from harness.verdict.judge import compare, conclude, cross_check, floor_growth
 from harness.verdict.protocol import had_another_limit, missing_part
-from harness.verdict.records import Comparison, Rules, Verdict
+from harness.verdict.records import Comparison, Rules, Status, Verdict
 from harness.verdict.sentences import compared_with
+from harness.verdict.tracer import judge_trace
 
 REPEATED_CRASHES = 2
 HELD_BYTES = 128 * 2**20
@@ -49,6 +50,27 @@ def verdict_of(result: Result, comparisons: list[Comparison], twin_passed: bool,
     if result.state == "measured" or alarmed:
         return conclude(comparisons)
     return lost_twin_verdict(result, twin_passed, reference) or Verdict(result.state, result.reason)
+
+
+def tracer_comparison(result: Result) -> Comparison:
+    """`result` is that of an engine that served a tracer."""
+    comparison = judge_trace(result.trace) if result.trace else None
+    if comparison and (result.state == "measured" or comparison.status == "regression"):
+        return comparison
+    status: Status = "unsupported" if result.state == "unsupported" else "error"
+    return Comparison("tracer", status, result.reason or "its result is not stored")
+
+
+def with_tracer(comparisons: list[Comparison], tracer: Result | None) -> list[Comparison]:
+    """Its alarm comes first, since it says where the fault is. A model without a tracer is judged without one."""
+    if tracer is None or tracer.state == "unsupported":
+        return comparisons
+    comparison = tracer_comparison(tracer)
+    return [comparison, *comparisons] if comparison.status == "regression" else [*comparisons, comparison]
+
+
+def is_verified(tracer: Result | None) -> bool:
+    return tracer is not None and tracer_comparison(tracer).status == "pass"
 
 
 def same_measurement(one: Result, other: Result) -> bool:
@@ -83,13 +105,25 @@ class Judge:
         return Floor(own_floor.peak_bound_nats(alpha(self.rules, "peak", len(own_floor.peaks))))
 
     def missing_part(self, entry: Entry, result: Result, baseline: Evidence | None) -> str | None:
-        if result.state != "measured" or result.evidence.stopped_early:
+        evidence = result.evidence
+        if result.state != "measured" or evidence.stopped_early or entry.tracer_only:
             return None
-        return missing_part(result.evidence, self.question_set(entry.exam_id), baseline or result.evidence)
+        baseline = baseline or evidence
+        tracer = self.tracer(entry, result)
+        if tracer and tracer.trace and not (evidence.waves or evidence.conditions):  # It took the probes' place.
+            baseline = Evidence(samples=baseline.samples)
+        return missing_part(evidence, self.question_set(entry.exam_id), baseline)
+
+    def tracer(self, entry: Entry, result: Result) -> Result | None:
+        if entry.tracer_only:
+            return result
+        return self.run.cell(entry.id).tracer.summary() if entry.traced else None
 
     def _against_twin(self, name: str, twin: Twin, entry: Entry, result: Result, floor: Floor) -> Comparison | None:
+        if entry.tracer_only:  # Its twin only says whether it ran before.
+            return None
         stored = self.run.reference(twin.id).load()
-        if entry.baseline_id is None and same_measurement(stored, result):
+        if entry.is_baseline and same_measurement(stored, result):
             return None
         # A sweep that stored the twin's baseline had also checked that both runs asked their questions alike.
         protocol_checked = twin.baseline_id is not None or result.state != "measured"
@@ -98,17 +132,22 @@ class Judge:
             return Comparison(name, "inconclusive", reason, lacks="reference")
         gate_speed = twin.same_hardware and not self.is_reused(result)
         twin_floor = self.twin_floor(twin, floor)
-        return compare(name, stored.evidence, result.evidence, twin_floor, self.rules, gate_speed=gate_speed)
+        verified = is_verified(self.tracer(entry, result))
+        sides = (stored.evidence, result.evidence)
+        return compare(name, *sides, twin_floor, self.rules, gate_speed=gate_speed, verified=verified)
 
     def _verdict(
         self, entry: Entry, result: Result, comparisons: list[Comparison], floor: Floor, baseline: Evidence | None
     ) -> Verdict:
         with_twins = [self._against_twin(name, twin, entry, result, floor) for name, twin in entry.twins.items()]
-        comparisons = [*filter(None, with_twins), *comparisons]
+        comparisons = with_tracer([*filter(None, with_twins), *comparisons], self.tracer(entry, result))
         passed_in = next((name for name, twin in entry.twins.items() if twin.passed), "against")
         verdict = verdict_of(result, comparisons, entry.passed_before, passed_in)
         if verdict.status == "pass" and (missing := self.missing_part(entry, result, baseline)):
             return Verdict("inconclusive", missing, comparisons=verdict.comparisons)
+        if entry.canary and verdict.status in ("pass", "unsupported"):
+            reason = f"the injected fault was not caught, so this run's passes prove little ({verdict.reason})"
+            return Verdict("inconclusive", reason, comparisons=verdict.comparisons)
         return verdict
 
     def _grown_floor(self, entry: Entry, baseline: Evidence, other: Evidence) -> tuple[Comparison, Floor] | None:
@@ -131,7 +170,7 @@ class Judge:
         return cross_check(name, other.evidence, baseline.evidence, self.rules, authority=name == "transformers")
 
     def standard(self, entry: Entry, result: Result) -> JudgedBaseline:
-        """Judges a baseline: against transformers, its noise-floor engine and its twins."""
+        """Judges a baseline, against transformers, its noise-floor engine and its twins, or a cell that has none."""
         comparisons = []
         floor = measure_floor(result.evidence, None)
         if entry.transformers_id:
@@ -154,17 +193,15 @@ class Judge:
     def cell(self, entry: Entry, result: Result, standard: JudgedBaseline) -> Verdict:
         """Judges a cell: against its baseline (`standard`) and its twins."""
         if standard.evidence:
+            sides = (standard.evidence, result.evidence)
+            verified = is_verified(self.tracer(entry, result))
             comparison = compare(
-                "baseline", standard.evidence, result.evidence, standard.floor, self.rules, yardstick=standard.yardstick
+                "baseline", *sides, standard.floor, self.rules, yardstick=standard.yardstick, verified=verified
             )
         else:
             reason = f"the baseline is no reference ({standard.verdict.status}: {standard.verdict.reason})"
             comparison = Comparison("baseline", "inconclusive", reason, lacks="reference")
-        verdict = self._verdict(entry, result, [comparison], standard.floor, standard.evidence)
-        if entry.canary and verdict.status in ("pass", "unsupported"):
-            reason = f"the injected fault was not caught, so this run's passes prove little ({verdict.reason})"
-            return Verdict("inconclusive", reason, comparisons=verdict.comparisons)
-        return verdict
+        return self._verdict(entry, result, [comparison], standard.floor, standard.evidence)
 
 
 @dataclass(frozen=True)
@@ -242,6 +279,7 @@ def judge_run(run: RunFolder, *, held_bytes: int = HELD_BYTES) -> JudgedRun:
             result=judgement.result,
             verdict=judgement.verdict,
             hardware=entry.hardware or manifest.hardware,
+            tracer=judge.tracer(entry, judgement.result),
             known_failure=entry.known_failure,
             canary=entry.canary,
             floor=judgement.floor,

@@ -6,6 +6,7 @@ from harness.api.result import Result
 from harness.config.baselines import BaselineGroup
 from harness.config.schema import SweepConfig
 from harness.core.cell import AUTO
+from harness.core.settings import TRACER
 from harness.engine.command import serve_command
 from harness.engine.preflight import BackendAnswer, ask_backends
 from harness.sweep.identity import label
@@ -19,8 +20,11 @@ def list_cells(config: SweepConfig, groups: Sequence[BaselineGroup], with_refusa
     names = []
     cells = []
     for group in groups:
-        names += ["baseline", "noise floor", *(label(member.cell) for member in group.members)]
-        cells += [group.baseline.cell, group.floor, *(member.cell for member in group.members)]
+        if group.baseline.cell.dataset != TRACER:
+            names += ["baseline", "noise floor"]
+            cells += [group.baseline.cell, group.floor]
+        names += [label(member.cell) for member in group.members]
+        cells += [member.cell for member in group.members]
     answers = [BackendAnswer()] * len(cells)
     if with_refusals:
         answers = ask_backends(cells, config.compute_capability)
@@ -34,5 +38,5 @@ def list_cells(config: SweepConfig, groups: Sequence[BaselineGroup], with_refusa
         row["unsupported"] = answer.refusal
         row["not_checked"] = answer.unknown
         rows.append(row)
-    reason = f"{sum(len(group.members) for group in groups)} cell(s), {len(groups)} baseline(s)"
+    reason = f"{sum(len(group.members) for group in groups)} cell(s), {names.count('baseline')} baseline(s)"
     return Result(status="planned", reason=reason, exit_code=EXIT_OK, details={"cells": rows}, _rows=rows)

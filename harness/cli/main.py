@@ -11,7 +11,10 @@ from importlib.metadata import version
 from harness.api.arguments import is_bad_path
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_USAGE, UsageError
 
-COMMANDS = ("sweep", "report", "compare", "check", "reproduce", "diagnose", "plan", "history", "nightly", "doctor")
+COMMANDS = (
+    *("verify", "sweep", "report", "compare", "check", "tracer"),
+    *("reproduce", "diagnose", "plan", "history", "nightly", "doctor"),
+)
 EXIT_INTERRUPTED = 130
 
 

@@ -39,8 +39,7 @@ def refused(args: argparse.Namespace, error: UsageError) -> None:
         refuse_sweep(args.overrides, {}, args.config_dir, error)
 
 
-def run(args: argparse.Namespace) -> int:
-    result = sweep(*args.overrides, config_dir=args.config_dir, dry_run=args.dry_run, check=args.check)
+def print_result(result: Result) -> None:
     if isinstance(result, RunResult):
         from harness.report.terminal import print_summary
 
@@ -48,4 +47,9 @@ def run(args: argparse.Namespace) -> int:
         print(f"Report: {result.report}")
     else:
         _print_cells(result)
+
+
+def run(args: argparse.Namespace) -> int:
+    result = sweep(*args.overrides, config_dir=args.config_dir, dry_run=args.dry_run, check=args.check)
+    print_result(result)
     return result.exit_code

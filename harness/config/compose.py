@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
@@ -45,6 +45,7 @@ OmegaConf.register_new_resolver("detected_platform", lambda: "gpu" if gpus() els
 class CommandLine:
     overrides: dict[str, Override]  # The last one of each key.
     args_overrides: dict[str, list[Override]]  # Of `engine.args` all are kept, since `+` adds to earlier ones.
+    keys: list[str] = field(default_factory=list)  # In the order in which they were typed.
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ def read_command_line(lines: Sequence[str]) -> CommandLine:
     for line in lines:
         for override in single_overrides(line):
             key = override.key_or_group
+            typed.keys.append(key)
             if without_overlay(key) == ARGS and not override.is_delete():
                 typed.args_overrides.setdefault(key, []).append(override)
             else:

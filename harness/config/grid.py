@@ -76,7 +76,8 @@ def _part_axes(part: object, composed: Composed, typed: CommandLine) -> Axes:
     composed.notes.extend(dropped)
     if args_axis or len(args) > 1:
         axes[ARGS] = [args_line(ARGS, value) for value in args]
-    return axes
+    order = [*(key for key in overrides if key not in typed.keys), *typed.keys]
+    return {key: axes[key] for key in order if key in axes}
 
 
 def _origin(composed: Composed, config_dir: Path | None) -> GridPoint:

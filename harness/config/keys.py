@@ -54,7 +54,7 @@ TOPS = {
     "start_timeout_s": 86_400,
     "request_timeout_s": 86_400,
 }
-MAY_BE_ZERO = ("accuracy.shots", "accuracy.seed", "accuracy.min_tokens", "probes.max_tour_tokens")
+MAY_BE_ZERO = ("accuracy.shots", "accuracy.seed", "accuracy.min_tokens", "probes.max_tour_tokens", "tracer.seed")
 
 
 def is_cell_key(key: str) -> bool:

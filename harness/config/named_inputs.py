@@ -8,7 +8,7 @@ from harness.config.baselines import BaselineGroup
 from harness.config.known_failures import read_known_failures
 from harness.config.schema import SweepConfig
 from harness.core.cell import AUTO, Cell
-from harness.core.settings import BUILTIN, GSM8K
+from harness.core.settings import BUILTIN, GSM8K, TRACER
 from harness.measure.tasks import check_dataset
 from harness.util.errors import UsageError
 
@@ -47,4 +47,5 @@ def check_named_inputs(config: SweepConfig, families: Sequence[BaselineGroup]) -
             _check_earlier_run(key, config, families)
     gsm8k_dir = Path(config.gsm8k_dir).expanduser() if config.gsm8k_dir else None
     for dataset in dict.fromkeys(group.baseline.cell.dataset for group in families):
-        check_dataset(dataset, gsm8k_dir, config.accuracy.shots)
+        if dataset != TRACER:
+            check_dataset(dataset, gsm8k_dir, config.accuracy.shots)

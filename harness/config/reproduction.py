@@ -14,7 +14,7 @@ def reproduction_overrides(name: str, given: Sequence[str]) -> list[str]:
     if "fault" in keys:
         raise UsageError("reproduce sets fault= itself")
     platform = expand(given).config.device_kind
-    own_cell = [f"name=reproduce-{name}", *trigger_overrides(name, platform), "timing=none"]
+    own_cell = [f"name=reproduce-{name}", *trigger_overrides(name, platform), "timing=none", "probes.enabled=true"]
     if "experiment" in keys:
         own_cell = []
     return [*own_cell, "early_stop=false", "canary=none", *given, f"fault={name},none"]

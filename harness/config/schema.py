@@ -5,7 +5,7 @@ from typing import Any
 
 from omegaconf import MISSING
 
-from harness.core.settings import AccuracySettings, ProbeSettings, TimingSettings
+from harness.core.settings import AccuracySettings, ProbeSettings, TimingSettings, TracerSettings
 
 
 @dataclass
@@ -74,3 +74,4 @@ class SweepConfig(CellConfig):
     cluster: dict[str, Any] = field(default_factory=dict)  # Filled from `hydra.launcher`, unless that is the basic one.
     parts: list[Any] = field(default_factory=list)  # Grids that are run as one: each maps keys to their values.
     remeasure: bool = False
+    tracer: TracerSettings = field(default_factory=TracerSettings)

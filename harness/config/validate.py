@@ -16,7 +16,7 @@ from harness.config.extensions import named_files, read_extension
 from harness.config.keys import checked
 from harness.config.schema import CellConfig, SweepConfig
 from harness.core.cell import AUTO, NONE, Cell, Extension
-from harness.core.settings import BUILTIN, GSM8K
+from harness.core.settings import BUILTIN, GSM8K, MAX_TRACER_LAYERS, MAX_TRACER_MINUTES, TRACER
 from harness.engine.build import find_build
 from harness.engine.command import serve_command
 from harness.models import tiny
@@ -52,6 +52,10 @@ def check_sweep(config: SweepConfig) -> None:
     _check_values(config)
     if config.budget_minutes is not None and not config.budget_minutes > 0:
         raise UsageError(f"budget_minutes={config.budget_minutes}: expected a number above 0")
+    if not 0 <= config.tracer.minutes <= MAX_TRACER_MINUTES:
+        raise UsageError(f"tracer.minutes={config.tracer.minutes}: expected a number from 0 to {MAX_TRACER_MINUTES}")
+    if config.tracer.layers > MAX_TRACER_LAYERS:
+        raise UsageError(f"tracer.layers={config.tracer.layers}: the limit is {MAX_TRACER_LAYERS}")
     if config.compute_capability and not re.fullmatch(r"\d{1,2}\.\d", config.compute_capability):
         raise UsageError(f"compute_capability={config.compute_capability}: expected a GPU's, such as 9.0")
     if config.transformers_reference and config.window_layers != "all":
@@ -140,7 +144,7 @@ def make_cell(config: CellConfig, platform: str, folders: Sequence[Path]) -> Cel
         values["kv_cache_dtype"] = choose("kv_cache_dtype", config.kv_cache_dtype, cache_dtypes)
 
     _path("dataset", config.dataset)
-    if config.dataset.lower() in (AUTO, GSM8K, BUILTIN):
+    if config.dataset.lower() in (AUTO, GSM8K, BUILTIN, TRACER):
         values["dataset"] = config.dataset.lower()
     if config.devices is not None:
         devices = config.devices if isinstance(config.devices, list) else [config.devices]

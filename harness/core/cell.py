@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from harness.core.evidence import Evidence
+from harness.core.trace import Trace
 
 AUTO = "auto"
 NONE = "none"
@@ -79,3 +80,4 @@ class Result:
     seconds: float = 0.0
     finished_at: str = ""
     driver: str | None = None
+    trace: Trace | None = None  # Of an engine that served a tracer.

@@ -1,7 +1,11 @@
 """A `vllm serve` command line as data."""
 
+import re
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+# A setting is keyed by its flag (with dashes) or its variable. A flag's value is its words, the flag included.
+Settings = dict[str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -16,3 +20,29 @@ class ServeCommand:
     def shell(self) -> str:
         variables = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
         return " ".join([*variables, shlex.join(["vllm", "serve", self.model, *self.args])])
+
+
+def settings_of(command: ServeCommand) -> Settings:
+    """Of a flag that is given twice the last counts, as in vLLM."""
+    settings: Settings = {name: (value,) for name, value in command.env.items()}
+    key = "-"
+    for word in command.args:
+        if re.match(r"--?[A-Za-z]", word):
+            key = word.partition("=")[0].replace("_", "-")
+            settings.pop(key, None)
+        settings[key] = (*settings.get(key, ()), word)
+    return settings
+
+
+def with_settings(command: ServeCommand, found: Settings) -> ServeCommand:
+    args = tuple(word for key, words in found.items() if key.startswith("-") for word in words)
+    env = {key: words[0] for key, words in found.items() if not key.startswith("-")}
+    return replace(command, args=args, env=env)
+
+
+def flag_value(settings: Settings, flag: str) -> str | None:
+    """Of `--flag value` or `--flag=value`."""
+    words = settings.get(flag)
+    if not words:
+        return None
+    return words[1] if len(words) > 1 else words[0].partition("=")[2]

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 
 GSM8K = "gsm8k"
 BUILTIN = "builtin-word-problems"
+TRACER = "tracer"  # As a cell's dataset: it serves only its tracer, and is asked no questions.
+MAX_TRACER_MINUTES = 7 * 24 * 60
+MAX_TRACER_LAYERS = 32
 
 
 @dataclass
@@ -19,7 +22,7 @@ class AccuracySettings:
 
 @dataclass
 class ProbeSettings:
-    enabled: bool = True
+    enabled: bool | None = True  # None: in a sweep, only for the baseline and where the tracer cannot run.
     copy_tokens: int = 20
     max_tour_tokens: int = 20_000  # The largest pool that the probes cycle through.
 
@@ -31,3 +34,11 @@ class TimingSettings:
     output_tokens: int = 128
     rounds: int = 1
     repeats: int = 3
+
+
+@dataclass
+class TracerSettings:
+    enabled: bool = True
+    seed: int = 0
+    minutes: float = 0.0  # Goes on drawing requests for this long.
+    layers: int = 4

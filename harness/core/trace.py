@@ -102,6 +102,7 @@ class Trace:
     coverage: Coverage = field(default_factory=lambda: Coverage(False, {}))
     error_map: ErrorMap | None = None
     fault: Fault | None = None
+    smallest: str | None = None  # The reduced failure, in words.
     notes: tuple[str, ...] = ()
 
     @property

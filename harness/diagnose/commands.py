@@ -5,35 +5,15 @@ import re
 import shlex
 import shutil
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 
-from harness.core.serve_command import ServeCommand
+from harness.core.serve_command import ServeCommand, Settings, settings_of, with_settings
 from harness.util.credentials import ANY_SHAPE, is_secret
 from harness.util.errors import UsageError
-
-# A setting is keyed by its flag (with dashes) or its variable. A flag's value is its words, the flag included.
-Settings = dict[str, tuple[str, ...]]
 
 OWN_FLAGS = ("--host", "--port", "--served-model-name", "--uds", "--api-key", "--ssl-keyfile", "--ssl-certfile")
 HELD_SECRET = ANY_SHAPE
 FORM = 'the form is --serve "NAME=value ... vllm serve MODEL --flag ..."'
-
-
-def settings_of(command: ServeCommand) -> Settings:
-    found: Settings = {name: (value,) for name, value in command.env.items()}
-    key = "-"
-    for word in command.args:
-        if re.match(r"--?[A-Za-z]", word):
-            key = word.partition("=")[0].replace("_", "-")
-            found.pop(key, None)
-        found[key] = (*found.get(key, ()), word)
-    return found
-
-
-def with_settings(command: ServeCommand, found: Settings) -> ServeCommand:
-    args = tuple(word for key, words in found.items() if key.startswith("-") for word in words)
-    return replace(command, args=args, env={key: words[0] for key, words in found.items() if not key.startswith("-")})
 
 
 def differences(suspect: ServeCommand, base: ServeCommand) -> list[str]:

@@ -63,7 +63,7 @@ class _Draft:
 
     @property
     def is_baseline(self) -> bool:
-        return self.last.entry.baseline_id is None
+        return self.last.entry.is_baseline
 
     def add(self, point: Point, run_number: int) -> None:
         """A stored cell that a later sweep lists again or borrows, or a copy of its run, stays one point."""
@@ -120,7 +120,7 @@ def _drafts_by_axes(runs: Sequence[Run]) -> list[list[_Draft]]:
         groups = defaultdict(list)
         for entry in run.manifest.entries:
             if figures := run.figures.get(entry.id):
-                key = (figures.hardware, entry.baseline_id is None, _axes(entry.cell))
+                key = (figures.hardware, entry.is_baseline, _axes(entry.cell))
                 groups[key].append(Point(run, entry, figures))
         for key, points in groups.items():
             for draft, point in zip(_continued(drafts[key], points, len(runs)), points, strict=True):

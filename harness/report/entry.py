@@ -5,18 +5,21 @@ from functools import cached_property
 from urllib.parse import quote
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
+from harness.analysis.judging import tracer_comparison
 from harness.analysis.memory import Memory
 from harness.analysis.scores import Answers
 from harness.analysis.totals import Totals, totals_of
 from harness.core.evidence import FLEXIBLE, Evidence, Geometry, GroupGeometry
 from harness.report.axes import Axes, axes_of, label_of, varying
 from harness.report.rerun import rerun_command
+from harness.report.trace_view import TraceView
+from harness.store.run import CellFolder
 from harness.util.text import GLYPHS, one_line, shell
 from harness.verdict.divergence import MAX_RATIO_TO_FLOOR
 from harness.verdict.records import Comparison, Divergence, PairedScore
 
 WORST_FIRST = list(GLYPHS)
-PASSED_BY = {"accuracy": "score holds", "divergence": "logprobs agree"}
+PASSED_BY = {"accuracy": "score holds", "divergence": "logprobs agree", "tracer": "tracer agrees"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +88,7 @@ class CellView:
 
     @property
     def accuracy_untested(self) -> bool:
-        return self.standing == "pass" and not self.judged.verdict.accuracy_tested
+        return self.standing == "pass" and not self.judged.verdict.accuracy_tested and not self.judged.tracer_only
 
     @property
     def fault_mark(self) -> str:
@@ -110,7 +113,20 @@ class CellView:
 
     @property
     def scored(self) -> bool:
-        return self.judged.result.state == "measured" and self.status not in ("unsupported", "error")
+        answered = self.judged.result.state == "measured" and not self.judged.tracer_only
+        return answered and self.status not in ("unsupported", "error")
+
+    @cached_property
+    def tracer_comparison(self) -> Comparison | None:
+        return tracer_comparison(self.judged.tracer) if self.judged.tracer else None
+
+    @cached_property
+    def trace(self) -> TraceView | None:
+        tracer = self.judged.tracer
+        if tracer is None or tracer.trace is None:
+            return None
+        folder = CellFolder(self.judged.directory)
+        return TraceView(tracer.trace, folder.replay if self.judged.tracer_only else folder.tracer.replay)
 
     @property
     def evidence(self) -> Evidence:
@@ -190,7 +206,9 @@ class CellView:
 
     @property
     def comparisons(self) -> tuple[Comparison, ...]:
-        return self.judged.verdict.comparisons if self.scored else ()
+        """With other engines."""
+        comparisons = self.judged.verdict.comparisons if self.scored else ()
+        return tuple(each for each in comparisons if each.reference != "tracer")
 
     @property
     def comparison(self) -> Comparison | None:
@@ -225,6 +243,8 @@ class CellView:
     @property
     def uncovered(self) -> list[str]:
         """A cell that was stopped before its probes has its verdict already, and lacks nothing."""
+        if self.trace:
+            return self.trace.trace.coverage.missing if self.trace.trace.complete else []
         if self.evidence.stopped_early and not self.evidence.conditions:
             return []
         return [condition.name for condition in self.evidence.uncovered]

@@ -39,6 +39,9 @@ class CellGroup:
 
     @property
     def protocol(self) -> str:
+        if self.members[0].judged.tracer_only:
+            shrunk = dict.fromkeys(note for view in self.members if view.trace for note in view.trace.trace.shrunk)
+            return f"A tracer with {', '.join(shrunk) or 'all of the layers and heads'}, held against its exact logits"
         exam = self.exam
         shots = f"{exam.shots}-shot" + (" (shared shots)" if exam.shared_shots else "")
         lengths = f"answers of {exam.min_tokens} to {exam.max_tokens} tokens"
@@ -102,11 +105,14 @@ def _shown_faster(view: CellView, other: CellView) -> bool:
 
 
 def families_of(entries: list[CellView]) -> list[CellGroup]:
-    """The cells by their baseline. The groups with the worst cells come first."""
-    baselines = {view.id: view for view in entries if view.judged.is_baseline}
-    cells: dict[str, list[CellView]] = {view.judged.baseline_id or view.id: [] for view in entries}
+    """The cells by their baseline, or by their model and dtype if they have none. The worst groups come first."""
+    baselines: dict[object, CellView] = {view.id: view for view in entries if view.judged.is_baseline}
+    cells: dict[object, list[CellView]] = {}
     for view in entries:
-        if view.judged.baseline_id:
-            cells[view.judged.baseline_id].append(view)
-    groups = [CellGroup(baselines.get(baseline_id), members) for baseline_id, members in cells.items()]
+        judged = view.judged
+        if judged.is_baseline:
+            cells.setdefault(view.id, [])
+        else:
+            cells.setdefault(judged.baseline_id or (judged.cell.model, judged.cell.dtype), []).append(view)
+    groups = [CellGroup(baselines.get(key), members) for key, members in cells.items()]
     return sorted(groups, key=lambda group: min(view.severity for view in group.members))

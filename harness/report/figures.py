@@ -22,7 +22,7 @@ def record(run: RunFolder, judged: JudgedRun) -> None:
 def figures_of(judged: JudgedRun) -> dict[str, Figures]:
     """By cell id. A cell with an injected fault has none."""
     by_id = {cell.id: cell for cell in judged.cells}
-    protocols = {cell.id: _question_facts(cell.exam) for cell in judged.cells if cell.is_baseline}
+    protocols = {cell.id: _question_facts(cell.exam) for cell in judged.cells if not cell.baseline_id}
     figures = {}
     for cell in judged.cells:
         baseline = by_id[cell.baseline_id or cell.id]

@@ -15,6 +15,7 @@ MAX_LISTED = 8
 MAX_POLICY_TABLES = 3
 MAX_COMMAND_CHARS = 2000
 COLUMNS = ("cell", "status", "dataset", "n", "score", "change, points", "TTFT ms", "tokens/s", "evidence")
+TRACER_COLUMNS = ("cell", "status", "steps checked", "error, of bound", "evidence")
 
 
 def summary_md(overview: Overview) -> str:
@@ -42,7 +43,7 @@ def summary_md(overview: Overview) -> str:
     for table in overview.policy_tables[:MAX_POLICY_TABLES]:
         rows = [_line(row, 60) for row in table.rows[:MAX_ROWS]]
         blocks += [f"### {_text(table.title)}", _grid(table.columns, rows), _text(table.caption)]
-    return "\n\n".join([*blocks, *_table(overview.entries)]) + "\n"
+    return "\n\n".join([*blocks, *_table(overview.entries, overview.tracers_only)]) + "\n"
 
 
 def _line(fields: Sequence[str], chars: int = 300) -> str:
@@ -53,33 +54,43 @@ def _grid(columns: Sequence[str], rows: Sequence[str]) -> str:
     return "\n".join([_line(columns), "|---" * len(columns) + "|", *rows])
 
 
-def _table(entries: list[CellView]) -> list[str]:
-    rows = [_row(view) for view in worst_first(entries)[:MAX_ROWS]]
+def _table(entries: list[CellView], tracers_only: bool) -> list[str]:
+    rows = [_row(view, tracers_only) for view in worst_first(entries)[:MAX_ROWS]]
     shown = sum(total <= MAX_TABLE_BYTES for total in accumulate(len(row.encode()) for row in rows))
-    table = _grid(COLUMNS, rows[:shown])
+    table = _grid(TRACER_COLUMNS if tracers_only else COLUMNS, rows[:shown])
     hidden = len(entries) - shown
     return [table, f"{count(hidden, 'more cell')}, none worse, in index.html."] if hidden else [table]
 
 
-def _row(view: CellView) -> str:
+def _row(view: CellView, tracers_only: bool) -> str:
+    fields = [
+        f"{view.id} ({view.context})" if view.context else view.id,
+        "; ".join([f"{GLYPHS[view.standing]} {view.standing}", *view.marks]),
+        *(_tracer_figures(view) if tracers_only else _answer_figures(view)),
+        view.grounds if view.status == "pass" else "; ".join(filter(None, (view.grounds, view.reason))),
+    ]
+    return _line(fields)
+
+
+def _tracer_figures(view: CellView) -> list[str]:
+    return [number(view.trace.trace.steps), view.trace.error] if view.trace else [MISSING, MISSING]
+
+
+def _answer_figures(view: CellView) -> list[str]:
     answers = view.answers
     paired = view.paired
     odd = {"failed": answers.failed, "empty": answers.empty, "reached max_tokens": answers.cut}
     asides = ", ".join(f"{times} {name}" for name, times in odd.items() if times)
     scores = ", ".join(f"{percent(s.value)} {short_name(name)}" for name, s in answers.scores.items())
     low, high = paired.drop_interval if paired else (None, None)
-    fields = [
-        f"{view.id} ({view.context})" if view.context else view.id,
-        "; ".join([f"{GLYPHS[view.standing]} {view.standing}", *view.marks]),
+    return [
         view.judged.exam.dataset,
         f"{answers.n}{asides and f' ({asides})'}" if view.scored else MISSING,
         scores or MISSING,
         f"{change(paired.drop)} ({change(high)} to {change(low)})" if paired else MISSING,
         number(view.ttft_p50_ms),
         number(view.output_tokens_per_s),
-        view.grounds if view.status == "pass" else "; ".join(filter(None, (view.grounds, view.reason))),
     ]
-    return _line(fields)
 
 
 def _text(text: str, chars: int = 300) -> str:

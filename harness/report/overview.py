@@ -51,6 +51,10 @@ class Overview:
         return self.having("regression", "error", "inconclusive")
 
     @property
+    def tracers_only(self) -> bool:
+        return all(cell.tracer_only for cell in self.run.cells)
+
+    @property
     def datasets(self) -> str:
         return ", ".join(dict.fromkeys(view.judged.exam.dataset for view in self.entries))
 
@@ -69,7 +73,7 @@ class Overview:
             return f"No verdict on {count(len(self.troubled), 'cell')}"
         if self.counts["expected"]:
             return "No verdict: the only cells measured were expected to fail"
-        return "No verdict: no cell was measured against a baseline"
+        return f"No verdict: no cell was measured{'' if self.tracers_only else ' against a baseline'}"
 
     @cached_property
     def hardware(self) -> str:
@@ -115,7 +119,15 @@ class Overview:
             notes.append(f"Known failure passes again in {count(cells, 'cell')}{advice}: {known.reason} ({known.link})")
         for known, cells in failing.items():
             notes.append(f"Known failure still fails in {count(cells, 'cell')}: {known.reason} ({known.link})")
-        return [*notes, *self.run.notes, *self._timing_notes()]
+        return [*notes, *self.run.notes, *self._tracer_notes(), *self._timing_notes()]
+
+    def _tracer_notes(self) -> list[str]:
+        notes = [note for view in self.entries if view.trace for note in view.trace.trace.notes]
+        lacking = [view.judged.tracer for view in self.entries if view.scored and view.judged.tracer]
+        reasons = Counter(tracer.reason for tracer in lacking if tracer.state == "unsupported")
+        for reason, cells in reasons.items():
+            notes.append(f"Probes took the tracer's place in {count(cells, 'cell')}: {reason}")
+        return list(dict.fromkeys(notes))
 
     def _timing_notes(self) -> list[str]:
         disturbed = [view for view in self.entries if view.timing == "disturbed"]
@@ -152,6 +164,8 @@ class Overview:
                 f"Accuracy untested in {count(untested, 'passing cell')}: "
                 f"the scores cannot rule out a drop of {margin:g} points."
             )
+        if errors := [view.trace.times_bound for view in self.having("pass", "baseline") if view.trace]:
+            sentences.append(f"A passing tracer's largest error was {max(errors):.0%} of the bound.")
         sentences.append(self._sensitivity())
         if any(view.comparisons for view in self.entries):
             rate = self.run.rules.false_alarm_rate
@@ -166,7 +180,7 @@ class Overview:
         for name, cells in missed.items():
             by_cells.setdefault(cells, []).append(name)
         listed = "; ".join(f"{', '.join(names)} ({count(cells, 'cell')})" for cells, names in by_cells.items())
-        unprobed = [view for view in self.entries if view.uncovered and not view.evidence.conditions]
+        unprobed = [view for view in self.entries if view.uncovered and not (view.evidence.conditions or view.trace)]
         return f"{listed}. No probe was sent to {count(len(unprobed), 'cell')}" if unprobed else listed
 
     @property
@@ -183,7 +197,7 @@ class Overview:
         ]
         texts += [view.label for view in self.entries]
         texts += [view.reason for view in self.troubled]
-        return definitions_for(" ".join(texts))
+        return definitions_for(" ".join(texts), "cell tracer" if self.tracers_only else "cell baseline")
 
     @cached_property
     def _remedy(self) -> Remedy:

@@ -28,9 +28,10 @@ class Excerpts:
     sound_flips: int
     answer_chars: int
     log_chars: int
+    sound_details: bool = False  # The tracer's conditions, and its map where nothing is wrong.
 
 
-LONGEST_FIRST = (Excerpts(KEPT_DIFFERENCES, 3, 600, 4000), Excerpts(4, 1, 400, 2000), Excerpts(1, 0, 160, 600))
+LONGEST_FIRST = (Excerpts(KEPT_DIFFERENCES, 3, 600, 4000, True), Excerpts(4, 1, 400, 2000), Excerpts(1, 0, 160, 600))
 
 
 def index_html(overview: Overview) -> str:

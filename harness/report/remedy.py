@@ -51,6 +51,8 @@ SUPPORTED_CELL = Remedy(
 def remedy_for(view: CellView, run: JudgedRun) -> Remedy:
     if view.judged.canary:
         return _missed_canary(view)
+    if view.tracer_comparison and view.tracer_comparison.status == "inconclusive":
+        return Remedy("The tracer had too few steps to check. Allow longer contexts.", ("engine.max_model_len=2048",))
     comparison = next((each for each in view.comparisons if each.status == "inconclusive"), None)
     if comparison is None or comparison.lacks is None:
         return MEASURE_AGAIN
@@ -153,7 +155,7 @@ def _other_floor(view: CellView) -> Remedy:
 
 
 def _missed_canary(view: CellView) -> Remedy:
-    if view.scored and (remedy := _more_logprobs(view)):
+    if view.scored and not view.trace and (remedy := _more_logprobs(view)):
         return replace(remedy, advice=f"The canary was missed. {remedy.advice}")
     other = next(fault for fault in FAULTS if fault != view.judged.cell.fault)
     return Remedy("The canary's fault does not show with this model and engine. Try another.", (f"canary={other}",))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from harness.core.settings import TRACER
 from harness.util.text import shell
 
 MAX_NAME_CHARS = 100
@@ -21,6 +22,9 @@ def rerun_name(run_name: str) -> str:
 
 def rerun_command(overrides: Sequence[str], run_name: str) -> str:
     kept = [line for line in overrides if key_of(line) not in REPLACED_KEYS]
+    if f"dataset={TRACER}" in kept:
+        kept.remove(f"dataset={TRACER}")
+        return shell(["kvharness", "verify", *kept, f"name={rerun_name(run_name)}"])
     return shell(["kvharness", "sweep", *kept, f"name={rerun_name(run_name)}", "remeasure=true"])
 
 

@@ -2,10 +2,19 @@
 
 import json
 from dataclasses import asdict
+from typing import Any
 
+from harness.report.entry import CellView
 from harness.report.overview import Overview
 
 FORMAT_VERSION = 1
+
+
+def _tracer(view: CellView) -> dict[str, Any] | None:
+    comparison = view.tracer_comparison
+    if comparison is None:
+        return None
+    return {"status": comparison.status, "reason": comparison.reason, **(view.trace.as_json() if view.trace else {})}
 
 
 def status_json(overview: Overview) -> str:
@@ -29,6 +38,7 @@ def status_json(overview: Overview) -> str:
             "rerun": view.rerun,
             "timing": view.timing,
             "timing_reason": view.timing_reason,
+            "tracer": _tracer(view),
         }
         for view in overview.entries
     ]

@@ -24,8 +24,8 @@ REQUESTED = (
 )
 SCORE_COLUMNS = {STRICT: "exact_match_strict", FLEXIBLE: "exact_match_flexible"}
 FLAGS = ("baseline", "expected", "accuracy_tested", "shared_shots", "stopped_early")
-COUNTS = ("shots", "min_tokens", "max_tokens", "n", "failed", "empty", "cut")
-FLOATS = ("detectable_drop", "ttft_p50_ms", "output_tokens_per_s")
+COUNTS = ("shots", "min_tokens", "max_tokens", "n", "failed", "empty", "cut", "tracer_steps")
+FLOATS = ("detectable_drop", "ttft_p50_ms", "output_tokens_per_s", "tracer_times_bound")
 
 
 def cells_frame(views: Sequence[CellView]) -> pd.DataFrame:
@@ -107,6 +107,10 @@ def _row(view: CellView) -> dict[str, Any]:
         "request_padding_bytes": memory and round(memory.padding_bytes),
         "timing": view.timing,
         "timing_reason": view.timing_reason,
+        "tracer_status": view.tracer_comparison and view.tracer_comparison.status,
+        "tracer_steps": view.trace and view.trace.trace.steps,
+        "tracer_times_bound": view.trace and view.trace.times_bound,
+        "tracer_place": view.trace and view.trace.place,
         **{f"score_{one_line(name)}": value for name, value in scores.items() if name not in SCORE_COLUMNS},
     }
 

@@ -30,6 +30,9 @@ def print_summary(run: JudgedRun, console: Console) -> None:
         console.print()
         say(group.title, "bold")
         say(group.protocol, "dim")
+        if group.members[0].judged.tracer_only:
+            console.print(_tracer_table(group))
+            continue
         console.print(_table(group))
         if any(view.accuracy_untested for view in group.members):
             say("* Passed on logprobs alone: accuracy untested.")
@@ -45,6 +48,10 @@ def print_summary(run: JudgedRun, console: Console) -> None:
         marks = "".join(f" ({mark})" for mark in (view.context, view.fault_mark) if mark)
         say(f"{view.status}: {view.label}{marks}", STYLES.get(view.status, "dim"))
         say(view.reason, indent=2)
+        if view.trace:
+            say(" ".join(view.trace.findings()), indent=2)
+        if view.trace and view.trace.replay:
+            console.print(Text(f"  Replay: {view.trace.replay_command}"), soft_wrap=True)
     for note in overview.notes:
         say(f"Note: {note}", "yellow")
     say(overview.fault_warning, "bold yellow")
@@ -58,14 +65,31 @@ def print_summary(run: JudgedRun, console: Console) -> None:
         console.print(Text(f"Next: {overview.next_command}"), soft_wrap=True)
 
 
-def _table(group: CellGroup) -> Table:
-    leads = [view.answers.lead for view in group.members if view.answers.lead]
-    lead = leads[0].filter if leads else "score"
+def _empty_table(*figures: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
     table.add_column("cell", overflow="fold")
     table.add_column("status", no_wrap=True)
-    for heading in ("n", one_line(short_name(lead), 10), "TTFT ms", "tok/s"):
+    for heading in figures:
         table.add_column(Text(heading), justify="right", no_wrap=True)
+    return table
+
+
+def _tracer_table(group: CellGroup) -> Table:
+    table = _empty_table("steps", "error of bound", "seconds")
+    for view in group.members:
+        status = Text(view.standing, STYLES.get(view.standing, "dim"))
+        if view.trace:
+            trace = view.trace.trace
+            table.add_row(_name(view), status, f"{trace.steps:,}", view.trace.error, f"{trace.seconds:.0f}")
+        else:
+            table.add_row(_name(view), status)
+    return table
+
+
+def _table(group: CellGroup) -> Table:
+    leads = [view.answers.lead for view in group.members if view.answers.lead]
+    lead = leads[0].filter if leads else "score"
+    table = _empty_table("n", one_line(short_name(lead), 10), "TTFT ms", "tok/s")
     for view in group.members:
         score = view.answers.scores.get(lead)
         figures = (

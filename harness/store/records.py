@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from harness.core.cell import Cell, KnownFailure
+from harness.core.settings import TRACER
 from harness.verdict.records import Rules
 
-FORMAT = 1
+FORMAT = 2
+READABLE_FORMATS = (1, 2)  # Format 1 is format 2 without tracers.
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,10 @@ class Twin:
 
 @dataclass(frozen=True)
 class Entry:
-    """`baseline_id` is None for a baseline, which alone has `floor_id` and `transformers_id`."""
+    """`baseline_id` is None for a baseline, which alone has `floor_id` and `transformers_id`, and if `tracer_only`.
+
+    A `traced` entry of a sweep has the result of its tracer in a folder inside its own.
+    """
 
     id: str
     cell: Cell
@@ -38,6 +43,15 @@ class Entry:
     hardware: str | None = None  # None: the manifest's.
     known_failure: KnownFailure | None = None
     canary: bool = False
+    traced: bool = False
+
+    @property
+    def tracer_only(self) -> bool:
+        return self.exam_id == TRACER
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.baseline_id is None and not self.tracer_only
 
     @property
     def twins(self) -> dict[str, Twin]:

@@ -1,5 +1,6 @@
 """A run's folder. `result.json` is written last, so a cell without it has no result."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -11,7 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from harness.core.cell import Cell, Result
 from harness.core.evidence import Evidence, Geometry, ProbeBatchResult, QuestionSet, Sample, TimedBatch
-from harness.store.records import FORMAT, Entry, Manifest
+from harness.core.settings import TRACER
+from harness.store.records import FORMAT, READABLE_FORMATS, Entry, Manifest
 from harness.store.released import ReleasableEvidence
 from harness.store.validation import baseline_flaw, evidence_flaw, exam_flaw, manifest_flaw
 from harness.util.credentials import blank
@@ -107,12 +109,22 @@ class CellFolder:
         return self.path / "server.log"
 
     @property
+    def tracer(self) -> "CellFolder":
+        return CellFolder(self.path / "tracer")
+
+    @property
+    def replay(self) -> Path:
+        """The bundle of a failed tracer."""
+        return self.path / "replay"
+
+    @property
     def _result_file(self) -> Path:
         return self.path / "result.json"
 
     def begin(self, cell: Cell) -> None:
         self._result_file.unlink(missing_ok=True)
         self.log.unlink(missing_ok=True)
+        shutil.rmtree(self.replay, ignore_errors=True)
         _write(self.path / "cell.json", cell)
 
     def configuration(self) -> Cell:
@@ -271,7 +283,7 @@ class RunFolder:
             version = _parse(dict[str, Any], text, path).get("format")
             if isinstance(version, int) and version > FORMAT:
                 raise NewerFormat(f"{path}: format {version} is not known to this kvharness; upgrade it")
-            if version != FORMAT:
+            if version not in READABLE_FORMATS:
                 _refuse("it names no known format", path)
             manifest = _parse(Manifest, text, path)
             _refuse(manifest_flaw(manifest), path)
@@ -289,6 +301,8 @@ class RunFolder:
         _write(self.path / "exams" / f"{exam_id}.json", exam)
 
     def exam(self, exam_id: str) -> QuestionSet:
+        if exam_id == TRACER:
+            return QuestionSet(TRACER, TRACER, 0, False, 0, 0, 0, (), ())
         path = self.path / "exams" / f"{exam_id}.json"
         exam = _read(QuestionSet, path)
         _refuse(exam_flaw(exam), path)

@@ -45,7 +45,7 @@ class EarlierRun:
         """A canary gets no twin: it has to be caught as a new cell would be, and not for being slower."""
         if entry.canary:
             return entry
-        earlier = comparable_twin(entry.cell, entry.baseline_id is None, questions, list(self.judged.cells))
+        earlier = comparable_twin(entry.cell, entry.is_baseline, questions, list(self.judged.cells))
         if earlier is None:
             return entry
         baseline = self.cells[earlier.baseline_id or earlier.id]

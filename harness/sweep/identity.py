@@ -22,7 +22,17 @@ from harness.util.files import digest, read_text
 from harness.util.yaml_file import YAML_SUFFIXES
 
 # The parts of the harness that decide what an engine is asked and what is stored of its answers.
-MEASURING_CODE = ("core", "engine", "kv", "measure", "plugin", "sweep/run_cell.py")
+MEASURING_CODE = (
+    "core",
+    "engine",
+    "kv",
+    "measure",
+    "models",
+    "plugin",
+    "tracer",
+    "sweep/run_cell.py",
+    "sweep/run_tracer.py",
+)
 # Options whose folder the engine writes to, or merely searches.
 NOT_AN_INPUT_FOLDER = re.compile(
     r"(^|[-_])(cache|download|dump|home|logs?|media|out|output|profiler?|root|rpc|storage|te?mp|tmpdir)($|[-_])"

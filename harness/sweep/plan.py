@@ -10,7 +10,7 @@ from harness.config.baselines import BaselineGroup
 from harness.config.known_failures import Listed, read_known_failures
 from harness.config.schema import SweepConfig
 from harness.core.cell import AUTO, Cell, Result
-from harness.core.settings import BUILTIN
+from harness.core.settings import BUILTIN, TRACER
 from harness.engine.build import hardware
 from harness.measure.probe_plan import boundaries
 from harness.measure.session import Workload
@@ -64,7 +64,7 @@ def _workloads_by_dataset(config: SweepConfig, groups: Sequence[BaselineGroup], 
     block_sizes = tuple(boundaries(cell.block_size for cell in cells if cell.block_size))
     folder = Path(config.gsm8k_dir).expanduser() if config.gsm8k_dir else None
     workloads = {}
-    for dataset in dict.fromkeys(cell.dataset for cell in cells):
+    for dataset in dict.fromkeys(cell.dataset for cell in cells if cell.dataset != TRACER):
         say(f"Loading the questions (dataset={dataset})")
         questions, score = build_exam(dataset, folder, config.limit, config.accuracy)
         workloads[dataset] = Workload(questions, score, config.accuracy, config.probes, config.timing, block_sizes)
@@ -84,28 +84,42 @@ class _Draft:
     twin_hardware: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
+    def add_tracers(self, group: BaselineGroup) -> None:
+        """Cells that serve only their tracer need no baseline."""
+        for member in group.members:
+            cell_id = folder_name(label(member.cell), member.cell, asdict(self.config.tracer))
+            self.entries.append(Entry(cell_id, member.cell, TRACER, member.overrides, canary=member.canary))
+
     def add_group(self, group: BaselineGroup, workload: Workload) -> None:
+        traced = self.config.tracer.enabled
         dataset = workload.exam.dataset  # What `auto` turned out to be.
         exam_id = digest(asdict(workload.exam))
         self.workloads[exam_id] = workload
-        settings = (asdict(workload.accuracy), asdict(workload.probes), asdict(workload.timing))
+        settings = (
+            asdict(workload.accuracy),
+            asdict(workload.probes),
+            asdict(workload.timing),
+            asdict(self.config.tracer),
+        )
         baseline = replace(group.baseline.cell, dataset=dataset)
         baseline_id = folder_name("baseline", baseline, (exam_id, *settings, workload.block_sizes))
         floor = replace(group.floor, dataset=dataset)
         floor_id = folder_name("floor", floor, baseline_id)
         self.floors[floor_id] = floor
-        entry = Entry(baseline_id, baseline, exam_id, group.baseline.overrides, floor_id=floor_id)
+        entry = Entry(baseline_id, baseline, exam_id, group.baseline.overrides, floor_id=floor_id, traced=traced)
         if self.config.transformers_reference:
             entry = replace(entry, transformers_id=baseline_id.replace("baseline", "transformers"))
         self.entries.append(entry)
         for member in group.members:
             cell = replace(member.cell, dataset=dataset)
             cell_id = folder_name(label(cell), cell, baseline_id)
-            self.entries.append(Entry(cell_id, cell, exam_id, member.overrides, baseline_id, canary=member.canary))
+            entry = Entry(cell_id, cell, exam_id, member.overrides, baseline_id, canary=member.canary, traced=traced)
+            self.entries.append(entry)
 
     def add_twins(self, earlier: EarlierRun) -> None:
         for position, entry in enumerate(self.entries):
-            self.entries[position] = earlier.with_twin(entry, self.workloads[entry.exam_id].exam, self.hardware)
+            questions = earlier.run.exam(TRACER) if entry.tracer_only else self.workloads[entry.exam_id].exam
+            self.entries[position] = earlier.with_twin(entry, questions, self.hardware)
         if not earlier.folders_to_copy:
             raise UsageError(
                 f"{earlier.key}={earlier.place} has no healthy cell with the axes of any cell of this grid"
@@ -132,7 +146,9 @@ class _Draft:
 
 def _comparisons(entry: Entry) -> int:
     """A cell meets its baseline and its twins. A baseline meets its twins, and its noise floor meets theirs."""
-    if entry.baseline_id is None:
+    if entry.tracer_only:
+        return 0
+    if entry.is_baseline:
         return 2 * len(entry.twins)
     return 1 + len(entry.twins)
 
@@ -154,7 +170,10 @@ def make_plan(
     if AUTO in workloads and workloads[AUTO].exam.dataset == BUILTIN:
         draft.notes.append(FALLBACK_NOTE)
     for group in families:
-        draft.add_group(group, workloads[group.baseline.cell.dataset])
+        if group.baseline.cell.dataset == TRACER:
+            draft.add_tracers(group)
+        else:
+            draft.add_group(group, workloads[group.baseline.cell.dataset])
     for earlier in earlier_runs:
         draft.add_twins(earlier)
     draft.add_known_failures(known_failures)
@@ -164,13 +183,13 @@ def make_plan(
         require_accuracy=config.require == "accuracy",
         false_alarm_rate=config.false_alarm_rate,
         speed_margin_percent=config.speed_margin,
-        comparisons=sum(map(_comparisons, draft.entries)),
+        comparisons=max(sum(map(_comparisons, draft.entries)), 1),
     )
     manifest = Manifest(
         name=config.name,
         started_at=now(),
         hardware=draft.hardware,
-        command=shlex.join(["kvharness", "sweep", *overrides]),
+        command=shlex.join(["kvharness", "verify" if f"dataset={TRACER}" in overrides else "sweep", *overrides]),
         rules=rules,
         entries=tuple(draft.entries),
         against=config.against,

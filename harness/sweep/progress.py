@@ -35,7 +35,9 @@ class ConsoleProgress:
     def __init__(self, manifest: Manifest, console: Console, width: int = 1) -> None:
         self.console = console
         self.width = width
-        self.total = sum(1 + bool(entry.floor_id) + bool(entry.transformers_id) for entry in manifest.entries)
+        self.total = 0
+        for entry in manifest.entries:
+            self.total += 1 + entry.traced + bool(entry.floor_id) + bool(entry.transformers_id)
         self.done = 0
         self.seconds: list[float] = []
         self.status = Status("", console=console)

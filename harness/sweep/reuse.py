@@ -45,5 +45,7 @@ def borrow_baseline(run: RunFolder, entry: Entry) -> None:
             for name in filter(None, (entry.floor_id, entry.transformers_id)):
                 if stored_result(other.reference(name)).state == "measured":
                     run.reference(name).copy_from(other.reference(name))
+            if entry.traced and stored_result(other.cell(entry.id).tracer).state == "measured":
+                run.cell(entry.id).tracer.copy_from(other.cell(entry.id).tracer)
             run.cell(entry.id).copy_from(other.cell(entry.id))
             return

@@ -3,11 +3,13 @@
 import asyncio
 import re
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from harness.core.cell import Cell, Result
-from harness.core.evidence import Evidence
+from harness.core.evidence import Evidence, Geometry
+from harness.core.serve_command import ServeCommand
 from harness.engine import logs
 from harness.engine.build import find_build
 from harness.engine.checks import mismatches, missing_proofs, refusal_before_launch
@@ -20,6 +22,8 @@ from harness.util.text import last_lines
 
 VMSTAT = Path("/proc/vmstat")
 
+Measurement = Callable[[Server, Geometry | None], Result]
+
 
 def _oom_kills() -> int:
     """The kernel's count. A process that it kills leaves no word in its own log."""
@@ -27,16 +31,12 @@ def _oom_kills() -> int:
     return int(match[1]) if match else 0
 
 
-def _measure(cell: Cell, server: Server, workload: Workload, should_stop: ShouldStop, log: Path) -> Result:
+def _measure_if_as_asked(cell: Cell, server: Server, take_measure: Measurement, log: Path) -> Result:
     geometry = server.geometry()
     problems = mismatches(cell, geometry) + missing_proofs(cell, server, log.read_text(errors="replace"))
     if problems:
         return Result("error", "; ".join(problems), Evidence(geometry))
-    evidence = asyncio.run(measure(server.endpoint, geometry, workload, should_stop))
-    if evidence.failures and not evidence.stopped_early:
-        crashed = not server.responsive
-        return Result("error", f"a request failed: {evidence.failures[0]}", evidence, crashes=int(crashed))
-    return Result("measured", evidence=evidence)
+    return take_measure(server, geometry)
 
 
 def _explain_crash(result: Result, log_text: str, oom_killed: bool) -> Result:
@@ -62,15 +62,37 @@ def run_cell(
     log: Path,
     timeouts: Timeouts,
 ) -> Result:
-    command = serve_command(cell)
+    def take_measure(server: Server, geometry: Geometry | None) -> Result:
+        evidence = asyncio.run(measure(server.endpoint, geometry, workload, should_stop))
+        if evidence.failures and not evidence.stopped_early:
+            crashed = not server.responsive
+            return Result("error", f"a request failed: {evidence.failures[0]}", evidence, crashes=int(crashed))
+        return Result("measured", evidence=evidence)
+
+    def on_start() -> None:
+        workload.on_phase("starting the engine")
+
+    return run_engine(cell, serve_command(cell), take_measure, launchers, log, timeouts, on_start)
+
+
+def run_engine(
+    cell: Cell,
+    command: ServeCommand,
+    take_measure: Measurement,
+    launchers: Launchers,
+    log: Path,
+    timeouts: Timeouts,
+    on_start: Callable[[], None],
+) -> Result:
+    """The engine that `command` starts has to use the settings of `cell`."""
     started = time.monotonic()
     if reason := refusal_before_launch(cell, find_build(cell.python, cell.env.get("PYTHONPATH"))):
         return Result("unsupported", reason, command=command.shell())
+    on_start()
     oom_kills_before = _oom_kills()
-    workload.on_phase("starting the engine")
     try:
         with serve(command, launchers, log, timeouts) as server:
-            result = _measure(cell, server, workload, should_stop, log)
+            result = _measure_if_as_asked(cell, server, take_measure, log)
             log_text = logs.read_log(log)  # Even an orderly stop logs errors, which would only mislead.
     except StartFailure as failure:
         result = Result("error", str(failure), crashes=1)

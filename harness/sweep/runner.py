@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from harness.analysis.judging import Judge, JudgedBaseline
+from harness.analysis.judging import Judge, JudgedBaseline, tracer_comparison
 from harness.core.cell import Cell, Result
 from harness.core.evidence import Evidence, ProbeBatchResult, Sample
 from harness.engine import logs
@@ -20,6 +20,7 @@ from harness.sweep.plan import SweepPlan, now
 from harness.sweep.progress import Progress, Say, quiet
 from harness.sweep.reuse import borrow_baseline, is_current, stored_result
 from harness.sweep.run_cell import run_cell
+from harness.sweep.run_tracer import run_tracer
 from harness.util.text import last_lines
 from harness.verdict.floor import Floor
 from harness.verdict.stopping import Watch
@@ -35,6 +36,18 @@ class _Step:
     measure: Callable[["_Step"], Result]
     status: Callable[[Result], str] = lambda result: result.state
     is_complete: Callable[[Result], bool] = lambda _: True
+
+    @property
+    def precedes_its_cell(self) -> bool:
+        return self.folder.path.parent.name == self.entry.id
+
+    @property
+    def name(self) -> str:
+        return f"{self.entry.id} (tracer)" if self.precedes_its_cell else self.folder.path.name
+
+
+def _tracer_status(result: Result) -> str:
+    return tracer_comparison(result).status
 
 
 class Runner:
@@ -67,7 +80,7 @@ class Runner:
             self.run.reference(twin_id).copy_from(folder)
 
     def measure(self, entry: Entry) -> None:
-        if entry.baseline_id is None and self.plan.config.reuse_baselines and not self.plan.config.remeasure:
+        if entry.is_baseline and self.plan.config.reuse_baselines and not self.plan.config.remeasure:
             borrow_baseline(self.run, entry)
         for step in self._steps(entry):
             result = stored_result(step.folder)
@@ -86,18 +99,24 @@ class Runner:
             self._report(step, stored_result(step.folder), stored)
 
     def store_failure(self, entry: Entry, result: Result) -> None:
-        """Into the first of the entry's steps that has no result to keep."""
+        """Into the first of the entry's steps that has no result to keep. A tracer's holds for its cell too."""
         for step in self._steps(entry):
             if not self._is_kept(step):
                 log_tail = last_lines(logs.read_log(step.folder.log)) or result.log_tail
                 if not step.folder.log.exists():
                     step.folder.begin(step.cell)
                 step.folder.save(replace(result, log_tail=log_tail))
-                return
+                if not step.precedes_its_cell:
+                    return
 
     def _steps(self, entry: Entry) -> Iterator[_Step]:
         """Every launch that an entry needs. Lazy: whether a step exists may depend on how the earlier ones ended."""
         folder = self.run.cell(entry.id)
+        if entry.tracer_only:
+            yield _Step(entry, folder, entry.cell, self._measure_tracer, _tracer_status)
+            return
+        if entry.traced:
+            yield _Step(entry, folder.tracer, entry.cell, self._measure_tracer, _tracer_status)
         if entry.baseline_id:
             status = partial(self._cell_status, entry)
             yield _Step(entry, folder, entry.cell, self._measure_cell, status, partial(self._answered_all, entry))
@@ -130,10 +149,10 @@ class Runner:
 
     def _report(self, step: _Step, result: Result, stored: bool) -> None:
         status = self._kept.get(step.folder) or step.status(result)
-        self.progress.finished(step.folder.path.name, status, result, stored)
+        self.progress.finished(step.name, status, result, stored)
 
     def _measure_and_store(self, step: _Step) -> Result:
-        self.progress.started(step.folder.path.name)
+        self.progress.started(step.name)
         step.folder.begin(step.cell)
         try:
             result = self.plan.without_launch(step.entry.id) or step.measure(step)
@@ -160,12 +179,33 @@ class Runner:
     def _answered_all(self, entry: Entry, result: Result) -> bool:
         return not self.judge.missing_part(entry, result, self._baseline_of(entry).evidence)
 
+    def _workload(self, entry: Entry) -> Workload:
+        """Left to itself, a sweep spares a cell the probes where its tracer has run.
+
+        The baseline still answers them, for cells that have no tracer and for `check` and `diagnose`.
+        """
+        workload = self.plan.workloads[entry.exam_id]
+        if workload.probes.enabled is not None:
+            return workload
+        probes = replace(workload.probes, enabled=True)
+        if entry.traced and self.run.cell(entry.id).tracer.summary().trace:
+            probes = replace(probes, enabled=entry.is_baseline, max_tour_tokens=0)
+        return replace(workload, probes=probes)
+
+    def _measure_tracer(self, step: _Step) -> Result:
+        def attempt() -> Result:
+            cell = self._on_own_devices(step.cell)
+            on_phase = partial(self._say_phase, step)
+            return run_tracer(cell, self.plan.config.tracer, self.launchers, step.folder, self.timeouts, on_phase)
+
+        return _retrying_a_crash(attempt) if step.entry.tracer_only and step.entry.passed_before else attempt()
+
     def _measure_baseline(self, step: _Step) -> Result:
-        return self._launch(step, self.plan.workloads[step.entry.exam_id], retry=step.entry.passed_before)
+        return self._launch(step, self._workload(step.entry), retry=step.entry.passed_before)
 
     def _measure_floor(self, step: _Step) -> Result:
         baseline = self.run.cell(step.entry.id).load().evidence
-        return self._launch(step, self.plan.workloads[step.entry.exam_id].for_floor(baseline))
+        return self._launch(step, self._workload(step.entry).for_floor(baseline))
 
     def _measure_transformers(self, step: _Step) -> Result:
         self.say(f"{step.folder.path.name}: scoring the baseline's answers")
@@ -179,7 +219,7 @@ class Runner:
         for twin in step.entry.twins.values():
             evidence = self.run.reference(twin.id).load().evidence
             references.append((evidence, self.judge.twin_floor(twin, baseline.floor)))
-        workload = self.plan.workloads[step.entry.exam_id]
+        workload = self._workload(step.entry)
         if references:
             first_reference, _ = references[0]
             workload = replace(workload, waves=planned_waves(first_reference))
@@ -194,11 +234,8 @@ class Runner:
         retry: bool = False,
     ) -> Result:
         """Stops at the first alarm against one of `stop_against`. With `retry`, a crash is tried once more."""
-        cell = step.cell
-        if self.confined:
-            env = {name: value for name, value in cell.env.items() if name != VISIBLE}
-            cell = replace(cell, devices=None, env=env)
-        workload = replace(workload, on_phase=lambda phase: self.say(f"{step.folder.path.name}: {phase}"))
+        cell = self._on_own_devices(step.cell)
+        workload = replace(workload, on_phase=partial(self._say_phase, step))
 
         def attempt() -> Result:
             watches = [Watch(reference, floor, self.plan.manifest.rules) for reference, floor in stop_against]
@@ -208,10 +245,22 @@ class Runner:
 
             return run_cell(cell, workload, should_stop, self.launchers, step.folder.log, self.timeouts)
 
-        first = attempt()
-        if not (retry and first.crashes):
-            return first
-        second = attempt()
-        if second.crashes:  # Only a crash that repeats is a regression.
-            return replace(second, crashes=first.crashes + second.crashes)
-        return second
+        return _retrying_a_crash(attempt) if retry else attempt()
+
+    def _on_own_devices(self, cell: Cell) -> Cell:
+        if not self.confined:
+            return cell
+        env = {name: value for name, value in cell.env.items() if name != VISIBLE}
+        return replace(cell, devices=None, env=env)
+
+    def _say_phase(self, step: _Step, phase: str) -> None:
+        self.say(f"{step.name}: {phase}")
+
+
+def _retrying_a_crash(attempt: Callable[[], Result]) -> Result:
+    """Only a crash that repeats is a regression."""
+    first = attempt()
+    if not first.crashes:
+        return first
+    second = attempt()
+    return replace(second, crashes=first.crashes + second.crashes) if second.crashes else second

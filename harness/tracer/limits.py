@@ -20,6 +20,7 @@ class Limits:
     pool_requests: int | None = None  # How many short requests the pool holds.
     window: int | None = None
     top_logprobs: int = BANK_SIZE
+    takes_token_ids: bool = True
     echoes: bool = True
     caches_prefixes: bool = True
     takes_salts: bool = True
@@ -27,7 +28,7 @@ class Limits:
 
     @property
     def widest(self) -> int:
-        return min(self.max_requests, self.pool_requests or MAX_OPEN_REQUESTS, MAX_OPEN_REQUESTS)
+        return min(filter(None, (self.max_requests, self.pool_requests, self.chunk_tokens, MAX_OPEN_REQUESTS)))
 
     @property
     def block(self) -> int:

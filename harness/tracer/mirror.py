@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -13,6 +14,7 @@ from harness.tracer.model.spec import TracerLayer, TracerSpec
 MIN_HEAD_SIZE = 8
 MAX_HEAD_SIZE = 1024
 MAX_HEADS = 256
+MAX_LAYERS = 64
 DEFAULT_MAX_TOKENS = 32_768
 MAX_TOKENS = 2**20
 
@@ -123,17 +125,32 @@ def _differences(real: list[TracerLayer], kept: list[TracerLayer], small: list[T
     return tuple(dict.fromkeys(notes))
 
 
-def with_window(model: ModelLayers, window: int, alternate: bool) -> ModelLayers:
-    """As `window=` does to a real model: it resizes the model's own windows, or gives it some."""
+def with_window(model: ModelLayers, window: int, layer_types: Sequence[str] | None = None) -> ModelLayers:
+    """On the layers that `layer_types` names. Otherwise it resizes the model's own windows, or goes on all."""
     has_windows = any(isinstance(layer, AttentionLayer) and layer.window for layer in model.layers)
     if not any(isinstance(layer, AttentionLayer) for layer in model.layers):
         raise CannotMirror("it has no layer that could take a window")
     layers = list(model.layers)
     for at, layer in enumerate(layers):
         if isinstance(layer, AttentionLayer):
-            windowed = at % 2 == 1 if alternate else bool(layer.window) or not has_windows
+            windowed = bool(layer.window) or not has_windows
+            if isinstance(layer_types, list) and len(layer_types) == len(layers):
+                windowed = layer_types[at] == "sliding_attention"
             layers[at] = replace(layer, window=window if windowed else None)
     return replace(model, layers=tuple(layers))
+
+
+def check_spec(spec: TracerSpec) -> None:
+    """Raises CannotMirror, with the reason."""
+    if spec.kv_cache_dtype not in CACHE_DTYPES or spec.dtype not in ROUNDOFF:
+        raise CannotMirror(f"the oracle cannot round as a cache of {spec.kv_cache_dtype} in {spec.dtype} does")
+    if not 0 < spec.max_tokens <= MAX_TOKENS:
+        raise CannotMirror(f"contexts of {spec.max_tokens:,} tokens are over the limit of {MAX_TOKENS:,}")
+    if len(spec.layers) > MAX_LAYERS:
+        raise CannotMirror(f"it would take {len(spec.layers)} layers, over the limit of {MAX_LAYERS}")
+    for layer in spec.layers:
+        _checked(layer)
+    architecture(spec)
 
 
 def mirror(
@@ -147,13 +164,9 @@ def mirror(
     """Raises CannotMirror, with the reason."""
     dtype = model.dtype if dtype == "auto" else dtype
     kv_cache_dtype = model.kv_cache_dtype if kv_cache_dtype == "auto" else kv_cache_dtype
-    if kv_cache_dtype not in CACHE_DTYPES or dtype not in ROUNDOFF:
-        raise CannotMirror(f"the oracle cannot round as a cache of {kv_cache_dtype} in {dtype} does")
     if not model.layers:
         raise CannotMirror("it keeps no cache")
     max_tokens = max_tokens or min(model.max_tokens or DEFAULT_MAX_TOKENS, DEFAULT_MAX_TOKENS)
-    if max_tokens > MAX_TOKENS:
-        raise CannotMirror(f"contexts of {max_tokens:,} tokens are over the limit of {MAX_TOKENS:,}")
 
     real = [_checked(layer) for layer in model.layers]
     kept = _pattern(real, size.layers)
@@ -163,5 +176,5 @@ def mirror(
     spec = TracerSpec(
         tuple(small), dtype, kv_cache_dtype, model.state_dtype, max_tokens, name, _differences(real, kept, small)
     )
-    architecture(spec)
+    check_spec(spec)
     return spec

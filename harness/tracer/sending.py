@@ -11,6 +11,7 @@ from harness.core.trace import Round, TracerRequest
 from harness.measure.client import Client
 from harness.measure.stream import Stream, StreamError
 from harness.tracer.limits import Limits
+from harness.tracer.model.checkpoint import token_name
 from harness.tracer.model.errors import Errors, Labels, Top, UnusableAnswer, measure_errors
 from harness.tracer.model.oracle import Tracer
 
@@ -79,6 +80,8 @@ class Sender:
             "echo": request.echo,
             "stream": True,
         }
+        if not self.limits.takes_token_ids:
+            body["prompt"] = " ".join(token_name(self.tracer.spec.tag, token) for token in request.prompt)
         if self.client.endpoint.vllm:
             body["request_id"] = name
         if self.limits.takes_salts and (self.salt or request.salt):

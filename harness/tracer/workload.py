@@ -19,6 +19,8 @@ LAP_WIDTH = 8
 DISTINCT_LAP_TOKENS = 100_000  # Past that, a few prompts come again under new salts, and the oracle remembers them.
 LAP_PROMPTS = 7
 EVERY_WIDTH_UP_TO = 40
+LADDER_ROUNDS = 3
+WIDEST_BATCH_CONTEXT = 2048
 MAX_ECHO_TOKENS = 32_768
 PREEMPT_AFTER_TOKENS = 3
 
@@ -83,19 +85,32 @@ class Workload:
 
     def opening(self) -> Iterator[Round]:
         yield Round((self._request(self._tokens(1), 3 * self.effort.decode_steps),))
-        yield from self._longest()
+        longest = self._longest()
+        yield Round((longest,))
+        yield from self._ladder(longest.prompt)
+        yield self._widest(longest.prompt)
         yield self._every_width()
-        yield self._widest()
         for reuse in c.REUSES:
             yield self.round_of(Recipe(4, 3 * self.limits.block, reuse))
         yield self.round_of(Recipe(6, 4 * self.limits.block, cancel=True, preempt=True))
 
-    def _longest(self) -> Iterator[Round]:
+    def _longest(self) -> TracerRequest:
         """Every prefill position up to the longest context, and enough decode steps there to look at every token."""
         limits = self.limits
         longest = min(limits.max_tokens, limits.pool_tokens or limits.max_tokens)
         steps = min(4 * self.effort.decode_steps + longest // 64, longest // 2, 400)
-        yield Round((self._request(self._tokens(longest - steps), steps, echo=True),))
+        return self._request(self._tokens(longest - steps), steps, echo=True)
+
+    def _ladder(self, cached: Tokens) -> Iterator[Round]:
+        """Decodes across the round lengths at which kernels change tiles or split a sequence."""
+        lengths = {2**power for power in range(5, len(cached).bit_length())}
+        if self.limits.caches_prefixes:
+            rung = max(2 ** (len(cached).bit_length() - 4), 32)
+            lengths.update(range(rung, len(cached), rung))
+        requests = [self._request(cached[: length - 3], 6, reuse=c.SHARED) for length in sorted(lengths)]
+        for first in range(LADDER_ROUNDS):
+            if requests[first::LADDER_ROUNDS]:
+                yield Round(tuple(requests[first::LADDER_ROUNDS]))
 
     def _every_width(self) -> Round:
         """Requests leave one a step, from the middle of the batch too. One goes on for long, and others join it."""
@@ -110,13 +125,24 @@ class Workload:
             requests.append(self._request(prompt, steps, after_tokens=joins, echo=self.rng.random() < 0.7))
         return Round(tuple(requests))
 
-    def _widest(self) -> Round:
-        """The earlier a request is sent, the longer its answer, so that it lasts until the last one is admitted."""
-        width = self.limits.widest
+    def _widest(self, cached: Tokens) -> Round:
+        """The earlier a request is sent, the longer its answer, so that it lasts until the last one is admitted.
+
+        A few more wait for those that end early. Late prompts have one new token, which is all that a full batch may
+        have room for. Some prompts begin with cached blocks, so that long contexts are in the batch too.
+        """
+        limits = self.limits
+        width = limits.widest + limits.widest // 16
+        whole_blocks = min(len(cached), WIDEST_BATCH_CONTEXT) // limits.block if limits.caches_prefixes else 0
         requests = []
         for sent in range(1, width + 1):
-            steps = 3 + round(self.effort.decode_steps / 2 * math.log(width / sent)) + self.rng.randint(0, 1)
-            requests.append(self._request(self._tokens(self.rng.randint(1, 3)), steps))
+            steps = 4 + round(self.effort.decode_steps / 2 * math.log(width / sent)) + self.rng.randint(0, 1)
+            new = self._tokens(self.rng.choice((1, 2, 3, self.rng.randint(4, 15))) if sent < width / 2 else 1)
+            if whole_blocks and self.rng.random() < min(0.3, 8 / limits.block):
+                blocks = math.ceil(whole_blocks * self.rng.random() ** 4)
+                requests.append(self._request(cached[: blocks * limits.block] + new, steps, reuse=c.SHARED))
+            else:
+                requests.append(self._request(new, steps))
         return Round(tuple(requests))
 
     def lap(self) -> Iterator[Round]:

@@ -70,8 +70,12 @@ def compare(
     *,
     gate_speed: bool = False,
     yardstick: Thresholds | None = None,
+    verified: bool = False,
 ) -> Comparison:
-    """A caller with many cells can pass `Thresholds(reference, floor, rules)` as `yardstick`, to build them once."""
+    """A caller with many cells can pass `Thresholds(reference, floor, rules)` as `yardstick`, to build them once.
+
+    A cell that is `verified` has passed its tracer, which is evidence enough where nothing here speaks against it.
+    """
     thresholds = yardstick or Thresholds(reference, floor, rules)
     scores, unpaired = _scores(reference, cell, rules)
     divergence = diverge(reference, cell, floor, rules, thresholds)
@@ -102,6 +106,8 @@ def compare(
         support["accuracy"] = sentences.accuracy_pass(scores)
     if divergence and divergence.within_bound:
         support["divergence"] = sentences.divergence_pass(divergence)
+    elif verified and divergence and not accuracy_tested:
+        support["tracer"] = f"no alarm; the pass rests on the tracer, since {sentences.divergence_gap(divergence)}"
 
     failures = flaws(cell)
     failures += [f"{label} came back without logprobs" for label in unanswered_probes(thresholds.expected, cell)]
@@ -136,7 +142,7 @@ def compare(
     else:
         status = "pass"
         detectors = tuple(support)
-        reason = f"{support['divergence']}; accuracy untested: {gap}"
+        reason = f"{'; '.join(support.values())}; accuracy untested: {gap}"
 
     if status != "error" and ("accuracy" not in alarms or any(score.detectable_drop for score in scores)):
         reason += f"; {sentences.sensitivity(scores)}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["pass", "regression", "inconclusive", "unsupported", "error"]
-Detector = Literal["accuracy", "divergence", "probes", "speed", "crash", "text", "noise floor"]
+Detector = Literal["accuracy", "divergence", "probes", "speed", "crash", "text", "noise floor", "tracer"]
 # What an inconclusive comparison lacks: logprobs of enough prompts, a noise floor, enough questions, logprobs where
 # the texts differ, a usable reference, or a third computation that says which of two engines is broken.
 Lack = Literal["logprobs", "floor", "questions", "text", "reference", "tiebreak"]

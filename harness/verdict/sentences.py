@@ -10,6 +10,7 @@ REFERENCES = {
     "against": "the 'against' reference",
     "anchor": "the anchor run",
     "noise floor": "the noise-floor engine",
+    "tracer": "the tracer's exact answer",
 }
 
 

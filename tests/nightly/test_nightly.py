@@ -62,7 +62,9 @@ class Machine:
         self.results |= results
         self.launches = 0
         folders = [literal(f"{name}_dir", self.folder / name) for name in ("runs", "reports")]
-        request = Request(("experiment=nightly-cpu", "limit=2", *folders, *overrides), **dict(options))
+        request = Request(
+            ("experiment=nightly-cpu", "limit=2", "tracer.enabled=false", *folders, *overrides), **dict(options)
+        )
         code = run_night(request, Console(file=io.StringIO()))
         status = self.status()
         assert status["exit_code"] == code and (status["status"] == "pass") == (code == 0)

@@ -67,7 +67,7 @@ def sweep(cli, tmp_path, monkeypatch):
 
     def run(*overrides):
         """The exit code, the output on one line, and the overrides of the next command."""
-        code, output, _ = cli("sweep", *overrides)
+        code, output, _ = cli("sweep", "tracer.enabled=false", *overrides)
         command = output.partition("Next: kvharness sweep ")[2].partition("\n")[0]
         return code, " ".join(output.split()), shlex.split(command)
 

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from harness.config.schema import SweepConfig
 from harness.core.cell import Cell
+from harness.core.settings import TRACER
 from harness.engine.launchers import vllm_variables
 from harness.measure.session import Workload
 from harness.measure.tasks import scorer_for
@@ -36,9 +37,12 @@ class JobSpec:
         run = RunFolder(self.run)
         config = self.config
         exam_id = self.manifest.entries[position].exam_id
-        exam = run.exam(exam_id)
-        workload = Workload(exam, scorer_for(exam), config.accuracy, config.probes, config.timing, self.block_sizes)
-        return SweepPlan(config, run, self.manifest, {exam_id: workload}, self.floors, {}, self.twin_hardware)
+        workloads = {}
+        if exam_id != TRACER:
+            exam = run.exam(exam_id)
+            settings = (config.accuracy, config.probes, config.timing)
+            workloads[exam_id] = Workload(exam, scorer_for(exam), *settings, self.block_sizes)
+        return SweepPlan(config, run, self.manifest, workloads, self.floors, {}, self.twin_hardware)
 
     def adopt_surroundings(self) -> None:
         for name in vllm_variables():
@@ -55,7 +59,7 @@ def write_brief(plan: SweepPlan, path: Path) -> None:
         manifest=plan.manifest,
         floors=plan.floors,
         twin_hardware=plan.twin_hardware,
-        block_sizes=next(iter(plan.workloads.values())).block_sizes,
+        block_sizes=next((workload.block_sizes for workload in plan.workloads.values()), ()),
         clustered=bool(plan.config.cluster),
         variables=vllm_variables(),
         directory=Path.cwd(),

@@ -38,7 +38,7 @@ def _take_devices(spec: JobSpec, position: int, locks: Path, held: ExitStack) ->
     devices = devices_for(cell)
     count = spec.config.cores or len(devices)
     if cell.platform == "gpu":
-        count = max(map(gpus_needed, (cell, baseline.cell, spec.floors[str(baseline.floor_id)])))
+        count = max(map(gpus_needed, (cell, baseline.cell, spec.floors.get(str(baseline.floor_id), cell))))
     if fits(devices, count):
         confine(cell.platform, held.enter_context(reserve(devices, count, locks)))
     elif spec.clustered or len(devices) >= cell.tp:  # Otherwise the cell is refused for want of GPUs.

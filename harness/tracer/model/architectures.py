@@ -12,6 +12,7 @@ NORM_EPSILON = 2.0**20
 MLP_SIZE = 16  # Its weights are zero.
 
 Config = dict[str, Any]
+ROPE: Config = {"rope_type": "default", "rope_theta": ROPE_THETA}
 
 
 class CannotMirror(Exception):
@@ -59,6 +60,7 @@ def _two_shapes(layers: list[AttentionLayer]) -> Config:
         "attention_value_scale": None,
         "layernorm_epsilon": NORM_EPSILON,
         "partial_rotary_factor": 1.0,
+        "rope_parameters": dict.fromkeys(config["layer_types"], ROPE | {"partial_rotary_factor": 1.0}),
     }
 
 
@@ -153,7 +155,7 @@ def config_json(spec: TracerSpec, hidden_size: int) -> Config:
         "max_position_embeddings": spec.max_tokens,
         "rms_norm_eps": NORM_EPSILON,
         "rope_theta": ROPE_THETA,
-        "rope_parameters": {"rope_type": "default", "rope_theta": ROPE_THETA},
+        "rope_parameters": ROPE,
         "attention_bias": False,
         "hidden_act": "silu",
         "tie_word_embeddings": False,

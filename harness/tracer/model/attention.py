@@ -17,8 +17,8 @@ SCORE_SPREAD = 2.0  # Of a query whose sharpness is 1.
 KEY_CONSTANT = 4.0
 SCORE_OFFSET = 112.0  # exp() of it overflows float32, and exp() of its negative underflows.
 MAX_MLA_HEAD_GROUPS = 4
-# How much the rounding of queries and keys adds to that of the weights, per unit of the scores' spread.
-SCORE_NOISE = 0.7
+# The noise of a score, per unit of the scores' spread. It allows for a kernel that rounds scores to the dtype.
+SCORE_NOISE = 2.0
 SCORES_AT_ONCE = 2**19
 
 
@@ -119,6 +119,7 @@ class Attention:
         squared_terms = self._squared_term_table.take(sequence[first:], axis=1)
         shares = np.empty((self.heads, len(positions), terms.shape[-1]), np.float32)
         scatter = np.empty_like(shares)
+        scatter_about_share = np.empty_like(shares)
         rows_at_once = min(max(SCORES_AT_ONCE // (self.heads * len(sequence)), 16), 128)
         for start in range(0, len(positions), rows_at_once):
             rows = slice(start, start + rows_at_once)
@@ -127,14 +128,16 @@ class Attention:
             by_kv_head = queries.reshape(len(keys), -1, queries.shape[-1]) @ keys[..., seen]
             age = positions[rows, None] - first - np.arange(seen.start, seen.stop)
             weights = self._softmax(by_kv_head.reshape(self.heads, *age.shape), age)
-            shares[:, rows] = weights @ terms[:, seen]
+            share = shares[:, rows] = weights @ terms[:, seen]
+            sink_weight = 1 - weights.sum(axis=-1, keepdims=True)
             np.square(weights, out=weights)
             scatter[:, rows] = weights @ squared_terms[:, seen]
-            scatter[:, rows] += weights.sum(axis=-1, keepdims=True) * np.square(shares[:, rows])
+            scatter[:, rows] += (weights.sum(axis=-1, keepdims=True) + np.square(sink_weight)) * np.square(share)
+            scatter_about_share[:, rows] = scatter[:, rows] - 2 * share * (weights @ terms[:, seen])
 
-        # Each weight is rounded, as are the query and the key behind it. Then the head's output is.
+        # Rounding moves each score, which shifts weight between tokens. Each weight is rounded, and then the output.
         score_spread = SCORE_SPREAD * np.abs(embedding()[sequence[positions], QUERY.start, None])
-        of_weights = scatter * (1 + np.square(SCORE_NOISE * score_spread))
+        of_weights = scatter + np.square(SCORE_NOISE * score_spread) * np.maximum(scatter_about_share, 0)
         return shares, of_weights / 2 + np.square(shares).mean(axis=-1, keepdims=True)
 
     def _oldest(self, position: int) -> int:

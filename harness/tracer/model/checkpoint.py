@@ -37,8 +37,8 @@ class _Checkpoint:
         self.hidden_size = tracer.hidden_size
         self.norm_weight = OFFSET_NORM_WEIGHT if model_type == "qwen3_next" else NORM_DIVISOR
         self.norm_gain = self.norm_weight / NORM_DIVISOR
-        # Small enough not to move a norm. float16 needs more, or a norm's output would underflow.
-        self.write_gain = 2.0 if tracer.spec.dtype == "float16" else 2.0**-6
+        # Too small to move a norm by a rounding step, yet not so small that a norm's output underflows in float16.
+        self.write_gain = 2.0**-6 if tracer.spec.dtype == "float32" else 2.0
 
     def norm(self, size: int | None = None) -> np.ndarray:
         return np.full(size or self.hidden_size, self.norm_weight)

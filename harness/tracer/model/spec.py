@@ -33,6 +33,11 @@ class TracerSpec:
         weights = repr((self.version, self.layers, self.dtype))
         return hashlib.sha256(weights.encode()).hexdigest()[:4]
 
+    @property
+    def window(self) -> int | None:
+        windows = [layer.window for layer in self.layers if isinstance(layer, AttentionLayer) and layer.window]
+        return min(windows, default=None)
+
     def to_json(self) -> str:
         layers = [{"kind": type(layer).__name__, **asdict(layer)} for layer in self.layers]
         return json.dumps(asdict(self) | {"layers": layers}, indent=1)

@@ -24,8 +24,9 @@ CONTENT = slice(32, 64)  # Signs, from which keys and values are made.
 READ_SIZE = CONTENT.stop
 
 # Flat queries see a fault anywhere a little. Sharp ones see a few tokens each, however long the context.
-SHARPNESS = (0, 0.5, 0.5, 1, 1, 1, 2, 2)
-OFFSETS = (-1, 0, 0, 0, 0, 0, 0, 1)
+SHARPNESS = (0, 0, 0.5, 0.5, 1, 1, 2, 2)
+# Only flat queries have one. Their scores are all equal, so it does not matter in what precision a kernel keeps them.
+OFFSETS = (-1, -1, 0, 1)
 
 
 def bank_bits(banks: np.ndarray) -> np.ndarray:
@@ -41,9 +42,10 @@ def embedding() -> np.ndarray:
     rng = np.random.RandomState(0)  # Unlike Generator's, its stream is the same in every numpy.
     rows = rng.choice([-1.0, 1.0], (VOCABULARY_SIZE, READ_SIZE))
     rows[:, ONE] = 1
-    rows[:, OFFSET] = rng.choice(OFFSETS, VOCABULARY_SIZE)
+    sharpness = rng.choice(SHARPNESS, VOCABULARY_SIZE)
+    rows[:, OFFSET] = rng.choice(OFFSETS, VOCABULARY_SIZE) * (sharpness == 0)
     rows[:, NEXT_BANK] = bank_bits(next_bank(np.arange(VOCABULARY_SIZE)))
-    rows[:, QUERY] *= rng.choice(SHARPNESS, (VOCABULARY_SIZE, 1))
+    rows[:, QUERY] *= sharpness[:, None]
     return rows.astype(np.float32)
 
 

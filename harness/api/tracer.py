@@ -1,0 +1,76 @@
+"""`tracer`."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from harness.api.arguments import StrPath, as_path, checked
+from harness.api.result import Result
+from harness.core.settings import MAX_TRACER_LAYERS, TracerSettings
+from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, UsageError, choose
+from harness.util.text import shell
+
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+MIN_TOKENS = 64
+
+
+def _refuse_other_files(folder: Path) -> None:
+    """A real model's config.json and weights would be overwritten."""
+    if folder.exists() and any(folder.iterdir()) and not (folder / "tracer.json").is_file():
+        raise UsageError(f"--out {folder} holds other files; name a new or an empty folder")
+
+
+@checked
+def tracer(
+    model: StrPath,
+    out: StrPath,
+    *,
+    dtype: str = "auto",
+    kv_cache_dtype: str = "auto",
+    max_model_len: int | None = None,
+    layers: int = TracerSettings.layers,
+    all_heads: bool = False,
+) -> Result:
+    """Writes the tracer of a hub name, a model's folder or a config.json to the folder `out`. It reads no weights.
+
+    Without `all_heads`, it has no more query heads and state heads than a CPU computes quickly.
+    """
+    dtype = choose("--dtype", dtype, DTYPES)
+    if max_model_len is not None and max_model_len < MIN_TOKENS:
+        raise UsageError(f"--max-model-len must be at least {MIN_TOKENS}")
+    if not 0 < layers <= MAX_TRACER_LAYERS:
+        raise UsageError(f"--layers must be from 1 to {MAX_TRACER_LAYERS}")
+    model = os.fspath(model)
+    folder = as_path(out)
+    _refuse_other_files(folder)
+
+    from harness.engine.model_layers import layers_of
+    from harness.engine.tracer_model import cache_flags
+    from harness.models.layers import UnknownCache
+    from harness.tracer.folder import write_folder
+    from harness.tracer.mirror import FULL, ON_CPU, mirror
+    from harness.tracer.model.architectures import CannotMirror
+    from harness.tracer.model.oracle import tracer_of
+    from harness.tracer.model.rounding import CACHE_DTYPES
+
+    kv_cache_dtype = choose("--kv-cache-dtype", kv_cache_dtype, list(CACHE_DTYPES))
+    size = replace(FULL if all_heads else ON_CPU, layers=layers)
+    try:
+        spec = mirror(layers_of(model), model, size, dtype, kv_cache_dtype, max_model_len)
+    except (CannotMirror, UnknownCache) as error:
+        details = {"status": "unsupported", "reason": f"no tracer mirrors this model: {error}", "model": model}
+        reason = details["reason"]
+        return Result(status="unsupported", reason=reason, exit_code=EXIT_NO_VERDICT, details=details, _rows=[])
+    write_folder(spec, folder)
+
+    flags = [word for pair in cache_flags(spec).items() for word in pair]
+    described = json.loads(spec.to_json()) | {
+        "status": "planned",
+        "out": str(folder),
+        "bound": tracer_of(spec).bound,
+        "serve": shell(["vllm", "serve", str(folder), "--host", "127.0.0.1", *flags]),
+        "verify": shell(["kvharness", "verify", "--url", "http://127.0.0.1:8000", "--tracer", str(folder)]),
+    }
+    reason = f"wrote the tracer of {model} to {folder}"
+    return Result(status="planned", reason=reason, exit_code=EXIT_OK, details=described, _rows=described["layers"])

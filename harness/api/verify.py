@@ -1,0 +1,79 @@
+"""`verify`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from harness.api.arguments import StrPath, as_path, checked
+from harness.api.isolation import isolated
+from harness.api.result import Result
+from harness.api.sweep import sweep
+from harness.core.settings import MAX_TRACER_MINUTES, TRACER
+from harness.util.errors import UsageError
+
+CONCURRENCY = 64
+MAX_CONCURRENCY = 512
+TIMEOUT_S = 600.0
+URL_BUNDLE = Path("reports", "verify-url")
+
+
+def as_sweep(*overrides: str) -> list[str]:
+    """Its own name keeps it from replacing a sweep's run. Nothing is reused, so that any edit is tested."""
+    return ["name=verify", "remeasure=true", *overrides, f"dataset={TRACER}"]
+
+
+@checked
+@isolated()
+def verify(
+    *overrides: str,
+    minutes: float | None = None,
+    seed: int | None = None,
+    config_dir: StrPath | None = None,
+    dry_run: bool = False,
+    quiet: bool = False,
+    url: str | None = None,
+    tracer: StrPath | Mapping[str, Any] | None = None,
+    out: StrPath | None = None,
+    concurrency: int | None = None,
+    timeout: float | None = None,
+    allow_reset: bool = False,
+    **keys: Any,
+) -> Result:
+    """Holds each cell of a grid against its tracer's exact logits, and writes the report. Takes what `sweep` takes.
+
+    With `url`, it judges the server there, which serves the folder `tracer`, and a replay script goes to `out`.
+    `minutes` goes on drawing requests for that long.
+    """
+    if url is None:
+        if (tracer and not isinstance(tracer, Mapping)) or out or concurrency or timeout or allow_reset:
+            raise UsageError("--tracer, --out, --concurrency, --timeout and --allow-reset go with --url")
+        settings = {"minutes": minutes, "seed": seed, **(tracer if isinstance(tracer, Mapping) else {})}
+        keys["tracer"] = {name: value for name, value in settings.items() if value is not None}
+        keys.pop("dataset", None)
+        return sweep(*as_sweep(*overrides), config_dir=config_dir, dry_run=dry_run, quiet=quiet, **keys)
+
+    model = keys.pop("model", None)
+    if overrides or keys or config_dir or dry_run:
+        raise UsageError("--url judges a server as it runs, so it takes no overrides, --config-dir or --dry-run")
+    if tracer is None or isinstance(tracer, Mapping):
+        raise UsageError("--url needs --tracer DIR, the folder that `kvharness tracer` wrote and the server serves")
+    if minutes is not None and not 0 <= minutes <= MAX_TRACER_MINUTES:
+        raise UsageError(f"--minutes {minutes}: expected a number from 0 to {MAX_TRACER_MINUTES}")
+    if concurrency is not None and not 0 < concurrency <= MAX_CONCURRENCY:
+        raise UsageError(f"--concurrency must be from 1 to {MAX_CONCURRENCY}")
+    if timeout is not None and not 0 < timeout <= 86_400:
+        raise UsageError("--timeout must be above 0, at most 86400")
+
+    from harness.api.verify_url import verify_url
+
+    return verify_url(
+        url,
+        as_path(tracer),
+        URL_BUNDLE if out is None else as_path(out),
+        model and str(model),
+        concurrency=concurrency or CONCURRENCY,
+        seed=seed or 0,
+        minutes=minutes or 0,
+        timeout=timeout or TIMEOUT_S,
+        allow_reset=allow_reset,
+    )

@@ -1,0 +1,51 @@
+"""Checks a running server against its tracer. A failure is reduced on that same server, and leaves a bundle."""
+
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+from harness.core.serve_command import ServeCommand
+from harness.core.trace import Trace
+from harness.diagnose.tracer_bundle import write_tracer_bundle
+from harness.tracer.reduce import Reducer, Rounds, play
+from harness.tracer.sending import Sender
+from harness.tracer.session import Failure, Session
+from harness.util.text import count
+from harness.verdict.tracer import judge_trace
+
+MIN_REDUCTION_S = 5.0
+REDUCTION_SHARE = 0.3  # Of the time that the check itself took.
+MAX_REDUCTION_S = 120.0
+
+
+async def on_emptied_cache(sender: Sender, rounds: Rounds) -> Failure | None:
+    """The pool keeps its contents, but nothing in it can be hit: by a reset where that is allowed, else by a salt."""
+    if sender.client.endpoint.dev_routes:
+        await sender.client.reset_prefix_cache()
+    else:
+        sender.salt = uuid.uuid4().hex
+    return await play(sender, rounds)
+
+
+def failure_in_words(failure: Failure) -> str:
+    request = failure.request
+    others = failure.requests - 1
+    company = f"with {count(others, 'other request')}" if others else "alone"
+    preempted = ", preempted" if failure.rounds[-1].preempt_after else ""
+    prompt = f"a prompt of {count(len(request.prompt), 'token')}"
+    return f"{prompt}, {company}{preempted}, is wrong at a context of {failure.position + 1}"
+
+
+async def verify_server(session: Session, minutes: float, command: ServeCommand | None, bundle: Path | None) -> Trace:
+    trace = await session.run(minutes)
+    if session.failure is None:
+        return trace
+    smallest = session.failure
+    if not trace.failures:
+        budget_s = min(max(MIN_REDUCTION_S, REDUCTION_SHARE * trace.seconds), MAX_REDUCTION_S)
+        smallest = await Reducer(lambda rounds: on_emptied_cache(session.sender, rounds), budget_s).reduce(smallest)
+    trace = replace(trace, smallest=failure_in_words(smallest))
+    if bundle:
+        finding = f"{judge_trace(trace).reason}\nSmallest case: {trace.smallest}"
+        write_tracer_bundle(bundle, session.sender, command, [smallest, session.failure], finding)
+    return trace

@@ -1,0 +1,163 @@
+"""The tracer of a `vllm serve` command: its model folder, and the command that serves it with the same cache."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from harness.core.evidence import Geometry
+from harness.core.serve_command import ServeCommand, Settings, flag_value, settings_of, with_settings
+from harness.engine.model_layers import layers_of
+from harness.models.layers import AttentionLayer, ModelLayers, UnknownCache
+from harness.plugin import settings as plugin
+from harness.tracer.folder import write_folder
+from harness.tracer.limits import Effort, Limits
+from harness.tracer.mirror import FULL, ON_CPU, mirror, with_window
+from harness.tracer.model import checkpoint
+from harness.tracer.model.architectures import CannotMirror
+from harness.tracer.model.spec import SPEC_FILE, TracerSpec
+from harness.util.files import digest
+
+CPU_POOL_TOKENS = 16_640  # Past 1,024 blocks of 16, and quick to fill.
+CPU_POOL_BLOCKS = 280  # For a batch of 256, vLLM's default limit, and a prefix that some of them share.
+LARGEST_USUAL_BLOCK = 128
+DTYPE_NAMES = {"half": "float16", "float": "float32"}
+
+# Flags, by how they begin, that concern the real model's weights, tokenizer or output, and not its cache.
+REAL_MODEL_FLAGS = (
+    *("--hf-", "--revision", "--code-revision", "--tokenizer", "--skip-tokenizer", "--config-format", "--model-"),
+    *("--quantization", "--load-format", "--lora-modules", "--kv-cache-dtype-skip-layers", "--language-model-only"),
+    *("--enable-expert-parallel", "--enable-eplb", "--eplb-", "--moe-", "--limit-mm-", "--mm-", "--chat-template"),
+    *("--reasoning-", "--tool-", "--enable-auto-tool", "--generation-config", "--override-generation-config"),
+    *("--max-logprobs", "--logprobs-mode", "--logits-processors"),
+)
+
+
+@dataclass(frozen=True)
+class TracerEngine:
+    """`command.model` is a folder that `write_model` fills."""
+
+    spec: TracerSpec
+    command: ServeCommand
+    effort: Effort
+    notes: tuple[str, ...]
+
+    def write_model(self) -> None:
+        folder = Path(self.command.model)
+        if not (folder / SPEC_FILE).exists():
+            write_folder(self.spec, folder)
+
+    def limits(self, geometry: Geometry) -> Limits:
+        attention = geometry.attention
+        sizes = (attention.block_tokens, attention.kernel_block_tokens) if attention else ()
+        usable_blocks = geometry.blocks and geometry.blocks - 1  # vLLM holds back block 0.
+        return Limits(
+            max_tokens=geometry.max_model_tokens or self.spec.max_tokens,
+            max_requests=geometry.max_requests or Limits.max_requests,
+            block_tokens=tuple(dict.fromkeys(size for size in sizes if size)),
+            chunk_tokens=geometry.chunk_tokens,
+            pool_tokens=usable_blocks and geometry.block_tokens and usable_blocks * geometry.block_tokens,
+            pool_requests=usable_blocks and max(usable_blocks // max(len(geometry.groups), 1), 1),
+            window=self.spec.window,
+            caches_prefixes=geometry.prefix_caching is not False,
+            can_preempt=True,
+        )
+
+
+def _model_folder(spec: TracerSpec) -> Path:
+    """In the user's cache, under a name that changes with the spec and with the code that writes it."""
+    code = [path.read_text() for path in sorted(Path(checkpoint.__file__).parent.glob("*.py"))]
+    cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "kvharness")
+    return cache / f"tracer-{digest([spec.to_json(), code])}"
+
+
+def _json_flag(settings: Settings, flag: str) -> dict[str, Any]:
+    """With the keys that are given one by one, as in `--flag.key value`."""
+    values = {}
+    with suppress(ValueError, TypeError):
+        values.update(json.loads(flag_value(settings, flag) or "{}"))
+    for key in settings:
+        if key.startswith(f"{flag}."):
+            values[key.removeprefix(f"{flag}.").replace("-", "_")] = flag_value(settings, key)
+    return values
+
+
+def _served_layers(command: ServeCommand, settings: Settings) -> ModelLayers:
+    """The model's, as the command changes them."""
+    try:
+        model = layers_of(command.model, command.python)
+    except UnknownCache as error:
+        raise CannotMirror(str(error)) from error
+    overrides = _json_flag(settings, "--hf-overrides")
+    if str(overrides.get("sliding_window")).isdecimal():
+        model = with_window(model, int(overrides["sliding_window"]), overrides.get("layer_types"))
+    if "--disable-sliding-window" in settings:
+        layers = (replace(each, window=None) if isinstance(each, AttentionLayer) else each for each in model.layers)
+        model = replace(model, layers=tuple(layers))
+    state_dtype = flag_value(settings, "--mamba-ssm-cache-dtype") or flag_value(settings, "--mamba-cache-dtype")
+    return replace(model, state_dtype=state_dtype) if state_dtype not in (None, "auto") else model
+
+
+def _max_tokens(settings: Settings) -> int | None:
+    """vLLM reads 8k as 8,000 and 8K as 8,192."""
+    text = flag_value(settings, "--max-model-len") or ""
+    unit = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}.get(text[-1:])
+    with suppress(ValueError):
+        return max(int(float(text[:-1]) * unit if unit else text), 0) or None
+    return None
+
+
+def _drafts_with_a_model(settings: Settings) -> bool:
+    speculation = _json_flag(settings, "--speculative-config")
+    return bool(speculation) and speculation.get("method") not in ("ngram", "ngram_gpu", "suffix")
+
+
+def _cpu_pool_tokens(spec: TracerSpec, settings: Settings) -> int:
+    block_size = flag_value(settings, "--block-size") or ""
+    for_widest_batch = CPU_POOL_BLOCKS * min(int(block_size), LARGEST_USUAL_BLOCK) if block_size.isdecimal() else 0
+    return max(CPU_POOL_TOKENS, for_widest_batch, spec.max_tokens * 3 // 2)
+
+
+def cache_flags(spec: TracerSpec) -> dict[str, str]:
+    """What vLLM must be told so that it caches as the oracle assumes."""
+    flags = {
+        "--dtype": spec.dtype,
+        "--max-model-len": str(spec.max_tokens),
+        "--kv-cache-dtype": spec.kv_cache_dtype,
+        "--mamba-ssm-cache-dtype": spec.state_dtype,
+    }
+    return {flag: value for flag, value in flags.items() if value != "auto"}
+
+
+def tracer_engine(command: ServeCommand, layers: int = FULL.layers) -> TracerEngine:
+    """Raises CannotMirror, with the reason."""
+    settings = settings_of(command)
+    on_cpu = command.env.get(plugin.PLATFORM) == "cpu"
+    dtype = flag_value(settings, "--dtype") or "auto"
+    spec = mirror(
+        _served_layers(command, settings),
+        command.model,
+        replace(ON_CPU if on_cpu else FULL, layers=layers),
+        DTYPE_NAMES.get(dtype, dtype),
+        flag_value(settings, "--kv-cache-dtype") or "auto",
+        _max_tokens(settings),
+    )
+
+    unwanted = REAL_MODEL_FLAGS + ("--speculative-config",) * _drafts_with_a_model(settings)
+    dropped = [key for key in settings if key.startswith(unwanted) or key == "-q"]
+    settings = {key: words for key, words in settings.items() if key not in dropped}
+    if set(_json_flag(settings_of(command), "--hf-overrides")) <= {
+        "sliding_window",
+        "layer_types",
+        "use_sliding_window",
+    }:
+        dropped = [key for key in dropped if not key.startswith("--hf-overrides")]  # The tracer has that window.
+    notes = [f"The tracer ran without {', '.join(dropped)}, which need the real model."] if dropped else []
+
+    settings |= {flag: (flag, value) for flag, value in cache_flags(spec).items()}
+    if on_cpu:
+        settings.setdefault(plugin.POOL_TOKENS, (str(_cpu_pool_tokens(spec, settings)),))
+    tracer_command = replace(with_settings(command, settings), model=str(_model_folder(spec)))
+    return TracerEngine(spec, tracer_command, Effort(), tuple(notes))

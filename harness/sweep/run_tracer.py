@@ -1,0 +1,61 @@
+"""One cell's tracer: a fresh engine with the cell's settings, held against the oracle and stopped."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from harness.core.cell import Cell, Result
+from harness.core.evidence import Evidence, Geometry
+from harness.core.settings import TracerSettings
+from harness.core.trace import Trace
+from harness.diagnose.verification import verify_server
+from harness.engine.command import serve_command
+from harness.engine.launchers import Launchers
+from harness.engine.server import Server, Timeouts
+from harness.engine.tracer_model import tracer_engine
+from harness.measure.client import Client
+from harness.store.run import CellFolder
+from harness.sweep.run_cell import run_engine
+from harness.tracer.model.architectures import CannotMirror
+from harness.tracer.model.oracle import tracer_of
+from harness.tracer.sending import Sender
+from harness.tracer.session import Session
+from harness.util.errors import UsageError
+
+
+def run_tracer(
+    cell: Cell,
+    settings: TracerSettings,
+    launchers: Launchers,
+    folder: CellFolder,
+    timeouts: Timeouts,
+    on_phase: Callable[[str], None],
+) -> Result:
+    try:
+        engine = tracer_engine(serve_command(cell), settings.layers)
+    except CannotMirror as reason:
+        return Result("unsupported", f"no tracer mirrors this model: {reason}")
+    except UsageError as error:
+        return Result("error", f"the model's config.json could not be read: {error}")
+    engine.write_model()
+
+    async def check(server: Server, geometry: Geometry) -> Trace:
+        async with Client(server.endpoint) as client:
+            sender = Sender(client, tracer_of(engine.spec), engine.limits(geometry))
+            session = Session(sender, geometry, settings.seed, engine.effort)
+            return await verify_server(session, settings.minutes, engine.command, folder.replay)
+
+    def measure(server: Server, geometry: Geometry | None) -> Result:
+        on_phase("checking the tracer")
+        trace = replace(asyncio.run(check(server, geometry or Geometry())), notes=engine.notes)
+        if not trace.failures:
+            return Result("measured", evidence=Evidence(geometry), trace=trace)
+        crashes = int(not server.responsive)
+        return Result(
+            "error", f"a request failed: {trace.failures[0]}", Evidence(geometry), crashes=crashes, trace=trace
+        )
+
+    on_start = partial(on_phase, "starting the tracer's engine")
+    expected = replace(cell, dtype=engine.spec.dtype, window=engine.spec.window)
+    return run_engine(expected, engine.command, measure, launchers, folder.log, timeouts, on_start)

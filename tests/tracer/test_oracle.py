@@ -1,0 +1,65 @@
+"""The oracle against transformers, which shares no code with it."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from harness.models.layers import AttentionLayer, DeltaNetLayer, Mamba2Layer, MlaLayer
+from harness.tracer.model.architectures import NORM_EPSILON
+from harness.tracer.model.checkpoint import write_checkpoint
+from harness.tracer.model.oracle import Tracer
+from harness.tracer.model.rounding import as_cached
+from harness.tracer.model.spec import TracerSpec
+from harness.tracer.model.tokens import BANK_SIZE, BANKS, VOCABULARY_SIZE
+
+FULL = AttentionLayer(4, 2, 32, 32)
+LAYERS = {
+    "full": (AttentionLayer(9, 3, 64, 64),) * 2,
+    "window": (AttentionLayer(4, 2, 32, 32, window=20), FULL),
+    "sinks": (AttentionLayer(4, 2, 32, 32, window=20, sinks=True), AttentionLayer(4, 2, 32, 32, sinks=True)),
+    "two shapes": (AttentionLayer(4, 1, 48, 32), AttentionLayer(4, 2, 48, 32, window=20, sinks=True)),
+    "mla": (MlaLayer(2, 128, 32, 32, 32),) * 2,
+    "mamba-2": (Mamba2Layer(4, 16, 32, 1, 4), FULL),
+    "delta net": (DeltaNetLayer(2, 4, 32, 32, 4), FULL),
+}
+TOKENS = 90
+
+
+def times_bound(tracer, folder, dtype):
+    """Eager attention rounds its scores to the dtype, which is the least precise that a healthy kernel gets."""
+    # transformers makes MiMo's window one longer than vLLM does.
+    window = {"sliding_window": tracer.spec.window} if tracer.spec.window else {}
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager", **window)
+    for module in model.modules():
+        if hasattr(module, "kv_a_layernorm"):  # vLLM gives this norm the config's epsilon, and transformers does not.
+            module.kv_a_layernorm.variance_epsilon = NORM_EPSILON
+    sequence = np.random.RandomState(0).randint(0, VOCABULARY_SIZE, TOKENS)
+    with torch.no_grad():
+        logits = model(torch.tensor(sequence)[None], use_cache=False).logits[0].float().numpy()
+    exact = tracer.exact(sequence, np.arange(TOKENS))
+    assert (logits.argsort(axis=1)[:, -BANK_SIZE:] // BANK_SIZE == exact.banks[:, None]).all()
+    bank = logits.reshape(TOKENS, BANKS, BANK_SIZE)[np.arange(TOKENS), exact.banks]
+    return (np.abs(bank - bank[:, :1] - exact.logits) / exact.scales).max() / tracer.bound
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_transformers_gives_the_oracles_logits(kind, tmp_path):
+    tracer = Tracer(TracerSpec(LAYERS[kind], "bfloat16"))
+    write_checkpoint(tracer, tmp_path)
+    assert times_bound(tracer, tmp_path, torch.float32) < 0.06
+    assert 0.1 < times_bound(tracer, tmp_path, torch.bfloat16) < 1
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("fp8", torch.float8_e4m3fn), ("fp8_e5m2", torch.float8_e5m2)])
+def test_a_quantised_cache_is_rounded_as_torch_rounds(name, dtype):
+    values = np.random.RandomState(0).randn(4000).astype(np.float32) * np.logspace(-4, 2, 4000, dtype=np.float32)
+    assert (as_cached(values, name) == torch.tensor(values).to(dtype).float().numpy()).all()
+
+
+def test_a_steps_logits_do_not_depend_on_which_others_are_checked():
+    tracer = Tracer(TracerSpec(LAYERS["window"]))
+    sequence = np.random.RandomState(0).randint(0, VOCABULARY_SIZE, 600)
+    some = np.array([0, 19, 20, 333, 599])
+    of_all = tracer.exact(sequence, np.arange(600)).logits
+    np.testing.assert_allclose(tracer.exact(sequence, some).logits, of_all[some], atol=1e-4)

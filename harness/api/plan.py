@@ -1,22 +1,26 @@
 """`plan`."""
 
 import os
-from dataclasses import asdict
+from collections import Counter
+from dataclasses import asdict, replace
 from typing import Any
 
 from harness.api.arguments import StrPath, checked
 from harness.api.isolation import isolated
 from harness.api.result import Result
+from harness.engine.model_layers import Question, cache_of
 from harness.kv import planner
 from harness.kv.packing import Lengths
-from harness.models.config import load_config
-from harness.models.shapes import CACHE_DTYPE_BYTES, DTYPE_BYTES, Serving, cache_shape, default_dtype
+from harness.models.config import read_model
+from harness.models.layers import UnknownCache
+from harness.models.shapes import CACHE_DTYPE_BYTES, DTYPE_BYTES, ModelCache, Serving
 from harness.util.errors import EXIT_OK, UsageError, choose
 
 GIB = 2**30
 BUDGET_GIB = 16.0
 NUMBER_LIMIT = 2**31
 SHOWN_LENGTHS = (100, 300, 1000, 3000, 10000, 30000)
+NOT_PLAIN = "the block policies take only states and full or windowed attention"
 DTYPES = ("auto", *DTYPE_BYTES)
 CACHE_DTYPES = ("auto", *CACHE_DTYPE_BYTES)
 
@@ -33,23 +37,53 @@ def _span_text(span: range) -> str:
     return f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0])
 
 
+def _manual(question: Question, cache: ModelCache, block_tokens: int) -> planner.Plan:
+    shape = cache.stock.shape
+    kernel_tokens = question.kernel_block_tokens
+    if cache.is_plain and not planner.obstacle_of(shape):
+        return planner.manual(shape, block_tokens, kernel_tokens)
+    if block_tokens % kernel_tokens:
+        raise ValueError(f"block size {block_tokens} is not a positive multiple of {kernel_tokens} tokens")
+    stock = cache_of(replace(question, kernel_block_tokens=block_tokens)).stock
+    if stock.block_tokens == block_tokens:
+        return stock
+    return replace(stock, reason=f"vLLM makes this model's block {stock.block_tokens} tokens instead")
+
+
 def _plans(
-    shape: planner.CacheShape, lengths: Lengths, kernel_tokens: int, block_tokens: int | None
+    question: Question, cache: ModelCache, lengths: Lengths, block_tokens: int | None
 ) -> dict[str, planner.Plan]:
-    plans = {
-        "stock": planner.stock(shape, kernel_tokens),
-        "aggregate": planner.aggregate(shape, kernel_tokens),
-        "least-waste": planner.least_waste(shape, lengths, kernel_tokens),
-    }
+    stock = cache.stock
+    plans = {"stock": stock}
+    if cache.is_plain:
+        plans["aggregate"] = planner.aggregate(stock.shape, question.kernel_block_tokens)
+        plans["least-waste"] = planner.least_waste(stock.shape, lengths, question.kernel_block_tokens)
+    for policy in ("aggregate", "least-waste"):
+        if policy not in plans:
+            plans[policy] = replace(stock, reason=planner.obstacle_of(stock.shape) or NOT_PLAIN)
+        elif not plans[policy].packed:
+            plans[policy] = replace(stock, reason=plans[policy].reason)
     if block_tokens:
-        plans["manual"] = planner.manual(shape, block_tokens, kernel_tokens)
+        plans["manual"] = _manual(question, cache, block_tokens)
     return plans
 
 
+def _kinds(cache: ModelCache) -> list[dict[str, Any]]:
+    """Each kind of layer, with how many there are."""
+    shape = cache.stock.shape
+    sizes: list[planner.Attention | int] = [*shape.attention, *shape.states_bytes]
+    kinds = []
+    for (name, size), layers in Counter(zip(cache.names, sizes, strict=True)).items():
+        fields = {"state_bytes": size} if isinstance(size, int) else asdict(size)
+        kinds.append({"kind": name, "layers": layers, **fields})
+    return kinds
+
+
 def _figures(plan: planner.Plan, lengths: Lengths, budget_bytes: int) -> dict[str, Any]:
+    paged = plan.layers[: len(plan.shape.attention)]
     return {
         "block_size": plan.block_tokens,
-        "page_bytes": plan.layers[0].page_bytes,
+        "page_bytes": max(layer.page_bytes for layer in paged or plan.layers),
         "block_bytes": plan.block_bytes,
         "cache_groups": len(plan.groups),
         "padding_bytes": plan.state_padding_bytes,
@@ -97,33 +131,34 @@ def plan(
     kv_cache_dtype = choose("kv_cache_dtype", kv_cache_dtype, CACHE_DTYPES)
     spans = None if lengths is None else _parse_lengths(lengths)
 
-    config = load_config(os.fspath(model))
-    if dtype == "auto":
-        dtype = default_dtype(config)
-    if kv_cache_dtype == "auto":
-        kv_cache_dtype = dtype
-    if state_dtype == "auto":
-        state_dtype = dtype
-    serving = Serving(dtype, kv_cache_dtype, state_dtype, tp)
-    shape = cache_shape(config, serving)
-    max_tokens = getattr(config, "max_position_embeddings", None) or planner.TYPICAL_MAX_TOKENS
+    question = Question(
+        read_model(os.fspath(model)), Serving(dtype, kv_cache_dtype, state_dtype, tp), kernel_block_size
+    )
+    budget_bytes = int(budget_gib * GIB)
     try:
-        spans = spans or planner.typical_lengths(max_tokens)
-        plans = _plans(shape, spans, kernel_block_size, block_size)
+        cache = cache_of(question)
+        spans = spans or planner.typical_lengths(cache.max_tokens or planner.TYPICAL_MAX_TOKENS)
+        plans = _plans(question, cache, spans, block_size)
+        policies = {policy: _figures(each, spans, budget_bytes) for policy, each in plans.items()}
+    except UnknownCache as error:
+        raise UsageError(f"cannot size the cache of {os.fspath(model)}: {error}") from error
     except ValueError as error:
         raise UsageError(str(error)) from error
 
-    budget_bytes = int(budget_gib * GIB)
+    shape = cache.stock.shape
     details = {
         "model": os.fspath(model),
-        "model_type": config.model_type,
-        **asdict(serving),
+        "model_type": cache.model_type,
+        **asdict(cache.serving),
         "attention_layers": len(shape.attention),
         "ssm_layers": len(shape.states_bytes),
         "token_bytes": max((layer.token_bytes for layer in shape.attention), default=0),
         "state_bytes": max(shape.states_bytes, default=0),
         "lengths": ",".join(map(_span_text, spans)),
         "budget_bytes": budget_bytes,
-        "policies": {policy: _figures(each, spans, budget_bytes) for policy, each in plans.items()},
+        "policies": policies,
+        "kinds": _kinds(cache),
+        "source": cache.source,
+        "notes": list(cache.notes),
     }
     return _result(details)

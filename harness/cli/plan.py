@@ -14,8 +14,7 @@ from harness.kv import planner
 MIB = 2**20
 HEADING = """\
 {model} ({model_type}, {dtype}, tp={tp}), sequences of {lengths} tokens
-{attention_layers} attention layers of {token_bytes:,} bytes a token, \
-{ssm_layers} SSM layers of {state_bytes:,} bytes a state"""
+Sized from {source}, with keys and values in {kv_cache_dtype}:"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tp", type=int, default=1, help="tensor-parallel size; all figures are for one device")
     add("--dtype", type=str.lower, choices=DTYPES, default="auto", help="auto: half precision, as in vLLM")
     add("--state-dtype", type=str.lower, choices=DTYPES, default="auto", help="vLLM's --mamba-ssm-cache-dtype")
-    add("--kv-cache-dtype", type=str.lower, choices=CACHE_DTYPES, default="auto")
+    add("--kv-cache-dtype", type=str.lower, choices=CACHE_DTYPES, default="auto", help="auto: as vLLM would")
     add("--block-size", type=int, metavar="TOKENS", help="also show the manual policy at this size")
     add(
         "--kernel-block-size",
@@ -36,6 +35,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lengths", help="the mix of sequence lengths, such as 300,1000-4000 (default: 1-8192, or the model's limit)")
     add("--budget-gib", type=float, default=BUDGET_GIB, help="KV memory of one device (default: %(default)s)")
     add("--json", action="store_true", help="print one JSON object")
+
+
+def _kind_line(kind: dict[str, Any]) -> str:
+    line = f"  {kind['layers']} {kind['kind']} layers of "
+    if "state_bytes" in kind:
+        return f"{line}{kind['state_bytes']:,} bytes a state"
+    unit = "a token" if kind["entry_tokens"] == 1 else f"for each {kind['entry_tokens']} tokens"
+    line += f"{kind['token_bytes']:,} bytes {unit}"
+    if kind["window_tokens"]:
+        line += f", with a window of {kind['window_tokens']:,} tokens"
+    if kind["chunk_tokens"]:
+        line += f", which keep only the current chunk of {kind['chunk_tokens']:,} tokens"
+    return line
 
 
 def _column(figures: dict[str, Any], budget_bytes: int) -> dict[str, str]:
@@ -63,7 +75,11 @@ def _print_table(details: dict[str, Any]) -> None:
         table.add_row(label, *(column[label] for column in columns))
 
     print(HEADING.format(**details))
+    for kind in details["kinds"]:
+        print(_kind_line(kind))
     Console().print(table)
+    for note in details["notes"]:
+        print(note)
     for policy, figures in details["policies"].items():
         if figures["reason"]:
             subject = policy if policy == "manual" else f"{policy} falls back to stock"

@@ -8,10 +8,11 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
-from harness.compat import names_api, names_config, names_results, names_running
+from harness.compat import names_api, names_config, names_models, names_results, names_running
 from harness.compat.old_modules import EMPTY_PACKAGES, MOVED_MODULES
 
 MOVED_NAMES = names_api.MOVED_NAMES | names_config.MOVED_NAMES | names_running.MOVED_NAMES | names_results.MOVED_NAMES
+MOVED_NAMES |= names_models.MOVED_NAMES
 
 
 class _Alias(SourceFileLoader):

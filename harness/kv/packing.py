@@ -19,17 +19,24 @@ class Layer:
     page_bytes: int
     block_tokens: int | None = None
     window_tokens: int | None = None
+    chunk_tokens: int | None = None
 
     @property
-    def kind(self) -> tuple[int | None, int | None]:
+    def kind(self) -> tuple[int | None, ...]:
         """Layers can share a block only if they take it and give it back at the same moments."""
-        return self.block_tokens, self.window_tokens
+        return self.block_tokens, self.window_tokens, self.chunk_tokens
 
     def blocks_summed(self, lengths: range) -> int:
         """The blocks held at each length, added up."""
         if self.block_tokens is None:
             return len(lengths)
         taken = _quotients_summed(lengths, self.block_tokens - 1, self.block_tokens)
+        if self.chunk_tokens:
+            if self.chunk_tokens % self.block_tokens:
+                raise ValueError(
+                    f"a block of {self.block_tokens} tokens does not divide a chunk of {self.chunk_tokens}"
+                )
+            return taken - _quotients_summed(lengths, -1, self.chunk_tokens) * (self.chunk_tokens // self.block_tokens)
         if self.window_tokens is None:
             return taken
         return taken - _quotients_summed(lengths, -self.window_tokens, self.block_tokens)

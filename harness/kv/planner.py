@@ -1,6 +1,6 @@
 """Block sizes for models that mix attention and SSM layers."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import count
@@ -17,8 +17,16 @@ TYPICAL_MAX_TOKENS = 8192
 
 @dataclass(frozen=True)
 class Attention:
+    """With `chunk_tokens` a layer keeps the current chunk only. A compressed one has `token_bytes` for each entry."""
+
     token_bytes: int
     window_tokens: int | None = None
+    chunk_tokens: int | None = None
+    entry_tokens: int = 1
+
+    def needed_bytes(self, lengths: Lengths) -> Fraction:
+        tokens = mean_blocks(Layer(1, 1, self.window_tokens, self.chunk_tokens), lengths)
+        return self.token_bytes * tokens / self.entry_tokens
 
 
 @dataclass(frozen=True)
@@ -36,15 +44,16 @@ class CacheShape:
 
     def needed_bytes(self, lengths: Lengths) -> Fraction:
         """What a sequence would hold, on average, if nothing were rounded up."""
-        windows = {layer.window_tokens for layer in self.attention}
-        tokens = {window: mean_blocks(Layer(1, 1, window), lengths) for window in windows}
-        paged = sum(layer.token_bytes * tokens[layer.window_tokens] for layer in self.attention)
+        paged = sum(layers * layer.needed_bytes(lengths) for layer, layers in Counter(self.attention).items())
         return paged + Fraction(sum(self.states_bytes))
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`layers` lists attention first. In a `packed` plan a state may span several layers' pages."""
+    """`layers` lists attention first. In a `packed` plan a state may span several layers' pages.
+
+    `stated_block_bytes` is vLLM's own figure, where the plan came from vLLM: it may be more than the widest group.
+    """
 
     shape: CacheShape
     block_tokens: int
@@ -52,10 +61,11 @@ class Plan:
     groups: list[list[int]]
     packed: bool = False
     reason: str = ""
+    stated_block_bytes: int | None = None
 
     @property
     def block_bytes(self) -> int:
-        return max(group_bytes(self.layers, group) for group in self.groups)
+        return self.stated_block_bytes or max(group_bytes(self.layers, group) for group in self.groups)
 
     @property
     def state_blocks(self) -> int:
@@ -139,7 +149,7 @@ def _step_tokens(shape: CacheShape, kernel_block_tokens: int) -> int:
     return lcm(kernel_block_tokens, ALIGNMENT_BYTES // token_bytes)
 
 
-def _obstacle(shape: CacheShape) -> str:
+def obstacle_of(shape: CacheShape) -> str:
     if not shape.states_bytes:
         return "the model has no SSM state, so its block size stays as it is"
     return "" if shape.attention else "the model has no attention layer, so no block holds tokens"
@@ -150,7 +160,7 @@ def calculate_optimal_block_size(shape: CacheShape, kernel_block_tokens: int = K
 
     Layers with a shorter window than others give their blocks back earlier, and so do not count.
     """
-    if _obstacle(shape):
+    if obstacle_of(shape):
         return kernel_block_tokens
     one_token = _layers(shape, 1)
     token_bytes = group_bytes(one_token, anchor(one_token))
@@ -159,7 +169,7 @@ def calculate_optimal_block_size(shape: CacheShape, kernel_block_tokens: int = K
 
 def aggregate(shape: CacheShape, kernel_block_tokens: int = KERNEL_BLOCK_TOKENS) -> Plan:
     fallback = stock(shape, kernel_block_tokens)
-    if obstacle := _obstacle(shape):
+    if obstacle := obstacle_of(shape):
         return replace(fallback, reason=obstacle)
     block_tokens = calculate_optimal_block_size(shape, kernel_block_tokens)
     if block_tokens < fallback.block_tokens:
@@ -176,7 +186,7 @@ def least_waste(shape: CacheShape, lengths: Lengths, kernel_block_tokens: int = 
 
     It may be below the aggregate size: pages that nearly fill a state's width can cost less than padding each state.
     """
-    reason = _obstacle(shape)
+    reason = obstacle_of(shape)
     best = replace(stock(shape, kernel_block_tokens), reason=reason or "no other block size wastes less")
     if reason:
         return best
@@ -196,7 +206,7 @@ def manual(shape: CacheShape, block_tokens: int, kernel_block_tokens: int = KERN
     step_tokens = _step_tokens(shape, kernel_block_tokens)
     if block_tokens < 1 or block_tokens % step_tokens:
         raise ValueError(f"block size {block_tokens} is not a positive multiple of {step_tokens} tokens")
-    if _obstacle(shape):
+    if obstacle_of(shape):
         return stock(shape, block_tokens)
     plan = _packed(shape, block_tokens)
     if block_tokens < calculate_optimal_block_size(shape, kernel_block_tokens):

@@ -1,15 +1,16 @@
 """The caches of the commonest architectures, as vLLM's model code builds them, straight from config.json.
 
-This spares the start of vLLM, and serves where it is not installed. It fills in no default of a configuration class
-and passes over no key that looks as if it could change the cache. A test holds each entry equal to vLLM's answer.
+This spares the start of vLLM, and serves where it is not installed. It passes over no key that looks as if it could
+change the cache, and takes what a file leaves out from transformers. A test holds each entry equal to vLLM's answer.
 """
 
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from harness.models.config import ModelFile
+from harness.models.config import ModelFile, load_config
 from harness.models.layers import AttentionLayer, DeltaNetLayer, Layer, Mamba2Layer, MlaLayer, ModelLayers, UnknownCache
 
 MAY_CHANGE_CACHE = re.compile(
@@ -17,6 +18,7 @@ MAY_CHANGE_CACHE = re.compile(
     r"|softcap|kv_|head_dim|index_|sparse_att|encoder|text_config|compression_config|target_layer|cache_dtype|ssm_dtype"
 )
 OF_DRAFT_LAYERS = "mtp_"
+ASSUMED_MAX_TOKENS = 2048  # By vLLM, of a model that states no limit.
 LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length", "seq_len")
 ROPES_ALREADY_SCALED = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
 ATTENTION_NAMES = ("attention", "full_attention", "*")
@@ -35,10 +37,16 @@ class Keys:
         self.unread.discard(key)
         return self.file.values.get(key, default)
 
+    @cached_property
+    def _filled_in(self) -> Any:
+        return load_config(str(self.file.path))
+
+    def or_default(self, key: str) -> Any:
+        """Takes seconds if the file does not state the key."""
+        return self.get(key) if key in self.file.values else getattr(self._filled_in, key, None)
+
     def size(self, key: str, if_null: int | None = None) -> int:
-        if key not in self.file.values:
-            raise UnknownCache(f"it does not state {key}")
-        value = self.get(key)
+        value = self.or_default(key)
         if value is None and if_null:
             return if_null
         if type(value) is not int or value < 1:
@@ -70,10 +78,8 @@ def _attention(keys: Keys, head_size: int | None = None, window: int | None = No
 
 def _in_order(keys: Keys, key: str, attention: Layer, state: Layer) -> list[Layer]:
     """The layers that `key` lists by name."""
-    names = keys.get(key)
-    if not names:
-        raise UnknownCache(f"it does not state {key}")
-    if not isinstance(names, list | str):
+    names = keys.or_default(key)
+    if not names or not isinstance(names, list | str):
         raise keys.file.refusal(key, f"{key} must list the layers")
     count = keys.optional_size("num_hidden_layers") or len(names)
     if len(names) != count:
@@ -85,7 +91,7 @@ def _in_order(keys: Keys, key: str, attention: Layer, state: Layer) -> list[Laye
         elif name in STATE_NAMES:
             layers.append(state)
         elif name not in UNCACHED_NAMES:
-            raise UnknownCache(f"its {key} has {name!r}")
+            raise keys.file.refusal(key, f"this model has no layer of the kind {name!r}")
     return layers
 
 
@@ -95,9 +101,8 @@ def _llama(keys: Keys) -> list[Layer]:
 
 
 def _mistral(keys: Keys) -> list[Layer]:
-    if "sliding_window" not in keys.file.values:  # Its default is not "none".
-        raise UnknownCache("it does not state sliding_window")
-    return _llama(keys)
+    window = keys.size("sliding_window") if keys.or_default("sliding_window") else None
+    return [_attention(keys, keys.optional_size("head_dim"), window)] * keys.size("num_hidden_layers")
 
 
 def _qwen(keys: Keys, head_size: int | None = None) -> list[Layer]:
@@ -109,7 +114,7 @@ def _qwen(keys: Keys, head_size: int | None = None) -> list[Layer]:
 
 
 def _qwen3(keys: Keys) -> list[Layer]:
-    return _qwen(keys, keys.size("head_dim"))
+    return _qwen(keys, keys.size("head_dim") if keys.or_default("head_dim") else None)
 
 
 def _gpt_oss(keys: Keys) -> list[Layer]:
@@ -154,12 +159,24 @@ def _granite_hybrid(keys: Keys) -> list[Layer]:
 
 
 def _falcon_h1(keys: Keys) -> list[Layer]:
-    if keys.get("mamba_d_ssm", 0) is None:
+    if keys.or_default("mamba_d_ssm") is None:
         channels = keys.size("mamba_expand") * keys.size("hidden_size")
     else:
         channels = keys.size("mamba_d_ssm")
     pair: list[Layer] = [_attention(keys, keys.optional_size("head_dim")), _mamba2(keys, channels)]
     return pair * keys.size("num_hidden_layers")
+
+
+def _only_mamba2(keys: Keys) -> list[Layer]:
+    state = Mamba2Layer(
+        heads=keys.size("num_heads"),
+        head_size=keys.size("head_dim"),
+        state_size=keys.size("state_size"),
+        groups=keys.size("n_groups"),
+        conv_size=keys.size("conv_kernel"),
+    )
+    keys.expect("intermediate_size", state.heads * state.head_size)
+    return [state] * keys.size("num_hidden_layers")
 
 
 def _nemotron_h(keys: Keys) -> list[Layer]:
@@ -176,7 +193,7 @@ def _nemotron_h(keys: Keys) -> list[Layer]:
 
 
 def _qwen3_next(keys: Keys) -> list[Layer]:
-    keys.expect("use_sliding_window", False)
+    keys.unread -= {"use_sliding_window", "sliding_window"}  # vLLM gives none of its layers a window.
     attention = _attention(keys, keys.size("head_dim"))
     state = DeltaNetLayer(
         key_heads=keys.size("linear_num_key_heads"),
@@ -207,6 +224,7 @@ COMMON: dict[str, tuple[str, Callable[[Keys], list[Layer]]]] = {
     "deepseek_v3": ("DeepseekV3ForCausalLM", _deepseek),
     "granitemoehybrid": ("GraniteMoeHybridForCausalLM", _granite_hybrid),
     "falcon_h1": ("FalconH1ForCausalLM", _falcon_h1),
+    "mamba2": ("Mamba2ForCausalLM", _only_mamba2),
     "nemotron_h": ("NemotronHForCausalLM", _nemotron_h),
     "qwen3_next": ("Qwen3NextForCausalLM", _qwen3_next),
 }
@@ -226,20 +244,24 @@ def _kv_cache_dtype(keys: Keys) -> str:
     is_fp8 = str(scheme).lower() == "fp8"
     if isinstance(scheme, dict):
         is_fp8 = scheme.get("type") == "float" and scheme.get("num_bits") == 8 and scheme.get("dynamic") is False
-    if is_fp8 and len(schemes) == 1 and method.startswith("modelopt"):
+    by_modelopt = method.startswith("modelopt")
+    if isinstance(producer := quantization.get("producer"), dict) and producer.get("name") == "modelopt":
+        by_modelopt = by_modelopt or ("quantization" in quantization and stated.get("quant_algo") in ("FP8", "NVFP4"))
+    if is_fp8 and len(schemes) == 1 and by_modelopt:
         return "fp8_e4m3"
     if is_fp8 and method == "compressed-tensors" and keys.get("kv_lora_rank") is None:
         return "fp8"
     raise UnknownCache("its quantization_config has an unusual scheme for the cache")
 
 
-def _max_tokens(keys: Keys) -> int | None:
+def _max_tokens(keys: Keys) -> int:
     stated = [length for length in map(keys.optional_size, LENGTH_KEYS) if length]
-    length = keys.optional_size("model_max_length") or min(stated, default=None)
+    length = keys.optional_size("model_max_length") or min(stated, default=0)
+    length = length or keys.or_default("max_position_embeddings") or ASSUMED_MAX_TOKENS
     rope = keys.section("rope_scaling") or keys.section("rope_parameters")
     factor = rope.get("factor")
     is_scaled = rope.get("rope_type", rope.get("type")) in ROPES_ALREADY_SCALED
-    if length and not is_scaled and isinstance(factor, int | float) and 1 < factor < 2**20:
+    if not is_scaled and isinstance(factor, int | float) and 1 < factor < 2**20:
         return int(length * factor)
     return length
 

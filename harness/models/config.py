@@ -54,12 +54,20 @@ def _lower(value: Any) -> Any:
     return list(map(_lower, value)) if isinstance(value, list) else value.lower() if isinstance(value, str) else value
 
 
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
 def _tidy(values: dict[str, Any], path: Path) -> dict[str, Any]:
     """Names in lower case: transformers would take its default for a key in another case."""
     values = lower_keys(values)
     for key, value in values.items():
         if key.endswith("_config") and isinstance(value, dict):
             values[key] = _tidy(value, path)
+        elif key == "text_config" and value is not None:
+            raise _refusal(path, key, "text_config must be a JSON object")
+        elif key == "architectures" and value is not None and not _is_names(value):
+            raise _refusal(path, key, "architectures must be a list of names")
         elif key in ("dtype", "torch_dtype") and not isinstance(value, str | None):
             raise _refusal(path, key, f"{key} must be a name, such as bfloat16")
         elif key in NAMED_VALUES:
@@ -71,20 +79,39 @@ def _tidy(values: dict[str, Any], path: Path) -> dict[str, Any]:
     return values
 
 
-def _read(path: Path) -> dict[str, Any]:
-    parsed = _parse(path)
+def _checked(parsed: Any, path: Path) -> dict[str, Any]:
     values = _tidy(parsed, path) if isinstance(parsed, dict) else {}
     if not isinstance(values.get("model_type"), str):
         raise UsageError(f"{path}: not a model's config.json: it names no model_type")
     return values
 
 
+def _read(path: Path) -> dict[str, Any]:
+    return _checked(_parse(path), path)
+
+
+def _in_both_spellings(written: dict[str, Any], tidy: dict[str, Any]) -> dict[str, Any]:
+    """A few models' own keys have capitals, such as LFM2's conv_L_cache."""
+    values = dict(tidy)
+    for key, value in written.items():
+        tidy_value = tidy[key.lower()]
+        if key.lower().endswith("_config") and isinstance(value, dict) and key in tidy:
+            values[key] = _in_both_spellings(value, tidy_value)
+        else:
+            values[key] = tidy_value
+    return values
+
+
 @dataclass(frozen=True)
 class ModelFile:
-    """A config.json. Its `quantization_config` may have come from the hf_quant_config.json beside it."""
+    """A config.json. `values` has names in lower case, and the `quantization_config` of a file beside it, if any."""
 
     path: Path
     values: dict[str, Any]
+    written: dict[str, Any]
+
+    def for_vllm(self) -> dict[str, Any]:
+        return _in_both_spellings(self.written, self.values)
 
     def refusal(self, key: str, cause: str) -> UsageError:
         return _refusal(self.path, key, cause)
@@ -111,13 +138,14 @@ def _modelopt_file(model: str, config_path: Path) -> Path | None:
 def read_model(model: str) -> ModelFile:
     """From a hub name, a folder or the file itself, with nothing filled in."""
     path = _locate(model)
-    values = _read(path)
+    written = _parse(path)
+    values = _checked(written, path)
     if values.get("quantization_config") is None and (modelopt_path := _modelopt_file(model, path)):
         quantization = _parse(modelopt_path)
         if not isinstance(quantization, dict):
             raise UsageError(f"{modelopt_path}: expected a JSON object")
-        values["quantization_config"] = {"quant_method": "modelopt"} | lower_keys(quantization)
-    return ModelFile(path, values)
+        values["quantization_config"] = _tidy(quantization, modelopt_path)
+    return ModelFile(path, values, written)
 
 
 @cache
@@ -148,13 +176,23 @@ def _refusal(path: Path, key: str, cause: str) -> UsageError:
     return UsageError(f"{path}, line {line}: {cause}" if line else f"{path}: {cause}")
 
 
+def is_listed(model_type: str, packages: Path, *more_tables: Path) -> bool:
+    """A look at the source of transformers' tables, which spares a typo the seconds that it takes to import.
+
+    `packages` is the folder that holds transformers. If it does not, any type may be listed.
+    """
+    tables = list(packages.glob("transformers/models/auto/*.py"))
+    if not tables:
+        return True
+    entry = re.compile(f'"{re.escape(model_type)}"|^ +{re.escape(model_type)}=', re.IGNORECASE | re.MULTILINE)
+    return any(entry.search(table.read_text("utf-8")) for table in [*more_tables, *tables] if table.exists())
+
+
 def _may_be_known(model_type: str) -> bool:
-    """A look at transformers' own tables, which spares a typo the seconds that it takes to import."""
     spec = find_spec("transformers")
     if not spec or not spec.origin:
         raise UsageError(f"reading a model's shape needs transformers: {install_command('plan')}")
-    tables = list(Path(spec.origin).parent.glob("models/auto/*.py"))
-    return not tables or any(f'"{model_type}"' in table.read_text("utf-8").lower() for table in tables)
+    return is_listed(model_type, Path(spec.origin).parents[1])
 
 
 def load_config(model: str) -> Any:

@@ -74,3 +74,4 @@ class ModelLayers:
     max_tokens: int | None = None
     kv_cache_dtype: str = "auto"
     state_dtype: str = "auto"
+    shared_layers: int = 0  # Further attention layers, which read another's cache and keep none.

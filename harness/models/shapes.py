@@ -1,18 +1,15 @@
-"""What vLLM caches on one device, worked out from a transformers configuration."""
+"""What vLLM caches on one device, in bytes."""
 
-import re
 from dataclasses import dataclass
-from typing import Any
 
+from harness.kv import planner
 from harness.kv.planner import Attention, CacheShape
+from harness.models.layers import AttentionLayer, DeltaNetLayer, Mamba2Layer, MlaLayer, ModelLayers
 from harness.util.errors import UsageError
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 CACHE_DTYPE_BYTES = DTYPE_BYTES | {"fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
-FULL_LAYERS = ("attention", "full_attention", "hybrid")
-WINDOWED_LAYERS = ("sliding_attention",)
-STATE_LAYERS = ("mamba", "linear_attention", "hybrid")
-OTHER_CACHE_KEY = re.compile(r"mamba|ssm|state_size|^linear_|^conv_|lru_|kv_lora_rank|kv_shared|global_head_dim")
+NAMES = {AttentionLayer: "attention", MlaLayer: "MLA", Mamba2Layer: "Mamba-2", DeltaNetLayer: "gated delta net"}
 
 
 @dataclass(frozen=True)
@@ -24,21 +21,38 @@ class Serving:
     state_dtype: str
     tp: int = 1
 
-
-def default_dtype(config: Any) -> str:
-    """vLLM serves a float32 checkpoint in half precision unless told otherwise."""
-    return "float16" if str(config.dtype).endswith(".float16") else "bfloat16"
-
-
-def _size(config: Any, key: str, fallback: int | None = None) -> int:
-    value = getattr(config, key, None)
-    value = fallback if value is None else value
-    if type(value) is not int or value < 1:
-        raise UsageError(f"config.json: {key} must be a positive whole number, not {value!r}")
-    return value
+    def resolved(self, dtype: str, kv_cache_dtype: str, state_dtype: str) -> "Serving":
+        """With the model's own dtypes in the place of `auto`. Where those are `auto` too, it is the served one."""
+        dtype = _first_stated(self.dtype, dtype)
+        kv_cache_dtype = _first_stated(self.kv_cache_dtype, kv_cache_dtype, dtype)
+        return Serving(dtype, kv_cache_dtype, _first_stated(self.state_dtype, state_dtype, dtype), self.tp)
 
 
-def _shard(count: int, tp: int, what: str, replicable: bool = False) -> int:
+BY_DEFAULT = Serving("auto", "auto", "auto")
+
+
+@dataclass(frozen=True)
+class ModelCache:
+    """A model's cache under vLLM's own rule. `names` has the kind of each layer of `stock`, for people.
+
+    `is_plain` means that the block policies can take it: it has only states and full or windowed attention.
+    """
+
+    model_type: str
+    serving: Serving
+    stock: planner.Plan
+    names: tuple[str, ...]
+    is_plain: bool
+    max_tokens: int | None
+    source: str
+    notes: tuple[str, ...] = ()
+
+
+def _first_stated(*dtypes: str) -> str:
+    return next(dtype for dtype in dtypes if dtype != "auto")
+
+
+def shard(count: int, tp: int, what: str, replicable: bool = False) -> int:
     if replicable and tp % count == 0:
         return 1
     if count % tp:
@@ -46,71 +60,43 @@ def _shard(count: int, tp: int, what: str, replicable: bool = False) -> int:
     return count // tp
 
 
-def _mamba2(config: Any, tp: int) -> tuple[int, int]:
-    """Elements in one device's convolution state and recurrent state."""
-    keys: tuple[str, ...] = ("mamba_n_heads", "mamba_d_head", "mamba_d_state", "mamba_n_groups", "mamba_d_conv")
-    if config.model_type == "mamba2":
-        keys = ("num_heads", "head_dim", "state_size", "n_groups", "conv_kernel")
-    heads, head_size, state_size, groups, kernel = (_size(config, key) for key in keys)
-    channels = _shard(heads, tp, "SSM heads") * head_size
-    groups = _shard(groups, tp, "SSM groups", replicable=groups == 1)
-    return (channels + 2 * groups * state_size) * (kernel - 1), channels * state_size
+def _attention(layer: AttentionLayer | MlaLayer, serving: Serving) -> Attention:
+    shard(layer.heads, serving.tp, "attention heads")
+    element_bytes = CACHE_DTYPE_BYTES[serving.kv_cache_dtype]
+    if isinstance(layer, MlaLayer):  # Every device keeps the whole latent.
+        return Attention((layer.latent_size + layer.rope_size) * element_bytes)
+    kv_heads = shard(layer.kv_heads, serving.tp, "KV heads", replicable=True)
+    return Attention(kv_heads * (layer.head_size + layer.value_size) * element_bytes, layer.window)
 
 
-def _gated_delta_net(config: Any, tp: int) -> tuple[int, int]:
-    key_heads = _shard(_size(config, "linear_num_key_heads"), tp, "linear key heads")
-    value_heads = _shard(_size(config, "linear_num_value_heads"), tp, "linear value heads")
-    key_size, channels = _size(config, "linear_key_head_dim"), value_heads * _size(config, "linear_value_head_dim")
-    return (channels + 2 * key_heads * key_size) * (_size(config, "linear_conv_kernel_dim") - 1), channels * key_size
-
-
-STATE_ELEMENTS = {
-    "granitemoehybrid": _mamba2,
-    "falcon_h1": _mamba2,
-    "mamba2": _mamba2,
-    "qwen3_next": _gated_delta_net,
-}
-
-
-def _layer_types(config: Any) -> list[str]:
-    layers = _size(config, "num_hidden_layers")
-    if config.model_type == "mamba2":
-        return ["mamba"] * layers
-    usual = WINDOWED_LAYERS if getattr(config, "sliding_window", None) else FULL_LAYERS
-    types = list(getattr(config, "layer_types", None) or [usual[0]] * layers)
-    if len(types) != layers:
-        raise UsageError(f"config.json: layer_types lists {len(types)} layers, num_hidden_layers says {layers}")
-    known: tuple[str, ...] = FULL_LAYERS + WINDOWED_LAYERS
-    if config.model_type in STATE_ELEMENTS:
-        known, strange = known + STATE_LAYERS, []
+def _state_bytes(layer: Mamba2Layer | DeltaNetLayer, serving: Serving) -> int:
+    if isinstance(layer, Mamba2Layer):
+        channels = shard(layer.heads, serving.tp, "SSM heads") * layer.head_size
+        groups = shard(layer.groups, serving.tp, "SSM groups", replicable=layer.groups == 1)
+        state_size = layer.state_size
     else:
-        strange = [key for key, value in config.to_dict().items() if value and OTHER_CACHE_KEY.search(key)]
-    if strange := strange + [kind for kind in types if kind not in known]:
-        raise UsageError(
-            f"cannot size the cache of a {config.model_type} model (it has {strange[0]}). "
-            f"Known: plain and sliding-window attention, {', '.join(STATE_ELEMENTS)}"
-        )
-    return types
+        groups = shard(layer.key_heads, serving.tp, "linear key heads")
+        channels = shard(layer.heads, serving.tp, "linear value heads") * layer.value_size
+        state_size = layer.key_size
+    convolution = (channels + 2 * groups * state_size) * (layer.conv_size - 1)
+    return convolution * DTYPE_BYTES[serving.dtype] + channels * state_size * DTYPE_BYTES[serving.state_dtype]
 
 
-def _token_bytes(config: Any, serving: Serving) -> int:
-    heads = _size(config, "num_attention_heads")
-    _shard(heads, serving.tp, "attention heads")
-    kv_heads = 1 if getattr(config, "multi_query", False) else _size(config, "num_key_value_heads", heads)
-    if getattr(config, "new_decoder_architecture", False):
-        kv_heads = _size(config, "num_kv_heads")
-    head_size = _size(config, "head_dim", _size(config, "hidden_size") // heads)
-    local_heads = _shard(kv_heads, serving.tp, "KV heads", replicable=True)
-    return 2 * local_heads * head_size * CACHE_DTYPE_BYTES[serving.kv_cache_dtype]
-
-
-def cache_shape(config: Any, serving: Serving) -> CacheShape:
-    attention, states_bytes = [], []
-    for kind in _layer_types(config):
-        if kind in FULL_LAYERS + WINDOWED_LAYERS:
-            window_tokens = _size(config, "sliding_window") if kind in WINDOWED_LAYERS else None
-            attention.append(Attention(_token_bytes(config, serving), window_tokens))
-        if kind in STATE_LAYERS:
-            convolution, recurrent = STATE_ELEMENTS[config.model_type](config, serving.tp)
-            states_bytes.append(convolution * DTYPE_BYTES[serving.dtype] + recurrent * DTYPE_BYTES[serving.state_dtype])
-    return CacheShape(tuple(attention), tuple(states_bytes))
+def common_cache(model_type: str, model: ModelLayers, serving: Serving, kernel_block_tokens: int) -> ModelCache:
+    """Of a model from harness.models.common."""
+    serving = serving.resolved(model.dtype, model.kv_cache_dtype, model.state_dtype)
+    paged = [layer for layer in model.layers if isinstance(layer, AttentionLayer | MlaLayer)]
+    recurrent = [layer for layer in model.layers if isinstance(layer, Mamba2Layer | DeltaNetLayer)]
+    shape = CacheShape(
+        attention=tuple(_attention(layer, serving) for layer in paged),
+        states_bytes=tuple(_state_bytes(layer, serving) for layer in recurrent),
+    )
+    return ModelCache(
+        model_type=model_type,
+        serving=serving,
+        stock=planner.stock(shape, kernel_block_tokens),
+        names=tuple(NAMES[type(layer)] for layer in [*paged, *recurrent]),
+        is_plain=not any(isinstance(layer, MlaLayer) for layer in paged),
+        max_tokens=model.max_tokens,
+        source="config.json",
+    )

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from harness.kv import planner
 from harness.kv.geometry import Page, Stack, Unsupported, derive
+from harness.kv.packing import Layer
 from harness.kv.planner import Attention, CacheShape, calculate_optimal_block_size
 
 windows = st.sampled_from([None, None, 24, 100])
@@ -136,3 +137,14 @@ def test_capacity_leaves_out_the_placeholder_block():
 def test_bad_lengths_are_refused(text):
     with pytest.raises(ValueError, match="neither a length"):
         planner.parse_lengths(text)
+
+
+@quick
+@given(spans, st.sampled_from([1, 4, 16]), st.sampled_from([16, 48]))
+def test_a_chunked_layer_holds_the_blocks_of_its_last_chunk(lengths, block_tokens, chunk_tokens):
+    def blocks(length):
+        last_chunk = (length - 1) // chunk_tokens
+        return len({token // block_tokens for token in range(length) if token // chunk_tokens == last_chunk})
+
+    layer = Layer(1, block_tokens, chunk_tokens=chunk_tokens)
+    assert layer.blocks_summed(lengths) == sum(map(blocks, lengths))

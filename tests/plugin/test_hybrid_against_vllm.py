@@ -17,9 +17,10 @@ from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec, SlidingWindowSpec
 
+from harness.engine.model_layers import Question, cache_of
 from harness.kv import planner
-from harness.models.config import load_config
-from harness.models.shapes import Serving, cache_shape
+from harness.models.config import read_model
+from harness.models.shapes import Serving
 from harness.plugin.block_policy import packed_groups, shape_of
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
@@ -66,10 +67,9 @@ def test_stock_is_what_vllm_computes(model_config, name, tp, kv_cache_dtype, sta
         1, model_class.get_mamba_state_shape_from_config(config), model_class.get_mamba_state_dtype_from_config(config)
     )
 
-    dtypes = (dtype.replace("auto", "bfloat16") for dtype in ("auto", kv_cache_dtype, state_dtype))
-    shape = cache_shape(load_config(str(SHAPES / f"{name}.json")), Serving(*dtypes, tp))
-    plan = planner.stock(shape)
-    assert set(shape.states_bytes) == {state.page_size_bytes}
+    serving = Serving("auto", kv_cache_dtype, state_dtype, tp)
+    plan = cache_of(Question(read_model(str(SHAPES / f"{name}.json")), serving)).stock
+    assert set(plan.shape.states_bytes) == {state.page_size_bytes}
     assert plan.block_tokens == config.cache_config.block_size
     assert plan.layers[0].page_bytes == (config.cache_config.mamba_page_size_padded or state.page_size_bytes)
 

@@ -91,12 +91,19 @@ def ask_vllm(questions: Sequence[Question], python: str | None = None) -> list[A
     return [answers.get(path, no_answer) for path in paths]
 
 
-def _may_know(build: Build, file: ModelFile) -> bool:
-    """vLLM goes by the architecture, or else by the model_type."""
-    own_table = build.folder / "transformers_utils" / "config.py"
-    return bool(file.values.get("architectures")) or is_listed(
-        file.values["model_type"], build.folder.parent, own_table
-    )
+def _refuse_unlisted_names(build: Build, file: ModelFile) -> None:
+    """Spares a mistyped name the start of vLLM. A model with code of its own may have any."""
+    if file.values.get("auto_map"):
+        return
+    packages = build.folder.parent
+    tables = [build.folder / "model_executor/models/registry.py", build.folder / "transformers_utils/config.py"]
+    architectures = file.values.get("architectures") or []
+    if architectures and not any(is_listed(name, packages, *tables) for name in architectures):
+        raise UnknownCache(f"vLLM does not know the architecture {architectures[0]!r}, and neither does transformers")
+    model_type = file.values["model_type"]
+    is_only_in_vllm = not all(is_listed(name, packages) for name in architectures)
+    if not is_only_in_vllm and not is_listed(model_type, packages, *tables):
+        raise UnknownCache(f"vLLM does not know the model_type {model_type!r}, and neither does transformers")
 
 
 def _ask_instead(unknown: UnknownCache, question: Question, python: str | None) -> Answer:
@@ -108,9 +115,7 @@ def _ask_instead(unknown: UnknownCache, question: Question, python: str | None) 
         raise UnknownCache(
             f"only vLLM can size it, since {unknown}. It is missing: {install_command('vllm')}"
         ) from no_vllm
-    if not _may_know(build, question.file):
-        model_type = question.file.values["model_type"]
-        raise UnknownCache(f"vLLM does not know the model_type '{model_type}', and neither does transformers")
+    _refuse_unlisted_names(build, question.file)
     return ask_vllm([question], python)[0]
 
 

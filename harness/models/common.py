@@ -15,7 +15,7 @@ from harness.models.layers import AttentionLayer, DeltaNetLayer, Layer, Mamba2La
 
 MAY_CHANGE_CACHE = re.compile(
     r"window|swa_|layer_types|block_type|pattern|per_layer|block_configs|causal|chunk_attention|attention_chunk|sink"
-    r"|softcap|kv_|head_dim|index_|sparse_att|encoder|text_config|compression_config|target_layer|cache_dtype|ssm_dtype"
+    r"|softcap|kv_|head_dim|index_|sparse_att|encoder|compression_config|target_layer|cache_dtype|ssm_dtype"
 )
 OF_DRAFT_LAYERS = "mtp_"
 ASSUMED_MAX_TOKENS = 2048  # By vLLM, of a model that states no limit.
@@ -282,6 +282,9 @@ def common_layers(file: ModelFile) -> ModelLayers:
     if model_type not in COMMON:
         raise UnknownCache(f"its model_type is {model_type}")
     architecture, build = COMMON[model_type]
+    if keys.get("text_config") is not None and "model_type" not in keys.section("text_config"):
+        raise file.refusal("text_config", f"a {model_type} model has no such nested configuration")
+    keys.expect("text_config", None)
     keys.expect("architectures", [architecture])
     keys.expect("is_causal", True)
     layers = build(keys)

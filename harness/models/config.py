@@ -176,15 +176,15 @@ def _refusal(path: Path, key: str, cause: str) -> UsageError:
     return UsageError(f"{path}, line {line}: {cause}" if line else f"{path}: {cause}")
 
 
-def is_listed(model_type: str, packages: Path, *more_tables: Path) -> bool:
+def is_listed(name: str, packages: Path, *more_tables: Path) -> bool:
     """A look at the source of transformers' tables, which spares a typo the seconds that it takes to import.
 
-    `packages` is the folder that holds transformers. If it does not, any type may be listed.
+    `packages` is the folder that holds transformers. If it does not, any name may be listed.
     """
     tables = list(packages.glob("transformers/models/auto/*.py"))
     if not tables:
         return True
-    entry = re.compile(f'"{re.escape(model_type)}"|^ +{re.escape(model_type)}=', re.IGNORECASE | re.MULTILINE)
+    entry = re.compile(f'"{re.escape(name)}"|^ +{re.escape(name)}=', re.IGNORECASE | re.MULTILINE)
     return any(entry.search(table.read_text("utf-8")) for table in [*more_tables, *tables] if table.exists())
 
 

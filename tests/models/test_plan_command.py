@@ -65,6 +65,7 @@ def test_the_table_shows_manual_and_its_warning(capsys):
         ("[]", [], "no model_type"),
         ('{"model_type": "novel"}', [], "does not know"),
         ('{"model_type": "llama", "architectures": "Llama"}', [], "architectures must be a list"),
+        ('{"model_type": "llama", "architectures": ["LamaForCausalLM"]}', [], "does not know the architecture"),
         ('{"model_type": "gemma3", "text_config": 3}', [], "text_config must be"),
         ('{"model_type": "qwen3_next", "num_hidden_layers": 1, "layer_types": ["conv"]}', [], "kind 'conv'"),
         ('{"model_type": "deepseek_v3"}', ["--block-size", 40], "multiple of 16"),

@@ -24,7 +24,7 @@ UV = shutil.which("uv") or ROOT / ".venv-uv" / "bin" / "uv"
 OWN_PRESET = "\ufeff# @package _global_\r\nname: own\r\nlimit: 2\r\nprobes: {enabled: false}\r\n"
 NEEDS_EXTRA = [
     (("harness/plugin/", "harness/kv/", "harness/engine/transformers_reference.py", "harness/models/tiny.py"), "vllm"),
-    (("harness/engine/transformers_reference.py", "harness/models/"), "plan"),
+    (("harness/engine/transformers_reference.py", "harness/models/", "harness/plugin/sizing/"), "plan"),
     ("harness/sweep/workers/cluster.py", "ray"),
     ("kvharness/pytest_plugin.py", "dev"),
 ]

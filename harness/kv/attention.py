@@ -5,6 +5,7 @@ Both kernels compute in float32 and never let a slot outside a sequence reach it
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -39,7 +40,10 @@ def _first_visible(span: Span, window: int | None) -> int:
 
 def _visible(span: Span, key_positions: torch.Tensor, window: int | None) -> torch.Tensor:
     positions = torch.arange(span.kv_tokens - span.query_tokens, span.kv_tokens, device=key_positions.device)
-    age = positions[:, None] - key_positions
+    return _in_sight(positions[:, None] - key_positions, window)
+
+
+def _in_sight(age: torch.Tensor, window: int | None) -> torch.Tensor:
     return (age >= 0) & (age < window) if window else age >= 0
 
 
@@ -89,8 +93,12 @@ class PageListPlan:
     """
 
     def __init__(self, spans: Sequence[Span], block_tokens: int, window: int | None) -> None:
-        decodes = [span for span in spans if span.query_tokens == 1]
-        batches = [[span] for span in spans if span.query_tokens > 1] + ([decodes] if decodes else [])
+        decodes_by_length = defaultdict(list)  # A batch is padded to its longest sequence.
+        for span in spans:
+            if span.query_tokens == 1:
+                visible_tokens = span.kv_tokens - _first_visible(span, window)
+                decodes_by_length[(visible_tokens // 64).bit_length() // 2].append(span)
+        batches = [[span] for span in spans if span.query_tokens > 1] + list(decodes_by_length.values())
         self.batches = []
         for batch in batches:
             rows = [span.query_start + offset for span in batch for offset in range(span.query_tokens)]
@@ -122,12 +130,13 @@ def _tiles(batch: Sequence[Span], block_tokens: int, window: int | None) -> list
         shared = int((table[:, :full] == table[:1, :full]).all(0).cumprod(0).sum())
     tiles = [_Tile(table[:1, :shared], None, None)] if shared else []
     tile_pages = max(1, TILE_TOKENS // (block_tokens * len(batch)))
+    # Each query's position, counted from its sequence's first listed page: [sequences, queries, 1].
+    ends = torch.tensor([span.kv_tokens - skip * block_tokens for span, skip in zip(batch, skips, strict=True)])
+    positions = (ends[:, None, None] + torch.arange(-batch[0].query_tokens, 0)[:, None]).to(table.device)
     for start in range(shared, table.shape[1], tile_pages):
         pages = table[:, start : start + tile_pages]
         offsets = torch.arange(pages.shape[1] * block_tokens, device=pages.device) + start * block_tokens
-        visible = torch.stack(
-            [_visible(s, offsets + skip * block_tokens, window) for s, skip in zip(batch, skips, strict=True)]
-        )
+        visible = _in_sight(positions - offsets, window)
         unused = (~visible.any(1)).flatten().nonzero()[:, 0]
         tiles.append(_Tile(pages, torch.where(visible, 0.0, MASKED).float(), unused))
     return tiles

@@ -1,8 +1,11 @@
 """Checks a running server against its tracer. A failure is reduced on that same server, and leaves a bundle."""
 
+import os
 import uuid
 from dataclasses import replace
 from pathlib import Path
+
+from threadpoolctl import threadpool_limits
 
 from harness.core.serve_command import ServeCommand
 from harness.core.trace import Trace
@@ -37,7 +40,8 @@ def failure_in_words(failure: Failure) -> str:
 
 
 async def verify_server(session: Session, minutes: float, command: ServeCommand | None, bundle: Path | None) -> Trace:
-    trace = await session.run(minutes)
+    with threadpool_limits(max((os.cpu_count() or 1) // 4, 1)):  # The oracle's idle threads would spin.
+        trace = await session.run(minutes)
     if session.failure is None:
         return trace
     smallest = session.failure

@@ -1,7 +1,6 @@
 """The tracer of a `vllm serve` command: its model folder, and the command that serves it with the same cache."""
 
 import json
-import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,13 +11,11 @@ from harness.core.serve_command import ServeCommand, Settings, flag_value, setti
 from harness.engine.model_layers import layers_of
 from harness.models.layers import AttentionLayer, ModelLayers, UnknownCache
 from harness.plugin import settings as plugin
-from harness.tracer.folder import write_folder
+from harness.tracer.folder import cached_folder, write_folder
 from harness.tracer.limits import Effort, Limits
 from harness.tracer.mirror import FULL, ON_CPU, mirror, with_window
-from harness.tracer.model import checkpoint
 from harness.tracer.model.architectures import CannotMirror
 from harness.tracer.model.spec import SPEC_FILE, TracerSpec
-from harness.util.files import digest
 
 CPU_POOL_TOKENS = 16_640  # Past 1,024 blocks of 16, and quick to fill.
 CPU_POOL_BLOCKS = 280  # For a batch of 256, vLLM's default limit, and a prefix that some of them share.
@@ -64,13 +61,6 @@ class TracerEngine:
             caches_prefixes=geometry.prefix_caching is not False,
             can_preempt=True,
         )
-
-
-def _model_folder(spec: TracerSpec) -> Path:
-    """In the user's cache, under a name that changes with the spec and with the code that writes it."""
-    code = [path.read_text() for path in sorted(Path(checkpoint.__file__).parent.glob("*.py"))]
-    cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "kvharness")
-    return cache / f"tracer-{digest([spec.to_json(), code])}"
 
 
 def _json_flag(settings: Settings, flag: str) -> dict[str, Any]:
@@ -158,6 +148,7 @@ def tracer_engine(command: ServeCommand, layers: int = FULL.layers) -> TracerEng
 
     settings |= {flag: (flag, value) for flag, value in cache_flags(spec).items()}
     if on_cpu:
+        settings.setdefault(plugin.HALF_THREADS, ("1",))
         settings.setdefault(plugin.POOL_TOKENS, (str(_cpu_pool_tokens(spec, settings)),))
-    tracer_command = replace(with_settings(command, settings), model=str(_model_folder(spec)))
+    tracer_command = replace(with_settings(command, settings), model=str(cached_folder(spec)))
     return TracerEngine(spec, tracer_command, Effort(), tuple(notes))

@@ -78,6 +78,7 @@ async def discover_limits(client: Client, tracer: Tracer, max_tokens: int | None
     limits = Limits(
         max_tokens=min(max_tokens or tracer.spec.max_tokens, tracer.spec.max_tokens),
         max_requests=max_requests,
+        queues=False,
         window=tracer.spec.window,
         takes_salts=client.endpoint.vllm,
         can_preempt=client.endpoint.dev_routes,

@@ -1,29 +1,35 @@
-"""A tracer's model folder: written whole or not at all, and read back."""
+"""A tracer's model folder: written, and read back."""
 
+import hashlib
 import os
-import shutil
+from functools import lru_cache
 from pathlib import Path
 
 from harness.tracer.mirror import check_spec
 from harness.tracer.model.architectures import CannotMirror
-from harness.tracer.model.checkpoint import write_checkpoint
+from harness.tracer.model.checkpoint import checkpoint_files
 from harness.tracer.model.oracle import Tracer, tracer_of
 from harness.tracer.model.spec import SPEC_FILE, VERSION, TracerSpec, spec_from_json
 from harness.util.errors import UsageError
-from harness.util.files import find_file, read_text
+from harness.util.files import find_file, read_text, write_atomic
 
 MAX_SPEC_BYTES = 2**20
 
 
 def write_folder(spec: TracerSpec, folder: Path) -> None:
-    """Replaces an earlier tracer's files. The spec comes last, so a folder that has one is complete."""
-    partial = folder / f".{os.getpid()}.partial"
-    try:
-        write_checkpoint(tracer_of(spec), partial)
-        for file in sorted(partial.iterdir(), key=lambda file: file.name == SPEC_FILE):
-            file.replace(folder / file.name)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    for name, content in checkpoint_files(tracer_of(spec)).items():
+        write_atomic(folder / name, content)
+
+
+@lru_cache(maxsize=8)
+def _content_hash(spec: TracerSpec) -> str:
+    return hashlib.sha256(b"".join(checkpoint_files(tracer_of(spec)).values())).hexdigest()[:16]
+
+
+def cached_folder(spec: TracerSpec) -> Path:
+    """Its place in the user's cache. Named by its contents, it cannot hold other weights than the oracle's."""
+    cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "kvharness")
+    return cache / f"tracer-{_content_hash(spec)}"
 
 
 def read_folder(folder: Path) -> Tracer:

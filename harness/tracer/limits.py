@@ -25,6 +25,7 @@ class Limits:
     caches_prefixes: bool = True
     takes_salts: bool = True
     can_preempt: bool = False
+    queues: bool = True  # Otherwise it is never sent more than `max_requests` at once.
 
     @property
     def widest(self) -> int:
@@ -39,10 +40,10 @@ class Limits:
 class Effort:
     """Costs are counted in prompt tokens, never in seconds, so that a slow machine checks as much as a fast one."""
 
-    drawn_cost: float = 36_000  # Of the rounds that are drawn for what has not yet occurred.
+    drawn_cost: float = 26_000  # Of the rounds that are drawn for what has not yet occurred.
     echo_cost: float = 4
     decode_cost: float = 12
     step_cost: float = 60
     decode_steps: int = 12  # The usual length of an answer.
-    long_decode_steps: int = 300
+    long_decode_steps: int = 280
     max_lap_tokens: int = 8_000_000

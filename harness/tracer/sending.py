@@ -2,8 +2,10 @@
 
 import asyncio
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from harness.core.evidence import Completion
@@ -94,6 +96,7 @@ class Sender:
         waits = {request.after_tokens for request in drawn.requests} | {drawn.preempt_after or 0}
         reached = {tokens: asyncio.Event() for tokens in waits}  # By the first request.
         reached[0].set()
+        open_requests = asyncio.Semaphore(len(streams) if self.limits.queues else self.limits.max_requests)
 
         async def send(index: int) -> str | None:
             request = drawn.requests[index]
@@ -110,8 +113,9 @@ class Sender:
             if index:
                 await reached[request.after_tokens].wait()
             try:
-                with suppress(_Cancelled):
-                    return (await self.client.send(self.body(request, f"{name}x{index}"), stream, on_token)).error
+                async with open_requests:
+                    with suppress(_Cancelled):
+                        return (await self.client.send(self.body(request, f"{name}x{index}"), stream, on_token)).error
                 return None
             finally:
                 if index == 0:
@@ -123,8 +127,15 @@ class Sender:
                 await reached[drawn.preempt_after].wait()
                 await self.client.reset_prefix_cache(preempt=True)
 
-        *failures, _ = await asyncio.gather(*map(send, range(len(streams))), preempt())
-        return list(map(self._answer, drawn.requests, streams, failures))
+        async def send_and_check(index: int) -> Answer:
+            failure = await send(index)
+            check = partial(self._answer, drawn.requests[index], streams[index], failure)
+            return await asyncio.get_running_loop().run_in_executor(oracle_thread, check)
+
+        with ThreadPoolExecutor(1) as oracle_thread:  # It works while the round's other requests are served.
+            checks = asyncio.gather(*map(send_and_check, range(len(streams))))
+            answers, _ = await asyncio.gather(checks, preempt())
+        return answers
 
     def _answer(self, request: TracerRequest, stream: _RawStream, failure: str | None) -> Answer:
         if not stream.generated:

@@ -15,6 +15,7 @@ from harness.tracer.tally import CachedPrefixes, Tally
 from harness.tracer.workload import Workload
 
 KEPT_MESSAGES = 5
+MAX_REFUSED_ROUNDS = 20
 MIN_HISTORY_TOKENS = 500_000
 CLOSE_UP_STEPS_IN_USUAL_ANSWERS = 12
 
@@ -84,13 +85,19 @@ class Session:
         yield from self._lap()
         yield from self._drawn(self.effort.drawn_cost * 2 / 3)
         while time.monotonic() < self.started + 60 * minutes and self.seconds_to_alarm is None:
-            yield from self._drawn(1)
+            yield self.workload.draw(self.tally.unmet())
 
     def _drawn(self, budget: float) -> Iterator[Round]:
-        while budget > 0:
+        """A round that would go far over the budget gives way to another."""
+        refusals = 0
+        while budget > 0 and refusals < MAX_REFUSED_ROUNDS:
             drawn = self.workload.draw(self.tally.unmet())
-            budget -= self.workload.cost(drawn)
-            yield drawn
+            cost = self.workload.cost(drawn)
+            if cost > budget + self.effort.drawn_cost / 8:
+                refusals += 1
+            else:
+                budget -= cost
+                yield drawn
 
     def _lap(self) -> Iterator[Round]:
         """Fills what is left of the pool."""

@@ -84,14 +84,12 @@ class Workload:
     # The extremes
 
     def opening(self) -> Iterator[Round]:
-        yield Round((self._request(self._tokens(1), 3 * self.effort.decode_steps),))
+        yield self._long_answer()
         longest = self._longest()
         yield Round((longest,))
         yield from self._ladder(longest.prompt)
         yield self._widest(longest.prompt)
-        yield self._every_width()
-        for reuse in c.REUSES:
-            yield self.round_of(Recipe(4, 3 * self.limits.block, reuse))
+        yield self._every_reuse()
         yield self.round_of(Recipe(6, 4 * self.limits.block, cancel=True, preempt=True))
 
     def _longest(self) -> TracerRequest:
@@ -112,18 +110,24 @@ class Workload:
             if requests[first::LADDER_ROUNDS]:
                 yield Round(tuple(requests[first::LADDER_ROUNDS]))
 
-    def _every_width(self) -> Round:
-        """Requests leave one a step, from the middle of the batch too. One goes on for long, and others join it."""
+    def _long_answer(self) -> Round:
+        """From a context of one token, and alone at first. A batch joins it and leaves one a step, then single ones."""
         steps = self.effort.decode_steps
+        alone = 2 * steps
         width = min(self.limits.widest, EVERY_WIDTH_UP_TO, 4 * steps)
         lengths = self.rng.sample(range(steps // 2, steps // 2 + width - 1), width - 1)
-        requests = [self._request(self._tokens(5), self.effort.long_decode_steps)]
+        requests = [self._request(self._tokens(1), self.effort.long_decode_steps)]
         for length in lengths:
-            requests.append(self._request(self._tokens(self._near_an_edge(24)), length, echo=self.rng.random() < 0.5))
-        for joins in range(steps + width, requests[0].max_tokens - steps, 2 * steps):
+            prompt = self._tokens(self._near_an_edge(24))
+            requests.append(self._request(prompt, length, after_tokens=alone, echo=self.rng.random() < 0.5))
+        for joins in range(alone + steps + width, requests[0].max_tokens - steps, 2 * steps):
             prompt = self._tokens(self._near_an_edge(self.rng.choice((48, 48, 400))))
             requests.append(self._request(prompt, steps, after_tokens=joins, echo=self.rng.random() < 0.7))
         return Round(tuple(requests))
+
+    def _every_reuse(self) -> Round:
+        rounds = [self.round_of(Recipe(4, 3 * self.limits.block, reuse)) for reuse in c.REUSES]
+        return Round(tuple(request for each in rounds for request in each.requests))
 
     def _widest(self, cached: Tokens) -> Round:
         """The earlier a request is sent, the longer its answer, so that it lasts until the last one is admitted.
@@ -136,7 +140,7 @@ class Workload:
         whole_blocks = min(len(cached), WIDEST_BATCH_CONTEXT) // limits.block if limits.caches_prefixes else 0
         requests = []
         for sent in range(1, width + 1):
-            steps = 4 + round(self.effort.decode_steps / 2 * math.log(width / sent)) + self.rng.randint(0, 1)
+            steps = 4 + round(self.effort.decode_steps * 0.4 * math.log(width / sent)) + self.rng.randint(0, 1)
             new = self._tokens(self.rng.choice((1, 2, 3, self.rng.randint(4, 15))) if sent < width / 2 else 1)
             if whole_blocks and self.rng.random() < min(0.3, 8 / limits.block):
                 blocks = math.ceil(whole_blocks * self.rng.random() ** 4)

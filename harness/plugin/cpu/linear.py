@@ -7,6 +7,7 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 
 TYPICAL_BATCH_TOKENS = 16
+MAX_UNPACKED_ELEMENTS = 2**15  # Up to here, calling a packed kernel takes longer than the product.
 FLOAT16_UNDERFLOW = 2.0**-25
 
 
@@ -25,6 +26,8 @@ def pack(model: torch.nn.Module) -> None:
 
 def _product(weight: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
     """Decoding is bound by reading weights, so those that came from a 16-bit checkpoint are stored in 16 bits."""
+    if weight.numel() <= MAX_UNPACKED_ELEMENTS:
+        return lambda x: torch.nn.functional.linear(x, weight)
     has_fbgemm = "fbgemm" in torch.backends.quantized.supported_engines
     if has_fbgemm and weight.half().float().sub_(weight).abs_().max() <= FLOAT16_UNDERFLOW:
         narrow = torch.ops.quantized.linear_prepack_fp16(weight, None)

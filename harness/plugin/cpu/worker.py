@@ -4,6 +4,7 @@ import os
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -26,6 +27,8 @@ class TorchCpuWorker(KvWorker, CPUWorker):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         # The pool is sized in tokens or bytes here, never as a share of the machine's memory.
         vllm_config.cache_config.gpu_memory_utilization = 0.0
+        if os.getenv(settings.HALF_THREADS):  # With a small model, the API server and its client need the other cores.
+            torch.set_num_threads(max(torch.get_num_threads() // 2, 1))
         super().__init__(vllm_config, *args, **kwargs)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:

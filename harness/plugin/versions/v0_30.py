@@ -1,5 +1,6 @@
 """vLLM 0.30: two model runners, and a layer is a spec whose class says how its blocks are managed."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -13,6 +14,7 @@ from vllm.v1.kv_cache_interface import (
     SlidingWindowSpec,
     UniformTypeKVCacheSpecs,
 )
+from vllm.v1.sample import sampler
 from vllm.v1.worker import gpu_worker
 
 from harness.plugin.cpu import ops
@@ -78,6 +80,8 @@ def install_fault(inject: Callable[[], None]) -> None:
 
 def prepare_cpu_process() -> None:
     ops.install()
+    # Compiling it costs each engine most of a second, and gains nothing on a CPU.
+    sampler.batched_count_greater_than = inspect.unwrap(sampler.batched_count_greater_than)
 
 
 def prepare_cpu_runner(runner: Any) -> None:

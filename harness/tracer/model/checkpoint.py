@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from harness.tracer.model import tokens
 from harness.tracer.model.architectures import MLP_SIZE, NORM_EPSILON, config_json
@@ -171,13 +171,21 @@ def _tokenizer_json(tag: str) -> dict[str, Any]:
     }
 
 
-def write_checkpoint(tracer: Tracer, folder: Path) -> None:
+def checkpoint_files(tracer: Tracer) -> dict[str, bytes]:
+    """The spec comes last, so a folder that has one is complete."""
     config = config_json(tracer.spec, tracer.hidden_size)
     tensors = _Checkpoint(tracer, config["model_type"]).tensors()
-    folder.mkdir(parents=True, exist_ok=True)
     in_float32 = {name: np.ascontiguousarray(tensor, np.float32) for name, tensor in tensors.items()}
-    save_file(in_float32, folder / "model.safetensors", metadata={"format": "pt"})
-    (folder / "tokenizer.json").write_text(json.dumps(_tokenizer_json(tracer.spec.tag)))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
-    (folder / "config.json").write_text(json.dumps(config, indent=1))
-    (folder / SPEC_FILE).write_text(tracer.spec.to_json())
+    return {
+        "model.safetensors": save(in_float32, metadata={"format": "pt"}),
+        "tokenizer.json": json.dumps(_tokenizer_json(tracer.spec.tag)).encode(),
+        "tokenizer_config.json": json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}).encode(),
+        "config.json": json.dumps(config, indent=1).encode(),
+        SPEC_FILE: tracer.spec.to_json().encode(),
+    }
+
+
+def write_checkpoint(tracer: Tracer, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in checkpoint_files(tracer).items():
+        (folder / name).write_bytes(content)

@@ -81,7 +81,7 @@ def _tidy(values: dict[str, Any], path: Path) -> dict[str, Any]:
 
 def _checked(parsed: Any, path: Path) -> dict[str, Any]:
     values = _tidy(parsed, path) if isinstance(parsed, dict) else {}
-    if not isinstance(values.get("model_type"), str):
+    if not isinstance(values.get("model_type"), str) or not values["model_type"]:
         raise UsageError(f"{path}: not a model's config.json: it names no model_type")
     return values
 

@@ -63,6 +63,7 @@ def test_the_table_shows_manual_and_its_warning(capsys):
     [
         ("{", [], "not valid JSON"),
         ("[]", [], "no model_type"),
+        ('{"model_type": ""}', [], "no model_type"),
         ('{"model_type": "novel"}', [], "does not know"),
         ('{"model_type": "llama", "architectures": "Llama"}', [], "architectures must be a list"),
         ('{"model_type": "llama", "architectures": ["LamaForCausalLM"]}', [], "does not know the architecture"),

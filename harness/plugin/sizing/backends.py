@@ -30,6 +30,11 @@ class Impl:
         self.sinks = sinks
 
 
+class SparseImpl(Impl):
+    is_sparse = True
+    supports_dense_mha_prefill = False
+
+
 class Backend(AttentionBackend):
     @staticmethod
     def get_name() -> str:
@@ -55,6 +60,10 @@ class MlaBackend(Backend):
 
 
 class SparseMlaBackend(MlaBackend):
+    @staticmethod
+    def get_impl_cls() -> type:
+        return SparseImpl
+
     @classmethod
     def is_sparse(cls) -> bool:
         return True

@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # It imports scipy, which a refused config should not wait fo
     from harness.analysis.judged_run import JudgedCell
 
 AXES = ("model", "platform", "dataset", "dtype", "kv_cache_dtype", "tp", "window", "window_layers")
-KV_AXES = ("backend", "block_size", "block_policy", "padding", "layout", "allocator")
+KV_AXES = ("backend", "block_size", "block_policy", "padding", "layout", "allocator", "runner")
 TIE_BREAKERS = ("args", "env", "chunk_tokens", "max_model_len", "pool_tokens", "python")
 
 

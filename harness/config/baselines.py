@@ -23,6 +23,7 @@ STOCK = {
     "layout": AUTO,
     "allocator": "stock",
     "fault": NONE,
+    "runner": AUTO,
 }
 # Cells share a baseline if they agree in these.
 SHARED_WITH_BASELINE = attrgetter("model", "dtype", "kv_cache_dtype", "window", "window_layers", "dataset")

@@ -45,6 +45,7 @@ CHOICES = {
     "fault": (NONE, *FAULTS),
     "canary": (NONE, *FAULTS),
     "window_layers": ("all", "alternate"),
+    "runner": (AUTO, "v1", "v2"),
     "require": ("any", "accuracy"),
 }
 TOPS = {

@@ -37,6 +37,7 @@ class CellConfig:
     fault: str | None = "none"
     window: int | None = None
     window_layers: str = field(default="all", kw_only=True)
+    runner: str = field(default="auto", kw_only=True)
     engine: EngineConfig = field(default_factory=EngineConfig)
 
 

@@ -18,7 +18,7 @@ from harness.config.schema import CellConfig, SweepConfig
 from harness.core.cell import AUTO, NONE, Cell, Extension
 from harness.core.settings import BUILTIN, GSM8K, MAX_TRACER_LAYERS, MAX_TRACER_MINUTES, TRACER
 from harness.engine.build import find_build
-from harness.engine.command import serve_command
+from harness.engine.command import V2_RUNNER, serve_command
 from harness.models import tiny
 from harness.models.config import check_servable, layer_count
 from harness.plugin import settings
@@ -118,6 +118,8 @@ def _check_command(cell: Cell, variables: Sequence[str]) -> None:
     for name in command.env:
         if name.upper().startswith(("VLLM_", "KVHARNESS_")) and not name.isupper():
             raise UsageError(f"engine.env.{name} would be ignored: the variable's name is {name.upper()}")
+        if name == V2_RUNNER and name not in cell.env:
+            continue  # A vLLM with one runner lacks it. The engine then says which runner it used.
         if name.startswith("VLLM_") and variables and name not in variables:
             raise UsageError(f"this vLLM has no variable {name}, and would ignore it")
     if settings.FAULT in command.env and command.env[settings.FAULT] != cell.fault:

@@ -55,6 +55,7 @@ class Cell:
     extensions: tuple[Extension, ...] = ()
     window_layers: str = "all"
     layers: int | None = None  # The model's, where `window_layers` needs their number.
+    runner: str = AUTO
 
     @property
     def faulty(self) -> bool:

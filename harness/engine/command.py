@@ -8,6 +8,7 @@ from harness.core.serve_command import ServeCommand
 from harness.plugin import settings
 
 CPU_ENV = {settings.PLATFORM: "cpu"}
+V2_RUNNER = "VLLM_USE_V2_MODEL_RUNNER"
 
 
 def backend_name(cell: Cell) -> str:
@@ -51,6 +52,7 @@ def serve_command(cell: Cell) -> ServeCommand:
         settings.POOL_TOKENS: cell.pool_tokens if on_cpu else None,
         settings.FAULT: cell.fault,
         "VLLM_KV_CACHE_LAYOUT": cell.layout,
+        V2_RUNNER: {"v1": "0", "v2": "1"}.get(cell.runner),
         "CUDA_VISIBLE_DEVICES": cell.devices,
     }
     unset = (None, AUTO, NONE)

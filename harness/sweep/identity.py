@@ -10,7 +10,7 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from harness.core.cell import Cell
+from harness.core.cell import AUTO, Cell
 from harness.core.serve_command import ServeCommand
 from harness.engine.build import PACKAGE, find_build, hardware, source_stamp
 from harness.engine.command import serve_command
@@ -46,6 +46,7 @@ TASK_FUNCTION = re.compile(r"""!function\s+["']?([\w./-]+)\.\w+""")
 def label(cell: Cell) -> str:
     parts = [cell.backend.rpartition(".")[2], f"b{cell.block_size or 'auto'}", cell.padding, cell.allocator]
     parts += [] if cell.block_policy == "stock" else [cell.block_policy]
+    parts += [] if cell.runner == AUTO else [cell.runner]
     return re.sub(r"[^\w.-]", "_", "-".join(parts + (["fault", cell.fault] if cell.faulty else [])))
 
 

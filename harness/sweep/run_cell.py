@@ -14,6 +14,7 @@ from harness.engine import logs
 from harness.engine.build import find_build
 from harness.engine.checks import mismatches, missing_proofs, refusal_before_launch
 from harness.engine.command import serve_command
+from harness.engine.features import feature_mismatches, feature_refusal
 from harness.engine.launchers import Launchers
 from harness.engine.server import Server, StartFailure, Timeouts, serve
 from harness.measure.session import ShouldStop, Workload, measure
@@ -33,7 +34,8 @@ def _oom_kills() -> int:
 
 def _measure_if_as_asked(cell: Cell, server: Server, take_measure: Measurement, log: Path) -> Result:
     geometry = server.geometry()
-    problems = mismatches(cell, geometry) + missing_proofs(cell, server, log.read_text(errors="replace"))
+    problems = mismatches(cell, geometry) + feature_mismatches(cell, geometry)
+    problems += missing_proofs(cell, server, log.read_text(errors="replace"))
     if problems:
         return Result("error", "; ".join(problems), Evidence(geometry))
     return take_measure(server, geometry)
@@ -86,7 +88,8 @@ def run_engine(
 ) -> Result:
     """The engine that `command` starts has to use the settings of `cell`."""
     started = time.monotonic()
-    if reason := refusal_before_launch(cell, find_build(cell.python, cell.env.get("PYTHONPATH"))):
+    build = find_build(cell.python, cell.env.get("PYTHONPATH"))
+    if reason := refusal_before_launch(cell, build) or feature_refusal(cell, build):
         return Result("unsupported", reason, command=command.shell())
     on_start()
     oom_kills_before = _oom_kills()

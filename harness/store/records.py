@@ -1,6 +1,6 @@
 """The records that index a stored run. Bump FORMAT, and add a migration and a fixture, to change their meaning."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from harness.core.cell import Cell, KnownFailure
 from harness.core.settings import TRACER
@@ -44,6 +44,8 @@ class Entry:
     known_failure: KnownFailure | None = None
     canary: bool = False
     traced: bool = False
+    # Short digests of the code and files behind the hash in `id`, so that history can say which of them changed.
+    fingerprints: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def tracer_only(self) -> bool:

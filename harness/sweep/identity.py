@@ -106,26 +106,35 @@ def _scorer_version() -> str | None:
         return None
 
 
-def _code_folders(command: ServeCommand) -> list[Path]:
-    folders = [PACKAGE / name for name in MEASURING_CODE]
+def _python_path(command: ServeCommand) -> list[Path]:
+    folders = []
     for search_path in (command.env.get("PYTHONPATH", ""), os.getenv("PYTHONPATH", "")):
         folders += [Path(folder).absolute() for folder in search_path.split(os.pathsep) if folder]
     return folders
 
 
-def folder_name(prefix: str, cell: Cell, *context: object) -> str:
+def fingerprints(cell: Cell) -> dict[str, str]:
+    """A digest of each thing that decides a cell's result and is not one of its settings."""
     build = find_build(cell.python, cell.env.get("PYTHONPATH"))
     command = serve_command(cell)
     inputs = _named_paths(command) | _task_files(cell.dataset)
     if Path(cell.model).is_dir():
         inputs.add(Path(cell.model))
+    parts = {
+        "vLLM's code": source_stamp(build.folder),
+        "kvharness's code": [source_stamp(PACKAGE / name) for name in MEASURING_CODE],
+        "code on PYTHONPATH": [source_stamp(folder) for folder in _python_path(command)],
+        "installed packages": [build.packages, _scorer_version()],
+        "model and input files": [data_stamp(path) for path in sorted(inputs)],
+        "VLLM_* variables": vllm_variables(),
+    }
+    return {name: digest(part)[:8] for name, part in parts.items()}
+
+
+def folder_name(prefix: str, cell: Cell, *context: object) -> str:
     fingerprint = [
         asdict(cell),
-        build.packages,
-        _scorer_version(),
-        [source_stamp(folder) for folder in (build.folder, *_code_folders(command))],
-        [data_stamp(path) for path in sorted(inputs)],
-        vllm_variables(),
+        fingerprints(cell),
         hardware(cell.platform),
         driver() if cell.platform == "gpu" else None,
         context,

@@ -18,7 +18,7 @@ from harness.measure.tasks import build_exam
 from harness.store.records import Entry, Manifest
 from harness.store.run import CellFolder, RunFolder
 from harness.sweep.earlier_runs import EarlierRun
-from harness.sweep.identity import folder_name, label
+from harness.sweep.identity import fingerprints, folder_name, label
 from harness.sweep.progress import Say, quiet
 from harness.sweep.refusals import refusals_for
 from harness.util.errors import UsageError
@@ -191,7 +191,7 @@ def make_plan(
         hardware=draft.hardware,
         command=shlex.join(["kvharness", "verify" if f"dataset={TRACER}" in overrides else "sweep", *overrides]),
         rules=rules,
-        entries=tuple(draft.entries),
+        entries=tuple(replace(entry, fingerprints=fingerprints(entry.cell)) for entry in draft.entries),
         against=config.against,
         notes=tuple(draft.notes),
         reports_dir=config.reports_dir,

@@ -17,6 +17,7 @@ class Answer:
     completion: Completion
     probe: bool
     max_tokens: int | None = None  # A probe's own limit.
+    prompt: str = ""  # A probe's.
 
 
 def answers_in(item: Sample | ProbeBatchResult) -> Iterator[Answer]:
@@ -25,7 +26,7 @@ def answers_in(item: Sample | ProbeBatchResult) -> Iterator[Answer]:
         return
     for index, (probe, completion) in enumerate(zip(item.wave.probes, item.completions, strict=False)):
         label = f"probe {item.wave.name}/{index}"
-        yield Answer(label, _prompt_hash(probe.prompt), completion, probe=True, max_tokens=probe.max_tokens)
+        yield Answer(label, _prompt_hash(probe.prompt), completion, True, probe.max_tokens, probe.prompt)
 
 
 def all_answers(evidence: Evidence) -> Iterator[Answer]:

@@ -17,6 +17,7 @@ from harness.verdict.records import Divergence, Outlier, Rules
 from harness.verdict.soundness import first_misspelt, flaws
 
 MAX_RATIO_TO_FLOOR = 2.0
+KEPT_PROMPT_CHARS = 300
 
 
 class Thresholds:
@@ -61,9 +62,20 @@ class Thresholds:
         for answer in answers(cell):
             nats = self.nats(answer)
             if (step := self.first_wrong_step(answer)) is not None:
-                expected = self.expected[answer.prompt_hash].steps[step]
-                actual = answer.completion.steps[step]
-                return Outlier(answer.label, step, nats[step], tokens + step + 1, expected.token, actual.token)
+                expected = [each.token for each in self.expected[answer.prompt_hash].steps]
+                actual = [each.token for each in answer.completion.steps]
+                return Outlier(
+                    request=answer.label,
+                    step=step,
+                    nats=nats[step],
+                    tokens_seen=tokens + step + 1,
+                    expected=expected[step],
+                    actual=actual[step],
+                    shared_text="".join(expected[:step]),
+                    expected_rest="".join(expected[step + 1 :]),
+                    actual_rest="".join(actual[step + 1 :]),
+                    prompt_end=answer.prompt[-KEPT_PROMPT_CHARS:],
+                )
             tokens += len(nats)
         return None
 

@@ -51,7 +51,11 @@ class PairedScore:
 
 @dataclass(frozen=True)
 class Outlier:
-    """The first request whose logprobs left the noise bound."""
+    """The first request whose logprobs left the noise bound.
+
+    Both answers start with `shared_text`. Then come the tokens `expected` and `actual`, and the rest of each answer.
+    Only a probe has `prompt_end`.
+    """
 
     request: str
     step: int
@@ -59,6 +63,10 @@ class Outlier:
     tokens_seen: int
     expected: str
     actual: str
+    shared_text: str = ""
+    expected_rest: str = ""
+    actual_rest: str = ""
+    prompt_end: str = ""
 
 
 @dataclass(frozen=True)

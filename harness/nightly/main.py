@@ -198,6 +198,7 @@ def _night(request: Request, folder: Path, console: Console, launchers: Launcher
         notes += _reference_notes(night, config, request, nights)
         notes += left_out
         if nights.stored():
+            nights.prune(request.keep_nights)  # First, so that history offers no command on what is deleted tonight.
             notes.append(_draw_history(nights, folder))
         facts = {"name": night.name, "trial": night.trial, "anchor": night.anchor, "run": str(nights.folder(night))}
         write_night(replace(judged, notes=(*notes, *judged.notes)), conclusion, facts, folder)

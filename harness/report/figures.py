@@ -1,11 +1,13 @@
 """From a judged run to the figures that history keeps of it."""
 
 import math
+from pathlib import Path
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.core.evidence import QuestionSet, TimedBatch
 from harness.report.entry import CellView
 from harness.store.figures import Figures, save_figures
+from harness.store.pages import page_path, save_page
 from harness.store.run import RunFolder
 from harness.util.files import digest
 from harness.util.text import one_line
@@ -14,9 +16,13 @@ from harness.verdict.records import Divergence
 REASON_CHARS = 300
 
 
-def record(run: RunFolder, judged: JudgedRun) -> None:
-    """Caches the run's figures in its folder, so that history need not judge it again."""
-    save_figures(run, run.manifest(), figures_of(judged))
+def record(run: RunFolder, judged: JudgedRun, report: Path | None = None) -> None:
+    """Keeps the run's figures in its folder, and the page of its `report`, so that history need not judge it again."""
+    manifest = run.manifest()
+    page_path(run, manifest).unlink(missing_ok=True)
+    save_figures(run, manifest, figures_of(judged))
+    if report:
+        save_page(run, manifest, (report / "index.html").read_bytes())
 
 
 def figures_of(judged: JudgedRun) -> dict[str, Figures]:

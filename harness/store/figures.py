@@ -37,6 +37,7 @@ class Figures:
     ttft_p50_ms: float | None = None
     output_tokens_per_s: float | None = None
     facts: dict[str, str] = field(default_factory=dict)
+    tracer_times_bound: float | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class _Cache:
 _CACHE = TypeAdapter(_Cache)
 
 
-def _path(run: RunFolder, manifest: Manifest) -> Path:
+def figures_path(run: RunFolder, manifest: Manifest) -> Path:
     """Named as the index will be under earlier/."""
     return run.path / "figures" / f"run-{re.sub(r'[^0-9A-Za-z+-]', '', manifest.started_at)}.json"
 
@@ -81,7 +82,7 @@ def unfinished_cells(run: RunFolder, manifest: Manifest) -> list[str]:
 def save_figures(run: RunFolder, manifest: Manifest, cells: Mapping[str, Figures]) -> None:
     checksums = {cell_id: _checksum(run, cell_id) for cell_id in cells}
     cache = _Cache(VERSION, _grid(manifest), manifest.rules, checksums, dict(cells))
-    write_atomic(_path(run, manifest), _CACHE.dump_json(cache, exclude_defaults=True))
+    write_atomic(figures_path(run, manifest), _CACHE.dump_json(cache, exclude_defaults=True))
 
 
 def load_figures(run: RunFolder, manifest: Manifest) -> dict[str, Figures] | None:
@@ -90,7 +91,7 @@ def load_figures(run: RunFolder, manifest: Manifest) -> dict[str, Figures] | Non
     Nor does a changed one under an earlier index: a later sweep measured it again, and these figures are what is left.
     """
     try:
-        cache = _CACHE.validate_json(read_text(_path(run, manifest)))
+        cache = _CACHE.validate_json(read_text(figures_path(run, manifest)))
     except (UsageError, ValidationError):
         return None
     if (cache.version, cache.grid, cache.rules) != (VERSION, _grid(manifest), manifest.rules):

@@ -104,5 +104,5 @@ def run_sweep(
             judged = judge_run(plan.run)
             write_report(judged, report_folder(config))
             with suppress(OSError):  # Only a cache: history judges a run that lacks it.
-                record(plan.run, judged)
+                record(plan.run, judged, report_folder(config))
     return judged

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from harness.core.evidence import Evidence
+from harness.core.source import Source
 from harness.core.trace import Trace
 
 AUTO = "auto"
@@ -82,3 +83,4 @@ class Result:
     finished_at: str = ""
     driver: str | None = None
     trace: Trace | None = None  # Of an engine that served a tracer.
+    sources: tuple[Source, ...] = ()  # As they were when the engine started.

@@ -17,6 +17,7 @@ from harness.engine.command import serve_command
 from harness.engine.features import feature_mismatches, feature_refusal
 from harness.engine.launchers import Launchers
 from harness.engine.server import Server, StartFailure, Timeouts, serve
+from harness.engine.sources import sources_of
 from harness.measure.session import ShouldStop, Workload, measure
 from harness.util.credentials import blank
 from harness.util.text import last_lines
@@ -92,6 +93,7 @@ def run_engine(
     if reason := refusal_before_launch(cell, build) or feature_refusal(cell, build):
         return Result("unsupported", reason, command=command.shell())
     on_start()
+    sources = sources_of(cell, build)
     oom_kills_before = _oom_kills()
     try:
         with serve(command, launchers, log, timeouts) as server:
@@ -103,6 +105,7 @@ def run_engine(
         log_text = logs.read_log(log)
         result = _explain_crash(result, log_text, _oom_kills() > oom_kills_before)
     seconds = time.monotonic() - started
+    result = replace(result, sources=sources)
     return replace(
         result, reason=blank(result.reason), command=command.shell(), log_tail=last_lines(log_text), seconds=seconds
     )

@@ -8,6 +8,7 @@ from harness.analysis.totals import Differences, Totals, differences, totals_of
 from harness.core.cell import Cell, KnownFailure, Result
 from harness.core.evidence import Evidence, QuestionSet
 from harness.core.settings import TRACER
+from harness.store.snapshot import Snapshot
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 from harness.verdict.floor import Floor
 from harness.verdict.records import Rules, Verdict
@@ -32,6 +33,7 @@ class JudgedCell:
     reused: bool = False  # Measured by an earlier sweep, so its timings are from another day.
     missing: str | None = None  # What its stored evidence lacks.
     tracer: Result | None = None  # Of the engine that served its tracer.
+    before: Snapshot | None = None  # The same cell in the `against` run.
 
     @property
     def tracer_only(self) -> bool:

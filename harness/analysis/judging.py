@@ -285,6 +285,7 @@ def judge_run(run: RunFolder, *, held_bytes: int = HELD_BYTES) -> JudgedRun:
             floor=judgement.floor,
             reused=judge.is_reused(judgement.result),
             missing=judgement.missing,
+            before=entry.before,
         )
         if judgement.summary:
             baseline = judgements[entry.baseline_id or entry.id]

@@ -79,6 +79,7 @@ class QuestionSet:
     max_tokens: int
     stop: tuple[str, ...]
     questions: tuple[Question, ...]
+    task_version: str | None = None  # As in lm-eval's table.
 
 
 @dataclass(frozen=True, slots=True)

@@ -208,6 +208,7 @@ def build_exam(
         max_tokens=settings.max_tokens,
         stop=tuple(instances[order[0]].args[1].get("until", ())),
         questions=questions,
+        task_version=str(task.VERSION),
     )
     return exam, Scorer(task)
 

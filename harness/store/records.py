@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from harness.core.cell import Cell, KnownFailure
 from harness.core.settings import TRACER
+from harness.store.snapshot import Snapshot
 from harness.verdict.records import Rules
 
 FORMAT = 2
@@ -46,6 +47,7 @@ class Entry:
     traced: bool = False
     # Short digests of the code and files behind the hash in `id`, so that history can say which of them changed.
     fingerprints: dict[str, str] = field(default_factory=dict, compare=False)
+    before: Snapshot | None = None  # The same cell in the `against` run, even if it is no reference.
 
     @property
     def tracer_only(self) -> bool:

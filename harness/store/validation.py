@@ -28,6 +28,7 @@ def _is_folder_name(name: str) -> bool:
 def _stored_ids(entry: Entry) -> list[str]:
     ids = [entry.id, entry.exam_id, entry.baseline_id, entry.floor_id, entry.transformers_id]
     ids += [twin.id for twin in entry.twins.values()]
+    ids += [entry.before.id] if entry.before else []
     return [stored_id for stored_id in ids if stored_id is not None]
 
 

@@ -173,8 +173,9 @@ def mirror(
     small = _smaller_states(kept, size.state_elements) if size.state_elements else kept
     size = replace(size, window=size.window or max_tokens * 3 // 4)
     small = [_narrower(layer, size) for layer in small]
-    spec = TracerSpec(
-        tuple(small), dtype, kv_cache_dtype, model.state_dtype, max_tokens, name, _differences(real, kept, small)
-    )
+    differences = _differences(real, kept, small)
+    if model.shared_layers:
+        differences += (f"none of the {model.shared_layers} layers that read another layer's cache",)
+    spec = TracerSpec(tuple(small), dtype, kv_cache_dtype, model.state_dtype, max_tokens, name, differences)
     check_spec(spec)
     return spec

@@ -14,6 +14,11 @@ def model_of(*layers):
     return ModelLayers(layers=layers, dtype="bfloat16")
 
 
+def test_layers_that_share_a_cache_are_named_as_left_out():
+    spec = mirror(ModelLayers((LARGE,) * 4, "bfloat16", shared_layers=10), "sharing", FULL)
+    assert spec.shrunk == ("none of the 10 layers that read another layer's cache",)
+
+
 def test_a_large_model_keeps_its_cache_and_says_what_it_lost():
     spec = mirror(model_of(*[LARGE] * 80), "large", ON_CPU)
     assert spec.layers == (AttentionLayer(16, 8, 128, 128),) * 4

@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 
 from harness.config.compose import config_errors
 from harness.config.grid import Grid, GridPoint
+from harness.config.model_traits import has_mla
 from harness.config.replaced import overruled
 from harness.config.schema import CellConfig
 from harness.config.validate import check_sweep, make_cell
@@ -46,6 +47,8 @@ class BaselineGroup:
 def _floor_overlay(baseline: Cell) -> dict[str, Any]:
     """A healthy computation that rounds differently. On a CPU, half precision is held against float32, so that
     the floor owes nothing to a kernel under test."""
+    if baseline.platform == "gpu" and has_mla(baseline.model):
+        return {"backend": "FLASH_ATTN_MLA" if baseline.backend == "TRITON_MLA" else "TRITON_MLA"}
     if baseline.platform == "gpu":
         return {"backend": "FLASH_ATTN" if baseline.backend == "TRITON_ATTN" else "TRITON_ATTN"}
     if baseline.dtype != "float32" or baseline.kv_cache_dtype != AUTO:

@@ -14,11 +14,13 @@ from harness.config import block_policy
 from harness.config.engine_args import check_words, flags_of, words_of
 from harness.config.extensions import named_files, read_extension
 from harness.config.keys import checked
+from harness.config.model_traits import lists_only_full_attention
 from harness.config.schema import CellConfig, SweepConfig
 from harness.core.cell import AUTO, NONE, Cell, Extension
 from harness.core.settings import BUILTIN, GSM8K, MAX_TRACER_LAYERS, MAX_TRACER_MINUTES, TRACER
 from harness.engine.build import find_build
 from harness.engine.command import V2_RUNNER, serve_command
+from harness.engine.on_gpu import GPU_VARIABLES
 from harness.models import tiny
 from harness.models.config import check_servable, layer_count
 from harness.plugin import settings
@@ -120,6 +122,8 @@ def _check_command(cell: Cell, variables: Sequence[str]) -> None:
             raise UsageError(f"engine.env.{name} would be ignored: the variable's name is {name.upper()}")
         if name == V2_RUNNER and name not in cell.env:
             continue  # A vLLM with one runner lacks it. The engine then says which runner it used.
+        if name in GPU_VARIABLES and name not in cell.env:
+            continue  # A vLLM that lacks one lacks what it switches off.
         if name.startswith("VLLM_") and variables and name not in variables:
             raise UsageError(f"this vLLM has no variable {name}, and would ignore it")
     if settings.FAULT in command.env and command.env[settings.FAULT] != cell.fault:
@@ -157,7 +161,7 @@ def make_cell(config: CellConfig, platform: str, folders: Sequence[Path]) -> Cel
     values["model"] = _model(config.model)
     values["fault"] = config.fault or NONE
     values["args"] = words_of(engine.args)
-    if config.window_layers == "alternate":
+    if config.window_layers == "alternate" or (config.window and lists_only_full_attention(values["model"])):
         values["layers"] = layer_count(config.model)
 
     cell = Cell(platform=platform, extensions=(*backend_files, *allocator_files), **values)

@@ -55,7 +55,7 @@ class Cell:
     env: dict[str, str] = field(default_factory=dict)
     extensions: tuple[Extension, ...] = ()
     window_layers: str = "all"
-    layers: int | None = None  # The model's, where `window_layers` needs their number.
+    layers: int | None = None  # The model's, where a forced window has to list them.
     runner: str = AUTO
 
     @property

@@ -183,6 +183,7 @@ class GroupGeometry:
     view_shape: tuple[int, ...] | None = None
     view_strides_bytes: tuple[int, ...] | None = None
     declared_layouts: tuple[str, ...] | None = None
+    decode_kernel: str | None = None  # Of FlashInfer, which has several.
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class FaultKind:
-    """`cpu` and `gpu` are the sweep overrides under which its trigger can occur."""
+    """`cpu` and `gpu` are the sweep overrides under which its trigger can occur.
+
+    Without `survives_replay` it decides anew inside each attention call, which a full CUDA graph skips.
+    """
 
     mechanism: str
     reports: tuple[str, ...]
     cpu: tuple[str, ...] = ()
     gpu: tuple[str, ...] = ()
+    survives_replay: bool = True
 
 
 def _vllm(number: int) -> str:
@@ -75,6 +79,7 @@ FAULTS = {
         "The unused tail of the last page is masked by multiplying with zero. Recycled pages hold NaN, which "
         "survives that.",
         (_vllm(43961),),
+        survives_replay=False,
     ),
     "extra-page": FaultKind(
         "When a sequence ends exactly on a block boundary, one page too many is listed. On a recycled pool that "
@@ -85,11 +90,13 @@ FAULTS = {
         "The rows that pad a batch carry slot -1, and are written anyway. They land on the last slot of the "
         "pool, which matters only while the last block is in use.",
         (_vllm(43810), "sglang#32477"),
+        survives_replay=False,
     ),
     "stale-table-tail": FaultKind(
         "A reused row of the block table keeps its old ids past the new sequence's end. A prefill padded by one "
         "page writes through them into blocks that others own.",
         ("vllm-tt-plugin#103", "tt-metal#56324"),
+        survives_replay=False,
     ),
     "chunk-offset": FaultKind(
         "Later chunks of a long prompt take their prior context as zero. They attend to the wrong keys, and the "

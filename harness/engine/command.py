@@ -5,6 +5,7 @@ import os
 
 from harness.core.cell import AUTO, NONE, Cell
 from harness.core.serve_command import ServeCommand
+from harness.engine.on_gpu import gpu_env, graph_args
 from harness.plugin import settings
 
 CPU_ENV = {settings.PLATFORM: "cpu"}
@@ -24,7 +25,8 @@ def needs_plugin(cell: Cell) -> bool:
 
 
 def _window_overrides(cell: Cell) -> dict[str, object]:
-    kinds = [("full_attention", "sliding_attention")[layer % 2] for layer in range(cell.layers or 0)]
+    pattern = ["full_attention", "sliding_attention"] if cell.window_layers == "alternate" else ["sliding_attention"]
+    kinds = [pattern[layer % len(pattern)] for layer in range(cell.layers or 0)]
     return {"sliding_window": cell.window} | ({"layer_types": kinds} if kinds else {})
 
 
@@ -57,10 +59,9 @@ def serve_command(cell: Cell) -> ServeCommand:
     }
     unset = (None, AUTO, NONE)
     args = [str(part) for flag, value in flags.items() if value not in unset for part in (flag, value)]
-    # Faults are Python around the kernels, which a replayed CUDA graph would skip.
-    if on_cpu or cell.faulty:
-        args.append("--enforce-eager")
-    env = (CPU_ENV if on_cpu else {}) | {name: str(value) for name, value in variables.items() if value not in unset}
+    args += ["--enforce-eager"] if on_cpu else graph_args(cell)
+    env = dict(CPU_ENV) if on_cpu else gpu_env(cell)
+    env |= {name: str(value) for name, value in variables.items() if value not in unset}
     for extension in cell.extensions:
         args += extension.args
         env |= extension.env

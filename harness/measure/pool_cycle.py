@@ -46,7 +46,8 @@ def cycle_pool(results: Sequence[ProbeBatchResult], geometry: Geometry, max_toke
     marker_probes = planned[MARKER_BATCH].wave.probes
     filler = replace(marker_probes[0], max_tokens=FILLER_OUTPUT_TOKENS)
     filler_tokens = planned[MARKER_BATCH].completions[0].prompt_tokens
-    filler_blocks = max(1, filler_tokens // geometry.block_tokens) * len(geometry.groups)
+    block_sizes = [group.block_tokens or geometry.block_tokens for group in geometry.groups]
+    filler_blocks = sum(max(1, filler_tokens // block_tokens) for block_tokens in block_sizes)
     fillers_per_batch = min(MAX_FILLERS, max(1, geometry.blocks // (BATCHES_PER_CYCLE * filler_blocks)))
     before_sinks = results[-2] if results[-1].wave.name == SINK_BATCH else results[-1]
     filled_at_full_cycle = before_sinks.counters["filled_blocks"] + geometry.blocks - 1

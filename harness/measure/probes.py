@@ -9,12 +9,14 @@ from harness.measure.client import Client
 from harness.measure.pool_cycle import cycle_pool
 
 TOKENS_BEFORE_PREEMPTION = 3
+MAX_OPEN_REQUESTS = 256  # Each takes a socket, and a process may usually open 1,024 files.
 
 
 async def send_wave(client: Client, wave: ProbeBatch) -> ProbeBatchResult:
     """The first request goes ahead, and the others join once it has produced a token."""
     started = [asyncio.Event() for _ in wave.probes]
     decoding = [asyncio.Event() for _ in wave.probes]
+    connections = asyncio.Semaphore(MAX_OPEN_REQUESTS)
 
     async def send(index: int) -> Completion:
         tokens = count(1)
@@ -27,14 +29,15 @@ async def send_wave(client: Client, wave: ProbeBatch) -> ProbeBatchResult:
         if index:
             await started[0].wait()
         probe = wave.probes[index]
-        completion = await client.complete(
-            probe.prompt,
-            probe.max_tokens,
-            logprobs=probe.scored,
-            on_token=on_token,
-            ignore_eos=True,
-            cache_salt=probe.salt,
-        )
+        async with connections:
+            completion = await client.complete(
+                probe.prompt,
+                probe.max_tokens,
+                logprobs=probe.scored,
+                on_token=on_token,
+                ignore_eos=True,
+                cache_salt=probe.salt,
+            )
         started[index].set()  # A request that failed must not keep the others waiting.
         decoding[index].set()
         return completion

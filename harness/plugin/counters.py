@@ -1,5 +1,6 @@
 """Counts of the conditions that the scheduler really put before the worker."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +25,12 @@ class _Request:
 
 
 class Counters:
-    def __init__(self, blocks: int, block_tokens: int, window_tokens: int | None) -> None:
+    """`group_block_tokens` has the block size of each cache group. Without it, all have `block_tokens`."""
+
+    def __init__(
+        self, blocks: int, block_tokens: int, window_tokens: int | None, group_block_tokens: Sequence[int] = ()
+    ) -> None:
+        self.group_block_tokens = group_block_tokens
         self.last_block = blocks - 1
         self.block_tokens = block_tokens
         self.window_tokens = window_tokens
@@ -68,20 +74,24 @@ class Counters:
         for group, blocks in enumerate(new_blocks or ()):
             request.blocks[group] += blocks
             self.counts["blocks_taken"] += sum(map(bool, blocks))  # Block 0 is a placeholder.
-        for blocks in request.blocks:
+        sizes = self.group_block_tokens
+        if len(sizes) != len(request.blocks):
+            sizes = [self.block_tokens] * max(len(request.blocks), 1)
+        at_boundary = any(length % block_tokens == 0 for block_tokens in sizes)
+        for blocks, block_tokens in zip(request.blocks, sizes, strict=False):
             # A block counts once a sequence has filled it. vLLM hands a part-filled one straight
             # out again, which says nothing about the rest of the pool.
-            for block in filter(None, blocks[computed // self.block_tokens : length // self.block_tokens]):
+            for block in filter(None, blocks[computed // block_tokens : length // block_tokens]):
                 self.counts["filled_blocks"] += 1
                 self.counts["last_block_fills"] += block == self.last_block
                 self.counts["recycled_blocks"] += block in self.filled_blocks
                 self.filled_blocks.add(block)
         decodes = computed >= request.prompt_tokens
         if decodes:
-            self.counts["decodes_at_boundary"] += length % self.block_tokens == 0
+            self.counts["decodes_at_boundary"] += at_boundary
             self.counts["decodes_beyond_window"] += length > (self.window_tokens or length)
         else:
             request.chunks += 1
             self.counts["later_chunks"] += request.chunks > 1
-            self.counts["prefills_at_boundary"] += length == request.prompt_tokens and length % self.block_tokens == 0
+            self.counts["prefills_at_boundary"] += length == request.prompt_tokens and at_boundary
         return decodes

@@ -68,6 +68,10 @@ def _group(worker: Any, index: int, group: Any) -> dict[str, Any]:
     def kernel_block_tokens() -> int:
         return (getattr(runner, "kernel_block_sizes", None) or runner._kernel_block_sizes)[index]
 
+    def decode_kernel() -> str:
+        chosen = attention().metadata_builders[0].flashinfer_trtllm_api_decode_kernel
+        return chosen.value if chosen else "flashinfer-native"
+
     return _known(
         kind=lambda: type(spec).__name__,
         layers=lambda: len(group.layer_names),
@@ -84,6 +88,7 @@ def _group(worker: Any, index: int, group: Any) -> dict[str, Any]:
         view_shape=lambda: list(_first_view(worker, group).shape),
         view_strides_bytes=strides_bytes,
         declared_layouts=lambda: [layout.name for layout in attention().backend.supported_kv_cache_layouts()],
+        decode_kernel=decode_kernel,
     )
 
 
@@ -147,7 +152,9 @@ class Probe:
             if not (paging and "block_tokens" in paging[0] and "blocks" in geometry):
                 return {}
             windows = [group["window_tokens"] for group in groups if group.get("window_tokens")]
-            self.kvharness_counts = Counters(geometry["blocks"], paging[0]["block_tokens"], min(windows, default=None))
+            block_tokens = paging[0]["block_tokens"]
+            by_group = [group.get("block_tokens", block_tokens) for group in groups]
+            self.kvharness_counts = Counters(geometry["blocks"], block_tokens, min(windows, default=None), by_group)
             execute_model = self.execute_model
 
             def counted(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ def settings_of(entry: CellView) -> list[Setting]:
     pool_tokens = geometry.blocks and attention.block_tokens and geometry.blocks * attention.block_tokens
     real = {
         "backend": attention.backend,
+        "decode kernel": attention.decode_kernel,
         "block_size": attention.block_tokens,
         "kernel block size": attention.kernel_block_tokens,
         "block size in the kernel's metadata": attention.metadata_block_tokens,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from harness.core.evidence import Evidence
 from harness.verdict import sentences
 from harness.verdict.divergence import Thresholds, diverge
-from harness.verdict.floor import MIN_REQUESTS, MIN_TOKENS, Floor, unmeasured_floor
+from harness.verdict.floor import HALF_CEILING_NATS, MIN_REQUESTS, MIN_TOKENS, Floor, unmeasured_floor
 from harness.verdict.paired import paired_score
 from harness.verdict.records import (
     Comparison,
@@ -146,6 +146,8 @@ def compare(
 
     if status != "error" and ("accuracy" not in alarms or any(score.detectable_drop for score in scores)):
         reason += f"; {sentences.sensitivity(scores)}"
+    if status == "pass" and divergence and divergence.peak_bound_nats >= HALF_CEILING_NATS:
+        reason += f"; {sentences.weak_bound(verified)}"
     if cell.retries:
         reason += f"; {cell.retries} retries after HTTP 429 or 503"
     tested = accuracy_tested and status == "pass"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.verdict.floor import MIN_REQUESTS, MIN_TOKENS
+from harness.verdict.floor import HALF_CEILING_NATS, MIN_REQUESTS, MIN_TOKENS
 from harness.verdict.records import Divergence, PairedScore, Rules, SpeedChange, TextAgreement
 
 REFERENCES = {
@@ -63,6 +63,14 @@ def divergence_alarm(found: Divergence) -> str:
 def divergence_pass(found: Divergence) -> str:
     allowed = found.peak_bound_nats
     return f"logprobs of {found.tokens} tokens agree within {found.peak_nats:.2g} nats (allowed: {allowed:.2g})"
+
+
+def weak_bound(verified: bool) -> str:
+    others = "only the tracer has looked for it" if verified else "`kvharness verify` would see it"
+    return (
+        f"the bound on a single request is at its ceiling of {HALF_CEILING_NATS:g} nats, "
+        f"so a fault in few requests can hide below it: {others}"
+    )
 
 
 def divergence_gap(found: Divergence | None) -> str:

@@ -235,3 +235,10 @@ def test_a_filter_that_one_side_lacks_is_no_agreement():
         healthy, samples=tuple(replace(s, correct={STRICT: s.correct[STRICT]}) for s in healthy.samples)
     )
     assert [judge(healthy, one_filter).status, judge(one_filter, healthy).status] == ["inconclusive"] * 2
+
+
+@pytest.mark.parametrize(("noise", "is_weak"), [(0.02, False), (0.6, True)])
+def test_a_pass_says_when_the_bound_sits_at_its_ceiling(noise, is_weak):
+    baseline, other, cell = (noisy(seed, noise) for seed in range(3))
+    comparison = compare("baseline", baseline, cell, measure_floor(baseline, other), Rules())
+    assert (comparison.status, "at its ceiling of 3 nats" in comparison.reason) == ("pass", is_weak)

@@ -26,6 +26,8 @@ class _OnRecycledPages(GroupFault):
 
 
 class DirtyTail(_OnRecycledPages):
+    survives_replay = False
+
     def writes(self, write: Write) -> list[Write]:
         write.cache[self.just_recycled] = float("nan")
         return [write]

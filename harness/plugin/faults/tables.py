@@ -36,16 +36,21 @@ class WindowSpan(GroupFault):
 
 
 class PaddingWrite(GroupFault):
+    survives_replay = False
+
     def writes(self, write: Write) -> list[Write]:
         """The padding rows hold a copy of the batch's last real row."""
-        last = len(write.slots) - 1
-        if len(write.slots) % BATCH_MULTIPLE_TOKENS == 0:
+        tokens = self.rows[-1].query_end if self.rows else 0  # Under CUDA graphs, the slots are padded already.
+        if tokens % BATCH_MULTIPLE_TOKENS == 0:
             return [write]
+        last = tokens - 1
         slot = torch.full_like(write.slots[:1], len(write.cache) * self.block_tokens - 1)
         return [write, Write(write.key[last : last + 1], write.value[last : last + 1], write.cache, slot)]
 
 
 class StaleTableTail(GroupFault):
+    survives_replay = False
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.never_cleared: dict[int, list[int]] = {}

@@ -95,22 +95,6 @@ def install_allocator(runner_module: ModuleType, allocate_kv_cache: Callable[...
     vars(runner_module).update(allocate_kv_cache=allocate_own_buffer, prepare_kernel_block_sizes=kernel_block_sizes)
 
 
-def _tell_builders_the_size_given() -> None:
-    """A group chooses the kernel block again, and so would put right what `kernel-block-size` gets wrong."""
-    create = AttentionGroup.create_metadata_builders
-
-    def create_as_told(group: Any, vllm_config: Any, device: Any, kernel_block_size: Any = None, **kw: Any) -> None:
-        create(group, vllm_config, device, kernel_block_size, **kw)
-        if group.kernel_block_size not in (None, kernel_block_size):
-            builder, spec = group.backend.get_builder_cls(), group.kv_cache_spec
-            width = {"block_table_width": group.kernel_block_table.shape[-1]}
-            arguments = (spec.copy_with_new_block_size(kernel_block_size), group.layer_names, vllm_config, device)
-            options = width if builder.requires_block_table_width else {}
-            group.metadata_builders = [builder(*arguments, **options) for _ in group.metadata_builders]
-
-    AttentionGroup.create_metadata_builders = create_as_told
-
-
 def _show_faults_the_window() -> None:
     """Faults read the window from the spec, where 0.30 has it."""
     create = AttentionGroup.create_metadata_builders
@@ -124,8 +108,7 @@ def _show_faults_the_window() -> None:
 
 
 def install_fault(inject: Callable[[], None]) -> None:
-    """The first wrapper lies beneath the fault's own, and the second around it."""
-    _tell_builders_the_size_given()
+    """The wrapper lies around the fault's own."""
     inject()
     _show_faults_the_window()
 

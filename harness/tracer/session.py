@@ -38,6 +38,15 @@ class Failure:
         return sum(len(each.requests) for each in self.rounds)
 
 
+@dataclass(frozen=True)
+class Served:
+    """What became of one request."""
+
+    answer: Answer
+    pieces: list[Piece]
+    false_hit: bool
+
+
 def first_failure(rounds: tuple[Round, ...], answers: list[Answer], bound: float) -> Failure | None:
     """`answers` are the last round's. Of its wrong requests, the one that is furthest off."""
     checked = [(answer.errors.by_step, at) for at, answer in enumerate(answers) if answer.errors]
@@ -67,17 +76,21 @@ class Session:
         self.started = time.monotonic()
         self.seconds_to_alarm: float | None = None
 
+    async def begin(self) -> None:
+        """Starts the worker's recording."""
+        await self._steps()
+
     async def run(self, minutes: float = 0) -> Trace:
         """With `minutes`, drawing goes on for that long, or until something is wrong."""
-        await self._steps()  # Starts the worker's recording.
+        await self.begin()
         for drawn in self._rounds(minutes):
             was_right = self.failure is None
-            await self._play(drawn)
+            await self.play(drawn)
             if was_right and self.failure and not self.failed_requests:
-                await self._play(self._close_up(self.failure))
+                await self.play(self._close_up(self.failure))
             if self.failed_requests:
                 break
-        return self._trace()
+        return self.trace()
 
     def _rounds(self, minutes: float) -> Iterator[Round]:
         yield from self.workload.opening()
@@ -117,7 +130,7 @@ class Session:
     async def _steps(self) -> list[object] | None:
         return await self.sender.client.call_worker("kvharness_steps") if self.schedule else None
 
-    async def _play(self, drawn: Round) -> None:
+    async def play(self, drawn: Round) -> list[Served]:
         answers = await self.sender.play(drawn)
         self.failed_requests += [answer.failure for answer in answers if answer.failure]
         steps = None if self.failed_requests else await self._steps()
@@ -127,10 +140,13 @@ class Session:
 
         for request, answer in zip(drawn.requests, answers, strict=True):
             self.prefixes.add(request, answer.tokens)
+        served = []
         for request, answer, own_pieces in zip(drawn.requests, answers, pieces, strict=True):
             if answer.errors:
                 self.tally.add(request, answer.errors, own_pieces)
-            if own_pieces and not self.prefixes.explains(request, own_pieces[0].start):
+            false_hit = bool(own_pieces) and not self.prefixes.explains(request, own_pieces[0].start)
+            served.append(Served(answer, own_pieces, false_hit))
+            if false_hit:
                 kind = request.reuse or "new prompt"
                 self.false_hits.append(
                     f"{own_pieces[0].start} tokens came from the cache that no request had put there ({kind})"
@@ -141,6 +157,7 @@ class Session:
         self.failure = self.failure or first_failure(tuple(self.history), answers, self.sender.tracer.bound)
         if self.seconds_to_alarm is None and (self.failure or self.false_hits):
             self.seconds_to_alarm = time.monotonic() - self.started
+        return served
 
     def _remember(self, drawn: Round) -> None:
         """Enough rounds to fill the pool three times, which bounds the memory of a long run."""
@@ -152,7 +169,7 @@ class Session:
         ):
             self.history_tokens -= sum(len(request.prompt) for request in self.history.popleft().requests)
 
-    def _trace(self) -> Trace:
+    def trace(self) -> Trace:
         tally = self.tally
         tracer = self.sender.tracer
         fault = locate(tally)

@@ -20,29 +20,35 @@ def same_axes(one: Cell, other: Cell) -> bool:
     return all(getattr(one, axis) == getattr(other, axis) for axis in AXES + KV_AXES)
 
 
-def comparable_twin(
-    cell: Cell, is_baseline: bool, exam: QuestionSet, others: Sequence["JudgedCell"]
-) -> "JudgedCell | None":
-    """As `find_twin`, but a twin that was asked in another way is refused."""
-    twin = find_twin(cell, is_baseline, others)
-    if twin and (differences := protocol_differences(twin.exam, exam)):
+def require_same_protocol(earlier: "JudgedCell", exam: QuestionSet) -> None:
+    if differences := protocol_differences(earlier.exam, exam):
         raise UsageError(
-            f"the answers in {twin.directory.parents[1]} cannot be paired with the new ones, "
+            f"the answers in {earlier.directory.parents[1]} cannot be paired with the new ones, "
             f"since the two runs differ in {', '.join(differences)}"
         )
-    return twin
 
 
-def find_twin(cell: Cell, is_baseline: bool, others: Sequence["JudgedCell"]) -> "JudgedCell | None":
-    """A cell that was broken, injected or unmeasured in the other run is no reference."""
+def is_reference(cell: "JudgedCell") -> bool:
+    """One that was broken, injected or unmeasured is not."""
+    return cell.verdict.status in ("pass", "inconclusive") and not cell.cell.faulty
+
+
+def find_earlier(cell: Cell, is_baseline: bool, others: Sequence["JudgedCell"]) -> "JudgedCell | None":
+    """The most similar with the same axes, whatever became of it. One with an injected fault is the last resort."""
     alike = [
         other
         for other in others
-        if other.is_baseline == is_baseline and same_axes(other.cell, cell) and not other.cell.faulty
+        if other.is_baseline == is_baseline and same_axes(other.cell, cell) and not other.canary
     ]
 
     def likeness(other: "JudgedCell") -> list[bool]:
-        return [getattr(other.cell, setting) == getattr(cell, setting) for setting in TIE_BREAKERS]
+        same_settings = [getattr(other.cell, setting) == getattr(cell, setting) for setting in TIE_BREAKERS]
+        return [not other.cell.faulty, *same_settings, other.cell.fault == cell.fault]
 
-    twin = max(alike, key=likeness, default=None)
-    return twin if twin and twin.verdict.status in ("pass", "inconclusive") else None
+    return max(alike, key=likeness, default=None)
+
+
+def find_twin(cell: Cell, is_baseline: bool, others: Sequence["JudgedCell"]) -> "JudgedCell | None":
+    """As `find_earlier`, if that can be a reference."""
+    earlier = find_earlier(cell, is_baseline, others)
+    return earlier if earlier and is_reference(earlier) else None

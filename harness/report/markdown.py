@@ -1,16 +1,19 @@
 """summary.md: the verdict and the worst cells, short enough for a pull-request comment."""
 
-import re
-from collections.abc import Sequence
 from itertools import accumulate
 
+from harness.analysis.before_after import changes_in
+from harness.analysis.judged_run import JudgedRun
 from harness.analysis.scores import short_name
 from harness.report.entry import CellView, worst_first
+from harness.report.markdown_text import as_text, bullets, grid, shell_block, table_row
 from harness.report.overview import Overview
-from harness.util.text import GLYPHS, MISSING, change, count, number, one_line, percent
+from harness.report.pull_request import pull_request_block
+from harness.util.text import GLYPHS, MISSING, change, count, number, percent
 
 MAX_ROWS = 40
 MAX_TABLE_BYTES = 30_000
+MAX_BEFORE_AFTER_BYTES = 16_000
 MAX_LISTED = 8
 MAX_POLICY_TABLES = 3
 MAX_COMMAND_CHARS = 2000
@@ -33,31 +36,31 @@ def summary_md(overview: Overview) -> str:
     about = [run.name, overview.hardware, *overview.references, overview.tally]
     blocks = [
         f"## {GLYPHS[overview.status]} kvharness: {overview.headline}",
-        "Run " + " · ".join(_text(part) for part in about if part),
+        "Run " + " · ".join(as_text(part) for part in about if part),
         " ".join(overview.definitions),
-        "\n".join(f"- {_text(fact, 500)}" for fact in facts if fact),
+        bullets(facts),
     ]
     if (command := overview.next_command) and len(command) <= MAX_COMMAND_CHARS:
-        fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", command))])
-        blocks += [_text(overview.next_step, 500), f"{fence}sh\n{command}\n{fence}"]
+        blocks += [as_text(overview.next_step, 500), shell_block(command)]
     for table in overview.policy_tables[:MAX_POLICY_TABLES]:
-        rows = [_line(row, 60) for row in table.rows[:MAX_ROWS]]
-        blocks += [f"### {_text(table.title)}", _grid(table.columns, rows), _text(table.caption)]
-    return "\n\n".join([*blocks, *_table(overview.entries, overview.tracers_only)]) + "\n"
+        rows = [table_row(row, 60) for row in table.rows[:MAX_ROWS]]
+        blocks += [f"### {as_text(table.title)}", grid(table.columns, rows), as_text(table.caption)]
+    blocks += _table(overview.entries, overview.tracers_only)
+    return "\n\n".join([*blocks, *_before_and_after(run)]) + "\n"
 
 
-def _line(fields: Sequence[str], chars: int = 300) -> str:
-    return f"| {' | '.join(_text(field, chars) for field in fields)} |"
-
-
-def _grid(columns: Sequence[str], rows: Sequence[str]) -> str:
-    return "\n".join([_line(columns), "|---" * len(columns) + "|", *rows])
+def _before_and_after(run: JudgedRun) -> list[str]:
+    if not run.against:
+        return []
+    if any(cell.before for cell in run.cells):
+        return [pull_request_block(changes_in(run), max_bytes=MAX_BEFORE_AFTER_BYTES).rstrip()]
+    return ["This run holds no figures of the `against` run. `kvharness compare BEFORE AFTER --markdown` gives them."]
 
 
 def _table(entries: list[CellView], tracers_only: bool) -> list[str]:
     rows = [_row(view, tracers_only) for view in worst_first(entries)[:MAX_ROWS]]
     shown = sum(total <= MAX_TABLE_BYTES for total in accumulate(len(row.encode()) for row in rows))
-    table = _grid(TRACER_COLUMNS if tracers_only else COLUMNS, rows[:shown])
+    table = grid(TRACER_COLUMNS if tracers_only else COLUMNS, rows[:shown])
     hidden = len(entries) - shown
     return [table, f"{count(hidden, 'more cell')}, none worse, in index.html."] if hidden else [table]
 
@@ -69,7 +72,7 @@ def _row(view: CellView, tracers_only: bool) -> str:
         *(_tracer_figures(view) if tracers_only else _answer_figures(view)),
         view.grounds if view.status == "pass" else "; ".join(filter(None, (view.grounds, view.reason))),
     ]
-    return _line(fields)
+    return table_row(fields)
 
 
 def _tracer_figures(view: CellView) -> list[str]:
@@ -91,10 +94,3 @@ def _answer_figures(view: CellView) -> list[str]:
         number(view.ttft_p50_ms),
         number(view.output_tokens_per_s),
     ]
-
-
-def _text(text: str, chars: int = 300) -> str:
-    escaped = re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", one_line(text, chars))
-    escaped = re.sub(r"^(\d*)([-+.)])(?=[- ]|$)", r"\1\\\2", escaped)
-    # GitHub makes mentions, references and links out of these even when they are escaped.
-    return re.sub(r"@|#|:(?=//)|www(?=\.)", "\\g<0>\N{ZERO WIDTH SPACE}", escaped)

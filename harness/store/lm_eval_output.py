@@ -28,6 +28,7 @@ class Output:
     files: dict[str, Path] = field(default_factory=dict)  # By task.
     groups: dict[str, list[str]] = field(default_factory=dict)  # Each one's tasks and inner groups.
     lower_is_better: set[tuple[str, str]] = field(default_factory=set)  # Task and metric.
+    results: list[Path] = field(default_factory=list)
 
 
 def _add_file(output: Output, task: str, path: Path) -> None:
@@ -41,6 +42,7 @@ def _add_results(output: Output, path: Path) -> None:
     except ValidationError as error:
         first = error.errors()[0]
         raise UsageError(f"{path}: not lm-eval's results ({some(first['loc'])} {first['msg']})") from error
+    output.results.append(path)
     output.groups |= {group: members for group, members in results.group_subtasks.items() if members}
     for task, directions in results.higher_is_better.items():
         output.lower_is_better |= {(task, metric.lower()) for metric, higher in directions.items() if higher is False}

@@ -10,12 +10,11 @@ from harness.verdict.records import Status
 class Snapshot:
     """`id` names its folder: among the references, where it is stored with a later run.
 
-    It is `broken` if it regressed, crashed or failed requests. A check is a reference, such as `baseline` or `tracer`,
-    or the `probes`.
+    It is `broken` if it regressed, crashed or failed requests. `failed_checks` are what raised an alarm: a reference,
+    such as `baseline` or `tracer`, or the `probes`.
     """
 
     id: str
-    run_name: str
     command: str
     hardware: str
     status: Status
@@ -26,4 +25,3 @@ class Snapshot:
     reused: bool = False
     traced: bool = False
     failed_checks: tuple[str, ...] = ()
-    passed_checks: tuple[str, ...] = ()

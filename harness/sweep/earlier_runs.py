@@ -1,14 +1,17 @@
 """The `against` and `anchor` runs: each entry's twin there, and the folders to copy for it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from harness.analysis.before_after import snapshot_of
 from harness.analysis.judged_run import JudgedCell
 from harness.analysis.judging import judge_run
-from harness.analysis.twins import comparable_twin
+from harness.analysis.twins import find_earlier, is_reference, require_same_protocol
 from harness.core.evidence import QuestionSet
 from harness.store.records import Entry, Twin
 from harness.store.run import CellFolder, RunFolder
+from harness.store.snapshot import Snapshot
 from harness.util.errors import UsageError
 from harness.util.files import digest
 
@@ -41,12 +44,27 @@ class EarlierRun:
         folder = self.run.reference(floor_id)
         return self._copy_id(folder, baseline) if folder.path.is_dir() else None
 
+    def _snapshot(self, earlier: JudgedCell) -> Snapshot:
+        """Its files and its tracer's are copied, as far as the earlier sweep got."""
+        folder = self.run.cell(earlier.id)
+        copy_id = self._copy_id(folder, earlier)
+        if folder.tracer.path.is_dir():
+            self.folders_to_copy[f"{copy_id}/{folder.tracer.path.name}"] = folder.tracer
+        if not folder.path.is_dir():
+            del self.folders_to_copy[copy_id]
+        return replace(snapshot_of(self.judged, earlier, earlier.verdict), id=copy_id)
+
     def with_twin(self, entry: Entry, questions: QuestionSet, hardware: str) -> Entry:
         """A canary gets no twin: it has to be caught as a new cell would be, and not for being slower."""
         if entry.canary:
             return entry
-        earlier = comparable_twin(entry.cell, entry.is_baseline, questions, list(self.judged.cells))
-        if earlier is None:
+        earlier = find_earlier(entry.cell, entry.is_baseline, self.judged.cells)
+        if earlier is None or (self.key == "anchor" and not is_reference(earlier)):
+            return entry
+        require_same_protocol(earlier, questions)
+        if self.key == "against":
+            entry = replace(entry, before=self._snapshot(earlier))
+        if not is_reference(earlier):
             return entry
         baseline = self.cells[earlier.baseline_id or earlier.id]
         twin = Twin(
@@ -60,3 +78,21 @@ class EarlierRun:
         if self.key == "against":
             return replace(entry, twin=twin)
         return replace(entry, anchor=twin)
+
+    def notes(self, entries: Sequence[Entry]) -> list[str]:
+        """On the entries that are not judged against this run."""
+        broken = []
+        unmatched = []
+        for entry in entries:
+            if entry.canary or self.key in entry.twins:
+                continue
+            if self.key == "against" and entry.before and entry.before.broken:
+                broken.append(entry.id)
+            else:
+                unmatched.append(entry.id)
+        notes = []
+        if broken:
+            notes.append(f"Broken in {self.place}, so judged by this run alone: {', '.join(broken)}.")
+        if unmatched:
+            notes.append(f"No healthy twin in {self.place}, so not judged against it: {', '.join(unmatched)}.")
+        return notes

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import quote
 
+from harness.analysis.before_after import is_fixed
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.analysis.judging import tracer_comparison
 from harness.analysis.memory import Memory
@@ -91,6 +92,10 @@ class CellView:
         return self.standing == "pass" and not self.judged.verdict.accuracy_tested and not self.judged.tracer_only
 
     @property
+    def fixed(self) -> bool:
+        return is_fixed(self.judged.before, self.judged.verdict, self.judged)
+
+    @property
     def fault_mark(self) -> str:
         return f"injected fault: {self.judged.cell.fault}" if self.judged.cell.faulty else ""
 
@@ -98,7 +103,8 @@ class CellView:
     def marks(self) -> list[str]:
         untested = "accuracy untested" if self.accuracy_untested else ""
         early = "stopped early" if self.evidence.stopped_early else ""
-        marks = (self.fault_mark, self.canary_mark, self.known_mark, untested, early, self.timing_warning)
+        fixed = "fixed" if self.fixed else ""
+        marks = (fixed, self.fault_mark, self.canary_mark, self.known_mark, untested, early, self.timing_warning)
         return [mark for mark in marks if mark]
 
     @property

@@ -31,6 +31,7 @@ def status_json(overview: Overview) -> str:
             "vllm_version": view.geometry.vllm_version,
             "canary": view.judged.canary,
             "known_failure": view.judged.known_failure and asdict(view.judged.known_failure),
+            "fixed": view.fixed,
             "expected": view.judged.excused,
             "detectors": view.judged.verdict.detectors,
             "accuracy_tested": view.judged.verdict.accuracy_tested,

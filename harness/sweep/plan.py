@@ -126,9 +126,7 @@ class _Draft:
             )
         self.twin_folders |= earlier.folders_to_copy
         self.twin_hardware |= earlier.twin_hardware
-        unmatched = [entry.id for entry in self.entries if earlier.key not in entry.twins and not entry.canary]
-        if unmatched:
-            self.notes.append(f"No healthy twin in {earlier.place}, so not judged against it: {', '.join(unmatched)}.")
+        self.notes += earlier.notes(self.entries)
         runs_here = not (self.config.cluster or self.config.cores)  # Otherwise only the workers know their hardware.
         if runs_here and earlier.judged.hardware != self.hardware:
             self.notes.append(

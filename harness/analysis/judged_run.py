@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from harness.analysis.proofs import Proof, proofs_of
 from harness.analysis.totals import Differences, Totals, differences, totals_of
 from harness.core.cell import Cell, KnownFailure, Result
 from harness.core.evidence import Evidence, QuestionSet
@@ -39,6 +40,11 @@ class JudgedCell:
     def tracer_only(self) -> bool:
         """Then `result` is the tracer's, and there is no baseline."""
         return self.exam.dataset == TRACER
+
+    @property
+    def proofs(self) -> list[Proof]:
+        """That its features were active."""
+        return proofs_of(self.cell, self.result, self.tracer)
 
     @cached_property
     def totals(self) -> Totals:

@@ -5,9 +5,10 @@ from functools import cache, lru_cache
 from itertools import accumulate
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
+from harness.analysis.proofs import proofs_of, with_proofs
 from harness.analysis.totals import Differences, Totals, differences, totals_of
-from harness.core.cell import Result
-from harness.core.evidence import Evidence
+from harness.core.cell import AUTO, Cell, Result
+from harness.core.evidence import Evidence, Geometry
 from harness.store.records import Entry, Manifest, Twin
 from harness.store.run import RunFolder
 from harness.util.forked import forked_map
@@ -73,6 +74,12 @@ def is_verified(tracer: Result | None) -> bool:
     return tracer is not None and tracer_comparison(tracer).status == "pass"
 
 
+def is_lossy(cell: Cell, baseline: Evidence | None) -> bool:
+    """Whether its cache rounds keys and values in a way that the baseline's, and so the noise floor, does not."""
+    used = (baseline and baseline.geometry) or Geometry()
+    return cell.kv_cache_dtype not in (AUTO, used.kv_cache_dtype, used.dtype, cell.dtype)
+
+
 def same_measurement(one: Result, other: Result) -> bool:
     """Whether both are copies of one stored result, as a baseline is that a later run reused."""
     return bool(one.finished_at) and one.finished_at == other.finished_at and one.evidence == other.evidence
@@ -119,7 +126,9 @@ class Judge:
             return result
         return self.run.cell(entry.id).tracer.summary() if entry.traced else None
 
-    def _against_twin(self, name: str, twin: Twin, entry: Entry, result: Result, floor: Floor) -> Comparison | None:
+    def _against_twin(
+        self, name: str, twin: Twin, entry: Entry, result: Result, floor: Floor, lossy: bool
+    ) -> Comparison | None:
         if entry.tracer_only:  # Its twin only says whether it ran before.
             return None
         stored = self.run.reference(twin.id).load()
@@ -134,13 +143,15 @@ class Judge:
         twin_floor = self.twin_floor(twin, floor)
         verified = is_verified(self.tracer(entry, result))
         sides = (stored.evidence, result.evidence)
-        return compare(name, *sides, twin_floor, self.rules, gate_speed=gate_speed, verified=verified)
+        return compare(name, *sides, twin_floor, self.rules, gate_speed=gate_speed, verified=verified, lossy=lossy)
 
     def _verdict(
         self, entry: Entry, result: Result, comparisons: list[Comparison], floor: Floor, baseline: Evidence | None
     ) -> Verdict:
-        with_twins = [self._against_twin(name, twin, entry, result, floor) for name, twin in entry.twins.items()]
-        comparisons = with_tracer([*filter(None, with_twins), *comparisons], self.tracer(entry, result))
+        lossy = is_lossy(entry.cell, baseline if entry.baseline_id else result.evidence)
+        tracer = self.tracer(entry, result)
+        with_twins = [self._against_twin(name, twin, entry, result, floor, lossy) for name, twin in entry.twins.items()]
+        comparisons = with_tracer([*filter(None, with_twins), *comparisons], tracer)
         passed_in = next((name for name, twin in entry.twins.items() if twin.passed), "against")
         verdict = verdict_of(result, comparisons, entry.passed_before, passed_in)
         if verdict.status == "pass" and (missing := self.missing_part(entry, result, baseline)):
@@ -148,7 +159,7 @@ class Judge:
         if entry.canary and verdict.status in ("pass", "unsupported"):
             reason = f"the injected fault was not caught, so this run's passes prove little ({verdict.reason})"
             return Verdict("inconclusive", reason, comparisons=verdict.comparisons)
-        return verdict
+        return with_proofs(verdict, proofs_of(entry.cell, result, tracer))
 
     def _grown_floor(self, entry: Entry, baseline: Evidence, other: Evidence) -> tuple[Comparison, Floor] | None:
         """If the noise floor has grown since a twin's run: that regression, and the earlier floor to use instead."""
@@ -193,10 +204,15 @@ class Judge:
     def cell(self, entry: Entry, result: Result, standard: JudgedBaseline) -> Verdict:
         """Judges a cell: against its baseline (`standard`) and its twins."""
         if standard.evidence:
-            sides = (standard.evidence, result.evidence)
-            verified = is_verified(self.tracer(entry, result))
             comparison = compare(
-                "baseline", *sides, standard.floor, self.rules, yardstick=standard.yardstick, verified=verified
+                "baseline",
+                standard.evidence,
+                result.evidence,
+                standard.floor,
+                self.rules,
+                yardstick=standard.yardstick,
+                verified=is_verified(self.tracer(entry, result)),
+                lossy=is_lossy(entry.cell, standard.evidence),
             )
         else:
             reason = f"the baseline is no reference ({standard.verdict.status}: {standard.verdict.reason})"

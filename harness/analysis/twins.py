@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from harness.core.cell import Cell
+from harness.core.cell import FEATURES, Cell
 from harness.core.evidence import QuestionSet
 from harness.util.errors import UsageError
 from harness.verdict.protocol import protocol_differences
@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # It imports scipy, which a refused config should not wait fo
     from harness.analysis.judged_run import JudgedCell
 
 AXES = ("model", "platform", "dataset", "dtype", "kv_cache_dtype", "tp", "window", "window_layers")
-KV_AXES = ("backend", "block_size", "block_policy", "padding", "layout", "allocator", "runner")
+KV_AXES = ("backend", "block_size", "block_policy", "padding", "layout", "allocator", *FEATURES, "flags")
 TIE_BREAKERS = ("args", "env", "chunk_tokens", "max_model_len", "pool_tokens", "python")
 
 

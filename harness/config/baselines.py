@@ -1,6 +1,7 @@
 """The grid's cells in groups that share a baseline and a noise floor."""
 
 import sys
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, cast
@@ -13,7 +14,7 @@ from harness.config.model_traits import has_mla
 from harness.config.replaced import overruled
 from harness.config.schema import CellConfig
 from harness.config.validate import check_sweep, make_cell
-from harness.core.cell import AUTO, NONE, Cell
+from harness.core.cell import AUTO, FEATURES, NONE, Cell
 from harness.util.errors import UsageError
 
 STOCK = {
@@ -24,10 +25,11 @@ STOCK = {
     "layout": AUTO,
     "allocator": "stock",
     "fault": NONE,
-    "runner": AUTO,
+    "kv_cache_dtype": AUTO,
+    **dict.fromkeys(FEATURES, AUTO),
 }
 # Cells share a baseline if they agree in these.
-SHARED_WITH_BASELINE = attrgetter("model", "dtype", "kv_cache_dtype", "window", "window_layers", "dataset")
+SHARED_WITH_BASELINE = attrgetter("model", "dtype", "window", "window_layers", "dataset")
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,10 @@ def _cell(grid: Grid, point: GridPoint, *overlays: dict[str, Any]) -> Cell:
 
 
 def _empty_group(grid: Grid, point: GridPoint, dataset: str) -> BaselineGroup:
-    """The baseline takes whatever STOCK leaves open (engine, tp, flags) from the group's first point."""
+    """The baseline takes whatever STOCK leaves open (tp, devices, engine.*) from the group's first point."""
     config = grid.config
+    point = deepcopy(point)
+    point.config.flags = {}  # Merging an empty mapping would keep them.
     baseline = _cell(grid, point, STOCK, config.baseline)
     floor = _cell(grid, point, STOCK, config.baseline, config.floor or _floor_overlay(baseline))
     if baseline.faulty or floor.faulty:

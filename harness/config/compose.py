@@ -30,7 +30,8 @@ from harness.util.errors import UsageError, choose
 from harness.util.installation import CONF, install_command
 
 MAX_EXPANSION = 1000
-OPEN_KEYS = ("baseline", "floor", "engine.env", "hydra.launcher.ray.")  # Hydra needs `++` to add a key under these.
+# Hydra needs `++` to add a key under these.
+OPEN_KEYS = ("baseline", "floor", "engine.env", "flags", "hydra.launcher.ray.")
 _SUBMITIT = ("slurm", "hydra_submitit_launcher")
 LAUNCHER_PLUGINS = {  # Each launcher's extra, and the module that the extra installs.
     "ray": ("ray", "hydra_ray_launcher"),

@@ -14,7 +14,14 @@ MAIN_CELL_KEYS = {
     "tp": "the tensor-parallel size",
     "dataset": "gsm8k, builtin-word-problems, or an lm-eval task",
     "fault": "a bug to inject; `kvharness reproduce` lists them",
-    "engine.args": "more flags for `vllm serve`",
+    "kv_cache_dtype": "such as fp8, which is held against the 16-bit cache",
+    "prefix_caching": "on or off; likewise cuda_graphs, async_scheduling, cascade_attention, lora",
+    "runner": "v1 or v2",
+    "chunk_size": "the most tokens in one step, or off",
+    "speculation": "off, or METHOD[-TOKENS][:DRAFT_MODEL], such as ngram",
+    "kv_connector": "off, a name such as OffloadingConnector, or a class path",
+    "flags.NAME": "any other flag of `vllm serve` to test, as in flags.max-num-seqs=4,64",
+    "engine.args": "more flags for `vllm serve`, which the baseline gets too",
     "engine.python": "the Python that has the vLLM to test",
 }
 MAIN_SWEEP_KEYS = {

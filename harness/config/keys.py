@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from harness.config.features import FEATURE_CHOICES, on_or_off
 from harness.config.schema import CellConfig, SweepConfig
-from harness.core.cell import AUTO, NONE
+from harness.core.cell import AUTO, FEATURES, FLAG_PREFIX, NONE, OFF
 from harness.core.faults import FAULTS
 from harness.kv.geometry import LAYOUTS, PADDINGS
 from harness.util.errors import UsageError, choose, unknown_key
@@ -17,7 +18,8 @@ from harness.util.errors import UsageError, choose, unknown_key
 GROUPS = ("platform", "experiment", "accuracy", "timing", "launcher")
 LAUNCHER_KEYS = ("hydra/launcher", "hydra.launcher.")
 CELL_OVERLAYS = ("baseline.", "floor.")
-OPEN_SECTIONS = ("baseline", "floor", "engine.env", "hydra", "hydra.sweeper")  # The schema lists no keys under these.
+# The schema lists no keys under these.
+OPEN_SECTIONS = ("baseline", "floor", "engine.env", "flags", "hydra", "hydra.sweeper")
 ENV = "engine.env."
 ARGS = "engine.args"
 DTYPES = (AUTO, "float32", "bfloat16", "float16")
@@ -45,7 +47,7 @@ CHOICES = {
     "fault": (NONE, *FAULTS),
     "canary": (NONE, *FAULTS),
     "window_layers": ("all", "alternate"),
-    "runner": (AUTO, "v1", "v2"),
+    **FEATURE_CHOICES,
     "require": ("any", "accuracy"),
 }
 TOPS = {
@@ -59,7 +61,7 @@ MAY_BE_ZERO = ("accuracy.shots", "accuracy.seed", "accuracy.min_tokens", "probes
 
 
 def is_cell_key(key: str) -> bool:
-    return key in CELL_KEYS or key.startswith(ENV)
+    return key in CELL_KEYS or key.startswith((ENV, FLAG_PREFIX))
 
 
 def without_overlay(key: str) -> str:
@@ -70,7 +72,7 @@ def without_overlay(key: str) -> str:
 def is_text(key: str) -> bool:
     """Whether `007` or `true` under this key is text."""
     key = without_overlay(key)
-    return TYPES.get(key) in (str, str | None) or key.startswith(ENV)
+    return TYPES.get(key) in (str, str | None) or key.startswith((ENV, FLAG_PREFIX))
 
 
 def is_section(key: str) -> bool:
@@ -78,8 +80,18 @@ def is_section(key: str) -> bool:
     return key in OPEN_SECTIONS or is_dataclass(TYPES.get(key))
 
 
+def _spelled_flag(section: str, name: str) -> str:
+    """With dashes, as in `flags.max-num-seqs`. The keys of a flag's JSON stay as they are."""
+    parts = re.fullmatch(r"(?:--)?([A-Za-z][\w-]*)((?:\.[A-Za-z_]\w*)*)", name, re.ASCII)
+    if not parts:
+        raise UsageError(f"{section}{name}: not the name of a flag")
+    return section + parts[1].lower().replace("_", "-") + parts[2]
+
+
 def spelled(key: str) -> str:
     """A known key in lower case. The name of a variable, and what is passed on to a launcher, keep their case."""
+    if section := re.match(r"(baseline\.|floor\.)?flags\.", key, re.IGNORECASE):
+        return _spelled_flag(section[0].lower(), key[section.end() :])
     prefix = re.match(r"((baseline\.|floor\.)?engine\.env|hydra\.launcher)\.", key, re.IGNORECASE)
     key = prefix[0].lower() + key[prefix.end() :] if prefix else key.lower()
     cell_key = without_overlay(key)
@@ -116,6 +128,10 @@ def checked(key: str, value: Any) -> Any:
         return value
     if key in ("fault", "canary") and value == "":
         return NONE
+    if key in FEATURES:
+        value = OFF if (key, str(value).lower()) == ("cuda_graphs", "eager") else on_or_off(value)
+    if key == "chunk_size" and value not in (AUTO, OFF):
+        return str(_number(key, value))
     if key in CHOICES:
         return choose(key, str(value), CHOICES[key])
     if key in TOPS or key == "block_size" or TYPES.get(key) in (int, int | None):

@@ -11,7 +11,8 @@ from harness.core.cell import AUTO, Cell, KnownFailure
 from harness.util.errors import unknown_key
 
 MAX_LISTED = 1000
-KEYS = tuple(field.name for field in fields(Cell) if field.name not in ("args", "env", "extensions", "fault", "layers"))
+NOT_LISTED = ("args", "env", "extensions", "fault", "flags", "layers")
+KEYS = tuple(field.name for field in fields(Cell) if field.name not in NOT_LISTED)
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,15 @@ class CellConfig:
     window: int | None = None
     window_layers: str = field(default="all", kw_only=True)
     runner: str = field(default="auto", kw_only=True)
+    prefix_caching: str = field(default="auto", kw_only=True)
+    cuda_graphs: str = field(default="auto", kw_only=True)
+    chunk_size: str = field(default="auto", kw_only=True)
+    async_scheduling: str = field(default="auto", kw_only=True)
+    speculation: str = field(default="auto", kw_only=True)
+    cascade_attention: str = field(default="auto", kw_only=True)
+    kv_connector: str = field(default="auto", kw_only=True)
+    lora: str = field(default="auto", kw_only=True)
+    flags: dict[str, Any] = field(default_factory=dict, kw_only=True)
     engine: EngineConfig = field(default_factory=EngineConfig)
 
 

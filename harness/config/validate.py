@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from harness.config import block_policy
+from harness.config import block_policy, features
 from harness.config.engine_args import check_words, flags_of, words_of
 from harness.config.extensions import named_files, read_extension
 from harness.config.keys import checked
@@ -148,6 +148,10 @@ def make_cell(config: CellConfig, platform: str, folders: Sequence[Path]) -> Cel
     values["allocator"], allocator_files = _extensible("allocator", config.allocator, ["integrated", "stock"], folders)
     if cache_dtypes:
         values["kv_cache_dtype"] = choose("kv_cache_dtype", config.kv_cache_dtype, cache_dtypes)
+    build = find_build(values["python"], engine.env.get("PYTHONPATH"))
+    values["speculation"] = features.speculation(config.speculation, build)
+    values["kv_connector"] = features.kv_connector(config.kv_connector, build)
+    values["flags"] = features.flags(config.flags, build)
 
     _path("dataset", config.dataset)
     if config.dataset.lower() in (AUTO, GSM8K, BUILTIN, TRACER):

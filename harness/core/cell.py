@@ -1,7 +1,8 @@
 """One engine configuration, and what became of running it."""
 
+import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 from harness.core.evidence import Evidence
 from harness.core.source import Source
@@ -9,6 +10,35 @@ from harness.core.trace import Trace
 
 AUTO = "auto"
 NONE = "none"
+ON = "on"
+OFF = "off"
+
+# The fields of a cell that switch one of vLLM's features. None of them reaches the cell's baseline.
+FEATURES = (
+    "runner",
+    "prefix_caching",
+    "cuda_graphs",
+    "chunk_size",
+    "async_scheduling",
+    "speculation",
+    "cascade_attention",
+    "kv_connector",
+    "lora",
+)
+FLAG_PREFIX = "flags."
+
+
+@dataclass(frozen=True)
+class Speculation:
+    method: str
+    tokens: int = 3
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        """From `METHOD[-TOKENS][:DRAFT_MODEL]`."""
+        parts = re.fullmatch(r"(\w+)(?:-([0-9]{1,9}))?(?::(.+))?", text)
+        return cls(parts[1], int(parts[2] or cls.tokens), parts[3]) if parts else None
 
 
 @dataclass(frozen=True)
@@ -57,10 +87,39 @@ class Cell:
     window_layers: str = "all"
     layers: int | None = None  # The model's, where a forced window has to list them.
     runner: str = AUTO
+    prefix_caching: str = AUTO
+    cuda_graphs: str = AUTO
+    chunk_size: str = AUTO  # Takes the place of `chunk_tokens`, which the baseline shares.
+    async_scheduling: str = AUTO
+    speculation: str = AUTO
+    cascade_attention: str = AUTO
+    kv_connector: str = AUTO
+    lora: str = AUTO
+    flags: tuple[tuple[str, str], ...] = ()  # Any other of vLLM's flags under test, by name.
 
     @property
     def faulty(self) -> bool:
         return self.fault != NONE
+
+    @property
+    def features(self) -> dict[str, str]:
+        """Those that it does not leave to the engine, and its flags, by their config keys."""
+        asked = {name: getattr(self, name) for name in FEATURES if getattr(self, name) != AUTO}
+        return asked | {FLAG_PREFIX + name: value for name, value in self.flags}
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What an engine's features did while it was measured. None is a count that it does not keep."""
+
+    prefix_hit_tokens: int | None = None
+    external_hit_tokens: int | None = None
+    draft_tokens: int | None = None
+    accepted_tokens: int | None = None
+    graph_replays: int | None = None
+    cascade_steps: int | None = None
+    adapter_steps: int | None = None
+    flags: tuple[str, ...] = ()  # Those of the cell's flags that its resolved config confirms.
 
 
 @dataclass(frozen=True)
@@ -83,4 +142,5 @@ class Result:
     finished_at: str = ""
     driver: str | None = None
     trace: Trace | None = None  # Of an engine that served a tracer.
+    activity: Activity | None = None  # Of a measured cell with features.
     sources: tuple[Source, ...] = ()  # As they were when the engine started.

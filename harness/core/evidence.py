@@ -208,6 +208,32 @@ class Geometry:
     prefix_caching: bool | None = None
     groups: tuple[GroupGeometry, ...] = ()
     max_requests: int | None = None  # In one batch.
+    cuda_graphs: str | None = None  # The mode, or `off`.
+    chunked_prefill: bool | None = None
+    async_scheduling: bool | None = None
+    speculation: str | None = None  # The method, or `off`.
+    draft_tokens: int | None = None
+    lookup_tokens: int | None = None  # The longest n-gram by which drafts are found.
+    cascade_attention: bool | None = None
+    kv_connector: str | None = None  # Its class, or `off`.
+    max_loras: int | None = None  # In one batch. 0 without LoRA.
+
+    @property
+    def features(self) -> dict[str, str | None]:
+        """As the keys of a cell would ask for them."""
+        switch: dict[bool | None, str] = {True: "on", False: "off"}
+        chunk_size = None if self.chunk_tokens is None else str(self.chunk_tokens)
+        return {
+            "runner": self.runner,
+            "prefix_caching": switch.get(self.prefix_caching),
+            "cuda_graphs": self.cuda_graphs,
+            "chunk_size": "off" if self.chunked_prefill is False else chunk_size,
+            "async_scheduling": switch.get(self.async_scheduling),
+            "speculation": f"{self.speculation}-{self.draft_tokens}" if self.draft_tokens else self.speculation,
+            "cascade_attention": switch.get(self.cascade_attention),
+            "kv_connector": self.kv_connector,
+            "lora": None if self.max_loras is None else switch[self.max_loras > 0],
+        }
 
     @property
     def attention(self) -> GroupGeometry | None:

@@ -3,8 +3,9 @@
 import json
 import os
 
-from harness.core.cell import AUTO, NONE, Cell
+from harness.core.cell import AUTO, NONE, OFF, ON, Cell
 from harness.core.serve_command import ServeCommand
+from harness.engine.feature_flags import feature_args
 from harness.engine.on_gpu import gpu_env, graph_args
 from harness.plugin import settings
 
@@ -30,6 +31,11 @@ def _window_overrides(cell: Cell) -> dict[str, object]:
     return {"sliding_window": cell.window} | ({"layer_types": kinds} if kinds else {})
 
 
+def _runner(cell: Cell) -> str:
+    """Only V1 has cascade attention, and vLLM does not choose its runner by that."""
+    return "v1" if cell.runner == AUTO and cell.cascade_attention == ON else cell.runner
+
+
 def serve_command(cell: Cell) -> ServeCommand:
     on_cpu = cell.platform == "cpu"
     backend = backend_name(cell)
@@ -41,7 +47,7 @@ def serve_command(cell: Cell) -> ServeCommand:
         "--tensor-parallel-size": cell.tp if cell.tp > 1 else None,
         "--block-size": cell.block_size,
         "--max-model-len": cell.max_model_len,
-        "--max-num-batched-tokens": cell.chunk_tokens,
+        "--max-num-batched-tokens": {AUTO: cell.chunk_tokens, OFF: None}.get(cell.chunk_size, cell.chunk_size),
         "--hf-overrides": cell.window and json.dumps(_window_overrides(cell)),
         "--attention-backend": None if on_cpu else backend_flag,
         "--worker-cls": settings.GPU_WORKER if needs_plugin(cell) and not on_cpu else None,
@@ -54,12 +60,13 @@ def serve_command(cell: Cell) -> ServeCommand:
         settings.POOL_TOKENS: cell.pool_tokens if on_cpu else None,
         settings.FAULT: cell.fault,
         "VLLM_KV_CACHE_LAYOUT": cell.layout,
-        V2_RUNNER: {"v1": "0", "v2": "1"}.get(cell.runner),
+        V2_RUNNER: {"v1": "0", "v2": "1"}.get(_runner(cell)),
         "CUDA_VISIBLE_DEVICES": cell.devices,
     }
     unset = (None, AUTO, NONE)
     args = [str(part) for flag, value in flags.items() if value not in unset for part in (flag, value)]
-    args += ["--enforce-eager"] if on_cpu else graph_args(cell)
+    args += ["--enforce-eager"] if on_cpu or cell.cuda_graphs == OFF else graph_args(cell)
+    args += feature_args(cell)
     env = dict(CPU_ENV) if on_cpu else gpu_env(cell)
     env |= {name: str(value) for name, value in variables.items() if value not in unset}
     for extension in cell.extensions:

@@ -13,6 +13,10 @@ VLLM_REFUSALS = (
     "cannot be split into",
     "Page padding requires",
     "Padded KV pages do not support",
+    "Model Runner V2 does not yet support",
+    "Model Runner V1 does not support",
+    "async scheduling is only supported",
+    "does not support HMA",
 )
 EXCEPTION = re.compile(r"\b([\w.]*(?:Error|Exception|Unsupported)|vllm(?: serve)?: error): (.+)")
 # What fails a start whatever the build is, and so never counts as its crash.

@@ -7,12 +7,14 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from enum import Enum
+from functools import partial
 from typing import Any
 
 import torch
 import vllm
 
-from harness.plugin import settings
+from harness.plugin import activity, settings
 from harness.plugin.counters import Counters
 from harness.plugin.steps import StepRecorder
 
@@ -107,6 +109,34 @@ def _pool_bytes(worker: Any) -> int:
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
+def _features(config: Any) -> dict[str, Any]:
+    def cuda_graphs() -> str:
+        mode = config.compilation_config.cudagraph_mode.name.lower()
+        return "off" if config.model_config.enforce_eager or mode == "none" else mode
+
+    return _known(
+        cuda_graphs=cuda_graphs,
+        chunked_prefill=lambda: config.scheduler_config.enable_chunked_prefill,
+        async_scheduling=lambda: bool(config.scheduler_config.async_scheduling),
+        speculation=lambda: config.speculative_config.method if config.speculative_config else "off",
+        draft_tokens=lambda: config.speculative_config.num_speculative_tokens,
+        lookup_tokens=lambda: config.speculative_config.prompt_lookup_max,
+        cascade_attention=lambda: not config.model_config.disable_cascade_attn,
+        kv_connector=lambda: (config.kv_transfer_config and config.kv_transfer_config.kv_connector) or "off",
+        max_loras=lambda: config.lora_config.max_loras if config.lora_config else 0,
+    )
+
+
+def _config_value(config: Any, flag: str) -> Any:
+    """Most flags are fields of the same name in one part of vLLM's config. A dotted name leads further in."""
+    field, *path = flag.replace("-", "_").split(".")
+    parts = [part for name, part in vars(config).items() if name.endswith("_config")]
+    value = next(getattr(part, field) for part in (config, *parts) if hasattr(part, field))
+    for key in path:
+        value = value[key] if isinstance(value, dict) else getattr(value, key)
+    return value.name if isinstance(value, Enum) and not isinstance(value, int) else value
+
+
 class Probe:
     """vLLM mixes these methods into its worker; `/collective_rpc` calls them."""
 
@@ -133,7 +163,16 @@ class Probe:
             ),
             prefix_caching=lambda: config.cache_config.enable_prefix_caching,
             groups=lambda: [_group(self, index, group) for index, group in enumerate(_groups(self))],
-        )
+        ) | _features(config)
+
+    def kvharness_config_values(self: Any, *flags: str) -> dict[str, Any]:
+        return _known(**{flag: partial(_config_value, self.vllm_config, flag) for flag in flags})
+
+    def kvharness_activity(self: Any) -> dict[str, int]:
+        """Counts since the first call, which starts the counting."""
+        if "kvharness_active" not in vars(self):
+            self.kvharness_active = activity.start_counting(self.model_runner)
+        return self.kvharness_active
 
     def kvharness_missing_modules(self, *names: str) -> list[str]:
         return [name for name in names if name not in sys.modules]

@@ -4,14 +4,28 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields
 from itertools import combinations
+from typing import Any
 
-from harness.core.cell import AUTO, NONE, Cell
+from harness.core.cell import AUTO, FLAG_PREFIX, NONE, Cell
 from harness.util.text import printable, shell
 
 Axes = dict[str, str]
 MAX_TERMS = 3
-# Titles give the model and the machine, and a fault has its own mark. The last two follow from other axes.
-NOT_IN_LABELS = ("model", "platform", "fault", "extensions", "layers")
+FOLLOW_FROM_OTHERS = ("extensions", "layers")
+# Titles give the model and the machine, and a fault has its own mark.
+NOT_IN_LABELS = ("model", "platform", "fault", *FOLLOW_FROM_OTHERS)
+
+
+class _WithFlags(Axes):
+    """A flag that only other cells set is `auto` in this one."""
+
+    def __missing__(self, name: str) -> str:
+        if name.startswith(FLAG_PREFIX):
+            return AUTO
+        raise KeyError(name)
+
+    def __or__(self, other: Any) -> Any:
+        return _WithFlags({**self, **other})
 
 
 def axes_of(cell: Cell) -> Axes:
@@ -20,12 +34,16 @@ def axes_of(cell: Cell) -> Axes:
         "env": shell(f"{name}={value}" for name, value in sorted(cell.env.items())),
         "extensions": ", ".join(extension.name for extension in cell.extensions),
     }
-    values = {field.name: getattr(cell, field.name) for field in fields(cell)} | composite
-    return {name: AUTO if value is None else printable(str(value)) or NONE for name, value in values.items()}
+    values = {field.name: getattr(cell, field.name) for field in fields(cell) if field.name != "flags"}
+    axes = _WithFlags()
+    for name, value in (values | composite | cell.features).items():
+        axes[name] = AUTO if value is None else printable(str(value)) or NONE
+    return axes
 
 
 def varying(cells: Sequence[Axes]) -> list[str]:
-    return [name for name in cells[0] if len({cell[name] for cell in cells}) > 1] if cells else []
+    names = dict.fromkeys(name for cell in cells for name in cell if name not in FOLLOW_FROM_OTHERS)
+    return [name for name in names if len({cell[name] for cell in cells}) > 1]
 
 
 def label_of(cell: Axes, names: Sequence[str]) -> str:

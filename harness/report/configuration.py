@@ -32,14 +32,17 @@ def settings_of(entry: CellView) -> list[Setting]:
         "window": geometry.window_tokens,
         "max_model_len": geometry.max_model_tokens,
         "chunk_tokens": geometry.chunk_tokens,
+        **geometry.features,
         "pool_tokens": pool_tokens if len(geometry.groups) == 1 else None,
         "blocks": geometry.blocks,
-        "prefix caching": geometry.prefix_caching,
-        "runner": geometry.runner,
         "vLLM": geometry.vllm_version,
         "torch": geometry.torch_version,
         "model revision": geometry.model_revision,
     }
     known = {name: str(value) for name, value in real.items() if value is not None}
+    for proof in entry.judged.proofs:
+        known[proof.name] = f"{known[proof.name]}: {proof.detail}" if proof.name in known else proof.detail
     chosen = [name for name, value in entry.axes.items() if value not in (AUTO, NONE)]
-    return [Setting(name, entry.axes.get(name), known.get(name)) for name in dict.fromkeys([*known, *chosen])]
+    unused = "chunk_size" if entry.axes["chunk_size"] == AUTO else "chunk_tokens"
+    names = [name for name in dict.fromkeys([*known, *chosen]) if name != unused]
+    return [Setting(name, entry.axes.get(name), known.get(name)) for name in names]

@@ -5,6 +5,7 @@ from itertools import groupby
 
 import pandas as pd
 
+from harness.core.cell import AUTO
 from harness.report.axes import varying
 from harness.report.entry import CellView
 
@@ -34,7 +35,7 @@ class HeatMap:
 
 
 def grid_of(cells: list[CellView]) -> HeatMap:
-    frame = pd.DataFrame([view.traits for view in cells])
+    frame = pd.DataFrame([view.traits for view in cells]).fillna(AUTO)  # A flag that only other cells set.
     names = varying([view.traits for view in cells]) or ["backend"]
 
     def keys(axes: list[str]) -> list[Key]:

@@ -54,6 +54,9 @@ def remedy_for(view: CellView, run: JudgedRun) -> Remedy:
     if view.tracer_comparison and view.tracer_comparison.status == "inconclusive":
         return Remedy("The tracer had too few steps to check. Allow longer contexts.", ("engine.max_model_len=2048",))
     comparison = next((each for each in view.comparisons if each.status == "inconclusive"), None)
+    if comparison is None and any(proof.active is False for proof in view.judged.proofs):
+        advice = "A feature did nothing. The tracer brings it about, if this backend and model can use it."
+        return Remedy(advice, ("tracer.enabled=true",))
     if comparison is None or comparison.lacks is None:
         return MEASURE_AGAIN
     if comparison.reference in ("against", "anchor"):

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from harness.core.cell import FEATURES, FLAG_PREFIX
 from harness.core.evidence import FLEXIBLE, STRICT
 from harness.report.entry import CellView
 from harness.util.text import one_line
@@ -23,19 +24,19 @@ REQUESTED = (
     "fault",
 )
 SCORE_COLUMNS = {STRICT: "exact_match_strict", FLEXIBLE: "exact_match_flexible"}
-FLAGS = ("baseline", "expected", "accuracy_tested", "shared_shots", "stopped_early")
+FLAGS = ("baseline", "expected", "accuracy_tested", "shared_shots", "stopped_early", "features_active")
 COUNTS = ("shots", "min_tokens", "max_tokens", "n", "failed", "empty", "cut", "tracer_steps")
 FLOATS = ("detectable_drop", "ttft_p50_ms", "output_tokens_per_s", "tracer_times_bound")
 
 
 def cells_frame(views: Sequence[CellView]) -> pd.DataFrame:
     """The columns of cells.csv in pandas' nullable dtypes, with text as it is. Axes are text, since `auto` is one."""
-    frame = pd.DataFrame([_row(view) for view in views], dtype=object)
+    frame = pd.DataFrame(_rows(views), dtype=object)
     return frame.astype({name: _dtype(name) for name in frame.columns})
 
 
 def cells_csv(entries: list[CellView]) -> str:
-    frame = pd.DataFrame([_row(view) for view in entries], dtype=object)
+    frame = pd.DataFrame(_rows(entries), dtype=object)
     fields = {name: pd.Series([_field(value) for value in frame[name]], dtype=object) for name in frame}
     return pd.DataFrame(fields).to_csv(index=False, lineterminator="\n")
 
@@ -50,7 +51,12 @@ def _dtype(column: str) -> str:
     return "string[python]"  # Arrow's strings refuse the lone surrogates that a log can hold.
 
 
-def _row(view: CellView) -> dict[str, Any]:
+def _rows(views: Sequence[CellView]) -> list[dict[str, Any]]:
+    flags = sorted({name for view in views for name in view.axes if name.startswith(FLAG_PREFIX)})
+    return [_row(view, flags) for view in views]
+
+
+def _row(view: CellView, flags: Sequence[str]) -> dict[str, Any]:
     judged = view.judged
     geometry = view.geometry
     attention = view.attention
@@ -66,7 +72,7 @@ def _row(view: CellView) -> dict[str, Any]:
         **{name: view.axes[name] for name in REQUESTED},
         "vllm_version": geometry.vllm_version,
         "hardware": judged.hardware,
-        "runner": geometry.runner,
+        "runner": geometry.runner or judged.cell.features.get("runner"),
         "status": view.status,
         "reason": view.reason,
         "expected": judged.excused,
@@ -111,6 +117,10 @@ def _row(view: CellView) -> dict[str, Any]:
         "tracer_steps": view.trace and view.trace.trace.steps,
         "tracer_times_bound": view.trace and view.trace.times_bound,
         "tracer_place": view.trace and view.trace.place,
+        **{name: view.axes[name] for name in FEATURES if name != "runner"},
+        **{name: view.axes[name] for name in flags},
+        "features_active": all(proof.active for proof in judged.proofs) if judged.proofs else None,
+        "feature_proofs": "; ".join(map(str, judged.proofs)),
         **{f"score_{one_line(name)}": value for name, value in scores.items() if name not in SCORE_COLUMNS},
     }
 

@@ -10,7 +10,7 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from harness.core.cell import AUTO, Cell
+from harness.core.cell import AUTO, FLAG_PREFIX, OFF, ON, Cell
 from harness.core.serve_command import ServeCommand
 from harness.engine.build import PACKAGE, find_build, hardware, source_stamp
 from harness.engine.command import serve_command
@@ -39,14 +39,28 @@ NOT_AN_INPUT_FOLDER = re.compile(
     r"|^(PYTHON|LD_LIBRARY_)?PATH$",
     re.IGNORECASE,
 )
+MAX_FEATURES_CHARS = 100  # A folder's name has a limit, and its hash tells cells apart.
 TASK_INCLUDE = re.compile(r"""^["']?include["']?:\s*["']?([^"'\n#]+?)["']?\s*(?:#.*)?$""", re.MULTILINE)
 TASK_FUNCTION = re.compile(r"""!function\s+["']?([\w./-]+)\.\w+""")
+
+
+def _feature_label(feature: tuple[str, str]) -> str:
+    """Such as `v2`, `ngram`, `lora`, `no_prefix_caching` or `chunk_size_64`."""
+    name, value = feature
+    name = name.removeprefix(FLAG_PREFIX)
+    if value in (ON, OFF):
+        return name if value == ON else f"no_{name}"
+    if name in ("runner", "speculation", "kv_connector"):
+        return value.partition(":")[0].rpartition(".")[2]
+    return re.sub(r"[^\w.-]+", "_", f"{name}_{value}", flags=re.ASCII)
 
 
 def label(cell: Cell) -> str:
     parts = [cell.backend.rpartition(".")[2], f"b{cell.block_size or 'auto'}", cell.padding, cell.allocator]
     parts += [] if cell.block_policy == "stock" else [cell.block_policy]
-    parts += [] if cell.runner == AUTO else [cell.runner]
+    parts += [] if cell.kv_cache_dtype == AUTO else [cell.kv_cache_dtype]
+    if cell.features:
+        parts.append("-".join(map(_feature_label, cell.features.items()))[:MAX_FEATURES_CHARS])
     return re.sub(r"[^\w.-]", "_", "-".join(parts + (["fault", cell.fault] if cell.faulty else [])))
 
 

@@ -14,7 +14,7 @@ from harness.engine import logs
 from harness.engine.build import find_build
 from harness.engine.checks import mismatches, missing_proofs, refusal_before_launch
 from harness.engine.command import serve_command
-from harness.engine.features import feature_mismatches, feature_refusal
+from harness.engine.features import check_flags, feature_mismatches, feature_refusal, read_activity, start_counting
 from harness.engine.launchers import Launchers
 from harness.engine.server import Server, StartFailure, Timeouts, serve
 from harness.engine.sources import sources_of
@@ -37,9 +37,15 @@ def _measure_if_as_asked(cell: Cell, server: Server, take_measure: Measurement, 
     geometry = server.geometry()
     problems = mismatches(cell, geometry) + feature_mismatches(cell, geometry)
     problems += missing_proofs(cell, server, log.read_text(errors="replace"))
+    confirmed_flags, overridden_flags = check_flags(cell, server)
+    problems += overridden_flags
     if problems:
         return Result("error", "; ".join(problems), Evidence(geometry))
-    return take_measure(server, geometry)
+    start_counting(cell, server)
+    result = take_measure(server, geometry)
+    if result.state != "measured" or not cell.features:
+        return result
+    return replace(result, activity=replace(read_activity(server), flags=confirmed_flags))
 
 
 def _explain_crash(result: Result, log_text: str, oom_killed: bool) -> Result:

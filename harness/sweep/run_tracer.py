@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from harness.core.cell import Cell, Result
+from harness.core.cell import AUTO, Cell, Result
 from harness.core.evidence import Evidence, Geometry
-from harness.core.settings import TracerSettings
+from harness.core.serve_command import ServeCommand, settings_of
+from harness.core.settings import TRACER, TracerSettings
 from harness.core.trace import Trace
 from harness.diagnose.verification import verify_server
 from harness.engine.command import serve_command
@@ -24,6 +25,19 @@ from harness.tracer.session import Session
 from harness.util.errors import UsageError
 
 
+def _with_features_kept(cell: Cell, tracer_command: ServeCommand) -> Cell:
+    """Without the features that the tracer's command has dropped or changed, such as a draft model."""
+    own = settings_of(serve_command(cell))
+    of_tracer = settings_of(tracer_command)
+
+    def is_kept(name: str) -> bool:
+        flag = "--" + name.partition(".")[0]
+        return own.get(flag) == of_tracer.get(flag)
+
+    flags = tuple((name, value) for name, value in cell.flags if is_kept(name))
+    return replace(cell, flags=flags, speculation=cell.speculation if is_kept("speculative-config") else AUTO)
+
+
 def run_tracer(
     cell: Cell,
     settings: TracerSettings,
@@ -38,6 +52,10 @@ def run_tracer(
         return Result("unsupported", f"no tracer mirrors this model: {reason}")
     except UsageError as error:
         return Result("error", f"the model's config.json could not be read: {error}")
+    expected = _with_features_kept(cell, engine.command)
+    lost = [f"{name}={value}" for name, value in cell.features.items() if name not in expected.features]
+    if lost and cell.dataset == TRACER:
+        return Result("unsupported", f"the tracer cannot run with {', '.join(lost)}; a sweep tests the real model")
     engine.write_model()
 
     async def check(server: Server, geometry: Geometry) -> Trace:
@@ -57,5 +75,5 @@ def run_tracer(
         )
 
     on_start = partial(on_phase, "starting the tracer's engine")
-    expected = replace(cell, dtype=engine.spec.dtype, window=engine.spec.window)
+    expected = replace(expected, dtype=engine.spec.dtype, window=engine.spec.window)
     return run_engine(expected, engine.command, measure, launchers, folder.log, timeouts, on_start)

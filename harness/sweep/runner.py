@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from harness.analysis.judging import Judge, JudgedBaseline, tracer_comparison
+from harness.analysis.judging import Judge, JudgedBaseline, is_lossy, tracer_comparison
 from harness.core.cell import Cell, Result
 from harness.core.evidence import Evidence, ProbeBatchResult, Sample
 from harness.engine import logs
@@ -223,7 +223,8 @@ class Runner:
         if references:
             first_reference, _ = references[0]
             workload = replace(workload, waves=planned_waves(first_reference))
-        stop_against = references if self.plan.config.early_stop else []
+        stops_early = self.plan.config.early_stop and not is_lossy(step.cell, baseline.evidence)
+        stop_against = references if stops_early else []
         return self._launch(step, workload, stop_against, retry=step.entry.passed_before)
 
     def _launch(

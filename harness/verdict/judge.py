@@ -1,6 +1,7 @@
 """From evidence to a status."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from harness.core.evidence import Evidence
 from harness.verdict import sentences
@@ -42,6 +43,13 @@ def _scores(reference: Evidence, cell: Evidence, rules: Rules) -> tuple[tuple[Pa
     return tuple(paired_score(name, pairs[name], len(scored), rules) for name in scored), unpaired
 
 
+def _by_margin(score: PairedScore, rules: Rules) -> PairedScore:
+    """Keeps an alarm only where the whole interval of the drop lies beyond the margin."""
+    if score.drop_interval[0] * 100 > rules.margin_points:
+        return score
+    return replace(score, alarm=False, called_after=None)
+
+
 def _doubt(scores: Sequence[PairedScore], text: TextAgreement | None, cell: Evidence) -> tuple[str, Lack] | None:
     """What speaks against a pass on logprobs alone, although it raises no alarm."""
     if cell.samples and not scores:
@@ -71,15 +79,21 @@ def compare(
     gate_speed: bool = False,
     yardstick: Thresholds | None = None,
     verified: bool = False,
+    lossy: bool = False,
 ) -> Comparison:
     """A caller with many cells can pass `Thresholds(reference, floor, rules)` as `yardstick`, to build them once.
 
     A cell that is `verified` has passed its tracer, which is evidence enough where nothing here speaks against it.
+    A `lossy` one has a cache that is meant to change its answers. Only a drop beyond the margin counts against it.
     """
     thresholds = yardstick or Thresholds(reference, floor, rules)
     scores, unpaired = _scores(reference, cell, rules)
-    divergence = diverge(reference, cell, floor, rules, thresholds)
-    text = compare_text(thresholds.texts, cell, thresholds.bound_nats, rules)
+    divergence = text = None
+    if lossy:
+        scores = tuple(_by_margin(score, rules) for score in scores)
+    else:
+        divergence = diverge(reference, cell, floor, rules, thresholds)
+        text = compare_text(thresholds.texts, cell, thresholds.bound_nats, rules)
     speed = compare_speed(reference.timings, cell.timings, rules, gate_speed)
 
     alarms: dict[Detector, str] = {}
@@ -97,6 +111,7 @@ def compare(
         alarms["speed"] = sentences.speed_alarm(max(slower, key=lambda change: change.slowdown))
 
     support: dict[Detector, str] = {}
+    logprob_gap = sentences.LOSSY if lossy else sentences.divergence_gap(divergence)
     accuracy_tested = (
         not unpaired
         and any(score.has_power for score in scores)
@@ -106,8 +121,8 @@ def compare(
         support["accuracy"] = sentences.accuracy_pass(scores)
     if divergence and divergence.within_bound:
         support["divergence"] = sentences.divergence_pass(divergence)
-    elif verified and divergence and not accuracy_tested:
-        support["tracer"] = f"no alarm; the pass rests on the tracer, since {sentences.divergence_gap(divergence)}"
+    elif verified and (divergence or lossy) and not accuracy_tested:
+        support["tracer"] = f"no alarm; the pass rests on the tracer, since {logprob_gap}"
 
     failures = flaws(cell)
     failures += [f"{label} came back without logprobs" for label in unanswered_probes(thresholds.expected, cell)]
@@ -132,8 +147,8 @@ def compare(
         detectors = tuple(support)
         reason = "; ".join(support.values())
     elif not support:
-        reason = f"{gap}, and {sentences.divergence_gap(divergence)}"
-        lacks = _lack_of(divergence)
+        reason = f"{gap}, and {logprob_gap}"
+        lacks = "questions" if lossy else _lack_of(divergence)
     elif rules.require_accuracy:
         reason = f"{gap}, and accuracy is required"
         lacks = "reference" if unpaired else "questions"

@@ -12,6 +12,7 @@ REFERENCES = {
     "noise floor": "the noise-floor engine",
     "tracer": "the tracer's exact answer",
 }
+LOSSY = "a lossy cache moves logprobs by more than rounding"
 
 
 def compared_with(reference: str, finding: str) -> str:

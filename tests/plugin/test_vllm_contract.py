@@ -16,12 +16,16 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheGroupSpec, KVCa
 from vllm.v1.worker.utils import allocate_kv_cache as stock_allocate
 
 from harness.config.baselines import families
+from harness.config.features import GRAPH_MODES
 from harness.config.grid import CONF, expand
 from harness.config.reproduction import trigger_overrides
 from harness.core.faults import FAULTS
+from harness.engine.build import find_build
 from harness.engine.command import serve_command
+from harness.engine.vllm_names import flag_names
 from harness.kv.geometry import LAYOUTS, PADDINGS, Unsupported, padded_bytes
 from harness.plugin import allocator, entry, settings
+from tests.conftest import ONE_CELL
 from tests.kv_strategies import on_each_device
 
 PARSE = """
@@ -29,7 +33,8 @@ import json, sys
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 parser = FlexibleArgumentParser()
-ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+serve = ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+print(*(action.option_strings[0] for action in serve._actions if action.option_strings))
 print(len([parser.parse_args(["serve", *line.rstrip("\\n").split("\\t")]) for line in sys.stdin]))
 """
 
@@ -103,7 +108,13 @@ def test_every_gpu_command_line_parses():
     presets = [[f"experiment={path.stem}"] for path in (CONF / "experiment").glob("*.yaml")]
     faults = [[*trigger_overrides(name, "gpu"), f"fault={name}"] for name in FAULTS]
     lines = set()
-    for overrides in ([], ["backend=my.own.Backend", "tp=2", "kv_cache_dtype=fp8"], *presets, *faults):
+    features = [
+        ["cuda_graphs=" + ",".join(GRAPH_MODES), "cascade_attention=on,off", "lora=off", *ONE_CELL],
+        ["speculation=mtp-2,eagle3:some/draft", "kv_connector=LMCacheConnectorV1,my.own.Connector", *ONE_CELL],
+        ["speculation=ngram", "flags.speculative-config.prompt_lookup_max=8", "flags.max_num_seqs=4", *ONE_CELL],
+        ["flags.cudagraph-capture-sizes=[1,2]", "flags.disable-hybrid-kv-cache-manager=on,off", *ONE_CELL],
+    ]
+    for overrides in ([], ["backend=my.own.Backend", "tp=2", "kv_cache_dtype=fp8"], *presets, *faults, *features):
         for family in families(expand(["platform=gpu", *overrides])):
             for cell in (family.baseline.cell, family.floor, *(member.cell for member in family.members)):
                 lines.add("\t".join([cell.model, *serve_command(cell).args, "--worker-extension-cls", settings.PROBE]))
@@ -112,3 +123,5 @@ def test_every_gpu_command_line_parses():
         [sys.executable, "-c", PARSE], input="\n".join(lines), env=env, text=True, capture_output=True
     )
     assert parsed.stdout.splitlines()[-1:] == [str(len(lines))], parsed.stderr
+    flags = {word[2:] for word in parsed.stdout.splitlines()[-2].split() if word.startswith("--")}
+    assert len(flags) > 200 and flags <= set(flag_names(find_build(None)))

@@ -1,7 +1,6 @@
 """For each fault, a subclass of the `sdpa` backend under the fault's name. Only an engine imports this."""
 
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import torch
@@ -23,11 +22,15 @@ class BatchBuilder(PageListBuilder):
         return Batch(**vars(lists), in_prompt=common_attn_metadata.is_prefilling[: len(lists.pages)].tolist())
 
 
-@cache
+_faults: dict[type[Fault], Fault] = {}
+
+
 def _installed(kind: type[Fault]) -> Fault:
-    fault = kind()
-    fault.install(setattr)
-    return fault
+    """All layers share one instance."""
+    if kind not in _faults:
+        _faults[kind] = kind()
+        _faults[kind].install(setattr)
+    return _faults[kind]
 
 
 class FaultyImpl(SdpaImpl):

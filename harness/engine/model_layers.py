@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from harness.models.common import common_layers
 from harness.models.config import ModelFile, is_listed, read_model
 from harness.models.layers import ModelLayers, UnknownCache
 from harness.models.shapes import BY_DEFAULT, ModelCache, Serving, common_cache
+from harness.models.unconfirmed import UNCONFIRMED, unconfirmed_layers
 from harness.util.errors import UsageError
 from harness.util.files import digest, write_atomic
 from harness.util.installation import install_command
@@ -106,17 +107,35 @@ def _refuse_unlisted_names(build: Build, file: ModelFile) -> None:
         raise UnknownCache(f"vLLM does not know the model_type {model_type!r}, and neither does transformers")
 
 
-def _ask_instead(unknown: UnknownCache, question: Question, python: str | None) -> Answer:
+def _installed_build(python: str | None) -> Build | None:
+    """None if this Python has no vLLM. Another one that was named has to have it."""
     try:
-        build = find_build(python)
-    except UsageError as no_vllm:
+        return find_build(python)
+    except UsageError:
         if python:
             raise
-        raise UnknownCache(
-            f"only vLLM can size it, since {unknown}. It is missing: {install_command('vllm')}"
-        ) from no_vllm
+        return None
+
+
+def _needs_vllm(unknown: UnknownCache) -> UnknownCache:
+    return UnknownCache(f"only vLLM can size it, since {unknown}. It is missing: {install_command('vllm')}")
+
+
+def _ask(build: Build, question: Question, python: str | None) -> Answer:
     _refuse_unlisted_names(build, question.file)
     return ask_vllm([question], python)[0]
+
+
+def _cache_of_layers(question: Question, layers: ModelLayers) -> ModelCache:
+    return common_cache(question.file.values["model_type"], layers, question.serving, question.kernel_block_tokens)
+
+
+def _unconfirmed_cache(question: Question) -> ModelCache:
+    try:
+        layers = unconfirmed_layers(question.file, cache_dtype_given=question.serving.kv_cache_dtype != "auto")
+    except UnknownCache as unknown:
+        raise _needs_vllm(unknown) from unknown
+    return replace(_cache_of_layers(question, layers), notes=(UNCONFIRMED,))
 
 
 def layers_of(model: str, python: str | None = None) -> ModelLayers:
@@ -128,13 +147,17 @@ def layers_of(model: str, python: str | None = None) -> ModelLayers:
     try:
         return common_layers(file)
     except UnknownCache as unknown:
-        return layers_in(_ask_instead(unknown, Question(file), python))
+        build = _installed_build(python)
+        if build is None:
+            raise _needs_vllm(unknown) from unknown
+    return layers_in(_ask(build, Question(file), python))
 
 
 def cache_of(question: Question, python: str | None = None) -> ModelCache:
-    """As `layers_of`, in bytes on one device."""
-    try:
-        layers = common_layers(question.file)
-    except UnknownCache as unknown:
-        return cache_in(_ask_instead(unknown, question, python), question.serving.tp)
-    return common_cache(question.file.values["model_type"], layers, question.serving, question.kernel_block_tokens)
+    """As `layers_of`, in bytes on one device. Without vLLM, plain attention is still sized, with a note."""
+    with suppress(UnknownCache):
+        return _cache_of_layers(question, common_layers(question.file))
+    build = _installed_build(python)
+    if build is None:
+        return _unconfirmed_cache(question)
+    return cache_in(_ask(build, question, python), question.serving.tp)

@@ -7,7 +7,6 @@ change the cache, and takes what a file leaves out from transformers. A test hol
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from harness.models.config import ModelFile, load_config
@@ -27,23 +26,24 @@ UNCACHED_NAMES = ("mlp", "moe", "-", "E")
 
 
 class Keys:
-    """A config's values. It remembers which were asked for."""
+    """A config's values. It remembers which were asked for. `filled_in` is transformers' configuration, if at hand."""
 
-    def __init__(self, file: ModelFile) -> None:
+    def __init__(self, file: ModelFile, filled_in: Any = None) -> None:
         self.file = file
+        self._filled_in = filled_in
         self.unread = {key for key, value in file.values.items() if value is not None}
 
     def get(self, key: str, default: Any = None) -> Any:
         self.unread.discard(key)
         return self.file.values.get(key, default)
 
-    @cached_property
-    def _filled_in(self) -> Any:
-        return load_config(str(self.file.path))
-
     def or_default(self, key: str) -> Any:
         """Takes seconds if the file does not state the key."""
-        return self.get(key) if key in self.file.values else getattr(self._filled_in, key, None)
+        if key in self.file.values:
+            return self.get(key)
+        if self._filled_in is None:
+            self._filled_in = load_config(str(self.file.path))
+        return getattr(self._filled_in, key, None)
 
     def size(self, key: str, if_null: int | None = None) -> int:
         value = self.or_default(key)
@@ -275,6 +275,17 @@ def _state_dtype(keys: Keys) -> str:
     return str(dtype)
 
 
+def model_of(keys: Keys, layers: list[Layer]) -> ModelLayers:
+    is_float16 = (keys.get("dtype") or keys.get("torch_dtype")) == "float16"
+    return ModelLayers(
+        layers=tuple(layers),
+        dtype="float16" if is_float16 else "bfloat16",  # vLLM serves a float32 checkpoint in half precision.
+        max_tokens=_max_tokens(keys),
+        kv_cache_dtype=_kv_cache_dtype(keys),
+        state_dtype=_state_dtype(keys),
+    )
+
+
 def common_layers(file: ModelFile) -> ModelLayers:
     """Raises UnknownCache for whatever only vLLM can tell."""
     keys = Keys(file)
@@ -287,15 +298,7 @@ def common_layers(file: ModelFile) -> ModelLayers:
     keys.expect("text_config", None)
     keys.expect("architectures", [architecture])
     keys.expect("is_causal", True)
-    layers = build(keys)
-    is_float16 = (keys.get("dtype") or keys.get("torch_dtype")) == "float16"
-    model = ModelLayers(
-        layers=tuple(layers),
-        dtype="float16" if is_float16 else "bfloat16",  # vLLM serves a float32 checkpoint in half precision.
-        max_tokens=_max_tokens(keys),
-        kv_cache_dtype=_kv_cache_dtype(keys),
-        state_dtype=_state_dtype(keys),
-    )
+    model = model_of(keys, build(keys))
     for key in sorted(keys.unread - {"qkv_bias"}):
         if MAY_CHANGE_CACHE.search(key) and not key.startswith(OF_DRAFT_LAYERS):
             raise UnknownCache(f"it has {key}")

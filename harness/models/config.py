@@ -188,27 +188,41 @@ def is_listed(name: str, packages: Path, *more_tables: Path) -> bool:
     return any(entry.search(table.read_text("utf-8")) for table in [*more_tables, *tables] if table.exists())
 
 
-def _may_be_known(model_type: str) -> bool:
+def _transformers_folder() -> Path:
     spec = find_spec("transformers")
     if not spec or not spec.origin:
         raise UsageError(f"reading a model's shape needs transformers: {install_command('plan')}")
-    return is_listed(model_type, Path(spec.origin).parents[1])
+    return Path(spec.origin).parent
+
+
+def has_task(model_type: str, task: str) -> bool:
+    """`task` is such as MASKED_LM. Its table is read as text: transformers imports it only where torch is installed."""
+    source = (_transformers_folder() / "models" / "auto" / "modeling_auto.py").read_text("utf-8")
+    table = source.partition(f"\nMODEL_FOR_{task}_MAPPING_NAMES = ")[2].partition("\n)\n")[0]
+    return f'"{model_type}"' in table
+
+
+def known_spelling(model_type: str) -> str | None:
+    """transformers' own, of a model_type in lower case."""
+    if not is_listed(model_type, _transformers_folder().parent):
+        return None
+
+    from transformers import CONFIG_MAPPING
+
+    return next((name for name in CONFIG_MAPPING if name.lower() == model_type), None)
 
 
 def load_config(model: str) -> Any:
     """The text model's configuration, with what the file leaves out filled in by transformers."""
     path = _locate(model)
     values = _read(path)
-    unknown = f"transformers does not know the model_type '{values['model_type']}'"
-    if not _may_be_known(values["model_type"]):
-        raise _refusal(path, "model_type", unknown)
+    model_type = known_spelling(values["model_type"])
+    if model_type is None:
+        raise _refusal(path, "model_type", f"transformers does not know the model_type '{values['model_type']}'")
 
     from transformers import CONFIG_MAPPING
 
-    known = {name.lower(): name for name in CONFIG_MAPPING}
-    if values["model_type"] not in known:
-        raise _refusal(path, "model_type", unknown)
-    values["model_type"] = known[values["model_type"]]
+    values["model_type"] = model_type
     values.pop("time_step_limit", None)  # Irrelevant here, and its infinity has several spellings.
     try:
         config = CONFIG_MAPPING[values["model_type"]](**values).get_text_config()

@@ -182,3 +182,5 @@ def test_a_light_install_reads_and_judges(install, wheel, stored_run, tmp_path):
     assert f"{wheel}[plan]" in says("plan", shape, expect=2)
     install(f"{wheel}[plan]")
     assert "544" in says("plan", shape)
+    (tmp_path / "gemma2.json").write_text('{"model_type": "gemma2"}')
+    assert "did not confirm" in says("plan", "gemma2.json")

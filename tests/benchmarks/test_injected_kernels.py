@@ -6,6 +6,7 @@ import torch
 from benchmarks.tracer.injected import named, reading, writing
 from benchmarks.tracer.injected.base import Fault, Step, positions
 from benchmarks.tracer.injected.catalogue import FURTHER, NAMED
+from benchmarks.tracer.injected.misread import KINDS, Misread, Place
 from harness.kv.attention import GatherPlan, Span, write
 
 BLOCK = 16
@@ -82,3 +83,13 @@ def test_the_attention_that_faults_build_on_is_right(window):
                 step.attend(span)
 
     assert not changes(Recompute(), rows=[(1, 50), (30, 70)], window=window)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_misread_page_changes_only_its_layer_heads_and_contexts(kind):
+    place = Place(kind, first_token=16, tokens=16, layer=1, kv_head=1, from_context=45)
+    assert not changes(Misread(place), rows=[(10, 50)], layer=0)
+    difference = attention(Misread(place), rows=[(10, 50)], layer=1) - attention(Fault(), rows=[(10, 50)])
+    rows, heads = (difference.abs().amax(-1) > 1e-5).nonzero().T
+    assert set((rows + 41).tolist()) == set(range(45, 51))
+    assert set(heads.tolist()) == {2, 3}

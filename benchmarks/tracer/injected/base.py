@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from harness.kv.attention import Span
 
 FIRED = "The injected fault's trigger held"
+MODELS = Path(__file__).parents[1] / "models"
 WINDOW = ("window=128", "window_layers=alternate")
 
 Patch = Callable[[Any, str, Any], None]

@@ -2,13 +2,10 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
-from benchmarks.tracer.injected.base import WINDOW, Fault, Step, context_tokens, positions
-
-MODELS = Path(__file__).parents[1] / "models"
+from benchmarks.tracer.injected.base import MODELS, WINDOW, Fault, Step, context_tokens, positions
 
 
 class MergeInBaseTwo(Fault):

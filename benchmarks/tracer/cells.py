@@ -1,0 +1,105 @@
+"""One cell through `verify`, and what came of it. Outcomes are kept until the code changes, so a part can resume."""
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass
+from pathlib import Path
+
+from benchmarks.common import sweep
+from benchmarks.tracer.injected.base import FIRED
+from benchmarks.tracer.injected.catalogue import overrides_of
+from benchmarks.tracer.injected.misread import PLACE_FILE, Misread, Place
+from harness.analysis.judged_run import JudgedCell
+from harness.api.verify import as_sweep
+from harness.config.grid import expand
+from harness.engine.build import PACKAGE, source_stamp
+from harness.engine.launchers import Launchers
+from harness.store.run import CellFolder
+from harness.util.errors import UsageError
+from harness.util.files import digest, write_atomic
+
+ONE_CELL = ("platform=cpu", "dtype=bfloat16", "backend=sdpa", "block_size=16", "padding=none")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`margin` is the largest error over the bound. `triggered` says that an injected backend's fault occurred."""
+
+    status: str
+    reason: str = ""
+    margin: float = 0.0
+    false_hit: bool = False
+    triggered: bool = False
+    steps: int = 0
+    seconds: float = 0.0
+    seconds_to_alarm: float | None = None
+    hypothesis: str | None = None
+    layers: Sequence[int] = ()
+    kv_heads: Sequence[int] = ()
+    block: int | None = None
+
+    @property
+    def ran(self) -> bool:
+        return self.status in ("pass", "regression")
+
+    @property
+    def caught(self) -> bool:
+        """An alarm before the fault has occurred is a false one."""
+        return self.status == "regression" and self.triggered
+
+
+def outcome_of(cell: JudgedCell) -> Outcome:
+    trace = cell.result.trace
+    if trace is None:
+        return Outcome(cell.verdict.status, cell.verdict.reason)
+    fault = trace.fault
+    log = CellFolder(cell.directory).log
+    return Outcome(
+        status=cell.verdict.status,
+        reason=cell.verdict.reason,
+        margin=trace.largest_error / trace.bound,
+        false_hit=bool(trace.false_hits),
+        triggered=cell.cell.faulty or (log.exists() and FIRED in log.read_text(errors="replace")),
+        steps=trace.steps,
+        seconds=trace.seconds,
+        seconds_to_alarm=trace.seconds_to_alarm,
+        hypothesis=fault.hypothesis if fault else None,
+        layers=list(fault.layers) if fault else [],
+        kv_heads=list(fault.kv_heads) if fault else [],
+        block=fault.block if fault else None,
+    )
+
+
+class Cells:
+    """Each cell's run and report stay in `folder`. One that failed is kept too: a second try would hide it."""
+
+    def __init__(self, folder: Path, launchers: Launchers, overrides: Sequence[str] = ()) -> None:
+        self.folder = folder.absolute()
+        self.launchers = launchers
+        self.overrides = overrides
+        self.code = [source_stamp(PACKAGE), source_stamp(Path(__file__).with_name("injected"))]
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def verify(self, label: str, overrides: Sequence[str]) -> Outcome:
+        """`label` must tell apart cells whose overrides are the same."""
+        lines = [*ONE_CELL, *overrides, *self.overrides]
+        name = f"{re.sub(r'[^A-Za-z0-9]+', '-', label)[:48]}-{digest([label, lines, self.code])[:8]}"
+        kept = self.folder / f"{name}.json"
+        if not kept.exists():
+            places = [f"name={name}", f"runs_dir={self.folder / 'runs'}", f"reports_dir={self.folder / 'reports'}"]
+            sweep_lines = as_sweep(*lines, *places)
+            if len(expand(sweep_lines).points) != 1:
+                raise UsageError("an override may have only one value here")
+            (cell,) = sweep(sweep_lines, self.launchers).cells
+            write_atomic(kept, json.dumps(asdict(outcome_of(cell))))
+        outcome = Outcome(**json.loads(kept.read_text()))
+        print(f"{name}: {outcome.status}: {outcome.reason}", file=sys.stderr)
+        return outcome
+
+    def verify_misread(self, place: Place, overrides: Sequence[str]) -> Outcome:
+        place_file = self.folder / "place.json"
+        write_atomic(place_file, json.dumps(asdict(place)))
+        label = " ".join(map(str, astuple(place)))
+        return self.verify(label, [*overrides_of(Misread), f"engine.env.{PLACE_FILE}={place_file}", *overrides])

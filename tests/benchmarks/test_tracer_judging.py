@@ -1,0 +1,93 @@
+"""`make bench-tracer` takes nothing for a success that is not one."""
+
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from benchmarks.tracer import __main__ as command
+from benchmarks.tracer import cells, faults, healthy, location, smallest, speed
+from benchmarks.tracer.cells import Cells, Outcome
+from benchmarks.tracer.injected.base import FIRED
+from benchmarks.tracer.injected.catalogue import FURTHER, NAMED
+from harness.core.trace import Trace
+
+CAUGHT = Outcome("regression", margin=9, triggered=True, seconds_to_alarm=1)
+
+
+def always(outcome):
+    return SimpleNamespace(verify=lambda *_: outcome, verify_misread=lambda *_: outcome)
+
+
+@pytest.mark.parametrize(
+    ("change", "missed_groups"),
+    [
+        ({}, 0),
+        ({"margin": 0.2, "false_hit": True}, 0),
+        ({"margin": 4.9}, 2),
+        ({"status": "pass", "margin": 0.2}, 3),
+        ({"status": "error"}, 3),
+        ({"status": "unsupported"}, 3),
+        ({"triggered": False}, 3),
+    ],
+)
+def test_a_fault_needs_its_trigger_an_alarm_and_a_margin(change, missed_groups):
+    assert len(faults.measure(always(replace(CAUGHT, **change)), 1).misses) == missed_groups
+
+
+def test_every_fault_has_its_first_try():
+    first_tries = json.loads(faults.FIRST_TRY.read_text())["faults"]
+    assert list(first_tries) == [fault.__name__ for fault in NAMED + FURTHER]
+
+
+@pytest.mark.parametrize("status", ["pass", "regression", "error", "inconclusive", "unsupported"])
+def test_healthy_takes_nothing_but_passes(monkeypatch, tmp_path, status):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(command, "Cells", lambda *_: always(Outcome(status)))
+    assert command.main(["healthy", "--sample", "2"]) == int(status != "pass")
+
+
+def test_each_healthy_geometry_meets_each_kernel_allocator_and_dtype():
+    runs = [healthy.draw_overrides(run) for run in range(healthy.RUNS)]
+    met = {tuple(run.get(key) for key in ("model", "backend", "allocator", "dtype")) for run in runs}
+    assert len(met) == len(healthy.GEOMETRIES) * len(healthy.ENGINES)
+
+
+def test_a_page_is_located_only_by_its_own_layer_and_block():
+    place = location.draw_place(0)
+    right = replace(CAUGHT, layers=[place.layer], block=place.first_token // location.BLOCK_TOKENS)
+    assert not location.measure(always(right), 1).misses
+    for change in ({"layers": [0, 1, 2, 3]}, {"block": right.block + 1}, {"block": None}, {"status": "error"}):
+        assert location.measure(always(replace(right, **change)), 1).misses
+
+
+@pytest.mark.parametrize(("status", "context", "misses"), [("pass", 8192, 4), ("pass", 32768, 2), ("error", 32768, 4)])
+def test_smallest_may_miss_only_a_token_past_its_aim(status, context, misses):
+    assert not smallest.measure(always(CAUGHT), 1, [context]).misses
+    assert len(smallest.measure(always(replace(CAUGHT, status=status)), 1, [context]).misses) == misses
+
+
+def test_quadratic_growth_is_not_linear():
+    assert speed.grows_linearly([1, 4, 16], [3, 6, 18])
+    assert not speed.grows_linearly([1, 4, 16], [10, 20, 256])
+
+
+def test_a_cell_runs_once_until_the_code_changes(monkeypatch, tmp_path):
+    (tmp_path / "server.log").write_text(FIRED)
+    cell = SimpleNamespace(
+        cell=SimpleNamespace(faulty=False),
+        directory=tmp_path,
+        verdict=SimpleNamespace(status="regression", reason=""),
+        result=SimpleNamespace(trace=Trace("", seed=0, bound=0.5, largest_error=3)),
+    )
+    sweeps = []
+    monkeypatch.setattr(cells, "sweep", lambda *_: sweeps.append(1) or SimpleNamespace(cells=[cell]))
+    outcome = Cells(tmp_path, None).verify("a", [])
+    assert (outcome.caught, outcome.margin) == (True, 6)
+    assert Cells(tmp_path, None).verify("a", []) == outcome
+    assert len(sweeps) == 1
+
+    monkeypatch.setattr(cells, "source_stamp", lambda _: "edited")
+    (tmp_path / "server.log").write_text("")
+    assert not Cells(tmp_path, None).verify("a", []).caught

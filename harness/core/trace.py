@@ -104,6 +104,8 @@ class Trace:
     fault: Fault | None = None
     smallest: str | None = None  # The reduced failure, in words.
     notes: tuple[str, ...] = ()
+    interpreted: tuple[str, ...] = ()  # The Triton kernels that ran under its interpreter.
+    stand_ins: tuple[str, ...] = ()  # What ran in the place of a GPU's compiled ops.
 
     @property
     def steps(self) -> int:

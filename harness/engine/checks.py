@@ -7,8 +7,9 @@ from harness.core.cell import AUTO, NONE, Cell, Extension
 from harness.core.evidence import Geometry
 from harness.engine.build import Build, gpus
 from harness.engine.command import backend_name, needs_plugin
+from harness.engine.interpreted import too_slow_for_questions
 from harness.engine.server import Server
-from harness.plugin.settings import CPU_BACKENDS, SUPPORTED_VLLM, TRY_ANY_VLLM
+from harness.plugin.settings import CPU_BACKENDS, INTERPRETED_BACKENDS, SUPPORTED_VLLM, TRY_ANY_VLLM
 
 
 def version_refusal(cell: Cell, build: Build) -> str | None:
@@ -33,8 +34,11 @@ def refusal_before_launch(cell: Cell, build: Build) -> str | None:
     backend = backend_name(cell)
     if not on_cpu and len(gpus()) < cell.tp:
         return f"it needs {cell.tp} GPU(s), and this machine has {len(gpus())}"
-    if on_cpu and backend not in (AUTO, *CPU_BACKENDS) and "." not in backend:
-        return f"backend {backend} needs a GPU; on a CPU there are {' and '.join(CPU_BACKENDS)}"
+    if on_cpu and backend not in (AUTO, *CPU_BACKENDS, *INTERPRETED_BACKENDS) and "." not in backend:
+        others = f"{' and '.join(CPU_BACKENDS)}, and for `verify` also {', '.join(INTERPRETED_BACKENDS)}"
+        return f"backend {backend} needs a GPU; on a CPU there are {others}"
+    if reason := too_slow_for_questions(cell):
+        return reason
     if not on_cpu and backend in CPU_BACKENDS:
         return f"backend {backend} runs on platform=cpu only"
     for extension in cell.extensions:

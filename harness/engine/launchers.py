@@ -16,6 +16,7 @@ from typing import Self
 
 from harness.core.serve_command import ServeCommand
 from harness.engine.build import PACKAGE
+from harness.engine.interpreted import is_interpreted
 from harness.plugin import settings
 from harness.util.credentials import is_secret
 
@@ -31,6 +32,7 @@ HOUSE_CPU_ENV = {
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
 }
+INTERPRETER_ENV = {settings.INTERPRET: "1", "CUDA_VISIBLE_DEVICES": ""}
 ENTRY_POINTS = """\
 [vllm.platform_plugins]
 kvharness = harness.plugin.entry:platform
@@ -41,7 +43,9 @@ kvharness = harness.plugin.entry:general
 
 def house_env(command: ServeCommand) -> dict[str, str]:
     """What the harness sets on every server of this platform, so that it can be inspected on loopback."""
-    return HOUSE_ENV | (HOUSE_CPU_ENV if command.env.get(settings.PLATFORM) == "cpu" else {})
+    if command.env.get(settings.PLATFORM) != "cpu":
+        return dict(HOUSE_ENV)
+    return HOUSE_ENV | HOUSE_CPU_ENV | (INTERPRETER_ENV if is_interpreted(command) else {})
 
 
 def inherited_env() -> dict[str, str]:

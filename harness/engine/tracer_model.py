@@ -8,17 +8,17 @@ from typing import Any
 
 from harness.core.evidence import Geometry
 from harness.core.serve_command import ServeCommand, Settings, flag_value, settings_of, with_settings
+from harness.engine.interpreted import backend_of, interprets_model
 from harness.engine.model_layers import layers_of
-from harness.models.layers import AttentionLayer, ModelLayers, UnknownCache
+from harness.engine.tracer_budget import Budget, block_size_of, budget_for
+from harness.models.layers import AttentionLayer, DeltaNetLayer, MlaLayer, ModelLayers, UnknownCache
 from harness.plugin import settings as plugin
 from harness.tracer.folder import cached_folder, write_folder
 from harness.tracer.limits import Effort, Limits
-from harness.tracer.mirror import FULL, ON_CPU, mirror, with_window
+from harness.tracer.mirror import FULL, mirror, with_window
 from harness.tracer.model.architectures import CannotMirror
 from harness.tracer.model.spec import SPEC_FILE, TracerSpec
 
-CPU_POOL_TOKENS = 16_640  # Past 1,024 blocks of 16, and quick to fill.
-CPU_POOL_BLOCKS = 280  # For a batch of 256, vLLM's default limit, and a prefix that some of them share.
 LARGEST_USUAL_BLOCK = 128
 DTYPE_NAMES = {"half": "float16", "float": "float32"}
 
@@ -104,10 +104,40 @@ def _drafts_with_a_model(settings: Settings) -> bool:
     return bool(speculation) and speculation.get("method") not in ("ngram", "ngram_gpu", "suffix")
 
 
-def _cpu_pool_tokens(spec: TracerSpec, settings: Settings) -> int:
-    block_size = flag_value(settings, "--block-size") or ""
-    for_widest_batch = CPU_POOL_BLOCKS * min(int(block_size), LARGEST_USUAL_BLOCK) if block_size.isdecimal() else 0
-    return max(CPU_POOL_TOKENS, for_widest_batch, spec.max_tokens * 3 // 2)
+def _with_cpu_kernels(command: ServeCommand, model: ModelLayers) -> ServeCommand:
+    """For the layers that the CPU platform has no kernels of its own for, it interprets vLLM's."""
+    if command.env.get(plugin.PLATFORM) != "cpu":
+        return command
+    env = dict(command.env)
+    for layer in model.layers:
+        if isinstance(layer, DeltaNetLayer):
+            env.setdefault(plugin.INTERPRET, "1")
+        elif isinstance(layer, MlaLayer) and not backend_of(command):
+            env[plugin.BACKEND] = "TRITON_MLA"
+        elif isinstance(layer, AttentionLayer) and layer.value_size != layer.head_size and not backend_of(command):
+            env[plugin.BACKEND] = "TRITON_ATTN_DIFFKV"
+    return replace(command, env=env)
+
+
+def _needs_half_precision(command: ServeCommand, model: ModelLayers) -> bool:
+    """These kernels refuse float32, which is the CPU platform's default."""
+    has_delta_net = any(isinstance(layer, DeltaNetLayer) for layer in model.layers)
+    return interprets_model(command) and (has_delta_net or backend_of(command) in ("TRITON_MLA", "TRITON_ATTN_DIFFKV"))
+
+
+def _budget_settings(budget: Budget, spec: TracerSpec, command: ServeCommand) -> Settings:
+    settings = settings_of(command)
+    limited: Settings = {}
+    if budget.pool_tokens:
+        for_widest_batch = budget.pool_blocks * min(block_size_of(command), LARGEST_USUAL_BLOCK)
+        pool_tokens = max(budget.pool_tokens, for_widest_batch, spec.max_tokens * 3 // 2)
+        limited[plugin.HALF_THREADS] = settings.get(plugin.HALF_THREADS, ("1",))
+        limited[plugin.POOL_TOKENS] = settings.get(plugin.POOL_TOKENS, (str(pool_tokens),))
+    if budget.max_requests:
+        asked = flag_value(settings, "--max-num-seqs") or ""
+        most = min(int(asked), budget.max_requests) if asked.isdecimal() else budget.max_requests
+        limited["--max-num-seqs"] = ("--max-num-seqs", str(most))
+    return limited
 
 
 def cache_flags(spec: TracerSpec) -> dict[str, str]:
@@ -123,17 +153,18 @@ def cache_flags(spec: TracerSpec) -> dict[str, str]:
 
 def tracer_engine(command: ServeCommand, layers: int = FULL.layers) -> TracerEngine:
     """Raises CannotMirror, with the reason."""
+    model = _served_layers(command, settings_of(command))
+    command = _with_cpu_kernels(command, model)
     settings = settings_of(command)
-    on_cpu = command.env.get(plugin.PLATFORM) == "cpu"
+    budget = budget_for(command, model, layers)
     dtype = flag_value(settings, "--dtype") or "auto"
-    spec = mirror(
-        _served_layers(command, settings),
-        command.model,
-        replace(ON_CPU if on_cpu else FULL, layers=layers),
-        DTYPE_NAMES.get(dtype, dtype),
-        flag_value(settings, "--kv-cache-dtype") or "auto",
-        _max_tokens(settings),
-    )
+    dtype = DTYPE_NAMES.get(dtype, dtype)
+    notes = []
+    if dtype == "float32" and _needs_half_precision(command, model):
+        dtype = "bfloat16"
+        notes.append("The tracer ran in bfloat16, since these kernels take no float32.")
+    kv_cache_dtype = flag_value(settings, "--kv-cache-dtype") or "auto"
+    spec = mirror(model, command.model, budget.size, dtype, kv_cache_dtype, _max_tokens(settings))
 
     unwanted = REAL_MODEL_FLAGS + ("--speculative-config",) * _drafts_with_a_model(settings)
     dropped = [key for key in settings if key.startswith(unwanted) or key == "-q"]
@@ -144,11 +175,10 @@ def tracer_engine(command: ServeCommand, layers: int = FULL.layers) -> TracerEng
         "use_sliding_window",
     }:
         dropped = [key for key in dropped if not key.startswith("--hf-overrides")]  # The tracer has that window.
-    notes = [f"The tracer ran without {', '.join(dropped)}, which need the real model."] if dropped else []
+    if dropped:
+        notes.append(f"The tracer ran without {', '.join(dropped)}, which need the real model.")
 
     settings |= {flag: (flag, value) for flag, value in cache_flags(spec).items()}
-    if on_cpu:
-        settings.setdefault(plugin.HALF_THREADS, ("1",))
-        settings.setdefault(plugin.POOL_TOKENS, (str(_cpu_pool_tokens(spec, settings)),))
+    settings |= _budget_settings(budget, spec, command)
     tracer_command = replace(with_settings(command, settings), model=str(cached_folder(spec)))
-    return TracerEngine(spec, tracer_command, Effort(), tuple(notes))
+    return TracerEngine(spec, tracer_command, budget.effort, tuple(notes))

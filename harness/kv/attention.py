@@ -2,6 +2,7 @@
 
 A cache is [kernel blocks, KV heads, tokens, key and value]; queries are [tokens, heads, head size].
 Both kernels compute in float32 and never let a slot outside a sequence reach its output.
+A sink is one more score of each head, whose value is zero.
 """
 
 import math
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 TILE_TOKENS = 1024  # Over all sequences of a batch.
 MASKED = -1e30  # Finite, so that a tile with nothing to attend to gets weight 0 and not NaN.
@@ -47,6 +48,26 @@ def _in_sight(age: torch.Tensor, window: int | None) -> torch.Tensor:
     return (age >= 0) & (age < window) if window else age >= 0
 
 
+def _attend_with_sinks(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    visible: torch.Tensor | None,
+    scale: float,
+    sinks: torch.Tensor,
+) -> torch.Tensor:
+    """torch's attention has none. Each head gets one more key and value of zero, with its sink as their bias."""
+    tokens, heads, _ = query.shape
+    bias = query.new_zeros(heads, tokens, key.shape[2] + 1)
+    if visible is not None:
+        bias[..., :-1].masked_fill_(~visible, -math.inf)
+    bias[..., -1] = sinks[:, None]
+    key = pad(key, (0, 0, 0, 1))
+    value = pad(value, (0, 0, 0, 1))
+    by_head = query.transpose(0, 1)[None]
+    return scaled_dot_product_attention(by_head, key, value, bias[None], scale=scale, enable_gqa=True)[0].transpose(0, 1)
+
+
 class GatherPlan:
     """`sdpa`: copy each sequence's pages together and call torch's attention. Any block size, any strides."""
 
@@ -62,14 +83,23 @@ class GatherPlan:
             queries = slice(span.query_start, span.query_start + span.query_tokens)
             self.reads.append((queries, span.pages[skipped:], keys, mask))
 
-    def attend(self, query: torch.Tensor, cache: torch.Tensor, scale: float, output: torch.Tensor) -> None:
+    def attend(
+        self,
+        query: torch.Tensor,
+        cache: torch.Tensor,
+        scale: float,
+        output: torch.Tensor,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
         _, heads, size = query.shape
         query = query.float()
         by_token = cache.transpose(1, 2)
         for queries, pages, keys, mask in self.reads:
             kv = by_token.index_select(0, pages).flatten(0, 1)[keys].transpose(0, 1)[None].float()
             key, value = kv[..., :size], kv[..., size:]
-            if mask is None:  # One token: the heads that share a KV head stand in for query positions.
+            if sinks is not None:
+                output[queries] = _attend_with_sinks(query[queries], key, value, mask, scale, sinks)
+            elif mask is None:  # One token: the heads that share a KV head stand in for query positions.
                 grouped = query[queries].view(1, cache.shape[1], -1, size)
                 output[queries] = scaled_dot_product_attention(grouped, key, value, scale=scale).reshape(heads, -1)
             else:
@@ -105,7 +135,14 @@ class PageListPlan:
             tiles = _tiles(batch, block_tokens, window)
             self.batches.append((torch.tensor(rows, device=batch[0].pages.device), len(batch), tiles))
 
-    def attend(self, query: torch.Tensor, cache: torch.Tensor, scale: float, output: torch.Tensor) -> None:
+    def attend(
+        self,
+        query: torch.Tensor,
+        cache: torch.Tensor,
+        scale: float,
+        output: torch.Tensor,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
         kv_heads = cache.shape[1]
         size = query.shape[-1]
         for rows, sequences, tiles in self.batches:
@@ -117,6 +154,8 @@ class PageListPlan:
                 part, part_log_mass = _attend_tile(grouped, cache, tile)
                 total = torch.lerp(total, part, torch.sigmoid(part_log_mass - log_mass))
                 log_mass = torch.logaddexp(log_mass, part_log_mass)
+            if sinks is not None:
+                total = total * torch.sigmoid(log_mass - sinks.float().view(kv_heads, 1, -1, 1, 1))
             output[rows] = total.permute(1, 3, 0, 2, 4).reshape(len(rows), -1, size).to(output.dtype)
 
 

@@ -10,6 +10,7 @@ BLOCK_POLICY = "KVHARNESS_BLOCK_POLICY"
 LENGTHS = "KVHARNESS_LENGTHS"
 HALF_THREADS = "KVHARNESS_HALF_THREADS"
 TRY_ANY_VLLM = "KVHARNESS_TRY_ANY_VLLM"
+INTERPRET = "TRITON_INTERPRET"
 
 # Read while an engine starts and never on import, so that engines which differ only in these
 # can be forked from one interpreter.
@@ -32,3 +33,11 @@ CPU_BACKENDS = {
     "sdpa": "harness.plugin.cpu.backends.SdpaBackend",
     "paged": "harness.plugin.cpu.backends.PagedBackend",
 }
+# vLLM's own, which run on the CPU platform under Triton's interpreter.
+INTERPRETED_BACKENDS = ("TRITON_ATTN", "TRITON_ATTN_DIFFKV", "TRITON_MLA", "ROCM_ATTN", "FLEX_ATTENTION")
+V1_RUNNER_FILE = "v1/worker/gpu_model_runner.py"
+
+
+def switched_on(value: str | None) -> bool:
+    """As Triton reads its variables."""
+    return (value or "").lower() in ("1", "true", "on", "yes", "y")

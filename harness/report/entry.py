@@ -104,7 +104,9 @@ class CellView:
         untested = "accuracy untested" if self.accuracy_untested else ""
         early = "stopped early" if self.evidence.stopped_early else ""
         fixed = "fixed" if self.fixed else ""
-        marks = (fixed, self.fault_mark, self.canary_mark, self.known_mark, untested, early, self.timing_warning)
+        interpreted = "interpreted" if self.trace and self.trace.trace.interpreted else ""
+        of_cell = (fixed, self.fault_mark, self.canary_mark, self.known_mark, interpreted)
+        marks = (*of_cell, untested, early, self.timing_warning)
         return [mark for mark in marks if mark]
 
     @property

@@ -101,6 +101,8 @@ class TraceView:
             "seconds": trace.seconds,
             "seconds_to_alarm": trace.seconds_to_alarm,
             "shrunk": trace.shrunk,
+            "interpreted": trace.interpreted,
+            "stand_ins": trace.stand_ins,
             "fault": trace.fault and asdict(trace.fault),
             "smallest": trace.smallest,
             "replay": self.replay and str(self.replay),

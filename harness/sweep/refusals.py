@@ -6,6 +6,7 @@ from harness.config.parallelism import stays_local
 from harness.config.schema import SweepConfig
 from harness.core.cell import Cell
 from harness.engine.build import gpus
+from harness.engine.interpreted import too_slow_for_questions
 from harness.engine.preflight import declared_refusals
 from harness.sweep.progress import Say, quiet
 
@@ -16,4 +17,4 @@ def refusals_for(config: SweepConfig, cells: Sequence[Cell], say: Say = quiet) -
     if config.device_kind == "gpu" and gpu_is_known:
         say("Asking the engine's backends which cells they support")
         return declared_refusals(cells, config.compute_capability)
-    return [None] * len(cells)
+    return [too_slow_for_questions(cell) for cell in cells]

@@ -12,6 +12,7 @@ from harness.core.settings import TRACER, TracerSettings
 from harness.core.trace import Trace
 from harness.diagnose.verification import verify_server
 from harness.engine.command import serve_command
+from harness.engine.kernels_run import with_kernels
 from harness.engine.launchers import Launchers
 from harness.engine.server import Server, Timeouts
 from harness.engine.tracer_model import tracer_engine
@@ -67,6 +68,7 @@ def run_tracer(
     def measure(server: Server, geometry: Geometry | None) -> Result:
         on_phase("checking the tracer")
         trace = replace(asyncio.run(check(server, geometry or Geometry())), notes=engine.notes)
+        trace = with_kernels(trace, server, engine.command, engine.limits(geometry or Geometry()))
         if not trace.failures:
             return Result("measured", evidence=Evidence(geometry), trace=trace)
         crashes = int(not server.responsive)

@@ -47,3 +47,4 @@ class Effort:
     decode_steps: int = 12  # The usual length of an answer.
     long_decode_steps: int = 280
     max_lap_tokens: int = 8_000_000
+    lap_prompt_tokens: int = 320

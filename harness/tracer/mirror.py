@@ -28,10 +28,12 @@ class Size:
     kv_heads: int | None = None
     state_elements: int | None = None
     window: int | None = None
+    max_tokens: int | None = None
 
 
 FULL = Size()
 ON_CPU = Size(query_width=2048, state_elements=2**17)
+INTERPRETED = Size(query_width=384, kv_heads=2, state_elements=2**15)
 
 
 def _pattern(layers: list[TracerLayer], least: int) -> list[TracerLayer]:
@@ -167,13 +169,17 @@ def mirror(
     if not model.layers:
         raise CannotMirror("it keeps no cache")
     max_tokens = max_tokens or min(model.max_tokens or DEFAULT_MAX_TOKENS, DEFAULT_MAX_TOKENS)
+    shorter: tuple[str, ...] = ()
+    if size.max_tokens and size.max_tokens < max_tokens:
+        shorter = (f"contexts of {size.max_tokens:,} for {max_tokens:,} tokens",)
+        max_tokens = size.max_tokens
 
     real = [_checked(layer) for layer in model.layers]
     kept = _pattern(real, size.layers)
     small = _smaller_states(kept, size.state_elements) if size.state_elements else kept
     size = replace(size, window=size.window or max_tokens * 3 // 4)
     small = [_narrower(layer, size) for layer in small]
-    differences = _differences(real, kept, small)
+    differences = _differences(real, kept, small) + shorter
     if model.shared_layers:
         differences += (f"none of the {model.shared_layers} layers that read another layer's cache",)
     spec = TracerSpec(tuple(small), dtype, kv_cache_dtype, model.state_dtype, max_tokens, name, differences)

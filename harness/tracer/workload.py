@@ -14,7 +14,6 @@ from harness.tracer.model.tokens import VOCABULARY_SIZE
 
 CANDIDATES = 24
 LAP_REQUESTS = 2000  # About how many it takes to fill a large pool.
-LAP_PROMPT_TOKENS = 320
 LAP_WIDTH = 8
 DISTINCT_LAP_TOKENS = 100_000  # Past that, a few prompts come again under new salts, and the oracle remembers them.
 LAP_PROMPTS = 7
@@ -153,7 +152,7 @@ class Workload:
         """Fills the pool once, with prompts short enough that one wrong token in any block shows clearly."""
         limits = self.limits
         tokens_left = min(limits.pool_tokens or 0, self.effort.max_lap_tokens) * 5 // 4
-        length = max(LAP_PROMPT_TOKENS, 2 * limits.block, tokens_left // LAP_REQUESTS)
+        length = max(self.effort.lap_prompt_tokens, 2 * limits.block, tokens_left // LAP_REQUESTS)
         repeating = []
         if tokens_left > DISTINCT_LAP_TOKENS and limits.takes_salts:
             repeating = [self._tokens(self._near_an_edge(length)) for _ in range(LAP_PROMPTS)]

@@ -9,12 +9,13 @@ from harness.kv.geometry import LAYOUTS
 from tests.kv_strategies import on_each_device, pools
 
 
-def dense(query, key, value, window):
+def dense(query, key, value, window, sinks):
     key, value = (x.double().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     rows = []
     for position, q in enumerate(query.double(), len(key) - len(query)):
         seen = slice(max(0, position + 1 - window) if window else 0, position + 1)
-        weights = (torch.einsum("hd,thd->ht", q, key[seen]) * 0.3).softmax(-1)
+        weights = (torch.einsum("hd,thd->ht", q, key[seen]) * 0.3).exp()
+        weights /= weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None])
         rows.append(torch.einsum("ht,thd->hd", weights, value[seen]))
     return torch.stack(rows)
 
@@ -31,6 +32,7 @@ def test_paged_attention_equals_dense_attention(device, kernel, layouts, data):
         view.fill_(float("nan"))
     cache = list(views.values())[-1]
     blocks, heads, tokens, width = cache.shape
+    sinks = 2 * torch.randn(2 * heads, device=device) if data.draw(st.booleans()) else None
     free = data.draw(st.permutations(range(blocks)))
     shared_pages = [free.pop() for _ in range(data.draw(st.integers(0, 2)))]
     shared = torch.randn(len(shared_pages) * tokens, heads, width, device=device)
@@ -44,11 +46,11 @@ def test_paged_attention_equals_dense_attention(device, kernel, layouts, data):
         count = data.draw(st.just(1) | st.integers(1, len(own)))
         spans.append(Span(sum(map(len, queries)), count, pages, len(key)))
         queries.append(torch.randn(count, 2 * heads, width // 2, device=device))
-        expected.append(dense(queries[-1], key, value, window))
+        expected.append(dense(queries[-1], key, value, window, sinks))
     output = torch.empty_like(torch.cat(queries))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "TILE_TOKENS", 2 * tokens)
-        kernel(spans, tokens, window).attend(torch.cat(queries), cache, 0.3, output)
+        kernel(spans, tokens, window).attend(torch.cat(queries), cache, 0.3, output, sinks)
     torch.testing.assert_close(output, torch.cat(expected).float(), atol=1e-4, rtol=1e-4)
 
 

@@ -54,6 +54,7 @@ class PageListBuilder(AttentionMetadataBuilder):
 
 class SdpaImpl(AttentionImpl):
     kernel: ClassVar[type[GatherPlan | PageListPlan]] = GatherPlan
+    sinks: torch.Tensor | None = None
 
     def __init__(
         self,
@@ -66,12 +67,14 @@ class SdpaImpl(AttentionImpl):
         kv_cache_dtype: str = "auto",
         logits_soft_cap: float | None = None,
         *_: Any,
+        sinks: torch.Tensor | None = None,
         **__: Any,
     ) -> None:
         if alibi_slopes is not None or logits_soft_cap:
             raise Unsupported("the CPU backends have neither ALiBi nor a soft cap on attention logits")
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.num_kv_heads, self.kv_cache_dtype, self.window = num_kv_heads, kv_cache_dtype, sliding_window
+        self.sinks = sinks
 
     def do_kv_cache_update(
         self,
@@ -99,7 +102,8 @@ class SdpaImpl(AttentionImpl):
         plans, block_tokens = attn_metadata.plans, kv_cache.shape[2]
         if self.window not in plans:  # Planned once per step, for all layers.
             plans[self.window] = self.kernel(attn_metadata.spans(block_tokens), block_tokens, self.window)
-        plans[self.window].attend(query, kv_cache, self.scale, output)
+        sinks = () if self.sinks is None else (self.sinks,)  # A subclass's kernel need not take any.
+        plans[self.window].attend(query, kv_cache, self.scale, output, *sinks)
         return output
 
 
@@ -125,6 +129,10 @@ class SdpaBackend(AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
         return True
 
 

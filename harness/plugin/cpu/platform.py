@@ -1,17 +1,55 @@
 """The platform: vLLM's CPU platform without its compiled kernels and without its silent overrides."""
 
 import os
+from importlib import import_module
 from typing import Any
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
-from vllm.platforms.interface import PlatformEnum
+from vllm.platforms.interface import DeviceCapability, PlatformEnum
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from harness.kv.geometry import Unsupported
 from harness.plugin import settings, versions
 
 if versions.HAS_V1_RUNNER:  # There the other runner needs Triton, even on a CPU.
     os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
+
+INTERPRETING = settings.switched_on(os.getenv(settings.INTERPRET))
+# Interpreted kernels take the paths that they would take on an H100.
+INTERPRETED_CAPABILITY = DeviceCapability(9, 0)
+INTERPRETED_COMPUTE_UNITS = 132
+
+if INTERPRETING:
+    import_module("harness.plugin.interpreter.setup").install()
+    torch.cuda.get_device_capability = lambda device=None: INTERPRETED_CAPABILITY
+
+
+def _check_for_torch_kernels(path: str, wanted: Any) -> None:
+    if wanted.use_mla and not wanted.use_sparse:
+        raise Unsupported("this backend has no MLA; on a CPU, use `kvharness verify backend=TRITON_MLA`")
+    if wanted.use_sparse or wanted.attn_type != "decoder":
+        raise Unsupported("the CPU backends have causal attention only: no sparsity or encoder")
+    if wanted.has_sink and not resolve_obj_by_qualname(path).supports_sink():
+        raise Unsupported("this backend has no sinks")
+    if wanted.kv_cache_dtype not in (None, "auto", "float16", "bfloat16"):
+        raise Unsupported(
+            f"the CPU backends cannot quantise the cache to {wanted.kv_cache_dtype}; "
+            "on a CPU, use `kvharness verify backend=TRITON_ATTN`"
+        )
+
+
+def _check_declarations(name: str, backend: Any, wanted: Any) -> None:
+    reasons = backend.validate_configuration(device_capability=INTERPRETED_CAPABILITY, **wanted._asdict())
+    if not reasons:
+        return
+    advice = ""
+    if wanted.use_mla and not backend.is_mla():
+        advice = ". This model needs backend=TRITON_MLA"
+    if backend.is_mla() and not wanted.use_mla:
+        advice = ". Name a model with MLA, such as model=deepseek-ai/DeepSeek-V2-Lite"
+    raise Unsupported(f"{name} declares: {'; '.join(reasons)}{advice}")
 
 
 class TorchCpuPlatform(CpuPlatform):
@@ -43,16 +81,28 @@ class TorchCpuPlatform(CpuPlatform):
         return torch.inference_mode()
 
     @classmethod
+    def get_device_capability(cls, device_id: int = 0) -> DeviceCapability | None:
+        return INTERPRETED_CAPABILITY if INTERPRETING else None
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return INTERPRETED_COMPUTE_UNITS if INTERPRETING else super().num_compute_units(device_id)
+
+    @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, **_: Any) -> str:
-        wanted = attn_selector_config
-        if selected_backend is not None and selected_backend.name != "CUSTOM":
-            raise Unsupported(f"backend {selected_backend.name} needs a GPU")
-        if wanted.use_mla or wanted.use_sparse or wanted.has_sink or wanted.attn_type != "decoder":
-            raise Unsupported("the CPU backends have causal attention only: no MLA, sparsity, sinks or encoder")
-        if wanted.kv_cache_dtype not in (None, "auto", "float16", "bfloat16"):
-            raise Unsupported(f"the CPU backends cannot quantise the cache to {wanted.kv_cache_dtype}")
         name = os.getenv(settings.BACKEND, "sdpa")
-        return settings.CPU_BACKENDS.get(name, name)
+        if selected_backend is not None and selected_backend.name != "CUSTOM":
+            name = selected_backend.name
+        if name in settings.CPU_BACKENDS or ("." in name and not INTERPRETING):
+            path = settings.CPU_BACKENDS.get(name, name)
+            _check_for_torch_kernels(path, attn_selector_config)
+            return path
+        if "." not in name and not (INTERPRETING and name in settings.INTERPRETED_BACKENDS):
+            raise Unsupported(f"backend {name} needs a GPU")
+        path = name if "." in name else AttentionBackendEnum[name].get_path()
+        _check_declarations(name, resolve_obj_by_qualname(path), attn_selector_config)
+        import_module("harness.plugin.cpu.stand_ins").install()
+        return path
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:

@@ -12,9 +12,12 @@ from torch.nn.functional import conv1d, silu, softplus
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from harness.kv.geometry import Unsupported
+from harness.plugin.cpu.platform import INTERPRETING
+from harness.plugin.cpu.stand_ins import named
 from harness.plugin.versions import adapter
 
 MIXER_MODULE = "vllm.model_executor.layers.mamba.mamba_mixer2"
+DELTA_NET_MODULE = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
 CHUNK_TOKENS = 64
 MIN_LOG_DECAY = -60.0  # Keeps exp() off its slow path for underflow.
 
@@ -142,12 +145,16 @@ def install(vllm_config: Any) -> None:
     """Call once the model is loaded. Does nothing for a model without SSM layers."""
     layers = vllm_config.compilation_config.static_forward_context.values()
     mixers = {type(layer) for layer in layers if isinstance(layer, MambaBase)}
+    if INTERPRETING:  # There vLLM's own kernels serve it.
+        mixers = {mixer for mixer in mixers if mixer.__module__ != DELTA_NET_MODULE}
     if not mixers:
         return
+    if any(mixer.__module__ == DELTA_NET_MODULE for mixer in mixers):
+        raise Unsupported("on a CPU, gated delta nets need Triton's interpreter: use `kvharness verify`")
     if others := sorted(mixer.__name__ for mixer in mixers if mixer.__module__ != MIXER_MODULE):
         raise Unsupported(f"the CPU platform has Mamba-2 kernels only; {others[0]} needs a GPU")
     cache = vllm_config.cache_config
     if adapter().ssm_cache_mode(cache) == "all" or cache.use_replayssm or vllm_config.speculative_config:
         raise Unsupported("the CPU's SSM kernels keep one state a sequence: no cache mode 'all', replay or drafts")
     for kernel in (causal_conv1d_fn, causal_conv1d_update, mamba_chunk_scan_combined_varlen, selective_state_update):
-        setattr(sys.modules[MIXER_MODULE], kernel.__name__, kernel)
+        setattr(sys.modules[MIXER_MODULE], kernel.__name__, named("torch for Mamba-2's kernels", kernel))

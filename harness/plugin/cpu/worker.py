@@ -1,6 +1,7 @@
 """The CPU worker."""
 
 import os
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,7 +10,7 @@ from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from harness.plugin import allocator, settings
-from harness.plugin.cpu import linear, ssm
+from harness.plugin.cpu import linear, ssm, stand_ins
 from harness.plugin.versions import adapter
 from harness.plugin.worker import KvWorker
 
@@ -39,6 +40,11 @@ class TorchCpuWorker(KvWorker, CPUWorker):
         linear.pack(self.model_runner.get_model())
         ssm.install(self.vllm_config)
         version.prepare_cpu_runner(self.model_runner)
+
+    def kvharness_kernels(self) -> dict[str, list[str]]:
+        """What has run so far. `/collective_rpc` calls it."""
+        interpreter = sys.modules.get("harness.plugin.interpreter.setup")
+        return {"interpreted": sorted(interpreter.launched if interpreter else ()), "stand_ins": sorted(stand_ins.used)}
 
     def determine_available_memory(self) -> int:
         """A budget in unpadded pages, so that padding costs capacity as on a GPU. One sequence always fits."""

@@ -1,0 +1,38 @@
+"""What a result says of the kernels that an engine on the CPU platform ran."""
+
+from dataclasses import replace
+
+from harness.core.serve_command import ServeCommand
+from harness.core.trace import Trace
+from harness.engine.interpreted import interprets_model, is_interpreted
+from harness.engine.server import Server
+from harness.plugin import settings
+from harness.tracer.conditions import all_conditions
+from harness.tracer.limits import MAX_OPEN_REQUESTS, Limits
+from harness.tracer.mirror import DEFAULT_MAX_TOKENS
+
+
+def _interpreter_note(command: ServeCommand, limits: Limits) -> str:
+    whose = "The model's" if interprets_model(command) else "The V2 runner's"
+    unlimited = replace(limits, max_tokens=DEFAULT_MAX_TOKENS, max_requests=MAX_OPEN_REQUESTS)
+    reachable = all_conditions(limits)
+    left_out = [condition for condition in all_conditions(unlimited) if condition not in reachable]
+    return (
+        f"{whose} Triton kernels were interpreted on the CPU, which says nothing of their speed or of races. "
+        f"Contexts end at {limits.max_tokens:,} tokens and batches at {limits.max_requests}, "
+        f"which leaves out: {'; '.join(left_out)}."
+    )
+
+
+def with_kernels(trace: Trace, server: Server, command: ServeCommand, limits: Limits) -> Trace:
+    if command.env.get(settings.PLATFORM) != "cpu":
+        return trace
+    # An engine that died cannot say which they were.
+    ran = (None if trace.failures else server.call_worker("kvharness_kernels")) or {}
+    stand_ins = tuple(ran.get("stand_ins", ()))
+    notes = list(trace.notes)
+    if is_interpreted(command):
+        notes.append(_interpreter_note(command, limits))
+    if stand_ins:
+        notes.append(f"Stand-ins: {'; '.join(stand_ins)}.")
+    return replace(trace, interpreted=tuple(ran.get("interpreted", ())), stand_ins=stand_ins, notes=tuple(notes))

@@ -1,0 +1,149 @@
+"""Stand-ins for the compiled ops that vLLM's Triton backends call beside their kernels. A result names those that ran."""
+
+import sys
+from collections.abc import Callable
+from functools import cache, wraps
+from importlib import import_module
+from itertools import pairwise
+from types import ModuleType
+from typing import Any
+
+import torch
+from vllm.platforms import current_platform
+
+BACKENDS = "vllm.v1.attention.backends"
+TRITON_WRITER = "vllm.v1.attention.ops.triton_reshape_and_cache_flash"
+
+used: set[str] = set()
+
+
+def named(description: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def note_and_call(*args: Any, **kwargs: Any) -> Any:
+        used.add(description)
+        return function(*args, **kwargs)
+
+    return note_and_call
+
+
+def _triton_writer(replaced: str) -> Callable[..., Any]:
+    return named(f"vLLM's Triton cache writer for {replaced}", import_module(TRITON_WRITER).triton_reshape_and_cache_flash)
+
+
+def _for_triton_attn(backend: ModuleType) -> None:
+    """On CUDA it quantises the queries for an fp8 cache, and its kernel then takes another path."""
+    construct = backend.TritonAttentionImpl.__init__
+
+    @wraps(construct)
+    def construct_as_on_cuda(impl: Any, *args: Any, **kwargs: Any) -> None:
+        construct(impl, *args, **kwargs)
+        impl.supports_quant_query_input = True
+
+    backend.TritonAttentionImpl.__init__ = construct_as_on_cuda
+
+
+def _for_rocm_attn(backend: ModuleType) -> None:
+    """The real platform module needs ROCm. Of it, the backend only asks whether to take its HIP kernel."""
+    platform = ModuleType("vllm.platforms.rocm")
+    vars(platform)["use_rocm_custom_paged_attention"] = named(
+        "the Triton decode kernel also where ROCm would take its HIP kernel", lambda *_, **__: False
+    )
+    sys.modules[platform.__name__] = platform
+    backend.PagedAttention.write_to_paged_cache = staticmethod(_triton_writer("reshape_and_cache"))
+
+
+def _for_flex_attention(backend: ModuleType) -> None:
+    torch_flex = import_module("torch.nn.attention.flex_attention")
+    vars(torch_flex)["_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG"] = True
+
+    def attend(query: Any, key: Any, value: Any, score_mod: Any, block_mask: Any, *args: Any, **kwargs: Any) -> Any:
+        """Uncompiled, torch would ignore which blocks the mask lists, and so hide a wrong list."""
+        counts = block_mask.kv_num_blocks[0, 0]
+        query_block, key_block = block_mask.BLOCK_SIZE
+        listed = torch.zeros(len(counts), -(-key.shape[2] // key_block), dtype=torch.bool)
+        for row, count in enumerate(counts.tolist()):
+            listed[row, block_mask.kv_indices[0, 0, row, :count]] = True
+            if block_mask.full_kv_num_blocks is not None:
+                listed[row, block_mask.full_kv_indices[0, 0, row, : block_mask.full_kv_num_blocks[0, 0, row]]] = True
+        allows = block_mask.mask_mod
+
+        def allows_if_listed(batch: Any, head: Any, query_at: Any, key_at: Any) -> Any:
+            return allows(batch, head, query_at, key_at) & listed[query_at // query_block, key_at // key_block]
+
+        block_mask.mask_mod = allows_if_listed
+        try:
+            return torch_flex.flex_attention(query, key, value, score_mod, block_mask, *args, **kwargs)
+        finally:
+            block_mask.mask_mod = allows
+
+    vars(backend).update(
+        flex_attention_compiled=named("torch's uncompiled flex_attention for its compiled kernel", attend),
+        create_block_mask_compiled=torch_flex.create_block_mask,
+    )
+    torch.ops._C_cache_ops.reshape_and_cache_flash = _triton_writer("reshape_and_cache_flash")
+
+
+def concat_and_cache_mla(
+    latent: torch.Tensor,
+    rope_key: torch.Tensor,
+    cache: torch.Tensor,
+    slots: torch.Tensor,
+    kv_cache_dtype: str,
+    scale: torch.Tensor,
+) -> None:
+    """The cache is [blocks, tokens, latent and rope key]. Negative slots belong to a batch's padding."""
+    rows = torch.cat((latent, rope_key), dim=-1)[: len(slots)][slots >= 0]
+    slots = slots[slots >= 0]
+    if kv_cache_dtype.startswith("fp8"):
+        fp8 = torch.finfo(current_platform.fp8_dtype())
+        rows = (rows.float() / scale).clamp(fp8.min, fp8.max).to(current_platform.fp8_dtype()).view(torch.uint8)
+        cache = cache.view(torch.uint8)
+    cache[slots // cache.shape[1], slots % cache.shape[1]] = rows.to(cache.dtype)
+
+
+def gather_and_maybe_dequant_cache(
+    src_cache: torch.Tensor,
+    dst: torch.Tensor,
+    block_table: torch.Tensor,
+    cu_seq_lens: torch.Tensor,
+    kv_cache_dtype: str,
+    scale: torch.Tensor,
+    seq_starts: torch.Tensor,
+    **_: Any,
+) -> None:
+    block_tokens = src_cache.shape[1]
+    for row, (start, end) in enumerate(pairwise(cu_seq_lens.tolist())):
+        positions = seq_starts[row] + torch.arange(end - start)
+        places = (block_table[row, positions // block_tokens], positions % block_tokens)
+        if kv_cache_dtype.startswith("fp8"):
+            dst[start:end] = src_cache.view(torch.uint8)[places].view(current_platform.fp8_dtype()).float() * scale
+        else:
+            dst[start:end] = src_cache[places]
+
+
+def _for_mla(layer_module: ModuleType) -> None:
+    for op in (concat_and_cache_mla, gather_and_maybe_dequant_cache):
+        setattr(layer_module.ops, op.__name__, named(f"torch for {op.__name__}", op))
+    prefill = import_module(f"{BACKENDS}.mla.prefill")
+    on_cpu = import_module(f"{BACKENDS}.mla.prefill.cpu_sdpa").CPUSDPAMLAPrefillBackend
+    for module in (layer_module, prefill):
+        vars(module)["get_mla_prefill_backend"] = named("vLLM's CPU prefill for FlashAttention's", lambda _: on_cpu)
+
+
+INSTALLERS = {
+    f"{BACKENDS}.triton_attn": _for_triton_attn,
+    f"{BACKENDS}.rocm_attn": _for_rocm_attn,
+    f"{BACKENDS}.flex_attention": _for_flex_attention,
+    "vllm.model_executor.layers.attention.mla_attention": _for_mla,
+}
+
+
+@cache
+def _install(module: str) -> None:
+    INSTALLERS[module](sys.modules[module])
+
+
+def install() -> None:
+    """For the backends that have been imported, so that a subclass of one is served too."""
+    for module in INSTALLERS.keys() & sys.modules.keys():
+        _install(module)

@@ -1,0 +1,27 @@
+"""Prepares this process's Triton, and keeps the names of the kernels that it runs."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from triton.runtime import interpreter
+
+from harness.plugin.interpreter import language, narrow_floats, shortcuts
+
+launched: set[str] = set()
+
+
+@cache
+def install() -> None:
+    """Call before any kernel's module is imported: some bind `tl.exp` and the like to names of their own."""
+    narrow_floats.install()
+    language.install()
+    shortcuts.install()
+    launch = interpreter.GridExecutor.__call__
+
+    def launch_and_note(executor: Any, *args: Any, **kwargs: Any) -> None:
+        launched.add(executor.fn.__name__)
+        with np.errstate(all="ignore"):  # Masked lanes divide by zero, as on a GPU.
+            launch(executor, *args, **kwargs)
+
+    interpreter.GridExecutor.__call__ = launch_and_note

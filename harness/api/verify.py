@@ -37,6 +37,7 @@ def verify(
     concurrency: int | None = None,
     timeout: float | None = None,
     allow_reset: bool = False,
+    check: bool = False,
     **keys: Any,
 ) -> Result:
     """Holds each cell of a grid against its tracer's exact logits, and writes the report. Takes what `sweep` takes.
@@ -50,11 +51,13 @@ def verify(
         settings = {"minutes": minutes, "seed": seed, **(tracer if isinstance(tracer, Mapping) else {})}
         keys["tracer"] = {name: value for name, value in settings.items() if value is not None}
         keys.pop("dataset", None)
-        return sweep(*as_sweep(*overrides), config_dir=config_dir, dry_run=dry_run, quiet=quiet, **keys)
+        return sweep(*as_sweep(*overrides), config_dir=config_dir, dry_run=dry_run, check=check, quiet=quiet, **keys)
 
     model = keys.pop("model", None)
-    if overrides or keys or config_dir or dry_run:
-        raise UsageError("--url judges a server as it runs, so it takes no overrides, --config-dir or --dry-run")
+    if overrides or keys or config_dir or dry_run or check:
+        raise UsageError(
+            "--url judges a server as it runs, so it takes no overrides, --config-dir, --dry-run or --check"
+        )
     if tracer is None or isinstance(tracer, Mapping):
         raise UsageError("--url needs --tracer DIR, the folder that `kvharness tracer` wrote and the server serves")
     if minutes is not None and not 0 <= minutes <= MAX_TRACER_MINUTES:

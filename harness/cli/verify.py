@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--minutes", type=float, help="go on drawing requests for this long a cell, or until one is wrong")
     add("--seed", type=int, help="of the workload (default: 0)")
     add("--dry-run", action="store_true", help="list the cells; start nothing")
+    add("--check", action="store_true", help="a dry run that also asks the engine's backends what they refuse")
     add("--config-dir", type=Path, help="a folder with your own experiment/, allocators/, backends/")
     add("--json", action="store_true", help="print one JSON object")
 
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def refused(args: argparse.Namespace, error: UsageError) -> None:
-    if not (args.dry_run or args.url):
+    if not (args.dry_run or args.check or args.url):
         refuse_sweep(as_sweep(*args.overrides), {}, args.config_dir, error)
 
 
@@ -44,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
         seed=args.seed,
         config_dir=args.config_dir,
         dry_run=args.dry_run,
+        check=args.check,
         quiet=args.json,
         url=args.url,
         tracer=args.tracer,

@@ -22,6 +22,10 @@ MOVED_NAMES: dict[str, dict[str, str]] = {
         "SPACER_BLOCKS": "harness.measure.pool_cycle:SPACER_BLOCKS",
         "WAVES_PER_LAP": "harness.measure.pool_cycle:BATCHES_PER_CYCLE",
     },
+    "harness.plugin.preflight": {
+        "Kernels": "harness.compat.retired_preflight:Kernels",
+        "NEED_KERNELS": "harness.compat.retired_preflight:NEED_KERNELS",
+    },
     "harness.store.lm_eval_samples": {
         "require_same_questions": "harness.compat.retired_running:require_same_questions",
     },

@@ -29,11 +29,29 @@ def version_refusal(cell: Cell, build: Build) -> str | None:
     return f"the plugin {supports}; with {way_out} this cell runs without it. {anyway}"
 
 
+def missing_package(cell: Cell, build: Build) -> str | None:
+    for extension in cell.extensions:
+        for package in extension.packages:
+            if package not in build.packages:
+                return f"{extension.name} needs the package {package} in the engine's Python"
+    return None
+
+
+def machine_lack(cell: Cell, build: Build) -> str | None:
+    """What this machine would need for the cell. It says nothing about the engine."""
+    if cell.platform != "cpu" and len(gpus()) < cell.tp:
+        return f"it needs {cell.tp} GPU(s), and this machine has {len(gpus())}"
+    for extension in cell.extensions:
+        if cell.platform == "cpu" and extension.needs_cuda:
+            return f"{extension.name} needs CUDA"
+    return missing_package(cell, build)
+
+
 def refusal_before_launch(cell: Cell, build: Build) -> str | None:
     on_cpu = cell.platform == "cpu"
     backend = backend_name(cell)
-    if not on_cpu and len(gpus()) < cell.tp:
-        return f"it needs {cell.tp} GPU(s), and this machine has {len(gpus())}"
+    if lack := machine_lack(cell, build):
+        return lack
     if on_cpu and backend not in (AUTO, *CPU_BACKENDS, *INTERPRETED_BACKENDS) and "." not in backend:
         others = f"{' and '.join(CPU_BACKENDS)}, and for `verify` also {', '.join(INTERPRETED_BACKENDS)}"
         return f"backend {backend} needs a GPU; on a CPU there are {others}"
@@ -41,12 +59,6 @@ def refusal_before_launch(cell: Cell, build: Build) -> str | None:
         return reason
     if not on_cpu and backend in CPU_BACKENDS:
         return f"backend {backend} runs on platform=cpu only"
-    for extension in cell.extensions:
-        if on_cpu and extension.needs_cuda:
-            return f"{extension.name} needs CUDA"
-        for package in extension.packages:
-            if package not in build.packages:
-                return f"{extension.name} needs the package {package} in the engine's Python"
     return version_refusal(cell, build)
 
 

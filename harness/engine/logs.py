@@ -37,6 +37,19 @@ SURROUNDINGS = {
     ),
     "the model could not be downloaded",
 )
+# A compiler writes these itself, so they are looked for in the whole log.
+BUILD_TOOLS = {
+    r"Error: Failed to find C compiler": "Triton finds no C compiler",
+    r"fatal error: Python\.h: No such file": "Triton cannot compile without Python.h",
+    r"Error: libcuda\.so cannot found": "Triton cannot find the driver's libcuda",
+    r"InvalidCxxCompiler: No working|c\+\+: (command )?not found": "there is no C++ compiler",
+    r"Error: Could not find nvcc|bin/nvcc: (not found|No such file)": "FlashInfer finds no nvcc",
+    r"ld: cannot find -lcuda(rt)?\b": "FlashInfer finds no CUDA libraries beside its nvcc",
+    r"FileNotFoundError: .*: 'ninja'": "FlashInfer finds no ninja",
+}
+# vLLM calls a backend that it cannot import "not valid", although that refused nothing.
+NOT_IMPORTED = re.compile(r"Reason: \[(ModuleNotFoundError|ImportError|OSError): ")
+LIBRARY_MISSING = re.compile(r"No module named '(?!vllm\.(?!\w*_C'))|cannot open shared object|_C is not available")
 CONSEQUENCES = ("Engine core initialization failed", "EngineCore encountered", "See stack trace")
 
 
@@ -49,6 +62,10 @@ def read_log(log: Path) -> str:
     return blanked
 
 
+def _lacks_library(message: str) -> bool:
+    return "Selected backend" in message and bool(LIBRARY_MISSING.search(message))
+
+
 def refusal(text: str) -> str | None:
     """Why the plugin, or vLLM itself, refused the configuration by design."""
     for kind, message in EXCEPTION.findall(text) + re.findall(f"()({REFUSAL_MARK}.+)", text):
@@ -56,6 +73,8 @@ def refusal(text: str) -> str | None:
             return message.partition(REFUSAL_MARK)[2].split(" [type=")[0].strip()
         if kind.endswith("KVCachedConfigError"):
             return f"kvcached refuses it: {message.strip()}"
+        if NOT_IMPORTED.search(message) or _lacks_library(message):
+            continue
         if any(phrase in message for phrase in VLLM_REFUSALS):
             return f"vLLM refuses it: {message.strip()}"
     return None
@@ -64,6 +83,11 @@ def refusal(text: str) -> str | None:
 def outside_cause(text: str) -> str | None:
     errors = [f"{kind}: {message}" for kind, message in EXCEPTION.findall(text)]
     errors += re.findall(r"Value error, .+", text)
+    if any(map(_lacks_library, errors)):
+        return "this machine lacks the backend's library"
+    for pattern, why in BUILD_TOOLS.items():
+        if re.search(pattern, text):
+            return f"{why} (see kvharness doctor)"
     return next((why for phrase, why in SURROUNDINGS.items() if any(phrase in error for error in errors)), None)
 
 

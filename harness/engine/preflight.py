@@ -5,23 +5,61 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from harness.core.cell import Cell
+from harness.core.serve_command import ServeCommand
+from harness.core.settings import TRACER
 from harness.engine import logs
+from harness.engine.build import find_build
+from harness.engine.checks import missing_package
 from harness.engine.command import serve_command
 from harness.engine.launchers import Launchers
+from harness.engine.model_layers import layers_of
+from harness.engine.on_gpu import FLASHINFER_CUBINS
+from harness.engine.tracer_model import tracer_engine
+from harness.models.layers import AttentionLayer, UnknownCache
 from harness.plugin import settings
+from harness.tracer.model.architectures import CannotMirror
+from harness.util.errors import UsageError
 
 TIMEOUT_S = 600
 
 
 @dataclass(frozen=True)
 class BackendAnswer:
-    """At most one is set: why the cell is refused, or why that could not be determined."""
+    """Why the cell is refused, or why that could not be determined, or neither."""
 
     refusal: str | None = None
     unknown: str | None = None
+    lacks_library: bool = False  # On this machine, which is then why it is unknown.
+
+
+def _has_sinks(cell: Cell) -> bool:
+    """False if that cannot be determined, which refuses less."""
+    with suppress(UsageError, UnknownCache):
+        layers = layers_of(cell.model, cell.python).layers
+        return any(isinstance(layer, AttentionLayer) and layer.sinks for layer in layers)
+    return False
+
+
+def _served(cell: Cell) -> ServeCommand:
+    """Raises CannotMirror or UsageError for a cell that serves only its tracer, if there is none."""
+    if cell.dataset != TRACER:
+        return serve_command(cell)
+    engine = tracer_engine(serve_command(cell))
+    engine.write_model()
+    return engine.command
+
+
+def _with_packages(cell: Cell, answer: BackendAnswer) -> BackendAnswer:
+    if answer.refusal or not cell.extensions:
+        return answer
+    with suppress(UsageError):
+        if missing := missing_package(cell, find_build(cell.python, cell.env.get("PYTHONPATH"))):
+            return BackendAnswer(unknown=f"this machine lacks the library: {missing}", lacks_library=True)
+    return answer
 
 
 def _ask_engine(command: list[str], env: dict[str, str], questions: list[dict[str, object]]) -> list[BackendAnswer]:
@@ -40,20 +78,31 @@ def _ask_engine(command: list[str], env: dict[str, str], questions: list[dict[st
 def ask_backends(cells: Sequence[Cell], capability: str | None) -> list[BackendAnswer]:
     """One process for each Python and environment. `capability` is a GPU's, such as 9.0; None asks the GPU."""
     groups: dict[str, dict[int, dict[str, object]]] = defaultdict(dict)
+    answers: dict[int, BackendAnswer] = {}
+    sinks: dict[str, bool] = {}
     with Launchers() as launchers:
         for index, cell in enumerate(cells):
-            serve = serve_command(cell)
+            try:
+                serve = _served(cell)
+            except CannotMirror as reason:
+                answers[index] = BackendAnswer(refusal=f"no tracer mirrors this model: {reason}")
+                continue
+            except UsageError as error:
+                answers[index] = BackendAnswer(unknown=str(error))
+                continue
+            if cell.model not in sinks:
+                sinks[cell.model] = _has_sinks(cell)
             env = launchers.environment(serve)
             server_env = {name: env.pop(name) for name in settings.LATE_BOUND if name in env}
+            env.pop(FLASHINFER_CUBINS, None)  # That process sets it for all, so one process does for all.
             command = [serve.python or sys.executable, "-P", "-m", "harness.plugin.preflight"]
             command += [capability] if capability and cell.platform == "gpu" else []
-            question: dict[str, object] = {"model": serve.model, "args": serve.args, "env": server_env}
+            question = {"model": serve.model, "args": serve.args, "env": server_env, "sinks": sinks[cell.model]}
             groups[json.dumps([command, env], sort_keys=True)][index] = question
-        answers: dict[int, BackendAnswer] = {}
         for key, questions in groups.items():
             command, env = json.loads(key)
             answers.update(zip(questions, _ask_engine(command, env, list(questions.values())), strict=True))
-    return [answers[index] for index in range(len(cells))]
+    return [_with_packages(cell, answers[index]) for index, cell in enumerate(cells)]
 
 
 def declared_refusals(cells: Sequence[Cell], capability: str | None) -> list[str | None]:

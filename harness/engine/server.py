@@ -18,6 +18,7 @@ from pydantic import TypeAdapter
 from harness.core.evidence import Geometry
 from harness.core.serve_command import ServeCommand
 from harness.engine.devices import VISIBLE, visible_gpus
+from harness.engine.download import fetch_weights
 from harness.engine.launchers import Launchers
 from harness.engine.logs import read_log
 from harness.measure.client import Client, Endpoint
@@ -114,6 +115,7 @@ def _await_exit(tree: list[psutil.Process]) -> None:
 
 @contextmanager
 def serve(command: ServeCommand, launchers: Launchers, log: Path, timeouts: Timeouts) -> Iterator[Server]:
+    fetch_weights(command, launchers.environment(command))
     port = free_port()
     name = f"kvharness-{uuid.uuid4().hex[:12]}"
     args = ["serve", command.model, "--worker-extension-cls", PROBE, *command.args]

@@ -6,35 +6,31 @@ not be there. Standard output gets one answer a line.
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable
 from copy import copy
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 from harness.kv.geometry import REFUSAL_MARK, Page, Unsupported, padded_bytes
 from harness.plugin import settings
+from harness.plugin.libraries import FLASH_ATTENTION, Libraries, loads
 
-# Without a GPU these would answer "no" for want of a driver.
-NEED_KERNELS = {
-    "vllm.v1.attention.backends.fa_utils": ("get_flash_attn_version", "is_fa_version_supported"),
-    "vllm.utils.flashinfer": ("supports_trtllm_attention",),
-}
+LIBRARIES = Libraries()
+# How an import, or a backend that looks for its library itself, says that it is not there.
+LACKS_LIBRARY = re.compile(r"No module named|cannot open shared object|not installed|is not available")
+XQA_CAPABILITIES = (9, 12)
+XQA_LARGEST_HEAD = 256
 
 
 class Undetermined(Exception):
     pass
 
 
-class Kernels:
-    """In the place of NEED_KERNELS. A refusal that consulted it is no refusal."""
-
-    consulted = False
-
-    @classmethod
-    def absent(cls, *_: Any, **__: Any) -> None:
-        cls.consulted = True
+class MissingLibrary(Undetermined):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"this machine lacks the library: {what}")
 
 
 def assume_gpu(capability: str) -> None:
@@ -54,8 +50,6 @@ def assume_gpu(capability: str) -> None:
             return DeviceCapability(*map(int, capability.split(".")))
 
     vars(vllm.platforms)["_current_platform"] = AssumedGpu()
-    for module, names in NEED_KERNELS.items():
-        vars(import_module(module)).update(dict.fromkeys(names, Kernels.absent))
 
 
 @cache
@@ -91,8 +85,8 @@ def _engine_config(model: str, args: tuple[str, ...]) -> Any:
     return AsyncEngineArgs.from_cli_args(parsed).create_engine_config()
 
 
-def _backend(config: Any, name: str | None) -> Any:
-    """Sinks and the like are known only to a model's code. They are taken as absent, which refuses less."""
+def _backend(config: Any, name: str | None, sinks: bool) -> Any:
+    """What else only a model's code knows, such as sparse attention, is left to the launch."""
     from vllm.platforms import current_platform
     from vllm.utils.import_utils import resolve_obj_by_qualname
     from vllm.v1.attention.selector import AttentionSelectorConfig
@@ -104,6 +98,7 @@ def _backend(config: Any, name: str | None) -> Any:
         kv_cache_dtype=cache.cache_dtype,
         block_size=cache.block_size if cache.user_specified_block_size else None,
         use_mla=model.use_mla,
+        has_sink=sinks,
         has_sliding_window=bool(model.get_sliding_window()),
     )
     if os.getenv(settings.PLATFORM) == "cpu":
@@ -113,10 +108,24 @@ def _backend(config: Any, name: str | None) -> Any:
     if capability is None or selected is None or config.attention_config.backend_per_kind:
         raise Undetermined("vLLM chooses the backend" if capability else "there is no GPU to ask")
     backend = resolve_obj_by_qualname(name) if name else selected.get_class()
-    Kernels.consulted = False  # Importing a backend asks too.
-    if reasons := backend.validate_configuration(device_capability=capability, **wanted._asdict()):
-        raise Unsupported(f"{name or selected.name} declares: {'; '.join(reasons)}")
+    if backend.is_sparse():
+        raise Undetermined("only the model's code knows whether its attention is sparse")
+    LIBRARIES.missed.clear()  # Importing a backend looks for them too.
+    reasons = backend.validate_configuration(device_capability=capability, **wanted._asdict())
+    if refusals := [reason for reason in reasons if LIBRARIES.missed or not LACKS_LIBRARY.search(reason)]:
+        raise Unsupported(f"{name or selected.name} declares: {'; '.join(refusals)}")
+    if reasons:
+        raise MissingLibrary("; ".join(reasons))
     return backend
+
+
+def _require_flash_attention(backend: Any) -> None:
+    """Its backends accept a configuration without it. MLA needs it for prefill, whichever backend decodes."""
+    from vllm.platforms import current_platform
+
+    needs_it = backend.get_name().startswith("FLASH_ATTN") or backend.is_mla()
+    if needs_it and current_platform.is_cuda() and not loads(FLASH_ATTENTION):
+        raise MissingLibrary(FLASH_ATTENTION)
 
 
 def _check_layout(backend: Any, layout: str | None) -> None:
@@ -138,6 +147,31 @@ def _block_tokens(config: Any, backend: Any) -> int:
     return cache.block_size
 
 
+def _decodes_with_xqa(config: Any, backend: Any) -> bool:
+    from vllm.platforms import current_platform
+
+    if backend.get_name() != "FLASHINFER" or config.attention_config.use_trtllm_attention is False:
+        return False
+    return current_platform.get_device_capability().major in XQA_CAPABILITIES
+
+
+def _check_xqa_stride(config: Any, block_tokens: int, kernel_tokens: int, padding: str) -> None:
+    """XQA divides each stride by the size of a head, and drops the remainder without a word."""
+    model = config.model_config
+    if model.get_head_size() > XQA_LARGEST_HEAD:
+        return
+    element_bytes = 1 if config.cache_config.cache_dtype.startswith("fp8") else model.dtype.itemsize
+    head_bytes = model.get_head_size() * element_bytes
+    page_bytes = block_tokens * model.get_num_kv_heads(config.parallel_config) * 2 * head_bytes
+    stride_bytes = padded_bytes(page_bytes, padding) // (block_tokens // kernel_tokens)
+    if stride_bytes % head_bytes:
+        raise Unsupported(
+            f"FlashInfer's XQA kernel needs a block stride in whole heads of {head_bytes} bytes, and "
+            f"padding={padding} makes it {stride_bytes}. Use padding=double, or "
+            "--attention-config.use_trtllm_attention=false"
+        )
+
+
 def _check_pages(config: Any, backend: Any, padding: str) -> None:
     from vllm.v1.worker.utils import select_common_block_size
 
@@ -155,30 +189,49 @@ def _check_pages(config: Any, backend: Any, padding: str) -> None:
     if padding != "none" and kernel_tokens < block_tokens and not adapter().SPREADS_PADDING:
         # The page gives the reason. It does not depend on a token's size.
         Page(1, block_tokens, 1, padded_bytes(block_tokens, padding), kernel_blocks=block_tokens // kernel_tokens)
+    if _decodes_with_xqa(config, backend):
+        _check_xqa_stride(config, block_tokens, kernel_tokens, padding)
 
 
-def check(model: str, args: list[str], env: dict[str, str]) -> None:
+def check(model: str, args: list[str], env: dict[str, str], sinks: bool = False) -> None:
     from vllm.config import set_current_vllm_config
 
     config = _engine_config(model, tuple(args))
     with set_current_vllm_config(config):
-        backend = _backend(config, env.get(settings.BACKEND))
+        backend = _backend(config, env.get(settings.BACKEND), sinks)
         if settings.FAULT not in env:  # A fault may be that the declaration is lost.
             _check_layout(backend, env.get("VLLM_KV_CACHE_LAYOUT"))
         if settings.BLOCK_POLICY in env and config.model_config.is_hybrid:
             raise Undetermined("the block policy chooses the block once the model is loaded")
         _check_pages(config, backend, env.get(settings.PADDING, "none"))
+        _require_flash_attention(backend)
 
 
-def answer(question: dict[str, Any]) -> dict[str, str]:
+def _check_apart_from_libraries(question: dict[str, Any]) -> None:
+    """A refusal stands only if it would with the missing libraries too."""
+    LIBRARIES.missed.clear()
     try:
         check(**question)
+    except Unsupported:
+        missed = sorted(LIBRARIES.missed)
+        if not missed:
+            raise
+        with LIBRARIES.as_if_present():
+            check(**question)
+        raise MissingLibrary(" and ".join(missed)) from None
+
+
+def answer(question: dict[str, Any]) -> dict[str, Any]:
+    try:
+        _check_apart_from_libraries(question)
     except Unsupported as refusal:
-        if Kernels.consulted:
-            return {"unknown": "the answer depends on the GPU's kernels"}
         return {"refusal": str(refusal).removeprefix(REFUSAL_MARK)}
+    except Undetermined as why:
+        return {"unknown": str(why), "lacks_library": isinstance(why, MissingLibrary)}
     except (Exception, SystemExit) as error:  # Another version of vLLM may fail in any way.
-        return {"unknown": str(error) if isinstance(error, Undetermined) else f"{type(error).__name__}: {error}"}
+        if isinstance(error, ImportError | OSError) and LACKS_LIBRARY.search(str(error)):
+            return {"unknown": str(MissingLibrary(str(error))), "lacks_library": True}
+        return {"unknown": f"{type(error).__name__}: {error}"}
     return {}
 
 
@@ -188,6 +241,9 @@ def main() -> None:
     questions = json.load(sys.stdin)
     if sys.argv[1:]:
         assume_gpu(sys.argv[1])
+    if os.getenv(settings.PLATFORM) != "cpu":
+        os.environ.setdefault("VLLM_HAS_FLASHINFER_CUBIN", "1")  # Or FlashInfer's answers depend on a web request.
+        LIBRARIES.watch()
     for question in questions:
         print(json.dumps(answer(question)), file=replies)
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from harness.core.cell import Cell
+from harness.core.cell import Cell, Extension
 from harness.engine.preflight import BackendAnswer, ask_backends, declared_refusals
 from harness.models import tiny
+from tests.conftest import FIXTURES
 
 DENSE = {
     "model_type": "llama",
@@ -20,9 +21,28 @@ DENSE = {
     "max_position_embeddings": 2048,
 }
 HYBRID = tiny.CONFIGS["tiny-falcon-h1"] | {"architectures": ["FalconH1ForCausalLM"], "head_dim": 64}
-CONFIGS = {"dense": DENSE, "narrow": DENSE | {"head_dim": 16}, "hybrid": HYBRID, "missing": None}
+SINKS = DENSE | {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "head_dim": 64, "sliding_window": 128}
+CONFIGS = {
+    "dense": DENSE,
+    "narrow": DENSE | {"head_dim": 16},
+    "odd": DENSE | {"head_dim": 96},
+    "hybrid": HYBRID,
+    "sinks": SINKS,
+    "mla": json.loads((FIXTURES / "configs" / "deepseek-v2-lite" / "config.json").read_text()),
+    "missing": None,
+}
+# Backends of a user's own, which the engine's Python finds on its path.
+OWN_BACKENDS = """
+from vllm.v1.attention.backends.flashinfer import FlashInferBackend
+class AnyHead(FlashInferBackend):
+    get_supported_head_sizes = classmethod(lambda cls: [])
+class LooksItself(FlashInferBackend):
+    supports_combination = classmethod(lambda cls, *_: "my_kernels is not installed")
+"""
+NO_XQA = ("--attention-config.use_trtllm_attention=false",)
+KVCACHED = Extension("kvcached", packages=("no-such-package",))
 SPLIT = "a padded page cannot be split"
-ACCEPTED, UNKNOWN = object(), object()
+ACCEPTED, UNKNOWN, LACKS_LIBRARY = object(), object(), object()
 
 ON_A_GPU = [
     *(({"backend": name}, ACCEPTED) for name in ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION")),
@@ -30,7 +50,24 @@ ON_A_GPU = [
     ({"backend": "FLASH_ATTN", "block_size": 24}, "FLASH_ATTN declares: block_size not supported"),
     ({"backend": "FLASH_ATTN", "args": ("--block-size=24",)}, "block_size not supported"),
     ({"backend": "FLASH_ATTN", "dtype": "float32"}, "dtype not supported"),
-    ({"backend": "FLASH_ATTN", "kv_cache_dtype": "fp8"}, UNKNOWN),
+    ({"backend": "FLASH_ATTN", "kv_cache_dtype": "fp8"}, LACKS_LIBRARY),
+    ({"backend": "FLASH_ATTN", "kv_cache_dtype": "fp8", "block_size": 24}, "declares: block_size not supported"),
+    ({"backend": "FLASH_ATTN", "model": "sinks"}, LACKS_LIBRARY),
+    ({"backend": "TRITON_ATTN", "model": "sinks"}, ACCEPTED),
+    ({"backend": "FLEX_ATTENTION", "model": "sinks"}, "attention sinks not supported"),
+    ({"backend": "FLEX_ATTENTION", "model": "sinks", "dataset": "tracer"}, "attention sinks not supported"),
+    ({"backend": "FLASHINFER", "model": "sinks", "dataset": "tracer"}, ACCEPTED),
+    ({"backend": "FLASHINFER", "model": "sinks", "args": NO_XQA}, "attention sinks not supported"),
+    ({"backend": "TRITON_MLA", "model": "mla", "dataset": "tracer"}, ACCEPTED),
+    ({"backend": "TRITON_ATTN", "model": "mla", "dataset": "tracer"}, "MLA not supported"),
+    ({"backend": "FLASHMLA", "model": "mla", "dataset": "tracer"}, LACKS_LIBRARY),
+    ({"backend": "FLASH_ATTN_MLA", "model": "mla", "dataset": "tracer"}, LACKS_LIBRARY),
+    ({"backend": "FLASHMLA"}, "non-MLA not supported"),
+    ({"backend": "TRITON_ATTN", "extensions": (KVCACHED,)}, LACKS_LIBRARY),
+    ({"backend": "own.LooksItself"}, LACKS_LIBRARY),
+    ({"backend": "own.AnyHead", "model": "odd", "padding": "align"}, "XQA kernel needs a block stride in whole heads"),
+    ({"backend": "own.AnyHead", "model": "odd", "padding": "align", "args": NO_XQA}, ACCEPTED),
+    ({"backend": "own.AnyHead", "model": "odd", "padding": "double"}, ACCEPTED),
     ({"backend": "FLASHINFER", "block_size": 48}, ACCEPTED),
     ({"backend": "FLASHINFER", "block_size": 48, "padding": "align"}, SPLIT),
     ({"backend": "FLASHINFER", "block_size": 48, "padding": "align", "window": 120}, ACCEPTED),
@@ -58,7 +95,9 @@ ON_A_CPU = [
 
 
 @pytest.mark.parametrize(("platform", "cases"), [("gpu", ON_A_GPU), ("cpu", ON_A_CPU)])
-def test_backends_answer_without_weights_or_a_gpu(tmp_path, platform, cases):
+def test_backends_answer_without_weights_or_a_gpu(tmp_path, monkeypatch, platform, cases):
+    (tmp_path / "own.py").write_text(OWN_BACKENDS)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     for name, config in CONFIGS.items():
         (tmp_path / name).mkdir()
         if config:
@@ -67,6 +106,8 @@ def test_backends_answer_without_weights_or_a_gpu(tmp_path, platform, cases):
     answers = ask_backends([replace(cell, model=str(tmp_path / cell.model)) for cell in cells], "9.0")
 
     def fits(answer, expected):
+        if expected is LACKS_LIBRARY:
+            return answer.lacks_library and "this machine lacks the library" in answer.unknown and not answer.refusal
         if expected is UNKNOWN:
             return answer.unknown and not answer.refusal
         return answer == BackendAnswer() if expected is ACCEPTED else expected in (answer.refusal or "")
@@ -80,3 +121,13 @@ def test_an_engine_that_cannot_be_asked_refuses_nothing(tmp_path):
     cells = [replace(cell, env={"PYTHONPATH": str(tmp_path)}), replace(cell, python=str(tmp_path / "no-python"))]
     assert declared_refusals(cells, "9.0") == declared_refusals(cells, None) == [None, None]
     assert "a broken build" in ask_backends(cells, "9.0")[0].unknown
+
+
+def test_verify_checks_its_tracers_and_leaves_an_earlier_report_alone(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "config.json").write_text(json.dumps(DENSE | {"head_dim": 7}))
+    code, output, _ = cli("verify", "--check", "platform=gpu", "model=model")
+    assert (code, "unsupported: no tracer mirrors this model: its head size is 7" in output) == (0, True)
+    assert cli("verify", "--check", "--no-such-flag")[0] == cli("verify", "--check", "--url", "unused")[0] == 2
+    assert not (tmp_path / "reports").exists()

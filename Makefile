@@ -5,7 +5,7 @@ ifneq ($(GSM8K_DIR),)
 export GSM8K_DIR
 endif
 
-.PHONY: setup sweep reproduce nightly test test-long lint pins simulate
+.PHONY: setup kvcached pack sweep reproduce nightly test test-long lint pins simulate
 .PHONY: bench bench-timing bench-healthy bench-faults bench-allocator bench-history bench-versions
 
 setup: .venv/installed
@@ -18,6 +18,14 @@ setup: .venv/installed
 	test -x $(BIN)/python || $(UV) venv --python ">=3.11,<3.14" .venv
 	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --requirement requirements.txt --editable .
 	touch $@
+
+# Builds against the CUDA toolkit and the installed torch.
+kvcached: setup
+	$(UV) pip install --quiet --python $(BIN)/python setuptools wheel
+	$(UV) pip install --quiet --python $(BIN)/python --constraint requirements.txt --no-build-isolation-package kvcached --editable '.[kvcached]'
+
+pack: setup
+	$(BIN)/python -m scripts.pack $(ARGS)
 
 sweep: setup
 	$(BIN)/kvharness sweep $(ARGS)

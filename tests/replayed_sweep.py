@@ -1,14 +1,19 @@
 """The real `kvharness sweep` without an engine: each launch gets the answers that an engine once gave."""
 
 import json
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import count
 from pathlib import Path
 
+from harness.core.cell import Result
+from harness.core.trace import Trace
 from harness.engine.launchers import Launchers
+from harness.models.layers import AttentionLayer
 from harness.report import write
 from harness.store.run import CellFolder
 from harness.sweep import plan, runner
+from harness.tracer.model.spec import TracerSpec
 from tests.conftest import FIXTURES
 
 STORED = FIXTURES / "format-1"
@@ -16,6 +21,11 @@ BASELINE = CellFolder(next(STORED.glob("cells/baseline-*"))).load()
 FLOOR = CellFolder(next(STORED.glob("references/floor-*"))).load()
 HEALTHY = CellFolder(next(STORED.glob("cells/paged-*-9eb4aff5"))).load()
 BROKEN = CellFolder(next(STORED.glob("cells/paged-*-fault-*"))).load()
+_TRACE = Trace(
+    TracerSpec((AttentionLayer(2, 1, 8, 8),)).to_json(), 0, 1.0, prefill_steps=99, decode_steps=99, complete=True
+)
+RIGHT_TRACE = Result("measured", trace=_TRACE)
+WRONG_TRACE = Result("measured", trace=replace(_TRACE, wrong_steps=5, largest_error=9.0))
 ONE_CELL = (
     "platform=cpu",
     "dataset=builtin-word-problems",

@@ -22,7 +22,7 @@ concurrency:
 jobs:
   night:
     runs-on: [self-hosted, linux, gpu]
-    timeout-minutes: 500
+    timeout-minutes: 420
     steps:
       - name: Remove the last report
         run: rm -rf reports/nightly
@@ -31,8 +31,13 @@ jobs:
         with:
           persist-credentials: false
 
+      - name: Install, with kvcached
+        timeout-minutes: 45
+        continue-on-error: true # The night then runs what it can, and names what it could not.
+        run: make kvcached
+
       - name: Run the night
-        timeout-minutes: 480 # The preset's budget_minutes, and an hour for the installation and the last cell.
+        timeout-minutes: 360 # The most that a step may have: the preset's budget_minutes, the last cell and the report.
         continue-on-error: true # make has one exit code for every failure; the steps below tell them apart.
         env:
           # Values reach the harness as variables. make would hand anything in ARGS to a shell.

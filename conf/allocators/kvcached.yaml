@@ -6,6 +6,8 @@ env:
   KVCACHED_AUTOPATCH: "1"
   # Its default puts all layers' pages side by side, which no backend that splits blocks can read.
   KVCACHED_CONTIGUOUS_LAYOUT: "false"
+  # By default it keeps only 16,000 tokens of finished requests, so its pool would never fill as vLLM's does.
+  KVCACHED_MAX_CACHED_TOKENS: "-1"
   KVCACHED_LOG_LEVEL: INFO
   # Names its shared memory and its sockets.
   KVCACHED_IPC_NAME: "{server}"

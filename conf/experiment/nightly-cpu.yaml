@@ -21,3 +21,12 @@ timing:
 parts:
   - {backend: sdpa, block_size: 16, padding: align, allocator: stock}
   - {backend: paged, block_size: 128, padding: none, allocator: integrated}
+  # The verify stage: a tracer alone, with two kinds of cache group.
+  - dataset: tracer
+    dtype: bfloat16
+    window: 120
+    window_layers: alternate
+    backend: paged
+    block_size: 16
+    padding: align
+    engine.max_model_len: 512

@@ -11,7 +11,7 @@ require: accuracy
 margin: 5
 speed_margin: 20
 canary: kernel-block-size
-budget_minutes: 420
+budget_minutes: 310
 start_timeout_s: 1200
 accuracy:
   concurrency: 128
@@ -21,16 +21,34 @@ hydra:
   sweeper:
     params:
       backend: FLASH_ATTN,FLASHINFER,TRITON_ATTN
-      block_size: 16,48 # FlashInfer splits 48 into kernel blocks.
-      padding: none,align
-      allocator: integrated,stock
+      block_size: auto
+      padding: none
+      allocator: integrated
 parts:
-  # Dense. FlexAttention takes only blocks of a power of two, and flattens them, which leaves no room for padding.
-  - {model: &dense Qwen/Qwen3-4B-Instruct-2507}
-  - {model: *dense, backend: FLEX_ATTENTION, block_size: 16, padding: none}
-  - {model: *dense, backend: FLASH_ATTN, block_size: 16, padding: none, allocator: kvcached}
-  # Sliding window, narrowed from 4,096 tokens so that the questions themselves exceed it.
-  - {model: allenai/Olmo-3-1025-7B, window: 512}
-  # Hybrid. Its block follows from the size of a state, so policies take the place of block sizes.
-  - {model: &hybrid ibm-granite/granite-4.0-h-micro, block_size: auto}
-  - {model: *hybrid, block_size: auto, block_policy: least-waste, padding: none, allocator: integrated}
+  # gsm8k and timings, on small models. FlashInfer splits a block of 48 into kernel blocks.
+  - {model: &dense Qwen/Qwen3-4B-Instruct-2507, block_size: 48, allocator: stock}
+  - {model: *dense, block_size: 16, padding: align}
+  # FlexAttention takes only blocks of a power of two, and flattens them, which leaves no room for padding.
+  - {model: *dense, backend: FLEX_ATTENTION, block_size: 16}
+  # kvcached needs a page that divides by its tokens, which a padded one of 48 does not.
+  - {model: *dense, backend: FLASH_ATTN, block_size: 16, padding: "none,align", allocator: kvcached}
+  # The questions stay inside the window of 4,096 tokens. The tracer's contexts pass it.
+  - {model: &window allenai/Olmo-3-1025-7B, engine.max_model_len: 8192, block_size: 16, allocator: stock}
+  - {model: *window, engine.max_model_len: 8192, backend: FLASH_ATTN, block_size: 48, padding: align}
+  # A hybrid's block follows from the size of a state, so policies take the place of block sizes.
+  - {model: &hybrid ibm-granite/granite-4.0-h-micro, allocator: stock}
+  - {model: *hybrid, backend: FLASH_ATTN, block_policy: least-waste}
+
+  # The verify stage: tracers of large models, of which only config.json is downloaded.
+  - &verify
+    dataset: tracer
+    model: Qwen/Qwen3-235B-A22B-Instruct-2507
+    runner: v1,v2
+    cuda_graphs: "on"
+    engine.max_model_len: 16384
+    block_size: 48
+  - {<<: *verify, block_size: 16, padding: align}
+  - {<<: *verify, model: deepseek-ai/DeepSeek-V3, backend: "auto,TRITON_MLA", block_size: auto, padding: "none,align"}
+  - {<<: *verify, model: openai/gpt-oss-120b, block_size: 16, padding: align}
+  - {<<: *verify, model: Qwen/Qwen3-Next-80B-A3B-Instruct, block_size: auto}
+  - {<<: *verify, model: ibm-granite/granite-4.0-h-small, block_size: auto}

@@ -3,16 +3,47 @@
 import argparse
 import json
 from dataclasses import asdict
+from pathlib import Path
 
-from harness.util.errors import EXIT_OK
+from harness.util.errors import EXIT_OK, UsageError
+
+RESULTS = Path("reports", "self-test.json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--python", metavar="PATH", help="examine the engine of this Python, as in engine.python")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
+    add = parser.add_argument_group("the self-test").add_argument
+    add("--self-test", action="store_true", help="serve a healthy and a broken tracer on each backend; no download")
+    add("--backend", metavar="A,B", help="only these, each of which then has to run")
+    add("--platform", choices=("cpu", "gpu"), type=str.lower, help="default: gpu, if there is one")
+    add("--out", type=Path, metavar="FILE", help=f"for the results (default: {RESULTS})")
+
+
+def _self_test(args: argparse.Namespace) -> int:
+    from harness.machine.self_test import self_test
+
+    def say(line: str) -> None:
+        if not args.json:
+            print(line, flush=True)
+
+    out = (args.out or RESULTS).expanduser()
+    backends = (args.backend or "").replace(",", " ").split()
+    test = self_test(out, backends, args.platform, args.python, say)
+    say(f"Self-test: {test.status}: {test.reason}")
+    say(f"Results: {out}")
+    if args.json:
+        print(json.dumps(asdict(test)))
+    return test.exit_code
+
 
 def run(args: argparse.Namespace) -> int:
+    if getattr(args, "self_test", False):
+        return _self_test(args)
+    if any(getattr(args, flag, None) for flag in ("backend", "platform", "out")):
+        raise UsageError("--backend, --platform and --out go with --self-test")
+
     from harness.machine.doctor import examine
 
     examination = examine(args.python)

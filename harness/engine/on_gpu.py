@@ -1,6 +1,6 @@
 """What an engine on a GPU is told beyond its cell's keys, so that it depends on neither the network nor chance."""
 
-from harness.core.cell import Cell
+from harness.core.cell import AUTO, ON, Cell
 from harness.core.faults import FAULTS
 
 FLASHINFER_SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
@@ -20,6 +20,8 @@ def gpu_env(cell: Cell) -> dict[str, str]:
 def graph_args(cell: Cell) -> list[str]:
     """Piecewise graphs leave the attention call to Python, which is where such a fault has to act."""
     acts_in_attention = cell.fault in FAULTS and not FAULTS[cell.fault].survives_replay
-    if acts_in_attention and not any(word.startswith(COMPILATION_FLAGS) for word in cell.args):
+    words = [*cell.args, *(f"--{name}" for name, _ in cell.flags)]
+    mode_is_chosen = cell.cuda_graphs not in (AUTO, ON) or any(word.startswith(COMPILATION_FLAGS) for word in words)
+    if acts_in_attention and not mode_is_chosen:
         return ["--compilation-config.cudagraph_mode=PIECEWISE"]
     return []

@@ -20,6 +20,7 @@ from huggingface_hub import constants, try_to_load_from_cache
 from harness.core.settings import BUILTIN, GSM8K
 from harness.engine.build import Build, find_build, gpus
 from harness.engine.devices import driver
+from harness.machine.build_tools import cuda_home, flashinfer_lacks, triton_lacks
 from harness.measure.tasks import check_dataset
 from harness.plugin.settings import SUPPORTED_VLLM
 from harness.util.errors import UsageError
@@ -111,6 +112,23 @@ def _gpu(packages: dict[str, str]) -> Finding:
     return Finding("gpu", "ok", detail)
 
 
+def _triton_tools(python: str | None) -> Finding:
+    if lacks := triton_lacks(python):
+        detail = f"on a GPU, Triton cannot compile without {' and '.join(lacks)}"
+        return Finding("compiler", "missing", detail, "install gcc and this Python's headers, such as python3-dev")
+    return Finding("compiler", "ok", "a C compiler and Python.h, for Triton")
+
+
+def _flashinfer_tools(build: Build | None, python: str | None) -> Finding:
+    lacks = flashinfer_lacks(python)
+    if not lacks:
+        return Finding("nvcc", "ok", f"in {cuda_home(python)}, with a C++ compiler and ninja, for FlashInfer")
+    fix = "install the CUDA toolkit, g++ and ninja; set CUDA_HOME if nvcc is not on the PATH"
+    if build and (of_wheel := sorted(build.folder.parent.glob("nvidia/cu*/bin/nvcc"))):
+        fix += f". {of_wheel[-1]} alone will not do: FlashInfer links against the toolkit's lib64"
+    return Finding("nvcc", "missing", f"on a GPU, FlashInfer cannot compile without {', '.join(lacks)}", fix)
+
+
 def _gsm8k() -> Finding:
     fix = "set GSM8K_DIR to a folder with train.jsonl and test.jsonl from github.com/openai/grade-school-math"
     if folder := os.getenv("GSM8K_DIR"):
@@ -178,7 +196,7 @@ def _installed_packages() -> dict[str, str]:
 def _can_run(findings: Sequence[Finding]) -> dict[str, bool]:
     states = {finding.name: finding.state for finding in findings}
     can_sweep = all(states[name] != "missing" for name in ("python", "vllm", "torch", "gsm8k", "memory"))
-    can_sweep_on_gpu = can_sweep and states["gpu"] == "ok"
+    can_sweep_on_gpu = can_sweep and states["gpu"] == states["compiler"] == "ok"
     return {
         "compare": True,
         "check": True,
@@ -187,16 +205,20 @@ def _can_run(findings: Sequence[Finding]) -> dict[str, bool]:
         "plan": states["plan"] == "ok",
         "sweep platform=cpu": can_sweep and states["vllm"] == "ok",
         "sweep platform=gpu": can_sweep_on_gpu,
+        "backend=FLASHINFER": can_sweep_on_gpu and states["nvcc"] == "ok",
         "launcher=ray": states["ray"] == "ok",
         "launcher=slurm": states["slurm"] == "ok",
         "allocator=kvcached": can_sweep_on_gpu and states["kvcached"] == "ok",
     }
 
 
+def engine_python(python: str | None) -> str | None:
+    return python and str(Path(shutil.which(python) or python).expanduser().absolute())
+
+
 def examine(python: str | None = None) -> Examination:
     """`python` is the engine's, as in `engine.python`."""
-    if python:
-        python = str(Path(shutil.which(python) or python).expanduser().absolute())
+    python = engine_python(python)
     installed = _installed_packages()
     build, engine = _engine(python)
     if build:
@@ -219,6 +241,8 @@ def examine(python: str | None = None) -> Examination:
         engine,
         _torch(engine_packages, python),
         _gpu(engine_packages),
+        _triton_tools(python),
+        _flashinfer_tools(build, python),
         _gsm8k(),
         model,
         _memory(),

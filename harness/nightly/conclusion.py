@@ -1,20 +1,23 @@
 """From a judged run to the night's outcome, and to the files that carry it."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 
+from harness.core.cell import Result
 from harness.nightly import notice
 from harness.nightly.notice import Outcome
+from harness.nightly.untested import lacks_its_machine, untested
 from harness.report.unfinished import REPORT_FILES, remove_report, replace_report
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 from harness.util.files import read_text, write_atomic
 from harness.util.text import count
 
 if TYPE_CHECKING:
-    from harness.analysis.judged_run import JudgedRun
+    from harness.analysis.judged_run import JudgedCell, JudgedRun
 
 
 @dataclass(frozen=True)
@@ -27,25 +30,40 @@ class Conclusion:
         return {"good": EXIT_OK, "regression": EXIT_REGRESSION}.get(self.outcome, EXIT_NO_VERDICT)
 
 
+def _first(cells: Sequence["JudgedCell"]) -> str:
+    return f"{cells[0].id}: {cells[0].verdict.reason}"
+
+
+def _answered(result: Result) -> bool:
+    return bool(result.evidence.samples or result.evidence.waves or (result.trace and result.trace.steps))
+
+
+def _tracer_missed(canary: "JudgedCell") -> bool:
+    return any(each.reference == "tracer" and each.status == "pass" for each in canary.verdict.comparisons)
+
+
 def conclude(run: "JudgedRun") -> Conclusion:
-    if not any(cell.result.evidence.samples or cell.result.evidence.waves for cell in run.cells):
+    counted = [cell for cell in run.cells if not cell.excused and not lacks_its_machine(cell)]
+    asked_questions = [cell for cell in run.cells if not cell.tracer_only]
+    tracer_alarm = any("tracer" in cell.verdict.detectors and cell.verdict.status == "regression" for cell in counted)
+    if not tracer_alarm and not any(_answered(cell.result) for cell in asked_questions or run.cells):
         # Every cell that passed before now "crashes", as it would on a full disk or a GPU that another job holds.
         return Conclusion("infrastructure", f"No engine answered, the baseline included: {run.cells[0].result.reason}")
-    for status in ("regression", "error", "inconclusive"):
-        cells = [cell for cell in run.cells if cell.verdict.status == status and not cell.excused]
-        if not cells:
-            continue
-        first = f"{cells[0].id}: {cells[0].verdict.reason}"
-        if status == "regression":
-            return Conclusion("regression", f"{count(len(cells), 'cell')} regressed. {first}")
-        if status == "error":
-            return Conclusion("infrastructure", f"{count(len(cells), 'cell')} could not be measured. {first}")
-        reason = f"Too little evidence in {count(len(cells), 'cell')}. {first}"
+    if cells := [cell for cell in counted if cell.verdict.status == "regression"]:
+        return Conclusion("regression", f"{count(len(cells), 'cell')} regressed. {_first(cells)}")
+    if cells := [cell for cell in counted if cell.verdict.status == "error"]:
+        return Conclusion("infrastructure", f"{count(len(cells), 'cell')} could not be measured. {_first(cells)}")
+    if gap := untested(run):
+        return Conclusion("infrastructure", gap)
+    if cells := [cell for cell in counted if cell.verdict.status == "inconclusive"]:
+        reason = f"Too little evidence in {count(len(cells), 'cell')}. {_first(cells)}"
         if any(cell.canary for cell in cells):
             reason = f"The canary was not caught. {reason}"
         return Conclusion("undecided", reason)
     if not any(cell.canary and cell.excused for cell in run.cells):
         return Conclusion("undecided", "No canary was caught.")
+    if any(cell.canary and _tracer_missed(cell) for cell in run.cells):
+        return Conclusion("undecided", "The canary passed its tracer, so the tracers' passes prove little.")
     if run.exit_code != EXIT_OK:
         return Conclusion("undecided", "No healthy cell was measured against a baseline.")
     reason = "No regression, and the canary was caught."

@@ -1,25 +1,25 @@
 """A whole night. From its first moment on, the report folder says what has become of it."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
-from harness.analysis.twins import AXES
-from harness.config.baselines import BaselineGroup, families
+from harness.config.baselines import families
 from harness.config.grid import CONF, expand, literal
 from harness.config.named_inputs import check_named_inputs
 from harness.config.parallelism import stays_local
 from harness.config.schema import SweepConfig
-from harness.core.cell import AUTO, NONE
+from harness.core.cell import NONE
 from harness.engine.build import gpus, hardware
 from harness.engine.launchers import Launchers
 from harness.nightly import notice, trial
 from harness.nightly.conclusion import Conclusion, clear, conclude, write_night
 from harness.nightly.nights import Night, Nights
+from harness.nightly.series import series_of
 from harness.report.unfinished import holds_report
 from harness.sweep.destination import Destination, folder_config
 from harness.util.credentials import blank
@@ -92,19 +92,6 @@ def _check_request(request: Request, config: SweepConfig) -> None:
         raise Broken("this preset needs a GPU, and nvidia-smi shows none. For a CPU, use experiment=nightly-cpu")
 
 
-def _series(config: SweepConfig, groups: Sequence[BaselineGroup]) -> tuple[str, ...]:
-    """A digest for each baseline. Nights that share one can be compared question by question."""
-    baselines = [group.baseline.cell for group in groups]
-    if any(cell.dataset == AUTO for cell in baselines):
-        raise UsageError("dataset=auto may ask other questions tomorrow: name the dataset")
-    conditions = (hardware(config.device_kind), config.limit, asdict(config.accuracy), asdict(config.probes))
-    digests = []
-    for cell in baselines:
-        axes = [getattr(cell, axis) for axis in AXES]
-        digests.append(digest([conditions, axes]))
-    return tuple(digests)
-
-
 def _reference_overrides(config: SweepConfig, series: Sequence[str], nights: Nights) -> list[str]:
     """The last good night and the anchor, unless the user has named their own."""
     references = nights.references(series)
@@ -154,7 +141,7 @@ def _night(request: Request, folder: Path, console: Console, launchers: Launcher
     requirement = trial.requirement_of(request.vllm) if request.vllm else None
     _check_request(request, grid.config)
     groups = families(grid)
-    series = _series(grid.config, groups)
+    series = series_of(grid.config, groups, hardware(grid.config.device_kind))
     check_named_inputs(grid.config, groups)
 
     from harness.report.terminal import print_summary

@@ -13,6 +13,7 @@ from harness.config.baselines import BaselineGroup
 from harness.core.cell import Cell
 from harness.engine.build import PACKAGE, find_build
 from harness.engine.checks import refusal_before_launch
+from harness.engine.features import feature_refusal
 from harness.util.errors import UsageError
 from harness.util.files import write_atomic
 from harness.util.text import count
@@ -74,9 +75,9 @@ def _refusal(cell: Cell) -> str | None:
     python_path = cell.env.get("PYTHONPATH")
     tried_build = find_build(cell.python, python_path)
     installed_build = find_build(None, python_path)
-    if refusal_before_launch(cell, installed_build):
+    if refusal_before_launch(cell, installed_build) or feature_refusal(cell, installed_build):
         return None
-    return refusal_before_launch(cell, tried_build)
+    return refusal_before_launch(cell, tried_build) or feature_refusal(cell, tried_build)
 
 
 def runnable(families: Sequence[BaselineGroup]) -> tuple[list[BaselineGroup], list[str]]:

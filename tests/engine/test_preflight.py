@@ -8,6 +8,7 @@ import pytest
 
 from harness.core.cell import Cell, Extension
 from harness.engine.preflight import BackendAnswer, ask_backends, declared_refusals
+from harness.machine.self_test_cells import healthy_cell
 from harness.models import tiny
 from tests.conftest import FIXTURES
 
@@ -103,7 +104,13 @@ def test_backends_answer_without_weights_or_a_gpu(tmp_path, monkeypatch, platfor
         if config:
             (tmp_path / name / "config.json").write_text(json.dumps(config))
     cells = [replace(Cell("dense", platform, "gsm8k", "bfloat16"), **changes) for changes, _ in cases]
-    answers = ask_backends([replace(cell, model=str(tmp_path / cell.model)) for cell in cells], "9.0")
+    cells = [replace(cell, model=str(tmp_path / cell.model)) for cell in cells]
+    if platform == "gpu":
+        (tmp_path / "self-test").mkdir()
+        for backend in ("FLASHINFER", "FLEX_ATTENTION", "TRITON_MLA"):
+            cells.append(replace(healthy_cell(backend, "gpu", None, tmp_path / "self-test"), env={}))
+            cases = [*cases, (f"the self-test's {backend}", ACCEPTED)]
+    answers = ask_backends(cells, "9.0")
 
     def fits(answer, expected):
         if expected is LACKS_LIBRARY:

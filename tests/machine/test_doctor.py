@@ -92,3 +92,20 @@ def test_an_install_command_names_the_source(monkeypatch, tmp_path, origin, endi
     (info / "direct_url.json").write_text(json.dumps(origin))
     monkeypatch.syspath_prepend(tmp_path)
     assert installation.install_command("ray").endswith(f"-m pip install {ending}")
+
+
+def test_build_tools_are_looked_for_as_triton_and_flashinfer_do(doctor, monkeypatch, tmp_path):
+    for name in ("bin/nvcc", "bin/cc", "lib64/libcudart.so"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    for variable in ("CC", "CXX"):
+        monkeypatch.setenv(variable, str(tmp_path / "bin" / "cc"))
+    findings, _ = doctor()
+    assert (findings["nvcc"]["state"], "C compiler (" in findings["compiler"]["detail"]) == ("ok", False)
+
+    for name in ("nvcc", "cc"):
+        (tmp_path / "bin" / name).unlink()
+    findings, can_run = doctor()
+    assert (findings["nvcc"]["state"], findings["compiler"]["state"]) == ("missing", "missing")
+    assert "bin/nvcc" in findings["nvcc"]["detail"] and not can_run["backend=FLASHINFER"]

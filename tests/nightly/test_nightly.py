@@ -25,12 +25,14 @@ from harness.engine.build import find_build
 from harness.nightly import main, trial
 from harness.nightly.main import KNOWN_FAILURES, Request, run_night
 from harness.nightly.nights import Nights
+from harness.nightly.series import series_of
 from harness.report import write
 from harness.store.figures import find_runs, load_figures
 from harness.store.run import CellFolder, RunFolder
 from harness.sweep import runner
 from harness.util.errors import UsageError
 from tests.conftest import FIXTURES
+from tests.replayed_sweep import RIGHT_TRACE, WRONG_TRACE
 
 STORED = FIXTURES / "format-1"
 BASELINE, FLOOR, HEALTHY, BROKEN = (
@@ -57,9 +59,12 @@ class Machine:
             raise result
         return result
 
+    def run_tracer(self, cell, *_):
+        return self.results["canary_tracer" if cell.faulty else "tracer"]
+
     def night(self, *overrides, options=(), **results):
         self.results = {"baseline": BASELINE, "floor": FLOOR, "cell": HEALTHY, "other": HEALTHY, "canary": BROKEN}
-        self.results |= results
+        self.results |= {"tracer": RIGHT_TRACE, "canary_tracer": WRONG_TRACE} | results
         self.launches = 0
         folders = [literal(f"{name}_dir", self.folder / name) for name in ("runs", "reports")]
         request = Request(
@@ -80,6 +85,7 @@ class Machine:
 def machine(tmp_path, monkeypatch):
     made = Machine(tmp_path)
     monkeypatch.setattr(runner, "run_cell", made.run_cell)
+    monkeypatch.setattr(runner, "run_tracer", made.run_tracer)
     # Plots and Hydra take most of such a night's time. tests/nightly/test_nightly_engine.py has both.
     monkeypatch.setattr(write, "index_html", lambda *_: "")
     monkeypatch.setattr(main, "_draw_history", lambda *_: "")
@@ -224,12 +230,49 @@ def test_a_crash_of_the_harness_leaves_no_green_report(machine, monkeypatch):
     assert [night.outcome for night in machine.nights.stored()] == ["good", None]
 
 
-def test_the_gpu_preset_asks_everything_of_three_models():
+def test_the_verify_stage_regresses_recovers_and_has_twins(machine, tmp_path):
+    (tmp_path / "known.yaml").write_text(LISTED.replace("backend: sdpa", "dataset: tracer"))
+    listed = literal("known_failures", tmp_path / "known.yaml")
+    machine.night()
+    assert [outcome(machine.night(tracer=result)) for result in (WRONG_TRACE, CRASH)] == ["regression"] * 2
+    assert outcome(machine.night(listed, tracer=WRONG_TRACE)) == "good"
+    assert "passes again" in machine.night(listed)["night"]["reason"]
+
+
+def test_a_night_of_tracers_alone_and_a_canary_that_its_tracer_misses(machine):
+    assert outcome(machine.night("dataset=tracer")) == "good"
+    missed = machine.night("tracer.enabled=true", canary_tracer=RIGHT_TRACE)
+    assert (outcome(missed), "passed its tracer" in missed["night"]["reason"]) == ("undecided", True)
+
+
+def test_what_the_grid_asks_for_and_cannot_run_is_infrastructure(machine, tmp_path):
+    refused = Result("unsupported", "by design")
+    never_ran = machine.night(cell=refused)
+    assert (outcome(never_ran), "backend=sdpa" in never_ran["night"]["reason"]) == ("infrastructure", True)
+    (tmp_path / "known.yaml").write_text(LISTED)
+    assert outcome(machine.night(literal("known_failures", tmp_path / "known.yaml"), cell=refused)) == "good"
+    assert outcome(machine.night(other=refused, options={"new_anchor": True})) == "good"  # Other cells run `paged`.
+
+    assert outcome(machine.night("allocator=kvcached")) == "good"  # As on a night when its package was there.
+    lost = machine.night("allocator=kvcached", cell=Result("unsupported", "kvcached needs CUDA"))
+    assert (outcome(lost), "cannot run on this machine" in lost["night"]["reason"]) == ("infrastructure", True)
+
+
+@pytest.mark.parametrize(("preset", "released"), [("nightly-cpu", "bb645a6b0c05283d"), ("nightly", "ed3d69b5a3937c9a")])
+def test_the_nights_of_the_release_are_of_the_same_series(preset, released):
+    grid = expand([f"experiment={preset}"])
+    assert series_of(grid.config, families(grid), "a machine")[0] == released
+
+
+def test_the_gpu_preset_asks_three_models_everything_and_verifies_large_ones():
     grid = expand(["experiment=nightly"])
     cells = [member.cell for family in families(grid) for member in family.members]
-    assert (grid.config.limit, grid.config.require, {cell.dataset for cell in cells}) == (None, "accuracy", {"gsm8k"})
-    assert len({cell.model for cell in cells}) == 3 and sum(cell.faulty for cell in cells) == 1
-    assert all(cell.window * 2 < cell.max_model_len for cell in cells if cell.window)
+    asked = [cell for cell in cells if cell.dataset == "gsm8k"]
+    assert (grid.config.limit, grid.config.require, len({cell.model for cell in asked})) == (None, "accuracy", 3)
+    assert sum(cell.faulty for cell in asked) == 1 and not any(cell.window for cell in cells)
+    verified = [cell for cell in cells if cell not in asked]
+    assert {(cell.dataset, cell.cuda_graphs) for cell in verified} == {("tracer", "on")}
+    assert len({(cell.model, cell.runner) for cell in verified}) == 5 * 2
     read_known_failures(KNOWN_FAILURES)
 
 
@@ -241,7 +284,7 @@ def test_a_vllm_unknown_to_the_plugin_keeps_its_stock_cells_and_the_canary(monke
     engine = literal("engine.python", sys.executable)
     grid, notes = trial.runnable(families(expand(["experiment=nightly", engine])))
     members = [member for family in grid for member in family.members]
-    assert all(family.members for family in grid) and "9.9.0" in notes[0]
+    assert all(family.members for family in grid if family.baseline.cell.dataset == "gsm8k") and "9.9.0" in notes[0]
     kept = {(m.cell.allocator, m.cell.padding, m.cell.python) for m in members if not m.canary}
     assert kept == {("stock", "none", sys.executable), ("kvcached", "none", sys.executable)}
     assert [member.cell.python for member in members if member.canary] == [None]

@@ -24,6 +24,7 @@ from harness.engine.build import find_build
 from harness.engine.command import serve_command
 from harness.engine.vllm_names import flag_names
 from harness.kv.geometry import LAYOUTS, PADDINGS, Unsupported, padded_bytes
+from harness.machine.self_test_cells import healthy_cell
 from harness.plugin import allocator, entry, settings
 from tests.conftest import ONE_CELL
 from tests.kv_strategies import on_each_device
@@ -104,10 +105,10 @@ def test_every_fault_of_the_catalogue_has_an_injection():
     assert list(import_module("harness.plugin.faults.inject").INJECTIONS) == list(FAULTS)
 
 
-def test_every_gpu_command_line_parses():
+def test_every_gpu_command_line_parses(tmp_path):
     presets = [[f"experiment={path.stem}"] for path in (CONF / "experiment").glob("*.yaml")]
     faults = [[*trigger_overrides(name, "gpu"), f"fault={name}"] for name in FAULTS]
-    lines = set()
+    lines = {"\t".join(["any", *serve_command(healthy_cell("FLASHINFER", "gpu", None, tmp_path)).args])}
     features = [
         ["cuda_graphs=" + ",".join(GRAPH_MODES), "cascade_attention=on,off", "lora=off", *ONE_CELL],
         ["speculation=mtp-2,eagle3:some/draft", "kv_connector=LMCacheConnectorV1,my.own.Connector", *ONE_CELL],

@@ -43,7 +43,12 @@ def test_the_night_keeps_its_state_outside_the_checkout_and_its_input_as_text(tm
     )
     assert done.stdout.decode().splitlines() == ["/home/a runner/kvharness-runs", given, "--trial"]
     assert not (tmp_path / "made").exists()
-    assert step["timeout-minutes"] > expand(["experiment=nightly"]).config.budget_minutes
+    assert expand(["experiment=nightly"]).config.budget_minutes + 30 < step["timeout-minutes"] <= 360
+
+
+def test_kvcached_is_installed_before_the_night():
+    commands = [step.get("run", "").strip().rpartition("\n")[2] for step in steps_of("nightly")]
+    assert commands.index("make kvcached") < commands.index('make nightly ARGS="$flags"')
 
 
 def test_whatever_follows_the_night_runs_after_a_failure_too():

@@ -9,6 +9,7 @@ class TracerRequest:
 
     It is sent when the first request of its round has `after_tokens` tokens, and dropped at `cancel_after` of its own.
     `reuse` says how its prompt relates to an earlier one, which is only counted.
+    `adapter` is a LoRA adapter's `NAME.VERSION`. That version is loaded under NAME before the round.
     """
 
     prompt: tuple[int, ...]
@@ -27,6 +28,7 @@ class Round:
 
     requests: tuple[TracerRequest, ...]
     preempt_after: int | None = None
+    reset_before: bool = False  # Empties the engine's own prefix cache, and leaves a connector's.
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from harness.core.cell import AUTO, FEATURES, OFF, ON, Activity, Cell, Speculation
 from harness.core.evidence import Geometry
+from harness.core.trace import Trace
 from harness.engine.build import Build
 from harness.engine.feature_flags import typed
 from harness.engine.server import Server
 from harness.measure.client import Client
+from harness.tracer.conditions import ADAPTER
 
 METRICS = {
     "vllm:prefix_cache_hits_total": "prefix_hit_tokens",
@@ -105,8 +107,8 @@ def start_counting(cell: Cell, server: Server) -> None:
         server.call_worker("kvharness_activity")
 
 
-def read_activity(server: Server) -> Activity:
-    """vLLM's own metrics, and the worker's counts since `start_counting`."""
+def read_activity(server: Server, trace: Trace | None) -> Activity:
+    """vLLM's own metrics, the worker's counts since `start_counting`, and the scheduler's steps under a tracer."""
 
     async def fetch_metrics() -> str:
         async with Client(server.endpoint) as client:
@@ -118,4 +120,4 @@ def read_activity(server: Server) -> Activity:
             for sample in family.samples:
                 if name := METRICS.get(sample.name):
                     counts[name] = counts.get(name, 0) + int(sample.value)
-    return Activity(**counts)
+    return Activity(**counts, adapter_steps=trace.coverage.counts.get(ADAPTER) if trace else None)

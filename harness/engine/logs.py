@@ -17,6 +17,7 @@ VLLM_REFUSALS = (
     "Model Runner V1 does not support",
     "async scheduling is only supported",
     "does not support HMA",
+    "does not support LoRA yet",
 )
 EXCEPTION = re.compile(r"\b([\w.]*(?:Error|Exception|Unsupported)|vllm(?: serve)?: error): (.+)")
 # What fails a start whatever the build is, and so never counts as its crash.

@@ -28,7 +28,7 @@ REAL_MODEL_FLAGS = (
     *("--quantization", "--load-format", "--lora-modules", "--kv-cache-dtype-skip-layers", "--language-model-only"),
     *("--enable-expert-parallel", "--enable-eplb", "--eplb-", "--moe-", "--limit-mm-", "--mm-", "--chat-template"),
     *("--reasoning-", "--tool-", "--enable-auto-tool", "--generation-config", "--override-generation-config"),
-    *("--max-logprobs", "--logprobs-mode", "--logits-processors"),
+    *("--max-logprobs", "--logprobs-mode", "--logits-processors", "--lora-target-modules", "--max-lora-rank"),
 )
 
 
@@ -180,5 +180,7 @@ def tracer_engine(command: ServeCommand, layers: int = FULL.layers) -> TracerEng
 
     settings |= {flag: (flag, value) for flag, value in cache_flags(spec).items()}
     settings |= _budget_settings(budget, spec, command)
+    if "--enable-lora" in settings:
+        settings[plugin.LOAD_ADAPTERS] = ("1",)
     tracer_command = replace(with_settings(command, settings), model=str(cached_folder(spec)))
     return TracerEngine(spec, tracer_command, budget.effort, tuple(notes))

@@ -11,6 +11,7 @@ LENGTHS = "KVHARNESS_LENGTHS"
 HALF_THREADS = "KVHARNESS_HALF_THREADS"
 TRY_ANY_VLLM = "KVHARNESS_TRY_ANY_VLLM"
 INTERPRET = "TRITON_INTERPRET"
+LOAD_ADAPTERS = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 # Read while an engine starts and never on import, so that engines which differ only in these
 # can be forked from one interpreter.
@@ -24,6 +25,7 @@ LATE_BOUND = (
     LENGTHS,
     HALF_THREADS,
     "VLLM_KV_CACHE_LAYOUT",
+    LOAD_ADAPTERS,
 )
 
 SUPPORTED_VLLM = ("0.30", "0.35")

@@ -4,7 +4,10 @@ from typing import Any
 
 
 def _rows(step: Any) -> list[Any]:
-    """For each request: its name, the tokens computed and scheduled, whether it was just admitted, and new blocks."""
+    """For each request: its name, the tokens computed and scheduled, whether it was just admitted, and new blocks.
+
+    Then its draft tokens, and in its first step its adapter's name.
+    """
     scheduled = step.num_scheduled_tokens
     rows = []
     for new in step.scheduled_new_reqs:
@@ -13,8 +16,13 @@ def _rows(step: Any) -> list[Any]:
     resumed = getattr(cached, "resumed_req_ids", ())  # Without this, they come as new requests.
     for name, computed, blocks in zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True):
         rows.append((name, computed, scheduled[name], name in resumed, blocks))
-    # The runner goes on to append to these lists.
-    return [(*row, [list(group) for group in blocks or ()]) for *row, blocks in rows]
+    drafts = getattr(step, "scheduled_spec_decode_tokens", {})
+    adapters = {new.req_id: new.lora_request.lora_name for new in step.scheduled_new_reqs if new.lora_request}
+    # The runner goes on to change these lists.
+    return [
+        (name, *row, [list(group) for group in blocks or ()], list(drafts.get(name, ())), adapters.get(name))
+        for name, *row, blocks in rows
+    ]
 
 
 class StepRecorder:

@@ -45,7 +45,7 @@ def _measure_if_as_asked(cell: Cell, server: Server, take_measure: Measurement, 
     result = take_measure(server, geometry)
     if result.state != "measured" or not cell.features:
         return result
-    return replace(result, activity=replace(read_activity(server), flags=confirmed_flags))
+    return replace(result, activity=replace(read_activity(server, result.trace), flags=confirmed_flags))
 
 
 def _explain_crash(result: Result, log_text: str, oom_killed: bool) -> Result:

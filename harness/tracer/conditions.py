@@ -43,6 +43,38 @@ SPLICED = "cached block after another prefix"
 SALTED = "cached prompt under another salt"
 REUSES = (SHARED, FORKED, REPEATED, CONTINUED, SPLICED, SALTED)
 
+# Each of these groups is drawn and counted only where its feature is on.
+DRAFTS = "step with drafts"
+ALL_ACCEPTED = "all drafts accepted"
+SOME_ACCEPTED = "some drafts accepted"
+ALL_REJECTED = "all drafts rejected"
+DRAFTS_ACROSS_BLOCKS = "drafts across the end of a block"
+DRAFTS_AFTER_ACCEPTED = "drafts after accepted ones"
+PLAIN_AFTER_ACCEPTED = "step without drafts after accepted ones"
+OF_SPECULATION = (
+    DRAFTS,
+    ALL_ACCEPTED,
+    SOME_ACCEPTED,
+    ALL_REJECTED,
+    DRAFTS_ACROSS_BLOCKS,
+    DRAFTS_AFTER_ACCEPTED,
+    PLAIN_AFTER_ACCEPTED,
+)
+
+ADAPTER = "step under an adapter"
+ADAPTER_HIT = "cache hit under an adapter"
+SEVERAL_ADAPTERS = "several adapters in one batch"
+ADAPTER_AND_BASE = "adapter and base model in one batch"
+OTHER_ADAPTER = "cached prompt under another adapter"
+SWAPPED = "cached prompt after its adapter was swapped"
+OF_ADAPTERS = (ADAPTER, ADAPTER_HIT, SEVERAL_ADAPTERS, ADAPTER_AND_BASE, OTHER_ADAPTER, SWAPPED)
+
+LOADED = "blocks loaded by a connector"
+LOADED_AFTER_HIT = "loaded blocks after cached ones"
+OF_A_CONNECTOR = (LOADED, LOADED_AFTER_HIT)
+
+MUST_MISS = (SALTED, OTHER_ADAPTER, SWAPPED)
+
 # These hold whatever the scheduler does, so they are known of any server.
 KNOWN_TO_THE_CLIENT = (DECODE, *CONTEXTS, BEYOND_WINDOW, ONE_TOKEN, LONGEST, INSIDE_CHUNK)
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from harness.tracer.mirror import check_spec
+from harness.tracer.model.adapter import adapter_files
 from harness.tracer.model.architectures import CannotMirror
 from harness.tracer.model.checkpoint import checkpoint_files
 from harness.tracer.model.oracle import Tracer, tracer_of
@@ -30,6 +31,16 @@ def cached_folder(spec: TracerSpec) -> Path:
     """Its place in the user's cache. Named by its contents, it cannot hold other weights than the oracle's."""
     cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "kvharness")
     return cache / f"tracer-{_content_hash(spec)}"
+
+
+def adapter_folder(tracer: Tracer, adapter: str) -> Path:
+    """Written beside the tracer's, and likewise named by its contents."""
+    files = adapter_files(tracer, adapter)
+    content_hash = hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
+    folder = cached_folder(tracer.spec).with_name(f"adapter-{content_hash}")
+    for name, content in files.items():
+        write_atomic(folder / name, content)
+    return folder
 
 
 def read_folder(folder: Path) -> Tracer:

@@ -9,6 +9,7 @@ import numpy as np
 from harness.core.trace import Fault
 from harness.tracer.hypotheses import Fit, Reads, exact_fit, foreign_block_evidence
 from harness.tracer.limits import COMMON_BLOCK_TOKENS
+from harness.tracer.model.adapter import adapted
 from harness.tracer.model.attention import Attention
 from harness.tracer.model.oracle import Readout
 from harness.tracer.tally import Tally, Victim
@@ -42,7 +43,7 @@ def _foreign(tally: Tally, victim: Victim, readout: Readout, block_sizes: Sequen
     """The block that fits best, with its lead. The steps between wrong ones tell as much as these do."""
     steps = np.cumsum(victim.wrong) > 0
     steps &= np.isin(victim.one_token, victim.one_token[victim.wrong]) & ~victim.errors.gross
-    reads = Reads(tally.tracer, readout, victim.errors, steps)
+    reads = Reads(adapted(tally.tracer, victim.request.adapter), readout, victim.errors, steps)
     evidence = {size: foreign_block_evidence(reads, size) for size in block_sizes}
     size = max(evidence, key=lambda size: evidence[size].max())
     runner_up, best = np.sort(np.append(evidence[size], 0))[-2:]
@@ -58,7 +59,9 @@ def _explain(tally: Tally) -> tuple[Fit, Victim] | None:
     suspects = [(victim, _worst_readout(tally, victim)) for victim in tally.victims]
     examined = [(victim, readout) for victim, readout in suspects if readout][:EXAMINED_VICTIMS]
     for victim, readout in examined:
-        reads = Reads(tally.tracer, readout, victim.errors, victim.wrong & ~victim.errors.gross)
+        reads = Reads(
+            adapted(tally.tracer, victim.request.adapter), readout, victim.errors, victim.wrong & ~victim.errors.gross
+        )
         if fit := exact_fit(reads, block_sizes):
             return fit, victim
 

@@ -1,14 +1,15 @@
 """What the scheduler really did with each request, from the steps that it handed the worker."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.core.evidence import Geometry
-from harness.core.trace import TracerRequest
+from harness.core.trace import Round, TracerRequest
 from harness.tracer import conditions as c
+from harness.tracer.feature_steps import PoolContents, accepted_drafts, adapter_conditions, draft_conditions
 from harness.tracer.limits import Limits
 
 HIGH_SHARE = 0.9
@@ -25,8 +26,24 @@ class Piece:
     tables: tuple[tuple[int, ...], ...]
 
 
+class _Row(NamedTuple):
+    """One request in one step, as the worker recorded it. `request` is its place in the round."""
+
+    request: int
+    computed: int
+    scheduled: int
+    admitted: bool
+    new_blocks: list[list[int]]
+    drafts: Sequence[int] = ()
+    adapter: str | None = None
+
+
 @dataclass
 class _Running:
+    request: TracerRequest
+    sequence: tuple[int, ...]  # The prompt and the answer.
+    adapter: str | None = None
+    accepted: int | None = None  # Of its last step's drafts.
     tables: tuple[tuple[int, ...], ...] = ()
     lasting: set[str] = field(default_factory=set)
     hit_blocks: set[int] = field(default_factory=set)
@@ -47,43 +64,74 @@ def context_conditions(tokens: int, limits: Limits) -> set[str]:
 class Schedule:
     """Follows one engine's pool from its first request on."""
 
-    def __init__(self, limits: Limits, geometry: Geometry) -> None:
+    def __init__(self, limits: Limits, geometry: Geometry, has_connector: bool = False) -> None:
         self.limits = limits
         self.blocks = geometry.blocks or 0
         self.block_tokens = [group.block_tokens or limits.block for group in geometry.groups]
         self.used_blocks: set[int] = set()
         self.cancelled_blocks: set[int] = set()
+        self.paging_group = geometry.groups.index(geometry.attention) if geometry.attention else 0
+        self.pool = PoolContents(limits.block) if has_connector else None
 
     @property
     def went_round(self) -> bool:
         return self.blocks - 1 in self.used_blocks
 
-    def read(self, steps: Sequence[Any], requests: Sequence[TracerRequest], round_name: str) -> list[list[Piece]]:
-        """Each request's pieces. A step is a list of (request name, computed, scheduled, admitted, new blocks)."""
-        running: dict[int, _Running] = defaultdict(_Running)
+    def read(
+        self, steps: Sequence[Any], drawn: Round, answers: Sequence[Sequence[int]], round_name: str
+    ) -> list[list[Piece]]:
+        """Each request's pieces. A step is a list of rows, each with the request's name and then the rest of a _Row."""
+        running = [
+            _Running(request, (*request.prompt, *answer))
+            for request, answer in zip(drawn.requests, answers, strict=True)
+        ]
+        if self.pool and drawn.reset_before:
+            self.pool.contents.clear()
         last_width = 0
         request_name = re.compile(rf"{round_name}x(\d+)")
         for step in steps:
-            rows: list[Any] = [(int(name[1]), *row[1:]) for row in step if (name := request_name.search(row[0]))]
-            for index, computed, _, admitted, new_blocks in rows:
-                self._take_blocks(running[index], computed, admitted, new_blocks)
-            works = [self._work(running[row[0]], requests[row[0]], row[1], row[3]) for row in rows]
-            of_batch = self._batch_conditions(works, last_width)
-            readers = Counter(table[0] for index, *_ in rows for table in running[index].tables[:1] if table)
-            for (index, computed, scheduled, *_), work in zip(rows, works, strict=True):
-                state = running[index]
-                conditions = of_batch | state.lasting | self._own_conditions(work, computed, scheduled)
-                first_table = state.tables[0] if state.tables else ()
-                if first_table and first_table[0] and readers[first_table[0]] > 1:
-                    conditions.add(c.SHARED)
-                state.pieces.append(
-                    Piece(computed, computed + scheduled, frozenset(conditions), len(rows), state.tables)
-                )
+            rows = [_Row(int(name[1]), *row[1:]) for row in step if (name := request_name.search(row[0]))]
+            self._read_step(rows, [running[row.request] for row in rows], last_width)
             last_width = len(rows)
-        for index, state in running.items():
-            if requests[index].cancel_after:
+        for state in running:
+            if state.request.cancel_after:
                 self.cancelled_blocks.update(*state.tables)
-        return [running[index].pieces for index in range(len(requests))]
+        return [state.pieces for state in running]
+
+    def _read_step(self, rows: list[_Row], states: list[_Running], last_width: int) -> None:
+        works = []
+        for row, state in zip(rows, states, strict=True):
+            self._take_blocks(state, row.computed, row.admitted, row.new_blocks)
+            self._follow_contents(state, row)
+            state.adapter = state.adapter or row.adapter
+            works.append(self._work(state.request, row.computed, row.admitted))
+        of_batch = self._batch_conditions(works, last_width)
+        readers = Counter(table[0] for state in states for table in state.tables[:1] if table)
+        adapters = {state.adapter for state in states}
+
+        for row, state, work in zip(rows, states, works, strict=True):
+            conditions = of_batch | state.lasting | self._own_conditions(work, row.computed, row.scheduled)
+            first_table = state.tables[0] if state.tables else ()
+            if first_table and first_table[0] and readers[first_table[0]] > 1:
+                conditions.add(c.SHARED)
+            conditions |= adapter_conditions(state.adapter, adapters, work)
+
+            end = row.computed + row.scheduled
+            first_draft = end - len(row.drafts)
+            accepted = accepted_drafts(row.drafts, state.sequence[first_draft:end])
+            ends_a_block = (first_draft - 1) // self.limits.block < (end - 1) // self.limits.block
+            conditions |= draft_conditions(len(row.drafts), accepted, state.accepted, ends_a_block)
+            state.accepted = accepted
+            if accepted is not None:  # The positions of rejected drafts are computed again.
+                end = first_draft + accepted
+            state.pieces.append(Piece(row.computed, end, frozenset(conditions), len(rows), state.tables))
+
+    def _follow_contents(self, state: _Running, row: _Row) -> None:
+        if self.pool and any(row.new_blocks):
+            table = state.tables[self.paging_group]
+            first_new = len(table) - len(row.new_blocks[self.paging_group])
+            hit_tokens = row.computed if row.admitted else 0
+            state.lasting |= self.pool.hand_out(state.request, state.sequence, table, first_new, hit_tokens)
 
     def _take_blocks(self, state: _Running, computed: int, admitted: bool, new_blocks: list[list[int]]) -> None:
         if admitted:
@@ -106,7 +154,7 @@ class Schedule:
             self.used_blocks |= fresh
             self.cancelled_blocks -= fresh
 
-    def _work(self, state: _Running, request: TracerRequest, computed: int, admitted: bool) -> str:
+    def _work(self, request: TracerRequest, computed: int, admitted: bool) -> str:
         if admitted:
             return c.AFTER_HIT if computed else c.FIRST_CHUNK
         return c.DECODE if computed >= len(request.prompt) else c.LATER_CHUNK

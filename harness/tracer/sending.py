@@ -12,7 +12,9 @@ from harness.core.evidence import Completion
 from harness.core.trace import Round, TracerRequest
 from harness.measure.client import Client
 from harness.measure.stream import Stream, StreamError
+from harness.tracer.folder import adapter_folder
 from harness.tracer.limits import Limits
+from harness.tracer.model.adapter import LOAD_ROUTE, UNLOAD_ROUTE, adapted, served_name
 from harness.tracer.model.checkpoint import token_name
 from harness.tracer.model.errors import Errors, Labels, Top, UnusableAnswer, measure_errors
 from harness.tracer.model.oracle import Tracer
@@ -71,10 +73,11 @@ class Sender:
         self.salt = salt
         self.labels = Labels(tracer.spec.tag)
         self.last_round_name = ""
+        self.loaded_adapters: dict[str, str] = {}  # By the names that the server knows.
 
     def body(self, request: TracerRequest, name: str) -> dict[str, Any]:
         body = {
-            "model": request.adapter or self.client.endpoint.model,
+            "model": served_name(request.adapter) if request.adapter else self.client.endpoint.model,
             "prompt": request.prompt,
             "max_tokens": request.max_tokens,
             "temperature": 0,
@@ -90,7 +93,23 @@ class Sender:
             body["cache_salt"] = (self.salt or "") + (request.salt or "")
         return body
 
+    async def _load_adapters(self, drawn: Round) -> str | None:
+        """Returns a failure, if there is one."""
+        for adapter in dict.fromkeys(request.adapter for request in drawn.requests if request.adapter):
+            name = served_name(adapter)
+            if self.loaded_adapters.get(name) != adapter:
+                path = str(adapter_folder(self.tracer, adapter))
+                await self.client.fetch(UNLOAD_ROUTE, {"lora_name": name})
+                if await self.client.fetch(LOAD_ROUTE, {"lora_name": name, "lora_path": path}) is None:
+                    return f"the server did not load the LoRA adapter in {path}"
+                self.loaded_adapters[name] = adapter
+        return None
+
     async def play(self, drawn: Round) -> list[Answer]:
+        if failure := await self._load_adapters(drawn):
+            return [Answer((), None, failure)] * len(drawn.requests)
+        if drawn.reset_before:
+            await self.client.reset_prefix_cache()
         self.last_round_name = name = uuid.uuid4().hex[:12]
         streams = [_RawStream(request) for request in drawn.requests]
         waits = {request.after_tokens for request in drawn.requests} | {drawn.preempt_after or 0}
@@ -148,8 +167,9 @@ class Sender:
         tops.pop(-1, None)
         for position in self._left_out(prompt_tokens) if request.echo else ():
             del tops[position]
+        oracle = adapted(self.tracer, request.adapter)
         try:
-            errors = measure_errors(self.tracer, self.labels, (*request.prompt, *tokens), prompt_tokens, tops)
+            errors = measure_errors(oracle, self.labels, (*request.prompt, *tokens), prompt_tokens, tops)
         except (UnusableAnswer, TypeError, AttributeError) as error:
             return Answer(tokens, None, failure or str(error))
         return Answer(tokens, errors, failure)

@@ -1,12 +1,15 @@
 """One check of one running server: rounds are drawn, sent and judged until the budget is spent."""
 
 import time
+import uuid
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from harness.core.evidence import Geometry
 from harness.core.trace import Round, Trace, TracerRequest
+from harness.tracer.feature_workload import FeatureWorkload
+from harness.tracer.features import Features
 from harness.tracer.limits import Effort
 from harness.tracer.locate import locate
 from harness.tracer.schedule import Piece, Schedule
@@ -64,9 +67,14 @@ class Session:
         self.sender = sender
         self.seed = seed
         self.effort = effort
+        features = Features.of(geometry, sender.tracer)
         self.workload = Workload(seed, sender.limits, effort)
-        self.tally = Tally(sender.tracer, sender.limits)
-        self.schedule = Schedule(sender.limits, geometry) if geometry else None
+        if features != Features():
+            self.workload = FeatureWorkload(seed, sender.limits, effort, features, sender.tracer)
+        if features.connector:  # It may still hold what an earlier server stored.
+            sender.salt = sender.salt or uuid.uuid4().hex
+        self.tally = Tally(sender.tracer, sender.limits, features.conditions)
+        self.schedule = Schedule(sender.limits, geometry, features.connector) if geometry else None
         self.prefixes = CachedPrefixes()
         self.history: deque[Round] = deque()
         self.history_tokens = 0
@@ -135,23 +143,23 @@ class Session:
         self.failed_requests += [answer.failure for answer in answers if answer.failure]
         steps = None if self.failed_requests else await self._steps()
         pieces: list[list[Piece]] = [[] for _ in answers]
+        tokens = [answer.tokens for answer in answers]
         if self.schedule and steps:
-            pieces = self.schedule.read(steps, drawn.requests, self.sender.last_round_name)
+            pieces = self.schedule.read(steps, drawn, tokens, self.sender.last_round_name)
 
-        for request, answer in zip(drawn.requests, answers, strict=True):
-            self.prefixes.add(request, answer.tokens)
+        sequences = list(map(self.prefixes.add, drawn.requests, tokens, pieces))
         served = []
-        for request, answer, own_pieces in zip(drawn.requests, answers, pieces, strict=True):
+        for request, answer, own_pieces, sequence in zip(drawn.requests, answers, pieces, sequences, strict=True):
             if answer.errors:
                 self.tally.add(request, answer.errors, own_pieces)
-            false_hit = bool(own_pieces) and not self.prefixes.explains(request, own_pieces[0].start)
+            false_hit = bool(own_pieces) and not self.prefixes.explains(sequence, own_pieces[0].start)
             served.append(Served(answer, own_pieces, false_hit))
             if false_hit:
                 kind = request.reuse or "new prompt"
                 self.false_hits.append(
                     f"{own_pieces[0].start} tokens came from the cache that no request had put there ({kind})"
                 )
-        self.workload.remember(drawn.requests, [answer.tokens for answer in answers])
+        self.workload.remember(drawn.requests, tokens)
 
         self._remember(drawn)
         self.failure = self.failure or first_failure(tuple(self.history), answers, self.sender.tracer.bound)

@@ -32,28 +32,48 @@ class Victim:
         return next((piece for piece in self.pieces if piece.start <= position < piece.end), None)
 
 
+@dataclass(frozen=True, eq=False)
+class CachedSequence:
+    """A prompt and its answer. The engine computed them from position `first_computed` on."""
+
+    key: object
+    tokens: np.ndarray
+    first_computed: int
+
+
 class CachedPrefixes:
-    """Every sequence so far. A tracer's keys do not depend on earlier tokens, so a false hit can give right logits."""
+    """Every sequence so far. A tracer's keys do not depend on earlier tokens, so a false hit can give right logits.
+
+    Nothing is ever dropped, so what a connector has kept is explained as well.
+    """
 
     def __init__(self) -> None:
-        self.sequences: dict[object, list[np.ndarray]] = defaultdict(list)
+        self.sequences: dict[object, list[CachedSequence]] = defaultdict(list)
 
-    def _key(self, request: TracerRequest) -> object:
-        return request.salt, request.adapter, request.prompt[:2]
+    def add(self, request: TracerRequest, answer: Sequence[int], pieces: Sequence[Piece]) -> CachedSequence:
+        tokens = (*request.prompt, *answer)
+        key = (request.salt, request.adapter, tokens[:2])
+        first_computed = min((piece.start for piece in pieces), default=0)
+        sequence = CachedSequence(key, np.array(tokens, np.int16), first_computed)
+        self.sequences[key].append(sequence)
+        return sequence
 
-    def add(self, request: TracerRequest, answer: Sequence[int]) -> None:
-        self.sequences[self._key(request)].append(np.array([*request.prompt, *answer], np.int16))
-
-    def explains(self, request: TracerRequest, hit_tokens: int) -> bool:
-        """Call once the request itself was added, which counts as one match."""
-        hit = np.array(request.prompt[:hit_tokens], np.int16)
-        matches = sum(np.array_equal(sequence[:hit_tokens], hit) for sequence in self.sequences[self._key(request)])
-        return hit_tokens < 2 or matches > 1
+    def explains(self, sequence: CachedSequence, hit_tokens: int) -> bool:
+        """Another request must have computed the end of the hit. Two with the same false hit explain nothing."""
+        if hit_tokens < 2:
+            return True
+        hit = sequence.tokens[:hit_tokens]
+        for other in self.sequences[sequence.key]:
+            computed_its_end = other is not sequence and other.first_computed < hit_tokens
+            if computed_its_end and np.array_equal(other.tokens[:hit_tokens], hit):
+                return True
+        return False
 
 
 class Tally:
-    def __init__(self, tracer: Tracer, limits: Limits) -> None:
+    def __init__(self, tracer: Tracer, limits: Limits, feature_conditions: Sequence[str] = ()) -> None:
         self.tracer = tracer
+        self.conditions = [*c.all_conditions(limits), *feature_conditions]
         self.limits = limits
         self.requests = self.prefill_steps = self.decode_steps = self.wrong_steps = 0
         self.longest_context = self.widest_batch = 0
@@ -105,8 +125,8 @@ class Tally:
 
     def _conditions(self, request: TracerRequest, errors: Errors, pieces: Sequence[Piece]) -> Iterator[frozenset[str]]:
         of_request = set()
-        # Sharing is read from the block tables. A salt is there to prevent a hit; the others count if one occurred.
-        if pieces and request.reuse not in (None, c.SHARED) and (pieces[0].start or request.reuse == c.SALTED):
+        # Sharing is read from the block tables. Some reuses must not hit; the others count if a hit occurred.
+        if pieces and request.reuse not in (None, c.SHARED) and (pieces[0].start or request.reuse in c.MUST_MISS):
             of_request.add(str(request.reuse))
         remaining = iter(pieces)
         piece = next(remaining, None)
@@ -142,11 +162,11 @@ class Tally:
 
     def unmet(self) -> set[frozenset[str]]:
         """The conditions, and the pairs of them, that no checked step has met."""
-        wanted = c.all_pairs(self.limits) | {frozenset([condition]) for condition in c.all_conditions(self.limits)}
+        wanted = c.all_pairs(self.limits) | {frozenset([condition]) for condition in self.conditions}
         return {each for each in wanted if not any(each <= conditions for conditions in self.steps_by_conditions)}
 
     def coverage(self) -> Coverage:
-        counts = dict.fromkeys(c.all_conditions(self.limits), 0)
+        counts = dict.fromkeys(self.conditions, 0)
         seen_pairs: set[frozenset[str]] = set()
         for conditions, steps in self.steps_by_conditions.items():
             seen_pairs.update(map(frozenset, combinations(conditions, 2)))

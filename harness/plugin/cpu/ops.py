@@ -26,6 +26,24 @@ def zero_blocks(runner: Any, block_ids: list[int]) -> None:
             cache.unflatten(0, (runner.kv_cache_config.num_blocks, -1))[block_ids] = 0
 
 
+def spare_seeded_generators(runner: Any) -> None:
+    """vLLM's V1 runner samples after every chunk of a prompt, and then winds a seeded request's generator back.
+
+    A CPU's generator cannot be wound back. So it is kept out of the steps whose sample is thrown away.
+    """
+    sample_tokens = runner.sample_tokens
+
+    def sample_without_them(*args: Any, **kwargs: Any) -> Any:
+        generators = runner.input_batch.generators
+        spared = {row: generators.pop(row) for row in list(generators) if runner.discard_request_mask.np[row]}
+        try:
+            return sample_tokens(*args, **kwargs)
+        finally:
+            generators.update(spared)
+
+    runner.sample_tokens = sample_without_them
+
+
 def stand_in(*ops: Callable[..., Any]) -> None:
     for op in ops:
         setattr(torch.ops._C, op.__name__, op)

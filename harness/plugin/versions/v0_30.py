@@ -3,9 +3,11 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from vllm.triton_utils import HAS_TRITON
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.kv_cache_interface import (
     FullAttentionSpec,
@@ -17,7 +19,7 @@ from vllm.v1.kv_cache_interface import (
 from vllm.v1.sample import sampler
 from vllm.v1.worker import gpu_worker
 
-from harness.plugin.cpu import ops
+from harness.plugin.cpu import draft_ops, ops
 
 RUNNER_MODULES = ("vllm.v1.worker.gpu_model_runner", "vllm.v1.worker.gpu.attn_utils")
 GROUPING_MODULE = kv_cache_utils
@@ -86,3 +88,9 @@ def prepare_cpu_process() -> None:
 
 def prepare_cpu_runner(runner: Any) -> None:
     runner._zero_block_ids = partial(ops.zero_blocks, runner)
+    if hasattr(runner, "discard_request_mask"):  # The V1 runner.
+        ops.spare_seeded_generators(runner)
+    if runner.speculative_config and not HAS_TRITON:
+        draft_ops.install(runner.speculative_config)
+    if runner.vllm_config.kv_transfer_config:
+        import_module("harness.plugin.cpu.offload_ops").install()

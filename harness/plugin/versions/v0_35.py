@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -125,3 +126,5 @@ def prepare_cpu_runner(runner: Any) -> None:
         # Our scan keeps no state from inside a chunk. The scheduler then ends chunks at the blocks to be cached.
         if isinstance(layer, MambaBase):
             layer.get_cache_checkpoint_alignment = lambda: None
+    if runner.vllm_config.kv_transfer_config:
+        import_module("harness.plugin.cpu.offload_ops").install()

@@ -65,7 +65,9 @@ def _attend_with_sinks(
     key = pad(key, (0, 0, 0, 1))
     value = pad(value, (0, 0, 0, 1))
     by_head = query.transpose(0, 1)[None]
-    return scaled_dot_product_attention(by_head, key, value, bias[None], scale=scale, enable_gqa=True)[0].transpose(0, 1)
+    return scaled_dot_product_attention(by_head, key, value, bias[None], scale=scale, enable_gqa=True)[0].transpose(
+        0, 1
+    )
 
 
 class GatherPlan:

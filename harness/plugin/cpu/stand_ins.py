@@ -1,4 +1,4 @@
-"""Stand-ins for the compiled ops that vLLM's Triton backends call beside their kernels. A result names those that ran."""
+"""Stand-ins for the compiled ops that vLLM's Triton backends call. A result names those that ran."""
 
 import sys
 from collections.abc import Callable
@@ -27,7 +27,9 @@ def named(description: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _triton_writer(replaced: str) -> Callable[..., Any]:
-    return named(f"vLLM's Triton cache writer for {replaced}", import_module(TRITON_WRITER).triton_reshape_and_cache_flash)
+    return named(
+        f"vLLM's Triton cache writer for {replaced}", import_module(TRITON_WRITER).triton_reshape_and_cache_flash
+    )
 
 
 def _for_triton_attn(backend: ModuleType) -> None:

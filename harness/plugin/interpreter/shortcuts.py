@@ -1,7 +1,7 @@
 """Makes Triton's interpreter faster, and changes no result.
 
-For each operation of each program, it checks types, promotes and broadcasts again, and only then calls numpy through its
-builder. Those calls follow from the operands' types alone, as they must for the compiler. So they are recorded once.
+For each operation of each program, it checks types, promotes and broadcasts again, and only then calls numpy through
+its builder. Those calls follow from the operands' types alone, as for the compiler. So they are recorded once.
 """
 
 from collections.abc import Callable, Iterator

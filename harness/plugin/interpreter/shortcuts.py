@@ -12,6 +12,7 @@ from typing import Any
 
 import triton.language as tl
 from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle as Handle
 
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "gt", "ge", "lt", "le", "eq", "ne")
 RECORDED = {
@@ -20,7 +21,6 @@ RECORDED = {
     *("load", "store"),
 }
 
-Handle = interpreter.TensorHandle
 Tensor = tl.tensor
 semantic = interpreter.interpreter_semantic
 builder = interpreter.interpreter_builder

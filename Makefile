@@ -6,7 +6,7 @@ export GSM8K_DIR
 endif
 
 .PHONY: setup kvcached pack sweep reproduce nightly test test-long lint pins simulate
-.PHONY: bench bench-timing bench-healthy bench-faults bench-allocator bench-history bench-versions
+.PHONY: bench bench-tracer bench-bugs bench-timing bench-healthy bench-faults bench-allocator bench-history bench-versions
 
 setup: .venv/installed
 
@@ -53,6 +53,12 @@ pins: | $(UV)
 
 bench: setup
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-tracer: setup
+	$(BIN)/python -m benchmarks.tracer $(ARGS)
+
+bench-bugs: setup
+	$(BIN)/python -m benchmarks.bugs $(ARGS)
 
 bench-timing: setup
 	$(BIN)/python -m benchmarks.timing $(ARGS)

@@ -8,7 +8,7 @@ from harness.engine.launchers import Launchers
 
 DTYPES = ("float32", "bfloat16")
 SWEEP = ("platform=cpu", "name=bench-healthy", "limit=2", "accuracy.max_tokens=24", "timing=none", "accuracy.shots=2")
-PROBES = ("probes.copy_tokens=12", "probes.max_tour_tokens=0")
+PROBES = ("tracer.enabled=false", "probes.copy_tokens=12", "probes.max_tour_tokens=0")
 COLUMNS = (
     "dtype",
     "comparisons",

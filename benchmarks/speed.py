@@ -64,10 +64,10 @@ def _sweep(folder: Path, overrides: Sequence[str]) -> Timed:
 
 
 def grid(folder: Path, overrides: Sequence[str]) -> list[Row]:
-    """Twice: as it comes, and without the probes, which the script has no counterpart of."""
+    """Twice: as it comes, and without tracers and probes, which the script has no counterpart of."""
     lines = ["dataset=gsm8k", "padding=none", *overrides]
     ours = _sweep(folder, lines)
-    bare = _sweep(folder / "bare", [*lines, "probes.enabled=false"])
+    bare = _sweep(folder / "bare", [*lines, "tracer.enabled=false", "probes.enabled=false"])
     cells = [cell for cell in ours.run.cells if cell.result.state == "measured"]
     seconds, answers = run_by_hand(expand(lines).config, cells, folder)
 
@@ -85,7 +85,7 @@ def grid(folder: Path, overrides: Sequence[str]) -> list[Row]:
     figure += f"; {sum(same)} of {len(same)} answers the same"
     return [
         Row(f"{len(cells)} engines, share of the script's time", figure, "0.5", ratio <= 0.5),
-        Row("the same without probes", f"{bare_ratio:.2f}: {bare.wall_s:.0f} s", "0.5", bare_ratio <= 0.5),
+        Row("the same without tracers", f"{bare_ratio:.2f}: {bare.wall_s:.0f} s", "0.5", bare_ratio <= 0.5),
         Row("that grid is healthy", f"exit codes {codes}", "0", not any(codes)),
         Row("the harness's own work", f"{own_share:.1%}: {ours.own_cpu_s:.1f} s of CPU", "5%", own_share < 0.05),
     ]
@@ -96,7 +96,7 @@ def collapse(folder: Path, overrides: Sequence[str]) -> list[Row]:
     trigger = trigger_overrides(COLLAPSE, expand(overrides).config.device_kind)
     backend = next(line for line in trigger if line.startswith("backend=") and line != "backend=auto")
     lines = ["dataset=gsm8k", "limit=null", "timing=none", "probes.enabled=false", f"baseline.{backend}", *trigger]
-    lines += [f"fault={COLLAPSE}", *overrides]
+    lines += ["tracer.enabled=false", f"fault={COLLAPSE}", *overrides]
     baseline, broken = _sweep(folder, lines).run.cells
     (broken.directory / "result.json").unlink()
     again = _sweep(folder, lines)

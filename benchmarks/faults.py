@@ -12,8 +12,8 @@ from harness.config.grid import expand
 from harness.config.reproduction import trigger_overrides
 from harness.core.evidence import FLEXIBLE
 from harness.core.faults import FAULTS
-from harness.diagnose.case import case_of_cell
-from harness.diagnose.main import diagnose
+from harness.diagnose.leads import leads_of_cell
+from harness.diagnose.main import follow_leads
 from harness.engine.launchers import Launchers
 
 SWEEP = ("name=bench-faults", "limit=8", "timing=none", "canary=none")
@@ -46,7 +46,7 @@ def _detection(cell: JudgedCell) -> list[object]:
 
 def _diagnosis(cell: JudgedCell, launchers: Launchers) -> list[object]:
     say = partial(print, file=sys.stderr)
-    summary = diagnose(lambda _: case_of_cell(cell.directory), cell.directory / "bundle", launchers, BUDGET_S, say)
+    summary = follow_leads(leads_of_cell(cell.directory), cell.directory / "bundle", launchers, BUDGET_S, say)
     if summary["status"] != "regression":
         return [f"**MISS** ({summary['reason']})", "", "", ""]
     first = summary["suspects"][0]["kind"] if summary["suspects"] else "none fits"

@@ -12,8 +12,11 @@ def event(text="", finish=None, top=None, **extra):
 
 
 @contextmanager
-def mock_server(respond):
-    """`respond(body, headers)` gives the events of a stream, or an HTTP status and its text."""
+def mock_server(respond, routes=None):
+    """`respond(body, headers)` gives the events of a stream, or an HTTP status and its text.
+
+    `routes` maps other paths to a function of the body that gives the latter.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def reply(self, status, text):
@@ -27,6 +30,8 @@ def mock_server(respond):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             answer = respond(body, self.headers) if self.path == "/v1/completions" else (404, "")
+            if self.path in (routes or {}):
+                answer = routes[self.path](body)
             if isinstance(answer, list):
                 answer = 200, "".join(f"data: {json.dumps(each)}\n\n" for each in answer)
             self.reply(*answer)

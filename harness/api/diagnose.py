@@ -17,21 +17,24 @@ GPU_MINUTES = 60
 
 def _result(summary: dict[str, Any]) -> Result:
     """Its one row is the smallest configuration that fails."""
-    if summary["status"] != "regression":
+    if "bundle" not in summary:
         row = {"cell": "", "status": summary["status"], "reason": summary["reason"]}
         return Result(
             status=summary["status"], reason=summary["reason"], exit_code=EXIT_NO_VERDICT, details=summary, _rows=[row]
         )
 
-    needs = ", and ".join(summary["needs"]) or "no special condition"
+    needs = ", and ".join(summary["needs"]) or "nothing that was tested"
     suspects = ", ".join(suspect["kind"] for suspect in summary["suspects"])
     reason = f"Needs {needs}. Likely kinds of fault: {suspects or 'no known kind fits'}"
-    row = {"cell": ", ".join(summary["settings"]), "status": "regression", "reason": reason}
+    is_crash = summary["status"] == "error"
+    if is_crash:
+        reason = f"{summary['reason']}. Needs {needs}"
+    row = {"cell": ", ".join(summary["settings"]), "status": summary["status"], "reason": reason}
     row |= {name: summary[name] for name in ("requests", "expected", "actual", "command")}
     return Result(
-        status="regression",
+        status=summary["status"],
         reason=reason,
-        exit_code=EXIT_REGRESSION,
+        exit_code=EXIT_NO_VERDICT if is_crash else EXIT_REGRESSION,
         details=summary,
         report=Path(summary["bundle"], "README.md"),
         _rows=[row],
@@ -57,29 +60,29 @@ def diagnose(
     if minutes is not None and not minutes > 0:
         raise UsageError("--minutes must be above 0")
 
-    from harness.diagnose import main
-    from harness.diagnose.case import Case, Engines, case_of_cell
     from harness.diagnose.commands import parse_command
-    from harness.diagnose.from_command import case_of_command
+    from harness.diagnose.leads import leads_of_cell, leads_of_command
+    from harness.diagnose.main import follow_leads
     from harness.engine.build import gpus
     from harness.engine.launchers import Launchers
 
+    notes: list[str] = []
     if cell_dir is not None:
-        stored_case = case_of_cell(as_path(cell_dir))
+        leads = leads_of_cell(as_path(cell_dir))
         folder = as_path(cell_dir) / "bundle"
     else:
-        command = parse_command(serve or "")
+        command = parse_command(serve or "", notes.append)
+        leads = leads_of_command(command)
         folder = Path("reports", f"bundle-{digest(command.shell())[:8]}")
-
-    def find_case(engines: Engines) -> Case:
-        return case_of_command(command, engines) if cell_dir is None else stored_case
 
     if out is not None:
         folder = as_path(out)
     if minutes is None:
         minutes = GPU_MINUTES if gpus() else CPU_MINUTES
     say = (lambda _: None) if quiet else partial(print, file=sys.stderr, flush=True)
+    for note in notes:
+        say(f"kvharness: {note}")
     folder.mkdir(parents=True, exist_ok=True)
     with Launchers() as launchers:
-        summary = main.diagnose(find_case, folder, launchers, minutes * 60, say)
+        summary = follow_leads(leads, folder, launchers, minutes * 60, say, tuple(notes))
     return _result(summary)

@@ -20,8 +20,8 @@ def run(args: argparse.Namespace) -> int:
     result = diagnose(args.cell_dir, serve=args.serve, out=args.out, minutes=args.minutes)
     if args.json:
         print(json.dumps(result.details))
-    elif result.status == "regression":
-        from harness.diagnose.bundle import in_words
+    elif "bundle" in result.details:
+        from harness.diagnose.words import in_words
 
         print(in_words(result.details))
         print(f"Bundle:    {result.details['bundle']}")

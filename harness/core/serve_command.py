@@ -7,6 +7,20 @@ from dataclasses import dataclass, field, replace
 # A setting is keyed by its flag (with dashes) or its variable. A flag's value is its words, the flag included.
 Settings = dict[str, tuple[str, ...]]
 
+FLAG = re.compile(r"--?[A-Za-z]")
+LONG_NAMES = {
+    "-q": "--quantization",
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-ep": "--enable-expert-parallel",
+    "-dcp": "--decode-context-parallel-size",
+    "-pcp": "--prefill-context-parallel-size",
+    "-sc": "--speculative-config",
+    "-cc": "--compilation-config",
+    "-ac": "--attention-config",
+}
+
 
 @dataclass(frozen=True)
 class ServeCommand:
@@ -22,14 +36,21 @@ class ServeCommand:
         return " ".join([*variables, shlex.join(["vllm", "serve", self.model, *self.args])])
 
 
+def _key_of(flag: str) -> str:
+    name, dot, rest = flag.partition("=")[0].replace("_", "-").partition(".")
+    return LONG_NAMES.get(name, name) + dot + rest
+
+
 def settings_of(command: ServeCommand) -> Settings:
-    """Of a flag that is given twice the last counts, as in vLLM."""
+    """Of a flag that is given twice, or with its `--no-` form, the last counts. `--flag.key+` adds up, as in vLLM."""
     settings: Settings = {name: (value,) for name, value in command.env.items()}
     key = "-"
     for word in command.args:
-        if re.match(r"--?[A-Za-z]", word):
-            key = word.partition("=")[0].replace("_", "-")
-            settings.pop(key, None)
+        if FLAG.match(word):
+            key = _key_of(word)
+            name = key.removeprefix("--no-").removeprefix("--")
+            for spelling in () if key.endswith("+") else (key, f"--{name}", f"--no-{name}"):
+                settings.pop(spelling, None)
         settings[key] = (*settings.get(key, ()), word)
     return settings
 

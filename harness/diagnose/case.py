@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 
 from harness.analysis.judging import Judge, judge_run
+from harness.core.cell import Cell
 from harness.core.evidence import Evidence, Geometry, Probe, ProbeBatch, QuestionSet
 from harness.core.serve_command import ServeCommand
-from harness.diagnose.commands import blend, describe, differences, settings_of, with_settings, without_secrets
+from harness.diagnose.changes import changed, with_pool
+from harness.diagnose.commands import blend, describe, differences, without_secrets
 from harness.diagnose.search.trials import NoEngine, Script, Setup
 from harness.engine import logs
 from harness.engine.command import serve_command
@@ -26,31 +27,35 @@ QUESTIONS_PER_WAVE = 8
 
 
 @dataclass(frozen=True)
-class Case:
-    """Settings move from `suspect` toward `base`, on the suspect's build. `reference` gave `answers`."""
+class Suspicion:
+    """Settings move from `suspect` toward `base`, on the suspect's build."""
 
     suspect: ServeCommand
     base: ServeCommand
+
+    @property
+    def keys(self) -> list[str]:
+        return differences(self.suspect, self.base)
+
+    def blended(self, setup: Setup) -> ServeCommand:
+        return blend(self.suspect, self.base, [self.keys[index] for index in setup.kept])
+
+    def needed(self, setup: Setup) -> list[str]:
+        return [describe(self.suspect, self.keys[index]) for index in setup.kept]
+
+
+@dataclass(frozen=True)
+class Case(Suspicion):
+    """`reference` gave `answers`."""
+
     reference: ServeCommand
     answers: Evidence
     floor: Floor
     probes: Script
     questions: Script = ()
 
-    @property
-    def keys(self) -> list[str]:
-        return differences(self.suspect, self.base)
-
     def command(self, setup: Setup) -> ServeCommand:
-        command = blend(self.suspect, self.base, [self.keys[index] for index in setup.kept])
-        if setup.pool is None:
-            return command
-        sizes = {"--max-model-len": setup.pool.max_model_tokens, "--num-gpu-blocks-override": setup.pool.blocks}
-        pool_settings = {flag: (flag, str(size)) for flag, size in sizes.items()}
-        return with_settings(command, settings_of(command) | pool_settings)
-
-    def needed(self, setup: Setup) -> list[str]:
-        return [describe(self.suspect, self.keys[index]) for index in setup.kept]
+        return with_pool(changed(self.blended(setup), setup.change), setup.pool)
 
 
 class Engines:
@@ -60,11 +65,12 @@ class Engines:
         self.launchers = launchers
         self.folder = folder
         self.say = say
-        self.numbers = count(1)
+        self.logs: list[Path] = []
         self.last_failure = ""
 
     def next_log(self) -> Path:
-        log = self.folder / f"{next(self.numbers):03}.log"
+        log = self.folder / f"{len(self.logs) + 1:03}.log"
+        self.logs.append(log)
         log.unlink(missing_ok=True)
         return log
 
@@ -96,6 +102,13 @@ def _question_batches(questions: QuestionSet, answers: Evidence) -> Script:
     return tuple(ProbeBatch("questions", tuple(probes[start : start + QUESTIONS_PER_WAVE])) for start in starts)
 
 
+def base_command(baseline: Cell, suspect: Cell) -> ServeCommand:
+    base = without_secrets(serve_command(baseline))
+    if suspect.faulty:  # It stands for a bug in the build, so it is no setting and stays in every trial.
+        return replace(base, env=base.env | {FAULT: suspect.fault})
+    return base
+
+
 def case_of_cell(path: Path) -> Case:
     run, entry = locate_cell(path)
     cells = {cell.id: cell for cell in judge_run(run).cells}
@@ -106,6 +119,8 @@ def case_of_cell(path: Path) -> Case:
         raise UsageError(
             f"{entry.id} has no wrong answers to reduce ({judged.verdict.status}: {judged.verdict.reason})"
         )
+    if entry.tracer_only:
+        raise UsageError(f"{entry.id} served only its tracer, so there are no answers to hold probes against")
     # The reference is whichever engine the alarm was raised against.
     alarmed = [comparison.reference for comparison in judged.verdict.comparisons if comparison.status == "regression"]
     twin = next((twin for name, twin in entry.twins.items() if name in alarmed), None)
@@ -114,7 +129,7 @@ def case_of_cell(path: Path) -> Case:
     if detectors <= {"noise floor", "speed"}:  # The baseline agrees with its twin, so it is the other engine.
         suspect_cell = run.reference(str(entry.floor_id)).configuration()
         reference = run.cell(baseline.id)
-    elif "baseline" in alarmed:
+    elif "baseline" in alarmed or (entry.baseline_id and not twin):
         reference = run.cell(baseline.id)
     elif twin:
         reference = run.reference(twin.id)
@@ -122,13 +137,11 @@ def case_of_cell(path: Path) -> Case:
     else:
         reference = run.reference(str(entry.floor_id))
     answers = reference.load().evidence
-    suspect = without_secrets(serve_command(suspect_cell))
-    base = without_secrets(serve_command(baseline.cell))
-    if judged.cell.faulty:  # It stands for a bug in the build, so it is no setting and stays in every trial.
-        base = replace(base, env=base.env | {FAULT: judged.cell.fault})
+    if twin and twin.baseline_id and not answers.waves:  # Where a tracer runs, only baselines answer the probes.
+        answers = replace(answers, waves=run.reference(twin.baseline_id).load().evidence.waves)
     return Case(
-        suspect=suspect,
-        base=base,
+        suspect=without_secrets(serve_command(suspect_cell)),
+        base=base_command(baseline.cell, judged.cell),
         reference=without_secrets(serve_command(reference.configuration())),
         answers=answers,
         floor=floor,

@@ -4,16 +4,21 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from harness.core.serve_command import ServeCommand, Settings, settings_of, with_settings
-from harness.util.credentials import ANY_SHAPE, is_secret
+from harness.diagnose.pasted.arguments import read_arguments
+from harness.diagnose.pasted.launch import FORM as FORM
+from harness.diagnose.pasted.launch import find_launch
+from harness.diagnose.pasted.words import UNKNOWN, known
+from harness.diagnose.stock import ESSENTIAL
+from harness.util.credentials import ANY_SHAPE, SECRET_NAME, blank, is_secret
 from harness.util.errors import UsageError
 
 OWN_FLAGS = ("--host", "--port", "--served-model-name", "--uds", "--api-key", "--ssl-keyfile", "--ssl-certfile")
 HELD_SECRET = ANY_SHAPE
-FORM = 'the form is --serve "NAME=value ... vllm serve MODEL --flag ..."'
 
 
 def differences(suspect: ServeCommand, base: ServeCommand) -> list[str]:
@@ -67,26 +72,28 @@ def without_secrets(command: ServeCommand) -> ServeCommand:
     return with_settings(command, kept)
 
 
-def parse_command(line: str) -> ServeCommand:
-    """Read as words; no shell ever runs it."""
-    try:
-        words = shlex.split(re.sub(r"\\\r?\n", " ", line))
-    except ValueError as error:
-        raise UsageError(f"--serve: {error}; {FORM}") from error
-    env = {}
-    words = words[1:] if words[:1] in (["env"], ["$"]) else words
-    while words and (assignment := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", words[0], re.DOTALL)):
-        env[assignment[1]] = assignment[2]
-        words.pop(0)
-    if operators := {"|", "||", "&", "&&", ";", ">", ">>", "2>&1"}.intersection(words):
-        raise UsageError(f"--serve takes one command, without {operators.pop()}; {FORM}")
-    is_cli = words[1:2] == ["serve"] and Path(words[0]).name == "vllm"
-    if not is_cli and words[1:3] != ["-m", "vllm.entrypoints.openai.api_server"]:
-        raise UsageError(f"--serve: not a `vllm serve` command; {FORM}")
-    found = settings_of(ServeCommand("", tuple(words[2 if is_cli else 3 :]), env))
-    named = [word.removeprefix("--model=") for word in found.pop("--model", ()) if word != "--model"]
-    models = [*found.pop("-", ()), *named]
-    if len(models) != 1:
-        raise UsageError(f"--serve: name one model, right after `serve`; {FORM}")
-    theirs = {key: words for key, words in found.items() if key not in OWN_FLAGS}
-    return without_secrets(with_settings(ServeCommand(models[0], python=_python_of(words[0])), theirs))
+def _stands_for_a_secret(name: str, value: str) -> bool:
+    """As in HF_TOKEN=<secret>, or HF_TOKEN=$HF_TOKEN where that is not set. It must not replace the user's own."""
+    return bool(SECRET_NAME.search(name)) and (UNKNOWN in value or re.fullmatch(r"<.*>", value) is not None)
+
+
+def _print_note(note: str) -> None:
+    print(f"kvharness: {note}", file=sys.stderr)
+
+
+def parse_command(line: str, on_note: Callable[[str], None] = _print_note) -> ServeCommand:
+    """From shell text, which is never run. `on_note` is told where the result differs from what a shell would do."""
+    launch = find_launch(line, os.environ)
+    model, flags = read_arguments(launch.args, (*ESSENTIAL, *OWN_FLAGS))
+    settings: Settings = {}
+    for key, words in ({name: (value,) for name, value in launch.env.items()} | flags).items():
+        if key not in OWN_FLAGS and not _stands_for_a_secret(key, words[-1]):
+            settings[key] = tuple(map(known, words))
+    python = _python_of(known(launch.program))
+    command = without_secrets(with_settings(ServeCommand(model, python=python), settings))
+    for key, words in (settings_of(command) | {"the model": (model,)}).items():
+        if any(blank(word) != word for word in words):  # A variable may have put it there.
+            raise UsageError(f"{key} holds a secret, which the bundle would show; pass it in a variable instead")
+    for note in launch.notes:
+        on_note(note)
+    return command

@@ -10,8 +10,10 @@ from harness.core.settings import ProbeSettings
 from harness.diagnose.case import Case, Engines
 from harness.diagnose.commands import Settings, settings_of, with_settings
 from harness.diagnose.search.trials import NoEngine
-from harness.engine.build import find_build, gpus
-from harness.engine.command import CPU_ENV
+from harness.diagnose.stock import CPU_DEFAULTS as CPU_DEFAULTS
+from harness.diagnose.stock import CPU_NEEDS as CPU_NEEDS
+from harness.diagnose.stock import ESSENTIAL, is_on_cpu, keeping, on_this_machine
+from harness.engine.build import find_build
 from harness.engine.oracle import run_transformers
 from harness.engine.server import Timeouts
 from harness.measure.client import Client, Endpoint
@@ -22,16 +24,6 @@ from harness.plugin import settings
 from harness.verdict.floor import measure_floor
 from harness.verdict.judge import cross_check
 from harness.verdict.records import Rules
-
-# What decides the function that the model computes, or whether it fits. A reference keeps these and no others.
-ESSENTIAL = (
-    *("--dtype", "--kv-cache-dtype", "--quantization", "-q", "--load-format", "--hf-overrides", "--seed"),
-    *("--revision", "--tokenizer", "--tokenizer-mode", "--trust-remote-code", "--download-dir"),
-    *("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--gpu-memory-utilization"),
-    *("--max-model-len", "CUDA_VISIBLE_DEVICES", "HF_HOME", "HF_HUB_OFFLINE", "VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
-)
-CPU_NEEDS: Settings = {name: (value,) for name, value in CPU_ENV.items()} | {"--enforce-eager": ("--enforce-eager",)}
-CPU_DEFAULTS: Settings = {"--max-model-len": ("--max-model-len", "2048")}
 
 
 class NoReference(Exception):
@@ -63,15 +55,13 @@ def _agree(one: Evidence, another: Evidence) -> bool:
 def case_of_command(suspect: ServeCommand, engines: Engines) -> Case:
     """The reference is stock vLLM, if a second kernel agrees with it. If not, transformers decides between them."""
     find_build(suspect.python)
-    on_cpu = suspect.env.get(settings.PLATFORM) == "cpu" or not gpus()
-    given = settings_of(suspect)
+    suspect = on_this_machine(suspect)
+    on_cpu = is_on_cpu(suspect)
+    stock = keeping(suspect, ESSENTIAL)
+    essential = settings_of(stock)
     other_kernel: Settings = {"--attention-backend": ("--attention-backend", "TRITON_ATTN")}
     if on_cpu:
-        given = CPU_DEFAULTS | given | CPU_NEEDS
         other_kernel = {settings.BACKEND: ("paged",)}
-    essential = {key: words for key, words in given.items() if key in ESSENTIAL or (on_cpu and key in CPU_NEEDS)}
-    suspect = with_settings(suspect, given)
-    stock = with_settings(suspect, essential)
 
     engines.say("Planning probes for this command's engine")
     with engines.start(suspect) as (endpoint, geometry):

@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 import sys
 import zipfile
 from collections.abc import Sequence
@@ -12,12 +11,15 @@ from typing import Any
 
 from harness.core.serve_command import ServeCommand
 from harness.diagnose import replay, tracer_replay
+from harness.diagnose.words import readme
 from harness.engine.build import PACKAGE
 from harness.engine.launchers import house_env
+from harness.measure.client import Endpoint
 from harness.models import layers
 from harness.tracer import model
-from harness.tracer.sending import Sender
-from harness.tracer.session import Failure
+from harness.tracer.limits import Limits
+from harness.tracer.model.spec import TracerSpec
+from harness.tracer.reduce import Rounds
 from harness.util.errors import UsageError
 from harness.util.files import write_atomic
 
@@ -41,11 +43,10 @@ def _oracle_zip() -> bytes:
     return content.getvalue()
 
 
-def _server(sender: Sender, command: ServeCommand | None) -> dict[str, Any]:
-    if command is None:
-        return {"url": sender.client.endpoint.url, "served_model": sender.client.endpoint.model}
-    command = replace(command, model="", env=house_env(command) | command.env, python=command.python or sys.executable)
-    return asdict(command)
+def _server(server: ServeCommand | Endpoint) -> dict[str, Any]:
+    if isinstance(server, Endpoint):
+        return {"url": server.url, "served_model": server.model}
+    return asdict(replace(server, model="", env=house_env(server) | server.env, python=server.python or sys.executable))
 
 
 def remove_tracer_bundle(folder: Path) -> None:
@@ -58,23 +59,27 @@ def remove_tracer_bundle(folder: Path) -> None:
 
 
 def write_tracer_bundle(
-    folder: Path, sender: Sender, command: ServeCommand | None, attempts: Sequence[Failure], finding: str
+    folder: Path,
+    server: ServeCommand | Endpoint,
+    spec: TracerSpec,
+    limits: Limits,
+    attempts: Sequence[Rounds],
+    finding: str,
+    symptom: str = tracer_replay.WRONG,
 ) -> None:
-    """`attempts` are replayed in turn until one fails. Without a `command`, they go to the sender's own server."""
+    """`attempts` are replayed in turn until one shows the symptom. `server` is to be started, or runs already."""
     case = {
         "format": FORMAT,
-        **_server(sender, command),
-        "tracer": json.loads(sender.tracer.spec.to_json()),
-        "top_logprobs": sender.limits.top_logprobs,
-        "takes_token_ids": sender.limits.takes_token_ids,
-        "takes_salts": sender.limits.takes_salts,
-        "attempts": [[asdict(each) for each in rounds] for rounds in dict.fromkeys(a.rounds for a in attempts)],
+        **_server(server),
+        "tracer": json.loads(spec.to_json()),
+        "symptom": symptom,
+        "top_logprobs": limits.top_logprobs,
+        "takes_token_ids": limits.takes_token_ids,
+        "takes_salts": limits.takes_salts,
+        "attempts": [[asdict(each) for each in rounds] for rounds in attempts],
     }
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", finding)))
     write_atomic(folder / "oracle.zip", _oracle_zip())
     write_atomic(folder / "case.json", json.dumps(case))
-    write_atomic(
-        folder / "README.md", f"# Wrong output from the KV cache\n\n{fence}text\n{finding}\n{fence}\n\n{HOW_TO_REPLAY}"
-    )
+    write_atomic(folder / "README.md", readme(finding, HOW_TO_REPLAY))
     write_atomic(folder / "replay.py", Path(tracer_replay.__file__).read_bytes())
     (folder / "replay.py").chmod(0o755)

@@ -15,9 +15,11 @@ import threading
 import traceback
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 HERE = Path(__file__).resolve().parent
@@ -26,10 +28,15 @@ if __name__ == "__main__":
     sys.excepthook = lambda *error: (traceback.print_exception(*error), os._exit(125))
 
 from harness.diagnose.replay import GONE, PRESENT, TIMEOUT_S, Server
+from harness.tracer.model.adapter import LOAD_ROUTE, UNLOAD_ROUTE, adapted, adapter_files, served_name
 from harness.tracer.model.checkpoint import token_name, write_checkpoint
 from harness.tracer.model.errors import Labels, measure_errors
 from harness.tracer.model.oracle import Tracer
 from harness.tracer.model.spec import spec_from_json
+
+WRONG = "wrong logits"
+FALSE_HIT = "false prefix hit"
+CRASH = "crash"
 
 Step = tuple[str, dict[str, float] | None]
 
@@ -41,7 +48,11 @@ class Replay:
         self.url = url.rstrip("/").removesuffix("/v1")
         self.model = model
         self.labels = Labels(tracer.spec.tag)
+        self.symptom = case.get("symptom", WRONG)
         self.salt = ""
+        self.sequences: list[tuple[dict[str, Any], list[int]]] = []  # Of this attempt's requests.
+        self.loaded_adapters: dict[str, str] = {}  # By the names that the server knows.
+        self.scratch = tempfile.TemporaryDirectory(prefix="adapters-")
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
         headers = {"Content-Type": "application/json"}
@@ -50,26 +61,55 @@ class Replay:
         request = Request(self.url + path, json.dumps(body).encode(), headers)
         return build_opener(ProxyHandler({})).open(request, timeout=TIMEOUT_S)
 
+    def load_adapter(self, adapter: str) -> None:
+        name = served_name(adapter)
+        if self.loaded_adapters.get(name) == adapter:
+            return
+        folder = Path(self.scratch.name, adapter)
+        folder.mkdir(exist_ok=True)
+        for file, content in adapter_files(self.tracer, adapter).items():
+            (folder / file).write_bytes(content)
+        with suppress(HTTPError):
+            self.post(UNLOAD_ROUTE, {"lora_name": name})
+        self.post(LOAD_ROUTE, {"lora_name": name, "lora_path": str(folder)})
+        self.loaded_adapters[name] = adapter
+
+    def prepare(self, each_round: dict[str, Any]) -> None:
+        for request in each_round["requests"]:
+            if request["adapter"]:
+                self.load_adapter(request["adapter"])
+        if each_round["reset_before"]:
+            self.post("/reset_prefix_cache", {})
+
     def send(self, request: dict[str, Any], reached: dict[int, threading.Event]) -> list[Step]:
         body = {name: request[name] for name in ("prompt", "max_tokens", "echo")}
         body |= {"model": self.model, "temperature": 0, "logprobs": self.case["top_logprobs"], "stream": True}
+        if request["adapter"]:
+            body["model"] = served_name(request["adapter"])
         if not self.case["takes_token_ids"]:
             body["prompt"] = " ".join(token_name(self.tracer.spec.tag, token) for token in request["prompt"])
         if self.case["takes_salts"] and (self.salt or request["salt"]):
             body["cache_salt"] = self.salt + (request["salt"] or "")
+        if self.symptom == FALSE_HIT:
+            body["stream_options"] = {"include_usage": True}
         echoed = len(request["prompt"]) if request["echo"] else 0
         steps: list[Step] = []
         with self.post("/v1/completions", body) as lines:
             for line in lines:
-                choices = json.loads(line[5:]).get("choices") if line.startswith(b"data: {") else None
+                message = json.loads(line[5:]) if line.startswith(b"data: {") else {}
+                if details := (message.get("usage") or {}).get("prompt_tokens_details"):
+                    request["cached_tokens"] = details["cached_tokens"]
+                choices = message.get("choices")
                 if choices and choices[0].get("logprobs"):
                     steps += zip(choices[0]["logprobs"]["tokens"], choices[0]["logprobs"]["top_logprobs"], strict=True)
                 for tokens, event in reached.items():
                     if tokens <= len(steps) - echoed:
                         event.set()
-                if len(steps) - echoed >= (request["cancel_after"] or request["max_tokens"]):
+                if request["cancel_after"] and len(steps) - echoed >= request["cancel_after"]:
                     return steps
-        raise OSError("a stream was cut")
+        if len(steps) - echoed < request["max_tokens"]:
+            raise OSError("a stream was cut")
+        return steps
 
     def play(self, requests: list[dict[str, Any]], preempt_after: int | None) -> list[list[Step]]:
         """The first request goes ahead, and each other joins when that has `after_tokens` tokens."""
@@ -98,25 +138,54 @@ class Replay:
         prompt = request["prompt"]
         echoed = len(prompt) if request["echo"] else 0
         sequence = prompt + [self.labels[label] for label, _ in steps[echoed:]]
+        self.sequences.append((request, sequence))
         tops = dict(enumerate((top for _, top in steps), len(prompt) - echoed - 1))
         tops.pop(-1, None)
-        errors = measure_errors(self.tracer, self.labels, sequence, len(prompt), tops)
+        errors = measure_errors(adapted(self.tracer, request["adapter"]), self.labels, sequence, len(prompt), tops)
         worst = int(errors.by_step.argmax())
         times = errors.by_step[worst] / self.tracer.bound
         if times <= 1:
             return None
         return f"at a context of {errors.positions[worst] + 1}, the error is {times:.3g} times the bound"
 
+    def false_hit(self, request: dict[str, Any]) -> str | None:
+        """The tracer's logits can be right after one, so the server's own count of cached tokens is checked."""
+        hit = request["prompt"][: request.get("cached_tokens") or 0]
+        for other, sequence in self.sequences:
+            is_alike = other["salt"] == request["salt"] and other["adapter"] == request["adapter"]
+            if other is not request and is_alike and sequence[: len(hit)] == hit:
+                return None
+        return f"{len(hit)} tokens came from the cache that no request had put there" if hit else None
+
+    def has_crashed(self) -> bool:
+        try:
+            self.post("/v1/completions", {"model": self.model, "prompt": [0], "max_tokens": 1}).read()
+        except (OSError, HTTPException):
+            return True
+        return False
+
+    def finding(self, requests: list[dict[str, Any]], preempt_after: int | None) -> str | None:
+        try:
+            answers = self.play(requests, preempt_after)
+        except (OSError, HTTPException):
+            if self.symptom == CRASH and self.has_crashed():
+                return "the engine has crashed"
+            raise
+        findings = list(map(self.wrong_step, requests, answers))
+        if self.symptom == FALSE_HIT:
+            findings += map(self.false_hit, requests)
+        return next(filter(None, findings), None)
+
     def run(self) -> int:
-        """The first attempt has the fewest requests. A later one has what came before them, in case that matters."""
+        """The first attempt has the fewest requests. A later one repeats them, or has what came before them."""
         for rounds in self.case["attempts"]:
             for each in rounds:
-                answers = self.play(each["requests"], each["preempt_after"])
-                for request, steps in zip(each["requests"], answers, strict=True):
-                    if wrong := self.wrong_step(request, steps):
-                        print(f"The bug is there: {wrong}.")
-                        return PRESENT
+                self.prepare(each)
+                if finding := self.finding(each["requests"], each["preempt_after"]):
+                    print(f"The bug is there: {finding}.")
+                    return PRESENT
             self.salt = uuid.uuid4().hex
+            self.sequences = []
         print("The bug is gone.")
         return GONE
 
@@ -131,10 +200,14 @@ def main(url: str | None) -> int:
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tracer-"))
         write_checkpoint(tracer, Path(folder))
-        server = Server(case | {"model": folder})
+        flags = ["--enable-prompt-tokens-details"] if case.get("symptom") == FALSE_HIT else []
+        server = Server(case | {"model": folder, "args": case["args"] + flags})
         stack.callback(server.stop)
         server.wait()
-        return Replay(case, tracer, f"http://127.0.0.1:{server.port}", server.name).run()
+        replay = Replay(case, tracer, f"http://127.0.0.1:{server.port}", server.name)
+        if any(word.startswith("--kv-transfer-config") for word in case["args"]):
+            replay.salt = uuid.uuid4().hex  # A connector may still hold what an earlier server stored.
+        return replay.run()
 
 
 if __name__ == "__main__":

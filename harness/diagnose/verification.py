@@ -1,5 +1,6 @@
 """Checks a running server against its tracer. A failure is reduced on that same server, and leaves a bundle."""
 
+import asyncio
 import os
 import uuid
 from dataclasses import replace
@@ -30,13 +31,23 @@ async def on_emptied_cache(sender: Sender, rounds: Rounds) -> Failure | None:
     return await play(sender, rounds)
 
 
-def failure_in_words(failure: Failure) -> str:
+async def _reduce(sender: Sender, failure: Failure, budget_s: float) -> Failure:
+    loop = asyncio.get_running_loop()
+
+    def trial(rounds: Rounds) -> Failure | None:
+        return asyncio.run_coroutine_threadsafe(on_emptied_cache(sender, rounds), loop).result()
+
+    return await asyncio.to_thread(Reducer(trial, budget_s).reduce, failure)
+
+
+def failure_in_words(failure: Failure, outcome: str = "") -> str:
     request = failure.request
     others = failure.requests - 1
     company = f"with {count(others, 'other request')}" if others else "alone"
     preempted = ", preempted" if failure.rounds[-1].preempt_after else ""
     prompt = f"a prompt of {count(len(request.prompt), 'token')}"
-    return f"{prompt}, {company}{preempted}, is wrong at a context of {failure.position + 1}"
+    outcome = outcome or f"is wrong at a context of {failure.position + 1}"
+    return f"{prompt}, {company}{preempted}, {outcome}"
 
 
 async def verify_server(session: Session, minutes: float, command: ServeCommand | None, bundle: Path | None) -> Trace:
@@ -47,9 +58,12 @@ async def verify_server(session: Session, minutes: float, command: ServeCommand 
     smallest = session.failure
     if not trace.failures:
         budget_s = min(max(MIN_REDUCTION_S, REDUCTION_SHARE * trace.seconds), MAX_REDUCTION_S)
-        smallest = await Reducer(lambda rounds: on_emptied_cache(session.sender, rounds), budget_s).reduce(smallest)
+        smallest = await _reduce(session.sender, smallest, budget_s)
     trace = replace(trace, smallest=failure_in_words(smallest))
     if bundle:
         finding = f"{judge_trace(trace).reason}\nSmallest case: {trace.smallest}"
-        write_tracer_bundle(bundle, session.sender, command, [smallest, session.failure], finding)
+        sender = session.sender
+        attempts = list(dict.fromkeys([smallest.rounds, session.failure.rounds]))
+        server = command or sender.client.endpoint
+        write_tracer_bundle(bundle, server, sender.tracer.spec, sender.limits, attempts, finding)
     return trace

@@ -113,7 +113,7 @@ def test_a_replay_takes_nan_for_the_bug(nan):
     assert "NaN" in replay.first_wrong([("a", {"a": -1.0}, 1)], [("a", {"a": nan}, 1)], 3)
 
 
-@pytest.mark.parametrize("line", ["", "ls", "vllm serve", "vllm serve m | tee log", "vllm serve 'm"])
+@pytest.mark.parametrize("line", ["", "ls", "vllm serve", "vllm serve 'm"])
 def test_anything_else_is_refused(line):
     with pytest.raises(UsageError, match="the form is"):
         parse_command(line)

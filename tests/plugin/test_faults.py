@@ -46,7 +46,7 @@ def test_padded_page_stride_is_dormant_without_padding_and_caught_with_it(padded
 def test_a_cell_is_diagnosed_and_its_bundle_serves_git_bisect(padded, launchers, tmp_path):
     found = diagnose(lambda _: case_of_cell(padded.cells[2].directory), tmp_path, launchers, 600, print)
     assert (found["suspects"][0]["kind"], found["requests"]) == ("padded-page-stride", 1)
-    assert found["settings"] == ["KVHARNESS_PADDING=align"]
+    assert (found["settings"], found["needs"][0]) == (["KVHARNESS_PADDING=align"], "padding")
     assert len(found["prompt"].split()) <= 16, "the prompt was not shortened"
 
     def replay(**env):

@@ -1,11 +1,14 @@
-"""A diagnosis from start to end: provoke, reduce, locate, rank."""
+"""A diagnosis with probes, from start to end: provoke, reduce, experiment, rank."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from harness.core.evidence import Geometry
-from harness.diagnose.search.locate import NEEDS, Location, locate, observe
-from harness.diagnose.search.rank import Suspect, rank
+from harness.diagnose.search.locate import SIGNS, Location, locate, observe
+from harness.diagnose.search.needs import Experiment, needed, needs_in_words, run_experiments
+from harness.diagnose.search.probe_experiments import profile_of, rerun
+from harness.diagnose.search.rank import Suspect, fitting_kinds
 from harness.diagnose.search.reduce import reduce
 from harness.diagnose.search.trials import Failure, Lab, Script, Setup
 from harness.measure.client import Client
@@ -19,6 +22,8 @@ class Diagnosis:
     location: Location
     suspects: tuple[Suspect, ...]
     minimal: bool
+    experiments: tuple[Experiment, ...] = ()
+    signs: frozenset[str] = frozenset()
 
 
 def _provoke(lab: Lab, setup: Setup, probes: Script, questions: Script, max_tour_tokens: int) -> Failure | None:
@@ -36,6 +41,16 @@ def _provoke(lab: Lab, setup: Setup, probes: Script, questions: Script, max_tour
     return lab.on(lab.rerun(setup), work)
 
 
+def _signs(observed: set[str], needs: set[str]) -> frozenset[str]:
+    """Where an experiment can say whether a sign matters, it counts only if it does."""
+    signs = observed & SIGNS.keys() - {"same batch", "chunked"}
+    if "long prompt" in needs:
+        signs.add("chunked")
+    if "cache hit" not in needs:
+        signs.discard("parted prefix")
+    return frozenset(signs)
+
+
 def investigate(
     lab: Lab, settings: int, probes: Script, questions: Script, max_tour_tokens: int, say: Callable[[str], None]
 ) -> Diagnosis | None:
@@ -46,6 +61,11 @@ def investigate(
         return None
     say(f"Reproduced within {first.requests} requests. Reducing.")
     isolated, smallest = reduce(lab, first, say)
-    observed = observe(isolated, smallest)
-    needs = tuple(phrase for name, phrase in NEEDS.items() if name in observed)
-    return Diagnosis(smallest, needs, locate(smallest), rank(observed), minimal=not lab.cut_short)
+    minimal = not lab.cut_short
+
+    lab.restart_clock()
+    experiments = run_experiments(profile_of(smallest), partial(rerun, lab, smallest), say)
+    needs = needed(experiments)
+    signs = _signs(observe(isolated, smallest), needs)
+    suspects = fitting_kinds(needs | signs, traced=False)
+    return Diagnosis(smallest, needs_in_words(experiments), locate(smallest), suspects, minimal, experiments, signs)

@@ -1,9 +1,9 @@
-"""Where a reduced failure sits, and what it needs."""
+"""Where a reduced failure sits, and what can be seen of it."""
 
 from dataclasses import dataclass
 from itertools import combinations
 
-from harness.core.evidence import GroupGeometry
+from harness.core.evidence import Geometry, GroupGeometry
 from harness.diagnose.search.trials import Failure
 
 
@@ -22,7 +22,7 @@ class Location:
     fresh_pool: bool
 
 
-# What can be observed of a failure. The first group is what it needs, the second what accompanies it.
+# What a failure may need, which only an experiment can show.
 NEEDS = {
     "padding": "padding",
     "split": "blocks split into kernel blocks",
@@ -35,7 +35,14 @@ NEEDS = {
     "preemption": "a preemption",
     "high ids": "high block ids",
     "recycled": "a recycled pool",
+    "same batch": "requests that run together",
+    "wide batch": "a wide batch",
+    "cache hit": "prefix caching",
+    "long context": "a long context",
+    "in decode": "a decode step",
+    "in prefill": "a prefill step",
 }
+# What may be observed to accompany it.
 SIGNS = {
     "metadata units": "the backend's metadata counts in another block size than its view",
     "undeclared layout": "the resolved layout is not one that the backend declares",
@@ -44,9 +51,22 @@ SIGNS = {
     "chunked": "a prompt of the failing batch was prefilled in several steps",
     "nan": "the logits are NaN",
     "at boundary": "each wrong token comes when the length is a multiple of the block",
-    "last block": "it began once the pool's last block was in use",
+    "last block": "the pool's last block was in use",
     "decode": "the prompt's own output is right, and a decode step is wrong",
     "same batch": "the requests must run together",
+    "parted prefix": "a prompt that parts from an earlier one was served from the cache",
+    "three requests": "no two of its requests were found to be enough",
+    # Only a tracer shows these.
+    "prefill": "no decode step is wrong",
+    "most steps": "most steps are wrong",
+    "lingers": "steps stay wrong after the batch has gone",
+    "first slot": "at a context of one token, only the first KV head is right",
+    "some heads": "some KV heads of the wrong layers are right",
+    "some layers": "other layers of the same shape are right",
+    "foreign": "a block holds something else",
+    "window edge": "the window's oldest block is lost",
+    "truncated": "only the start of a sequence is read",
+    "other mistake": "a mistake that no known kind makes gives these logits",
 }
 
 
@@ -61,30 +81,39 @@ def _needs_used_pool(smallest: Failure) -> bool:
     return smallest.setup.pool is not None or long_history
 
 
-def locate(smallest: Failure) -> Location:
-    geometry = smallest.geometry
+def location_at(geometry: Geometry, prompt_tokens: int, context_tokens: int, alone: bool, fresh_pool: bool) -> Location:
+    """Inside the prompt, the output token is 0."""
     block_tokens = geometry.block_tokens
-    step = smallest.wrong[smallest.victim]
-    context = smallest.context_tokens(smallest.victim)
     return Location(
-        output_token=step + 1,
-        context_tokens=context,
-        phase="decode" if step else "prefill",
-        block=(context - 1) // block_tokens + 1 if block_tokens else None,
-        tokens_in_block=(context - 1) % block_tokens + 1 if block_tokens else None,
-        beyond_chunk_tokens=_past(smallest.completion.prompt_tokens, geometry.chunk_tokens),
-        beyond_window_tokens=_past(context, geometry.window_tokens),
+        output_token=max(context_tokens - prompt_tokens + 1, 0),
+        context_tokens=context_tokens,
+        phase="decode" if context_tokens > prompt_tokens else "prefill",
+        block=(context_tokens - 1) // block_tokens + 1 if block_tokens else None,
+        tokens_in_block=(context_tokens - 1) % block_tokens + 1 if block_tokens else None,
+        beyond_chunk_tokens=_past(prompt_tokens, geometry.chunk_tokens),
+        beyond_window_tokens=_past(context_tokens, geometry.window_tokens),
+        alone=alone,
+        fresh_pool=fresh_pool,
+    )
+
+
+def locate(smallest: Failure) -> Location:
+    return location_at(
+        smallest.geometry,
+        smallest.completion.prompt_tokens,
+        smallest.context_tokens(smallest.victim),
         alone=len(smallest.script[-1].probes) == 1,
         fresh_pool=not _needs_used_pool(smallest),
     )
 
 
-def _geometry_facts(group: GroupGeometry, layout: str | None) -> dict[str, object]:
+def geometry_facts(geometry: Geometry) -> dict[str, object]:
+    group = geometry.attention or GroupGeometry("unknown", 0)
     return {
         "padding": (group.padded_page_bytes or 0) > (group.page_bytes or 0) > 0,
         "split": (group.block_tokens or 0) > (group.kernel_block_tokens or 0) > 0,
         "metadata units": group.metadata_block_tokens not in (None, group.kernel_block_tokens),
-        "undeclared layout": group.declared_layouts and layout not in group.declared_layouts,
+        "undeclared layout": group.declared_layouts and geometry.layout not in group.declared_layouts,
         "several heads": group.view_shape and len(group.view_shape) == 4 and group.view_shape[1] > 1,
     }
 
@@ -94,7 +123,7 @@ def _filled_last_block(failure: Failure) -> bool:
 
 
 def observe(isolated: Failure, smallest: Failure) -> set[str]:
-    """The keys of NEEDS and SIGNS that hold. Whatever survived the reduction is needed."""
+    """The keys of NEEDS and SIGNS that hold. That one holds does not show that the failure needs it."""
     place = locate(smallest)
     geometry = smallest.geometry
     group = geometry.attention or GroupGeometry("unknown", 0)
@@ -108,7 +137,7 @@ def observe(isolated: Failure, smallest: Failure) -> set[str]:
     beyond_window = (place.beyond_window_tokens or 0) > 0
     long_prompt = lone_request and (place.beyond_chunk_tokens or 0) > 0
     recycled = counters.get("recycled_blocks")
-    facts = _geometry_facts(group, geometry.layout) | {
+    facts = geometry_facts(geometry) | {
         "first block": lone_request and place.context_tokens <= kernel_tokens,
         "second block": lone_request and 0 < kernel_tokens < place.context_tokens <= 2 * kernel_tokens,
         "long prompt": long_prompt,
@@ -127,6 +156,7 @@ def observe(isolated: Failure, smallest: Failure) -> set[str]:
         "chunked": counters.get("later_chunks", 0) > counters_before.get("later_chunks", 0),
         "nan": smallest.completion.nan,
         "at boundary": kernel_tokens and all(length % kernel_tokens == 0 for length in lengths),
+        "three requests": smallest.requests > 2,
         "decode": place.phase == "decode",
     }
     return {name for name, holds in facts.items() if holds}

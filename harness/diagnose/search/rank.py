@@ -6,22 +6,44 @@ from harness.diagnose.search.locate import NEEDS, SIGNS
 
 # Per kind: what it cannot show without, and what else it would explain.
 SIGNATURES: dict[str, tuple[set[str], set[str]]] = {
-    "kernel-block-size": ({"split"}, {"metadata units", "second block"}),
+    "kernel-block-size": ({"split", "metadata units"}, {"second block"}),
     "kernel-block-stride": ({"split"}, {"first block"}),
     "padded-page-stride": ({"padding"}, {"first block", "second block"}),
     "layout-declaration": ({"undeclared layout"}, {"first block", "several heads"}),
     "layout-swap": ({"first block", "several heads"}, set()),
     "row-stride": ({"window", "company"}, {"same batch"}),
-    "window-span": ({"window", "beyond window"}, {"decode"}),
-    "early-free": ({"window", "beyond window", "company"}, {"same batch"}),
+    "window-span": ({"window", "beyond window"}, {"decode", "in decode"}),
+    "early-free": ({"window", "beyond window", "company"}, {"same batch", "cache hit"}),
     "offset-wrap": ({"high ids"}, set()),
     "dirty-tail": ({"recycled", "nan"}, {"last block"}),
-    "extra-page": ({"recycled", "at boundary"}, {"last block", "decode"}),
+    "extra-page": ({"recycled", "at boundary"}, {"last block", "decode", "in decode"}),
     "padding-write": ({"last block"}, {"recycled", "high ids"}),
-    "stale-table-tail": ({"company"}, {"same batch"}),
-    "chunk-offset": ({"chunked"}, {"long prompt", "company", "same batch"}),
-    "false-prefix-hit": ({"parted prefix"}, {"company", "same batch"}),
-    "stale-rewind": ({"preemption"}, {"decode", "company", "same batch"}),
+    "stale-table-tail": ({"company", "same batch"}, {"cache hit", "long prompt"}),
+    "chunk-offset": ({"chunked"}, {"long prompt", "in prefill", "company", "same batch"}),
+    "false-prefix-hit": ({"parted prefix"}, {"cache hit", "company", "same batch"}),
+    "stale-rewind": ({"preemption"}, {"decode", "company", "same batch", "cache hit"}),
+}
+# What a tracer's check has to show as well.
+TRACED_SIGNS = {
+    "kernel-block-size": {"most steps"},
+    "kernel-block-stride": {"most steps", "first block"},
+    "padded-page-stride": {"most steps"},
+    "layout-declaration": {"most steps"},
+    "layout-swap": {"most steps", "first slot"},
+    "window-span": {"window edge"},
+    "extra-page": {"decode"},
+    "stale-table-tail": {"lingers"},
+    "chunk-offset": {"prefill"},
+}
+# Probes cannot show that damage lingers. A row is reused only after a request has left it.
+PROBED_SIGNS = {"stale-table-tail": {"three requests"}}
+# Signs that speak against every kind but these.
+ONLY_OF: dict[str, set[str]] = {
+    "some heads": set(),
+    "some layers": set(),
+    "other mistake": set(),
+    "window edge": {"window-span"},
+    "truncated": {"kernel-block-size"},
 }
 
 
@@ -43,3 +65,16 @@ def rank(observed: set[str]) -> tuple[Suspect, ...]:
             unexplained = tuple(phrases[name] for name in NEEDS if name in observed - explained)
             suspects.append(Suspect(kind, evidence, unexplained))
     return tuple(sorted(suspects, key=lambda suspect: (len(suspect.unexplained), -len(suspect.evidence))))
+
+
+def fitting_kinds(observed: set[str], traced: bool) -> tuple[Suspect, ...]:
+    """Of the ranked kinds, those that explain every need and that nothing speaks against."""
+    also_required = TRACED_SIGNS if traced else PROBED_SIGNS
+    fitting = []
+    for suspect in rank(observed):
+        signs = also_required.get(suspect.kind, set())
+        is_ruled_out = any(suspect.kind not in kinds for sign, kinds in ONLY_OF.items() if sign in observed)
+        if signs <= observed and not suspect.unexplained and not is_ruled_out:
+            evidence = (*suspect.evidence, *(SIGNS[sign] for sign in sorted(signs)))
+            fitting.append(Suspect(suspect.kind, tuple(dict.fromkeys(evidence)), ()))
+    return tuple(fitting)

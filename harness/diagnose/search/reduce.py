@@ -12,13 +12,12 @@ from harness.core.evidence import Probe, ProbeBatch
 from harness.diagnose.search.trials import Failure, Lab, Script, SmallPool, only
 
 T = TypeVar("T")
+F = TypeVar("F")
 LADDER_RUNGS = 10
 LAPS_ON_SMALL_POOL = 6
 
 
-def _minimise(
-    failure: Failure, parts: Callable[[Failure], Sequence[T]], attempt: Callable[[Failure, list[T]], Failure | None]
-) -> Failure:
+def minimise(failure: F, parts: Callable[[F], Sequence[T]], attempt: Callable[[F, list[T]], F | None]) -> F:
     """Delta debugging: drops halves, then quarters, and so on, until no single part can go."""
     size = max(len(parts(failure)) // 2, 1)
     while size:
@@ -55,7 +54,7 @@ def fewer_settings(lab: Lab, failure: Failure) -> Failure:
         return lab.trial(replace(current.setup, kept=tuple(kept)), current.script)
 
     without_any = attempt(failure, []) if failure.setup.kept else None
-    return without_any or _minimise(failure, lambda current: current.setup.kept, attempt)
+    return without_any or minimise(failure, lambda current: current.setup.kept, attempt)
 
 
 def smaller_pool(lab: Lab, failure: Failure) -> Failure:
@@ -64,9 +63,7 @@ def smaller_pool(lab: Lab, failure: Failure) -> Failure:
     if len(failure.script) < 2 or not geometry.block_tokens:
         return failure
     blocks = math.ceil((failure.completion.prompt_tokens + failure.probe.max_tokens) / geometry.block_tokens)
-    # vLLM holds back block 0, and wants one more for each window, which may straddle a boundary.
-    spare = 1 + sum(bool(group.window_tokens) for group in geometry.groups)
-    pool = SmallPool(blocks * geometry.block_tokens, blocks * len(geometry.groups) + spare)
+    pool = SmallPool.for_one_request(geometry, blocks)
     copies = [replace(failure.probe, salt=f"lap{number}") for number in range(LAPS_ON_SMALL_POOL)]
     script = tuple(ProbeBatch("lap", (probe,)) for probe in copies)  # Each cycles that pool once.
     return lab.trial(replace(failure.setup, pool=pool), script) or failure
@@ -86,14 +83,14 @@ def fewer_requests(lab: Lab, failure: Failure) -> Failure:
             return None
         return lab.trial(current.setup, tuple(batch for batch in batches if batch.probes))
 
-    return _minimise(failure, requests, attempt)
+    return minimise(failure, requests, attempt)
 
 
 def _edit(script: Script, change: Callable[[Probe], Probe]) -> Script:
     return tuple(replace(batch, probes=tuple(map(change, batch.probes))) for batch in script)
 
 
-def _words(probe: Probe) -> list[str]:
+def words_of(probe: Probe) -> list[str]:
     return re.findall(r"\s*\S+", probe.prompt)
 
 
@@ -101,9 +98,9 @@ def shorter_prompts(lab: Lab, failure: Failure) -> Failure:
     """Cuts every prompt to its first words. Each round tries a ladder of lengths between the known bounds."""
 
     def shortened(words: int) -> Script:
-        return _edit(failure.script, lambda probe: replace(probe, prompt="".join(_words(probe)[:words])))
+        return _edit(failure.script, lambda probe: replace(probe, prompt="".join(words_of(probe)[:words])))
 
-    full_length = max(len(_words(probe)) for batch in failure.script for probe in batch.probes)
+    full_length = max(len(words_of(probe)) for batch in failure.script for probe in batch.probes)
     longest_passing = 0
     shortest_failing = full_length
     while shortest_failing - longest_passing > 1 and lab.has_time():

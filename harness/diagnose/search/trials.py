@@ -8,13 +8,17 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import partial
 from typing import TypeVar
 
-from harness.core.evidence import Completion, Geometry, Probe, ProbeBatch, ProbeBatchResult
+from harness.core.evidence import Completion, Evidence, Geometry, Probe, ProbeBatch, ProbeBatchResult
 from harness.measure.client import Client, Endpoint
 from harness.measure.probes import send_wave
 from harness.verdict.distance import Answer, answers_in
 from harness.verdict.divergence import Thresholds
+from harness.verdict.floor import Floor
+from harness.verdict.records import Rules
 
 T = TypeVar("T")
 Script = tuple[ProbeBatch, ...]
@@ -30,6 +34,36 @@ class SmallPool:
     max_model_tokens: int
     blocks: int
 
+    @classmethod
+    def for_one_request(cls, geometry: Geometry, blocks: int) -> "SmallPool":
+        """vLLM holds back block 0, and wants one more for each window, which may straddle a boundary."""
+        spare = 1 + sum(bool(group.window_tokens) for group in geometry.groups)
+        return cls(blocks * (geometry.block_tokens or 0), blocks * len(geometry.groups) + spare)
+
+
+class Feature(Enum):
+    """What an experiment can take away from an engine."""
+
+    PADDING = auto()
+    SPLIT = auto()
+    WINDOW = auto()
+    NARROW_WINDOW = auto()
+    CHUNKS = auto()
+    PREFIX_CACHING = auto()
+    WIDE_BATCHES = auto()
+
+
+@dataclass(frozen=True)
+class Change:
+    """`size` is that of the block, window, chunk or batch that the engine gets instead."""
+
+    without: Feature
+    size: int = 0
+
+    @property
+    def alters_the_model(self) -> bool:
+        return self.without in (Feature.WINDOW, Feature.NARROW_WINDOW)
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -37,6 +71,7 @@ class Setup:
 
     kept: tuple[int, ...]
     pool: SmallPool | None = None
+    change: Change | None = None
 
 
 @dataclass(frozen=True)
@@ -75,11 +110,21 @@ class Failure:
 
 
 class Lab:
-    """Runs trials until its time is up. `rerun` starts the suspect engine, `reference` the healthy one."""
+    """Runs trials until its time is up. `rerun` starts the suspect engine, `reference` the healthy one.
+
+    `changed_reference` starts the healthy one with a change of the model.
+    """
 
     def __init__(
-        self, rerun: Callable[[Setup], Engine], reference: Callable[[], Engine], yardstick: Thresholds, budget_s: float
+        self,
+        rerun: Callable[[Setup], Engine],
+        reference: Callable[[], Engine],
+        yardstick: Thresholds,
+        budget_s: float,
+        changed_reference: Callable[[Change], Engine] | None = None,
     ) -> None:
+        self.changed_reference = changed_reference
+        self.budget_s = budget_s
         self.rerun = rerun
         self.reference = reference
         self.yardstick = yardstick
@@ -91,6 +136,20 @@ class Lab:
     def has_time(self) -> bool:
         self.cut_short |= time.monotonic() > self.deadline
         return not self.cut_short
+
+    def restart_clock(self) -> None:
+        self.deadline = time.monotonic() + self.budget_s
+        self.cut_short = False
+
+    def judging(self, setup: Setup) -> "Lab | None":
+        """The lab whose reference computes the same model as this setup."""
+        change = setup.change
+        if change is None or not change.alters_the_model:
+            return self
+        if self.changed_reference is None:
+            return None
+        yardstick = Thresholds(Evidence(), Floor(self.yardstick.bound_nats), Rules())
+        return Lab(self.rerun, partial(self.changed_reference, change), yardstick, self.budget_s)
 
     def on(self, engine: Engine, work: Callable[[Client, Geometry], Awaitable[T]]) -> T | None:
         """The result of `work` on that engine, or None if it does not start."""

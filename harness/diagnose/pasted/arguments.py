@@ -1,0 +1,104 @@
+"""The arguments of `vllm serve` as vLLM reads them: its config file, its spellings of a flag, and its model."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from yaml import YAMLError
+from yaml.constructor import SafeConstructor
+
+from harness.core.serve_command import FLAG, ServeCommand, Settings, flag_value, settings_of
+from harness.diagnose.pasted.launch import FORM
+from harness.diagnose.pasted.words import known
+from harness.util.errors import UsageError
+from harness.util.yaml_file import as_typed, compose_yaml, entries, refusal
+
+# vLLM has a `--no-` form of every other switch.
+ONLY_ON = (
+    *("--disable-log-stats", "--aggregate-engine-logging", "--headless", "--grpc"),
+    "--data-parallel-multi-port-external-lb",
+)
+SWITCH = re.compile(r"--(no|enable|disable|enforce|trust|async|skip)-[\w-]+|--language-model-only|-ep")
+MIN_ABBREVIATION_CHARS = 10
+
+
+def _flag_words(flag: str, value: Any) -> list[str]:
+    if value is True:
+        return [flag]
+    if value is False:
+        has_opposite = flag not in ONLY_ON and not flag.startswith("--no-")
+        return [f"--no-{flag[2:]}"] if has_opposite else []
+    if isinstance(value, list):
+        return [flag, *map(str, value)] if value else []
+    if isinstance(value, dict):
+        return [flag, json.dumps(value, default=str)]
+    return [flag, str(value)]
+
+
+def _config_words(path: Path) -> list[str]:
+    root = compose_yaml(path)
+    words = []
+    for key, node in entries(path, root) if root else ():
+        flag = "--" + key.value.lower().replace("_", "-")
+        if not re.fullmatch(r"--[a-z][\w.+-]*", flag):
+            raise refusal(path, key, "expected the name of a flag, without its dashes")
+        try:
+            words += _flag_words(flag, as_typed(path, node, SafeConstructor().construct_object))
+        except (YAMLError, ValueError, LookupError, AttributeError) as error:
+            raise refusal(path, node, f"the value of {key.value} cannot be read") from error
+    return words
+
+
+def _spelled_out(word: str, full_names: Sequence[str]) -> str:
+    """With dashes for underscores, and in full if it is the start of just one of `full_names`."""
+    parts = re.fullmatch(r"(--[A-Za-z][\w-]*)([.=].*)?", word, re.DOTALL)
+    if not parts:
+        return word
+    name = parts[1].replace("_", "-")
+    longer = [full for full in full_names if full.startswith(name)]
+    if len(longer) == 1 and len(name) >= MIN_ABBREVIATION_CHARS:
+        name = longer[0]
+    return name + (parts[2] or "")
+
+
+def _take_late_model(settings: Settings) -> list[str]:
+    """As in `--block-size 32 org/model`: the one word that is more than its flag takes."""
+    spare = []
+    for key, words in settings.items():
+        takes = 1 if "=" in words[0] or SWITCH.fullmatch(key) else 2
+        if FLAG.match(key) and not key.endswith("+") and len(words) > takes:
+            spare.append(key)
+    if len(spare) != 1:
+        return []
+    *others, model = settings[spare[0]]
+    settings[spare[0]] = tuple(others)
+    return [model]
+
+
+def read_arguments(args: Sequence[str], full_names: Sequence[str]) -> tuple[str, Settings]:
+    """The model and the flags. The line wins over its `--config` file."""
+
+    def read(words: Sequence[str]) -> Settings:
+        return settings_of(ServeCommand("", tuple(_spelled_out(word, full_names) for word in words)))
+
+    on_line = read(args)
+    models = [*on_line.pop("-", ())]
+    if not (models or "--model" in on_line or "--config" in on_line):
+        models = _take_late_model(on_line)
+    config_words: list[str] = []
+    if "--config" in on_line:
+        if not (path := flag_value(on_line, "--config")):
+            raise UsageError("--serve: --config needs the name of a YAML file")
+        config_words = _config_words(Path(known(path)))
+        del on_line["--config"]
+    if "--model" in on_line:
+        models.append(flag_value(on_line, "--model") or "")
+
+    settings = read([*config_words, *(word for words in on_line.values() for word in words)])
+    models = list(dict.fromkeys(map(known, models))) or [flag_value(settings, "--model") or ""]
+    settings.pop("--model", None)
+    if len(models) != 1 or not models[0]:
+        raise UsageError(f"--serve: name one model, right after `serve`; {FORM}")
+    return models[0], settings

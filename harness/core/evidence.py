@@ -20,6 +20,18 @@ PROBED_CONDITIONS = (
     "high block ids",
     BEYOND_WINDOW,
 )
+PROTOCOL_OPTIONS = (
+    "apply_chat_template",
+    "fewshot_as_multiturn",
+    "system_instruction",
+    "chat_template_args",
+    "think_end_token",
+    "gen_prefix",
+    "sampling",
+    "subtasks",
+)
+# What messages call the batches of probes that are stored under these names.
+BATCH_TITLES = {"ledger": "marked-lines", "residue": "attention-sinks", "tour": "pool-filling", "audit": "last-block"}
 
 
 def letters(text: str) -> str:
@@ -47,6 +59,18 @@ class Completion:
     error: str | None = None
     retries: int = 0  # How often the server answered 429 or 503 first.
     lacks_logprobs: bool = False  # They were asked for, and some text came without them.
+    reasoning: str = ""  # What came before `text`. It is not scored.
+    sampled: bool = False  # Not the likeliest token at each step, so only its score can be compared.
+    chat: bool = False  # The server made the prompt, with its chat template.
+    prompt_digest: str = ""  # Of that prompt's token ids, where the server gave them.
+
+    @property
+    def generated(self) -> str:
+        return self.reasoning + self.text
+
+    @property
+    def ended_in_reasoning(self) -> bool:
+        return bool(self.reasoning) and not self.text.strip()
 
     @property
     def failure(self) -> str | None:
@@ -59,11 +83,23 @@ class Completion:
 
 @dataclass(frozen=True)
 class Question:
+    """Under a chat template, `prompt` is the messages as JSON."""
+
     id: int
     prompt: str
     text: str
     target: str
     doc: dict[str, Any]
+    subtask: str = ""  # Within a group.
+
+
+@dataclass(frozen=True)
+class Generation:
+    """`sampling` holds a request's other fields, such as `temperature`."""
+
+    max_tokens: int
+    stop: tuple[str, ...]
+    sampling: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -80,6 +116,23 @@ class QuestionSet:
     stop: tuple[str, ...]
     questions: tuple[Question, ...]
     task_version: str | None = None  # As in lm-eval's table.
+    sampling: dict[str, Any] = field(default_factory=dict)
+    subtasks: dict[str, Generation] = field(default_factory=dict)  # Those of a group that generate otherwise.
+    # As in AccuracySettings.
+    apply_chat_template: bool = False
+    fewshot_as_multiturn: bool = False
+    system_instruction: str | None = None
+    chat_template_args: dict[str, Any] = field(default_factory=dict)
+    think_end_token: str | None = None
+    gen_prefix: str | None = None
+
+    def generation(self, question: Question) -> Generation:
+        return self.subtasks.get(question.subtask) or Generation(self.max_tokens, self.stop, self.sampling)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of PROTOCOL_OPTIONS that are set."""
+        return {name: getattr(self, name) for name in PROTOCOL_OPTIONS if getattr(self, name)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +168,10 @@ class ProbeBatch:
     probes: tuple[Probe, ...]
     preempt: bool = False
     tour: bool = False
+
+    @property
+    def title(self) -> str:
+        return BATCH_TITLES.get(self.name, self.name)
 
 
 @dataclass(frozen=True)

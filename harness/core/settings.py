@@ -1,8 +1,10 @@
 """How much to measure. These are also the schemas of the config groups of the same names."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 GSM8K = "gsm8k"
+VLLM_GSM8K = "vllm-gsm8k"  # gsm8k as vLLM's tests/evals/gsm8k asks and scores it.
 BUILTIN = "builtin-word-problems"
 TRACER = "tracer"  # As a cell's dataset: it serves only its tracer, and is asked no questions.
 MAX_TRACER_MINUTES = 7 * 24 * 60
@@ -15,9 +17,23 @@ class AccuracySettings:
     shared_shots: bool = False
     seed: int = 0
     min_tokens: int = 0
-    max_tokens: int = 256
+    max_tokens: int | None = 256  # None, as in a sweep and in `check`: the task's own number.
     concurrency: int = 64
     logprob_questions: int = 64
+    default_max_tokens: int = 256  # For a task that names none.
+    first_per_task: int | None = None  # lm-eval's --limit. A sweep's `limit` then draws from these.
+    # These are named as in lm-eval.
+    apply_chat_template: bool = False
+    fewshot_as_multiturn: bool | None = None  # None: whenever the template is applied.
+    system_instruction: str | None = None
+    chat_template_args: dict[str, Any] = field(default_factory=dict)
+    think_end_token: str | None = None
+    gen_kwargs: dict[str, Any] = field(default_factory=dict)
+    gen_prefix: str | None = None  # For VLLM_GSM8K: what follows each "Answer:".
+
+    @property
+    def multiturn(self) -> bool:
+        return self.apply_chat_template and self.fewshot_as_multiturn is not False
 
 
 @dataclass

@@ -1,12 +1,20 @@
 """A server that someone else started: what it serves, and which of our requests it understands."""
 
 import asyncio
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
 
+from harness.core.evidence import Completion
 from harness.measure.client import Client, Endpoint
 from harness.util.errors import UsageError
+
+FIRST_PROMPT = "One, two, three,"
+FIRST_CHAT_TOKENS = 8  # A reply may start with a few that the server's parser drops.
+NO_SUCH_ROUTE = ("HTTP 400", "HTTP 404", "HTTP 405", "HTTP 422", "HTTP 501")
+CONTEXT_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window")
 
 
 class Unreachable(Exception):
@@ -29,7 +37,8 @@ def base_url(url: str) -> str:
         raise UsageError("a server's URL looks like http://127.0.0.1:8000")
     if parts.username or parts.password or parts.query:
         raise UsageError("keep credentials out of the URL: the key is read from OPENAI_API_KEY")
-    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/completions').removesuffix('/v1')}"
+    path = re.sub(r"(/v1)?((/chat)?/completions)?$", "", parts.path.rstrip("/"))
+    return f"{parts.scheme}://{parts.netloc}{path}"
 
 
 async def _served_models(endpoint: Endpoint) -> dict[str, dict[str, Any]]:
@@ -39,32 +48,66 @@ async def _served_models(endpoint: Endpoint) -> dict[str, dict[str, Any]]:
     return {str(card["id"]): card for card in cards or () if "id" in card}
 
 
-async def _attach(endpoint: Endpoint, exact_name: bool) -> Attached:
-    served = await _served_models(endpoint)
+def _served_name(endpoint: Endpoint, served: Collection[str], exact_name: bool) -> str:
     if endpoint.model and served and endpoint.model not in served and (exact_name or len(served) > 1):
         raise UsageError(f"{endpoint.url} does not serve '{endpoint.model}'. It serves: {', '.join(served)}")
     if not endpoint.model and len(served) > 1:
         raise UsageError(f"{endpoint.url} serves several models; choose one with --model: {', '.join(served)}")
-    model = next(iter(served)) if len(served) == 1 else endpoint.model
+    return next(iter(served)) if len(served) == 1 else endpoint.model
+
+
+def _context_tokens(card: dict[str, Any]) -> int | None:
+    lengths = [card.get(name) for name in CONTEXT_KEYS]
+    if isinstance(card.get("meta"), dict):  # llama.cpp
+        lengths.append(card["meta"].get("n_ctx"))
+    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+
+async def _try_route(client: Client, chat: bool) -> Completion:
+    prompt = [{"role": "user", "content": FIRST_PROMPT}] if chat else FIRST_PROMPT
+    tokens = FIRST_CHAT_TOKENS if chat else 2
+    reply = await client.complete(prompt, tokens, logprobs=True)
+    if reply.error:  # Some servers refuse any request for logprobs.
+        reply = await client.complete(prompt, tokens)
+    return reply
+
+
+def _has_logprobs(reply: Completion) -> bool:
+    if reply.reasoning and reply.lacks_logprobs:  # It lists those of the answer alone, whose context is then unknown.
+        return False
+    return reply.nan or any(len(step.top) > 1 for step in reply.steps)
+
+
+async def _attach(endpoint: Endpoint, exact_name: bool, chat: bool) -> Attached:
+    served = await _served_models(endpoint)
+    model = _served_name(endpoint, served, exact_name)
     card = served.get(model, {})
     endpoint = replace(endpoint, model=model, vllm=card.get("owned_by") == "vllm")
     async with Client(endpoint) as client:
-        reply = await client.complete("One, two, three,", 2, logprobs=True)
-        if reply.error:  # Some servers refuse any request for logprobs.
-            reply = await client.complete("One, two, three,", 2)
+        plain_reply = await _try_route(client, chat=False)
+        lacks_route = (plain_reply.error or "").startswith(NO_SUCH_ROUTE)
+        reply = await _try_route(client, chat=True) if chat or lacks_route else plain_reply
+    if plain_reply.error and (reply.error or not lacks_route):
+        raise Unreachable(f"{endpoint.url} cannot complete a prompt: {plain_reply.error}")
     if reply.error:
-        raise Unreachable(f"{endpoint.url} cannot complete a prompt: {reply.error}")
-    has_logprobs = reply.nan or any(len(step.top) > 1 for step in reply.steps)
-    length = card.get("max_model_len")
-    return Attached(replace(endpoint, logprobs=has_logprobs), length if isinstance(length, int) else None)
+        raise Unreachable(f"{endpoint.url} cannot answer a chat: {reply.error}")
+    has_logprobs = _has_logprobs(reply)
+    chat_only = lacks_route or (has_logprobs and not _has_logprobs(plain_reply))
+    return Attached(replace(endpoint, logprobs=has_logprobs, chat_only=chat_only), _context_tokens(card))
 
 
 def attach(
-    url: str, model: str | None, api_key: str | None, dev_routes: bool, timeout_s: float, exact_name: bool = True
+    url: str,
+    model: str | None,
+    api_key: str | None,
+    dev_routes: bool,
+    timeout_s: float,
+    exact_name: bool = True,
+    chat: bool = False,
 ) -> Attached:
     """Without `dev_routes`, nothing but completions and read-only routes is ever asked of the server.
 
-    Without `exact_name`, a server's only model is taken whatever it is called.
+    Without `exact_name`, a server's only model is taken whatever it is called. With `chat`, its chat route must work.
     """
     endpoint = Endpoint(base_url(url), model or "", api_key, timeout_s, dev_routes=dev_routes)
-    return asyncio.run(_attach(endpoint, exact_name))
+    return asyncio.run(_attach(endpoint, exact_name, chat))

@@ -1,10 +1,10 @@
-"""A streaming client for an OpenAI-compatible completions server, and for vLLM's extra routes."""
+"""A streaming client for an OpenAI-compatible server, and for vLLM's extra routes."""
 
 import asyncio
 import json
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
@@ -15,12 +15,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 
 from harness.core.evidence import Completion
+from harness.measure.ending import Ending
 from harness.measure.stream import KEPT_STEPS as KEPT_STEPS
 from harness.measure.stream import MAX_LINE_BYTES as MAX_LINE_BYTES
 from harness.measure.stream import Stream, StreamError
 from harness.util.credentials import blank
 
 TOP_LOGPROBS = 5
+MAX_STOP_STRINGS = 4  # In one request, to vLLM or OpenAI.
 CONNECT_ONLY = aiohttp.ClientTimeout(total=None, sock_connect=10)
 MAX_REPLY_BYTES = 32 * 2**20
 MAX_ERROR_CHARS = 500
@@ -31,6 +33,8 @@ FIRST_RETRY_S = 0.25
 MAX_RETRY_AFTER_S = 30
 
 COUNTER_METRICS = {"vllm:num_preemptions_total": "preemptions", "vllm:prefix_cache_hits_total": "cached_tokens"}
+
+Messages = list[dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Endpoint:
     dev_routes: bool = True
     pid: int | None = None  # Of a server on this machine that we started.
     gpu_uuids: tuple[str, ...] = ()  # The GPUs that such a server may use.
+    chat_only: bool = False  # It has no /v1/completions that gives what /v1/chat/completions does.
 
 
 class ServerBusy(StreamError):
@@ -131,7 +136,7 @@ class Client:
 
     async def complete(
         self,
-        prompt: str,
+        prompt: str | Messages,
         max_tokens: int,
         *,
         logprobs: bool = False,
@@ -139,28 +144,38 @@ class Client:
         on_token: Callable[[float], None] | None = None,
         on_sent: Callable[[float], None] | None = None,
         retry: bool = True,
+        think_end_token: str | None = None,
+        fields: Mapping[str, Any] | None = None,
         **vllm_fields: Any,
     ) -> Completion:
-        """A greedy completion. A failure is returned in `error`, never raised and never as an empty answer.
+        """Greedy, unless `fields` say otherwise. A failure is returned in `error`, never as an empty answer.
 
         `on_sent` gets the time at which the request is written to its connection, `on_token` that of each arrival.
         With `retry`, a server that is busy is asked again a few times.
         """
-        body = {
+        is_chat = not isinstance(prompt, str)
+        body: dict[str, Any] = {
             "model": self.endpoint.model,
-            "prompt": prompt,
+            "messages" if is_chat else "prompt": prompt,
             "max_tokens": max_tokens,
             "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        if stop:
-            body["stop"] = stop
+        # A server would also stop within the reasoning. The stop strings that it is not given are applied here.
+        server_stops = () if is_chat or think_end_token else stop[:MAX_STOP_STRINGS]
+        if server_stops:
+            body["stop"] = server_stops
         if logprobs and self.endpoint.logprobs:
-            body["logprobs"] = TOP_LOGPROBS
+            body |= {"logprobs": True, "top_logprobs": TOP_LOGPROBS} if is_chat else {"logprobs": TOP_LOGPROBS}
         if self.endpoint.vllm:
-            body |= {"return_token_ids": True} | {name: value for name, value in vllm_fields.items() if value}
-        return await self.send(body, Stream(max_tokens, "logprobs" in body), on_token, on_sent, retry)
+            body |= {"return_token_ids": True, "return_tokens_as_token_ids": False}
+            body |= {name: value for name, value in vllm_fields.items() if value}
+            if think_end_token:
+                body["skip_special_tokens"] = False
+        body |= fields or {}
+        stream = Stream(max_tokens, "logprobs" in body, Ending(stop[len(server_stops) :], think_end_token), is_chat)
+        return await self.send(body, stream, on_token, on_sent, retry)
 
     async def send(
         self,
@@ -194,7 +209,7 @@ class Client:
         on_token: Callable[[float], None] | None,
         on_sent: Callable[[float], None] | None,
     ) -> Completion:
-        url = f"{self.endpoint.url}/v1/completions"
+        url = self.endpoint.url + ("/v1/chat/completions" if stream.chat else "/v1/completions")
         async with (
             asyncio.timeout(self.endpoint.timeout_s) as deadline,
             self.session.post(url, json=body, timeout=CONNECT_ONLY, trace_request_ctx={"on_sent": on_sent}) as response,
@@ -242,11 +257,11 @@ class Client:
         if self.endpoint.dev_routes:
             await self.fetch(f"/reset_prefix_cache?reset_running_requests={str(preempt).lower()}", {})
 
-    async def tokenize(self, text: str) -> list[int]:
+    async def tokenize(self, text: str | Messages, **fields: Any) -> list[int]:
         """Empty if the server cannot."""
         if not self.endpoint.vllm:
             return []
-        body = {"model": self.endpoint.model, "prompt": text}
+        body = {"model": self.endpoint.model, "prompt" if isinstance(text, str) else "messages": text, **fields}
         return await self.fetch_field("/tokenize", body, "tokens", list[int]) or []
 
     async def detokenize(self, tokens: list[int]) -> str:

@@ -68,7 +68,7 @@ async def measure(
         if stopped or evidence.failures:
             return replace(evidence, stopped_early=stopped)
         words = await vocabulary(client)
-        if workload.probes.enabled and endpoint.logprobs:
+        if workload.probes.enabled and endpoint.logprobs and not endpoint.chat_only:
             workload.on_phase("sending probes")
             plan = workload.waves or plan_waves(
                 words, known_geometry, workload.block_sizes, workload.probes.copy_tokens

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from harness.config.answer_length import check_answer_length
 from harness.config.baselines import BaselineGroup
 from harness.config.known_failures import Listed, read_known_failures
 from harness.config.schema import SweepConfig
@@ -91,6 +92,7 @@ class _Draft:
             self.entries.append(Entry(cell_id, member.cell, TRACER, member.overrides, canary=member.canary))
 
     def add_group(self, group: BaselineGroup, workload: Workload) -> None:
+        check_answer_length(group, workload.exam.max_tokens, f" (from {workload.exam.dataset})")
         traced = self.config.tracer.enabled
         dataset = workload.exam.dataset  # What `auto` turned out to be.
         exam_id = digest(asdict(workload.exam))

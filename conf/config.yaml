@@ -9,5 +9,7 @@ defaults:
   - timing: null
   - launcher: null
 
+accuracy:
+  max_tokens: null
 probes:
   enabled: null

@@ -9,7 +9,7 @@ engine:
 accuracy:
   shared_shots: true
   min_tokens: 1 # After shared shots, small models often end their answer at once.
-  max_tokens: 128
+  default_max_tokens: 128
   concurrency: 16
 timing:
   concurrency: [1, 4, 8]

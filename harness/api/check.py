@@ -11,7 +11,7 @@ from harness.api.arguments import StrPath, as_path, checked, verdict_rules
 from harness.api.isolation import isolated
 from harness.api.verdicts import VerdictResult, verdict_result
 from harness.core.evidence import QuestionSet
-from harness.core.settings import GSM8K, AccuracySettings, ProbeSettings
+from harness.core.settings import GSM8K, OWN_DATASETS, AccuracySettings, ProbeSettings
 from harness.measure.generation import parse_kwargs
 from harness.util.errors import UsageError
 from harness.verdict.records import Rules, Verdict
@@ -116,7 +116,7 @@ def check(
     settings = AccuracySettings(shared_shots=shared_shots, max_tokens=max_tokens, concurrency=concurrency, **protocol)
 
     from harness.engine.attach import Unreachable, base_url
-    from harness.measure.tasks import OWN_DATASETS, build_exam, check_dataset
+    from harness.measure.tasks import build_exam, check_dataset
 
     url = base_url(url)
     gsm8k_dir = as_path(os.environ["GSM8K_DIR"]) if os.getenv("GSM8K_DIR") else None

@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from harness.config.extensions import yaml_files
-from harness.config.keys import ARGS, GROUPS, checked, without_overlay
+from harness.config.keys import ARGS, GROUPS, REQUEST_SECTIONS, checked, without_overlay
 from harness.config.override_line import args_line, single_overrides
 from harness.config.replaced import combined_args
 from harness.config.schema import SweepConfig
@@ -31,7 +31,7 @@ from harness.util.installation import CONF, install_command
 
 MAX_EXPANSION = 1000
 # Hydra needs `++` to add a key under these.
-OPEN_KEYS = ("baseline", "floor", "engine.env", "flags", "hydra.launcher.ray.")
+OPEN_KEYS = ("baseline", "floor", "engine.env", "flags", "hydra.launcher.ray.", *REQUEST_SECTIONS)
 _SUBMITIT = ("slurm", "hydra_submitit_launcher")
 LAUNCHER_PLUGINS = {  # Each launcher's extra, and the module that the extra installs.
     "ray": ("ray", "hydra_ray_launcher"),

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.analysis.twins import AXES, KV_AXES
+from harness.config.answer_length import check_answer_length
 from harness.config.baselines import BaselineGroup
 from harness.config.known_failures import read_known_failures
 from harness.config.schema import SweepConfig
 from harness.core.cell import AUTO, Cell
 from harness.core.settings import BUILTIN, GSM8K, TRACER
-from harness.measure.tasks import check_dataset
+from harness.measure.tasks import check_dataset, check_protocol
 from harness.util.errors import UsageError
 
 
@@ -49,3 +50,6 @@ def check_named_inputs(config: SweepConfig, families: Sequence[BaselineGroup]) -
     for dataset in dict.fromkeys(group.baseline.cell.dataset for group in families):
         if dataset != TRACER:
             check_dataset(dataset, gsm8k_dir, config.accuracy.shots)
+            check_protocol(dataset, config.accuracy)
+    for group in families:
+        check_answer_length(group, config.accuracy.max_tokens)

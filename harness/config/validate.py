@@ -17,7 +17,7 @@ from harness.config.keys import checked
 from harness.config.model_traits import lists_only_full_attention
 from harness.config.schema import CellConfig, SweepConfig
 from harness.core.cell import AUTO, NONE, Cell, Extension
-from harness.core.settings import BUILTIN, GSM8K, MAX_TRACER_LAYERS, MAX_TRACER_MINUTES, TRACER
+from harness.core.settings import MAX_TRACER_LAYERS, MAX_TRACER_MINUTES, OWN_DATASETS, TRACER
 from harness.engine.build import find_build
 from harness.engine.command import V2_RUNNER, serve_command
 from harness.engine.on_gpu import GPU_VARIABLES
@@ -154,7 +154,7 @@ def make_cell(config: CellConfig, platform: str, folders: Sequence[Path]) -> Cel
     values["flags"] = features.flags(config.flags, build)
 
     _path("dataset", config.dataset)
-    if config.dataset.lower() in (AUTO, GSM8K, BUILTIN, TRACER):
+    if config.dataset.lower() in (*OWN_DATASETS, TRACER):
         values["dataset"] = config.dataset.lower()
     if config.devices is not None:
         devices = config.devices if isinstance(config.devices, list) else [config.devices]

@@ -6,6 +6,7 @@ from typing import Any
 GSM8K = "gsm8k"
 VLLM_GSM8K = "vllm-gsm8k"  # gsm8k as vLLM's tests/evals/gsm8k asks and scores it.
 BUILTIN = "builtin-word-problems"
+OWN_DATASETS = ("auto", GSM8K, VLLM_GSM8K, BUILTIN)
 TRACER = "tracer"  # As a cell's dataset: it serves only its tracer, and is asked no questions.
 MAX_TRACER_MINUTES = 7 * 24 * 60
 MAX_TRACER_LAYERS = 32

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.evidence import Completion, Question, QuestionSet, Sample
-from harness.core.settings import BUILTIN, GSM8K, VLLM_GSM8K, AccuracySettings
+from harness.core.settings import BUILTIN, GSM8K, OWN_DATASETS, VLLM_GSM8K, AccuracySettings
 from harness.measure import problems
 from harness.measure.generation import generation_of
 from harness.measure.gsm8k import MAX_FIELD_CHARS as MAX_FIELD_CHARS
@@ -29,7 +29,6 @@ from harness.util.errors import UsageError
 from harness.util.files import digest
 
 FEWSHOT_SEED = 1234  # The lm_eval command's default.
-OWN_DATASETS = ("auto", GSM8K, VLLM_GSM8K, BUILTIN)
 
 logging.getLogger("lm_eval").setLevel(logging.ERROR)
 

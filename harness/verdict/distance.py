@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from harness.core.evidence import Completion, Evidence, ProbeBatchResult, Sample, Step
 from harness.util.files import digest
+from harness.verdict.labels import CONTROL_TOKEN, comparable
 
 _prompt_hash = lru_cache(maxsize=1024)(digest)  # Cycling the pool asks one prompt thousands of times.
 
@@ -25,7 +26,7 @@ def answers_in(item: Sample | ProbeBatchResult) -> Iterator[Answer]:
         yield Answer(f"question {item.id}", item.prompt_hash, item.completion, probe=False)
         return
     for index, (probe, completion) in enumerate(zip(item.wave.probes, item.completions, strict=False)):
-        label = f"probe {item.wave.name}/{index}"
+        label = f"probe {item.wave.title}/{index}"
         yield Answer(label, _prompt_hash(probe.prompt), completion, True, probe.max_tokens, probe.prompt)
 
 
@@ -69,10 +70,11 @@ def _step_nats(expected: Step, actual: Step) -> float:
     shift = 0.0
     if actual.top:
         cutoff = min(actual.top.values())  # A token that left the list is at most this likely.
-        shifts = [
-            abs(v - actual.top.get(token, min(v, cutoff))) for token, v in expected.top.items() if is_whole(token)
-        ]
-        shift = sum(shifts) / max(len(shifts), 1)
+        listed = [token for token in expected.top if is_whole(token)]
+        if "" in actual.top:  # llama.cpp gives control tokens no label.
+            listed = [token for token in listed if token in actual.top or not CONTROL_TOKEN.fullmatch(token)]
+        shifts = [expected.top[token] - actual.top.get(token, min(expected.top[token], cutoff)) for token in listed]
+        shift = sum(map(abs, shifts)) / max(len(shifts), 1)
         if not (is_whole(expected.token) and is_whole(actual.token)):
             return shift
     # To swap two tokens, one of them must have moved by half their gap. This needs no logprobs from `actual`.
@@ -104,6 +106,13 @@ class Expected:
         self.tops = [[pair for pair in step.top.items() if is_whole(pair[0])] for step in self.steps]
 
     def distances(self, actual: Completion) -> list[float]:
+        pair = comparable(self.completion, actual)
+        if pair is None:
+            return []
+        expected = self if pair[0] is self.completion else Expected(pair[0])
+        return expected._by_label(pair[1])
+
+    def _by_label(self, actual: Completion) -> list[float]:
         if not any(self.tops):  # No label can be matched, which is not a distance of zero.
             return []
         compared = actual.steps[: common_steps(self.completion, actual) + 1]

@@ -7,6 +7,7 @@ from harness.core.evidence import Evidence
 from harness.verdict import sentences
 from harness.verdict.divergence import Thresholds, diverge
 from harness.verdict.floor import HALF_CEILING_NATS, MIN_REQUESTS, MIN_TOKENS, Floor, unmeasured_floor
+from harness.verdict.mismatch import other_prompts, unmatched_labels
 from harness.verdict.paired import paired_score
 from harness.verdict.records import (
     Comparison,
@@ -88,11 +89,12 @@ def compare(
     """
     thresholds = yardstick or Thresholds(reference, floor, rules)
     scores, unpaired = _scores(reference, cell, rules)
-    divergence = text = None
+    divergence = text = unmatched = None
     if lossy:
         scores = tuple(_by_margin(score, rules) for score in scores)
     else:
-        divergence = diverge(reference, cell, floor, rules, thresholds)
+        unmatched = unmatched_labels(thresholds.texts, cell)
+        divergence = None if unmatched else diverge(reference, cell, floor, rules, thresholds)
         text = compare_text(thresholds.texts, cell, thresholds.bound_nats, rules)
     speed = compare_speed(reference.timings, cell.timings, rules, gate_speed)
 
@@ -102,7 +104,7 @@ def compare(
     if divergence and divergence.alarm:
         by_probe = divergence.outlier and divergence.outlier.request.startswith("probe")
         alarms["probes" if by_probe else "divergence"] = sentences.divergence_alarm(divergence)
-    if not thresholds.flaw:
+    if not (thresholds.flaw or unmatched):
         if misspelt := first_misspelt(cell):
             alarms["text"] = sentences.misspelt(misspelt)
         elif text and text.alarm:
@@ -137,6 +139,9 @@ def compare(
     elif failures:
         status = "error"
         reason = f"failed requests: {len(failures)}; the first: {failures[0]}"
+    elif unmatched:
+        reason = unmatched
+        lacks = "reference"
     elif thresholds.flaw:
         reason = f"the reference has failed requests: {thresholds.flaw}"
         lacks = "reference"
@@ -146,6 +151,9 @@ def compare(
         status = "pass"
         detectors = tuple(support)
         reason = "; ".join(support.values())
+    elif reworded := other_prompts(thresholds.texts, cell):
+        reason = f"{reworded}: {gap}"
+        lacks = "questions"
     elif not support:
         reason = f"{gap}, and {logprob_gap}"
         lacks = "questions" if lossy else _lack_of(divergence)

@@ -1,6 +1,6 @@
 """Whether two runs asked their questions alike, and whether a cell answered all that it was to be asked."""
 
-from harness.core.evidence import Evidence, QuestionSet
+from harness.core.evidence import PROTOCOL_OPTIONS, Evidence, QuestionSet
 
 PROTOCOL = ("shots", "shared_shots", "min_tokens", "max_tokens")
 
@@ -8,7 +8,7 @@ PROTOCOL = ("shots", "shared_shots", "min_tokens", "max_tokens")
 def protocol_differences(old: QuestionSet, new: QuestionSet) -> list[str]:
     """Why the answers to two question sets cannot be paired. Empty if they can."""
     differences = []
-    for name in PROTOCOL:
+    for name in (*PROTOCOL, *PROTOCOL_OPTIONS):
         if getattr(old, name) != getattr(new, name):
             differences.append(f"{name} ({getattr(old, name)} and {getattr(new, name)})")
     if set(old.stop) != set(new.stop):
@@ -45,7 +45,7 @@ def missing_part(evidence: Evidence, exam: QuestionSet, baseline: Evidence) -> s
             probe.scored and not answer.steps
             for probe, answer in zip(result.wave.probes, result.completions, strict=False)
         ):
-            return f"one of the probes '{result.wave.name}' has no logprobs"
+            return f"one of the probes '{result.wave.title}' has no logprobs"
     planned = [result.wave for result in baseline.waves if not result.wave.tour]
     sent = [result.wave for result in evidence.waves if not result.wave.tour]
     if sent != planned:

@@ -8,6 +8,7 @@ from harness.verdict.distance import all_answers, is_whole
 
 MIN_GREEDY_LOGPROB = -50.0  # The likeliest of a million tokens has at least -14.
 MAX_STOP_STRING_LETTERS = 64
+MAX_FRAME_LETTERS = 64
 
 # Labels that are not text: special tokens, bytes, and vLLM's `--return-tokens-as-token-ids`.
 _NOT_TEXT = re.compile(r"\s*(<.+>|\[.+\]|bytes:.*|token_id:\d+)", re.DOTALL)
@@ -31,7 +32,7 @@ def flaws(evidence: Evidence) -> list[str]:
             problems.append(f"question {question} was answered {times} times")
     for result in evidence.waves:
         if len(result.completions) != len(result.wave.probes):
-            problems.append(f"the probes '{result.wave.name}' do not have one answer each")
+            problems.append(f"the probes '{result.wave.title}' do not have one answer each")
     for answer in all_answers(evidence):
         completion = answer.completion
         if completion.error or completion.nan:
@@ -41,14 +42,27 @@ def flaws(evidence: Evidence) -> list[str]:
     return problems
 
 
+def _spells_a_parsed_reply(completion: Completion) -> bool:
+    """A chat route's parser drops the tokens that frame a reply, such as the names of gpt-oss's channels."""
+    text = letters(completion.generated)
+    tokens = [step.token for step in completion.steps]
+    if len(tokens) < completion.output_tokens:  # Only the first tokens are stored.
+        stored = letters("".join(token for token in tokens if not is_special(token)))
+        text = text[: max(len(stored) - MAX_FRAME_LETTERS, 0)]
+    spelt = iter(letters("".join(tokens)))
+    return all(letter in spelt for letter in text)
+
+
 def spells_its_text(completion: Completion) -> bool:
     """Whether the tokens and the text tell the same story. The tokens may run on into a stop string."""
     if not completion.steps or completion.finish_reason is None:
         return True
     tokens = [step.token for step in completion.steps]
-    if "".join(tokens) == completion.text or tokens[0].startswith("token_id:"):
+    if "".join(tokens) == completion.generated or tokens[0].startswith("token_id:"):
         return True
-    text = letters(completion.text)
+    if completion.chat:
+        return _spells_a_parsed_reply(completion)
+    text = letters(completion.generated)
     spelt = ""
     for token in tokens:
         piece = letters(token)

@@ -13,6 +13,7 @@ from scipy import stats
 from harness.core.evidence import Completion, Evidence
 from harness.verdict.budget import alpha
 from harness.verdict.distance import Answer, all_answers, common_steps
+from harness.verdict.labels import comparable
 from harness.verdict.records import Rules, TextAgreement
 from harness.verdict.soundness import is_special
 
@@ -23,7 +24,7 @@ DOUBT_P_VALUE = 0.01
 
 
 def _squeezed(completion: Completion) -> str:
-    return "".join(completion.text.split())
+    return "".join(completion.generated.split())
 
 
 def _ends_differ_by_design(expected: Completion, answer: Answer) -> bool:
@@ -52,7 +53,7 @@ def unanswered_probes(expected: Mapping[str, Completion], cell: Evidence) -> lis
 
 def _ends_against_the_odds(reference: Completion, actual: Completion, agreed: int, bound_nats: float) -> bool:
     """Whether it ends at a place where, in the reference, no end token is within the noise of winning."""
-    if agreed >= len(reference.steps) or not reference.text.startswith(actual.text):
+    if agreed >= len(reference.steps) or not reference.generated.startswith(actual.generated):
         return False
     top = reference.steps[agreed].top
     endings = [logprob for token, logprob in top.items() if is_special(token)]
@@ -90,6 +91,10 @@ def compare_text(
         actual = answer.completion
         if reference is None or reference.finish_reason is None or actual.finish_reason is None:
             continue
+        pair = comparable(reference, actual)
+        if pair is None:
+            continue
+        reference, actual = pair
         agreed = common_steps(reference, actual)
         if answer.probe:
             probe_tokens += agreed
@@ -99,9 +104,9 @@ def compare_text(
             if not answer.probe:
                 covered.partings.append(answer.label)
             continue
-        uncovered = past_logprobs if reference.steps and (actual.steps or not actual.text) else without_logprobs
+        uncovered = past_logprobs if reference.steps and (actual.steps or not actual.generated) else without_logprobs
         if agreed < min(reference.output_tokens, actual.output_tokens) or not agreed:
-            common_chars = len(commonprefix([reference.text, actual.text]))  # noqa: RUF071
+            common_chars = len(commonprefix([reference.generated, actual.generated]))  # noqa: RUF071
             uncovered.tokens += max(common_chars / CHARS_PER_TOKEN - agreed, 0)
         if _squeezed(reference) != _squeezed(actual) and not _ends_differ_by_design(reference, answer):
             uncovered.partings.append(answer.label)

@@ -12,11 +12,12 @@ def event(text="", finish=None, top=None, **extra):
 
 
 @contextmanager
-def mock_server(respond, routes=None):
-    """`respond(body, headers)` gives the events of a stream, or an HTTP status and its text.
+def mock_server(respond, routes=("/v1/completions",), other_routes=None, **card):
+    """`respond(body, headers)` answers `routes` with the events of a stream, or an HTTP status and its text.
 
-    `routes` maps other paths to a function of the body that gives the latter.
+    `other_routes` maps further paths to a function of the body that gives the latter. `card` is the model's.
     """
+    models = json.dumps({"data": [{"id": "mock", **card}]})
 
     class Handler(BaseHTTPRequestHandler):
         def reply(self, status, text):
@@ -25,13 +26,13 @@ def mock_server(respond, routes=None):
             self.wfile.write(text.encode())
 
         def do_GET(self):
-            self.reply(*((200, '{"data": [{"id": "mock"}]}') if self.path == "/v1/models" else (404, "")))
+            self.reply(*((200, models) if self.path == "/v1/models" else (404, "")))
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            answer = respond(body, self.headers) if self.path == "/v1/completions" else (404, "")
-            if self.path in (routes or {}):
-                answer = routes[self.path](body)
+            answer = respond(body, self.headers) if self.path in routes else (404, "")
+            if self.path in (other_routes or {}):
+                answer = other_routes[self.path](body)
             if isinstance(answer, list):
                 answer = 200, "".join(f"data: {json.dumps(each)}\n\n" for each in answer)
             self.reply(*answer)

@@ -30,6 +30,12 @@ PROTOCOL_OPTIONS = (
     "sampling",
     "subtasks",
 )
+OPTION_TITLES = {
+    "apply_chat_template": "chat template",
+    "fewshot_as_multiturn": "shots as turns",
+    "system_instruction": "a system prompt",
+    "think_end_token": "reasoning left unscored",
+}
 # What messages call the batches of probes that are stored under these names.
 BATCH_TITLES = {"ledger": "marked-lines", "residue": "attention-sinks", "tour": "pool-filling", "audit": "last-block"}
 
@@ -133,6 +139,12 @@ class QuestionSet:
     def options(self) -> dict[str, Any]:
         """Those of PROTOCOL_OPTIONS that are set."""
         return {name: getattr(self, name) for name in PROTOCOL_OPTIONS if getattr(self, name)}
+
+    @property
+    def manner(self) -> list[str]:
+        """How the questions were asked, in a few words each. Empty for plain greedy completions."""
+        words = [title for name, title in OPTION_TITLES.items() if getattr(self, name)]
+        return words + [f"{name}={value}" for name, value in (self.chat_template_args | self.sampling).items()]
 
 
 @dataclass(frozen=True, slots=True)

@@ -92,11 +92,11 @@ class Engines:
 
 
 def _question_batches(questions: QuestionSet, answers: Evidence) -> Script:
-    """The questions that the reference answered with logprobs, as probes."""
+    """The questions that the reference answered with logprobs, as probes. A probe cannot carry a chat."""
     prompts = {question.id: question.prompt for question in questions.questions}
     probes = []
     for sample in answers.samples:
-        if sample.completion.steps and sample.id in prompts:
+        if sample.completion.steps and sample.id in prompts and not questions.apply_chat_template:
             probes.append(Probe(prompts[sample.id], len(sample.completion.steps)))
     starts = range(0, len(probes), QUESTIONS_PER_WAVE)
     return tuple(ProbeBatch("questions", tuple(probes[start : start + QUESTIONS_PER_WAVE])) for start in starts)

@@ -45,7 +45,8 @@ class CellGroup:
         exam = self.exam
         shots = f"{exam.shots}-shot" + (" (shared shots)" if exam.shared_shots else "")
         lengths = f"answers of {exam.min_tokens} to {exam.max_tokens} tokens"
-        return f"{count(len(exam.questions), 'question')}, {shots}, {lengths}, seed {exam.seed}"
+        parts = [count(len(exam.questions), "question"), shots, *exam.manner, lengths, f"seed {exam.seed}"]
+        return ", ".join(parts)
 
     @property
     def concurrency(self) -> int | None:

@@ -103,7 +103,8 @@ def _engine_facts(view: CellView) -> dict[str, str]:
 
 
 def _question_facts(exam: QuestionSet) -> dict[str, str]:
-    prompts = digest([exam.stop, [(question.prompt, question.target) for question in exam.questions]])[:6]
+    asked = [exam.stop, [(question.prompt, question.target) for question in exam.questions]]
+    prompts = digest([*asked, *map(str, exam.options.items())])[:6]
     return {
         "exam": f"{len(exam.questions)} questions, {exam.shots}-shot, {exam.min_tokens} to {exam.max_tokens} tokens, "
         f"prompts {prompts}"

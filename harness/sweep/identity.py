@@ -41,6 +41,7 @@ NOT_AN_INPUT_FOLDER = re.compile(
 )
 MAX_FEATURES_CHARS = 100  # A folder's name has a limit, and its hash tells cells apart.
 TASK_INCLUDE = re.compile(r"""^["']?include["']?:\s*["']?([^"'\n#]+?)["']?\s*(?:#.*)?$""", re.MULTILINE)
+TASK_GROUP = re.compile(r"""^["']?group["']?:""", re.MULTILINE)  # Its members are found in its folder.
 TASK_FUNCTION = re.compile(r"""!function\s+["']?([\w./-]+)\.\w+""")
 
 
@@ -107,6 +108,8 @@ def _task_files(dataset: str) -> set[Path]:
         with suppress(UsageError):  # lm-eval names the file that it cannot read.
             text = read_text(path)
             waiting += [path.parent / name for name in TASK_INCLUDE.findall(text)]
+            if TASK_GROUP.search(text):
+                waiting += path.parent.rglob("*.yaml")
             files.update(path.parent / f"{module.replace('.', '/')}.py" for module in TASK_FUNCTION.findall(text))
     return files
 

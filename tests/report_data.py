@@ -24,6 +24,7 @@ from harness.core.evidence import (
     TimedRequest,
 )
 from harness.kv.geometry import padded_bytes
+from harness.verdict.paired import paired_score
 from harness.verdict.records import Comparison, Divergence, Outlier, PairedScore, Rules, SpeedChange, Verdict
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -182,7 +183,10 @@ def verdict(status, n, right, lost, pace):
     outlier = Outlier("question 0", 5, 6.2, 6, " 4", " 5") if alarm else None
     peak = 6.2 if alarm else 2e-5 * pace**8
     divergence = Divergence(40, 1400, peak / 10, peak, 3e-6, 1e-3, peak / 3e-5, 300, outlier, alarm, not alarm)
-    speed = (SpeedChange("throughput", 8, 1 / pace, (0.95 / pace, 1.05 / pace), False),)
+    speed = tuple(
+        SpeedChange(metric, level, 1 / pace, (0.95 / pace, 1.05 / pace), False)
+        for level, metric in product((1, 4, 8), ("ttft", "throughput"))
+    )
     reason = {
         "pass": "Logprobs stay within the noise bound on 1,400 tokens.",
         "regression": "Logprobs left the noise bound after 6 tokens.",
@@ -265,6 +269,34 @@ def mixed_run():
             )
             cells += [replace(cell, id=f"{cell.id}{kind[0].lower()}") for cell in pair]
     return replace(run_of(*cells), hardware="A100", anchor="runs/first-night")
+
+
+def stopped_after_one_question(cell):
+    """A regression whose first answer was wrong, so that it was asked nothing more."""
+    (comparison,) = cell.verdict.comparisons
+    scores = tuple(paired_score(score.filter, [(True, False)], 2, Rules()) for score in comparison.scores)
+    comparisons = (replace(comparison, scores=scores, speed=()),)
+    evidence = Evidence(cell.result.evidence.geometry, samples(1, 0), stopped_early=True)
+    result = replace(cell.result, evidence=evidence)
+    return replace(cell, result=result, verdict=replace(cell.verdict, comparisons=comparisons))
+
+
+def crowded_run():
+    """40 cells. One was stopped early, and one is a regression that stands out in no figure."""
+    base = baseline(right=12)
+    cells = []
+    grid = product(
+        ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION"), (16, 32, 48, 64, 128), ("none", "align")
+    )
+    for at, (backend, size, padding) in enumerate(grid):
+        cells.append(
+            judged(base, lost=at % 3, pace=0.8 + at % 9 / 20, backend=backend, block_size=size, padding=padding)
+        )
+    cells[19] = stopped_after_one_question(
+        judged(base, "regression", backend="FLASHINFER", block_size=128, padding="align")
+    )
+    cells[39] = replace(cells[39], verdict=replace(cells[39].verdict, status="regression", detectors=("text",)))
+    return run_of(base, *cells)
 
 
 def hostile_run():

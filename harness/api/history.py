@@ -54,7 +54,7 @@ def history(
         raise UsageError(f"--out {out}: not a folder")
 
     from harness.history.events import history_of
-    from harness.history.page import history_html
+    from harness.history.page import write_history
     from harness.history.runs import load_runs, moment
     from harness.history.summary import summary_json, summary_text
 
@@ -71,8 +71,9 @@ def history(
     except UsageError as error:
         refuse_history(out, error)
         raise
-    write_atomic(page, history_html(trends))
-    details = summary_json(trends)
+    addresses = write_history(trends, out, say)
+    reports = {run: f"{out.absolute().as_uri()}/{address}" for run, address in addresses.items()}
+    details = summary_json(trends, reports)
     details["page"] = str(page)
     return HistoryResult(
         status=details["status"],
@@ -80,6 +81,6 @@ def history(
         exit_code=trends.exit_code,
         details=details,
         report=page,
-        text=summary_text(trends),
+        text=summary_text(trends, reports),
         _rows=[_row(series) for series in details["series"]],
     )

@@ -14,5 +14,13 @@ MOVED_NAMES: dict[str, dict[str, str]] = {
         "flips_of": "harness.compat.retired_results:flips_of",
     },
     "harness.report.grid": {"Grid": "harness.report.grid:HeatMap"},
+    "harness.report.plots": {
+        "MAX_ROWS": "harness.report.plotted:MAX_ROWS",
+        "INK": "harness.report.plotted:INK",
+        "LINE_COLOURS": "harness.report.plotted:COLOURS",
+        "STYLE": "harness.report.drawing:STYLE",
+        "MAX_LINES": "harness.compat.retired_results:MAX_LINES",
+        "LOOKS": "harness.compat.retired_results:LOOKS",
+    },
     "harness.verdict.divergence": {"Yardstick": "harness.verdict.divergence:Thresholds"},
 }

@@ -1,4 +1,4 @@
-"""Released functions of the analysis and the report that the product no longer calls."""
+"""Released names of the analysis and the report that the product no longer uses."""
 
 from harness.analysis.judging import Judge
 from harness.analysis.totals import differing
@@ -7,6 +7,15 @@ from harness.report.entry import CellView
 from harness.store.records import Entry
 from harness.store.run import RunFolder
 from harness.verdict.floor import Floor
+
+MAX_LINES = 9
+LOOKS = {
+    "baseline": ("D", "#1f2933"),
+    "pass": ("o", "#1a7f5a"),
+    "regression": ("X", "#b42318"),
+    "expected": ("s", "#566372"),
+    "inconclusive": ("^", "#a86b00"),
+}
 
 
 def floor_of(run: RunFolder, entry: Entry) -> Floor:

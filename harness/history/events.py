@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import get_args
 
+from harness.core.settings import TRACER
 from harness.history.findings import Shift, State, never_passed, steps_of
 from harness.history.runs import Loaded, Run
 from harness.history.series import Point, Series, series_of
+from harness.store.records import Entry
 from harness.store.run import RunFolder
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 from harness.util.text import count, one_line, shell
@@ -58,15 +60,28 @@ class Event:
         reasons = [step.first_point.figures.reason for step in self.steps if step.metric is None]
         if reasons and reasons[0]:
             facts["Verdict"] = reasons[0]
-        recoveries = [step.series.points[step.recovered].run for step in self.steps if step.recovered is not None]
-        if recoveries:
-            facts["Well again"] = max(recoveries, key=lambda run: run.started).label
+        if self.recovery:
+            facts["Well again"] = self.recovery.label
+        if pruned := [run.manifest.name for run in self.runs if run.pruned]:
+            facts["Pruned"] = f"The answers and logs of {', '.join(pruned)} have been deleted."
         return facts
+
+    @property
+    def recovery(self) -> Run | None:
+        """The run in which the last of its cells was well again."""
+        runs = [step.recovered_point.run for step in self.steps if step.recovered_point]
+        return max(runs, key=lambda run: run.started, default=None)
+
+    @property
+    def runs(self) -> list[Run]:
+        """Those that its evidence is in, oldest first."""
+        recoveries = {step.recovered_point.run for step in self.steps if step.recovered_point}
+        return list(dict.fromkeys([self.last_run, self.first_run, *sorted(recoveries, key=lambda run: run.started)]))
 
     @cached_property
     def changes(self) -> list[str]:
         cells = len(self.by_series)
-        tally = Counter(change for steps in self.by_series.values() for change in steps[0].changes)
+        tally = Counter(str(change) for steps in self.by_series.values() for change in steps[0].changes)
         return [f"{change}{'' if n == cells else f' ({n} of {cells} cells)'}" for change, n in tally.most_common()]
 
     @cached_property
@@ -76,16 +91,23 @@ class Event:
         good = step.last_point
         bad = step.first_point
         commands = []
-        if all(_is_on_disk(point) and point.run.folder == RunFolder(point.run.folder.path) for point in (good, bad)):
+        is_latest_index = all(point.run.folder == RunFolder(point.run.folder.path) for point in (good, bad))
+        if is_latest_index and _is_on_disk(good) and _is_on_disk(bad) and not bad.entry.tracer_only:
             commands.append(["compare", str(good.run.folder.path), str(bad.run.folder.path)])
         for point in step.series.points[step.first : step.recovered]:
             if point.figures.status == "regression" and _is_on_disk(point):
                 commands.append(["diagnose", str(point.run.folder.cell(point.entry.id).path)])
                 break
         if not commands:
-            overrides = [word for word in bad.entry.overrides if not word.startswith(RUN_KEYS)]
-            commands.append(["sweep", *overrides, "name=recheck", "remeasure=true"])
+            commands.append(_measure_again(bad.entry))
         return [shell(["kvharness", *words]) for words in commands]
+
+
+def _measure_again(entry: Entry) -> list[str]:
+    overrides = [word for word in entry.overrides if not word.startswith(RUN_KEYS) and word != f"dataset={TRACER}"]
+    if entry.tracer_only:
+        return ["verify", *overrides, "name=recheck"]
+    return ["sweep", *overrides, "name=recheck", "remeasure=true"]
 
 
 def _is_on_disk(point: Point) -> bool:
@@ -190,7 +212,7 @@ def _has_passed(series: Series) -> bool:
 def _tests_a_cell(run: Run) -> bool:
     for entry in run.manifest.entries:
         figures = run.figures.get(entry.id)
-        if entry.baseline_id and figures and (figures.status == "pass" or figures.excused):
+        if not entry.is_baseline and figures and (figures.status == "pass" or figures.excused):
             return True
     return False
 

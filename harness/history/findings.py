@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from harness.history.changes import Change, changes_between
-from harness.history.metrics import METRICS, Metric
+from harness.history.metrics import ALL_METRICS, Metric
 from harness.history.series import Point, Series
 from harness.history.steps import Level, Sensitivity, find_levels
 
@@ -37,6 +37,10 @@ class Shift:
         return self.series.points[self.first]
 
     @property
+    def recovered_point(self) -> Point | None:
+        return None if self.recovered is None else self.series.points[self.recovered]
+
+    @property
     def changes(self) -> tuple[Change, ...]:
         return changes_between(self.last_point, self.first_point)
 
@@ -49,7 +53,7 @@ class Shift:
 
 def steps_of(series: Series) -> list[Shift]:
     steps = list(_status_steps(series))
-    for metric in METRICS:
+    for metric in ALL_METRICS:
         steps += _figure_steps(series, metric)
     return steps
 

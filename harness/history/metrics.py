@@ -1,4 +1,4 @@
-"""The four figures that history follows: the scale on which each is searched, and how far it has to move."""
+"""The figures that history follows: the scale on which each is searched, and how far it has to move."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from statistics import median
 import numpy as np
 
 from harness.history.steps import Sensitivity
+from harness.report.trace_view import error_in_words
 from harness.store.figures import Figures
 from harness.util.text import number, percent
 from harness.verdict.divergence import MAX_RATIO_TO_FLOOR
@@ -20,6 +21,8 @@ MIN_QUESTIONS_LOST = 3
 MIN_ACCURACY_STEP = 0.01
 USUAL_TIMING_NOISE = 0.04
 USUAL_DIVERGENCE_NOISE = 0.2
+HEALTHY_TRACER_ERROR = 0.25  # Of the bound.
+MATERIAL_TRACER_RATIO = 2
 
 Scale = Callable[[np.ndarray, list[Figures], Rules], tuple[np.ndarray, Sensitivity]]
 
@@ -59,6 +62,12 @@ def _divergence(values: np.ndarray, figures: list[Figures], rules: Rules) -> tup
     return scaled, Sensitivity(math.log(MAX_RATIO_TO_FLOOR), USUAL_DIVERGENCE_NOISE)
 
 
+def _tracer_error(values: np.ndarray, figures: list[Figures], rules: Rules) -> tuple[np.ndarray, Sensitivity]:
+    """Any new kernel rounds otherwise, so errors far below the bound are all one value."""
+    scaled = np.log(np.maximum(values, HEALTHY_TRACER_ERROR))
+    return scaled, Sensitivity(math.log(MATERIAL_TRACER_RATIO), USUAL_DIVERGENCE_NOISE)
+
+
 def _slowness(sign: int) -> Scale:
     def scale(values: np.ndarray, figures: list[Figures], rules: Rules) -> tuple[np.ndarray, Sensitivity]:
         material = math.log1p(max(rules.speed_margin_percent, 1) / 100)
@@ -73,3 +82,11 @@ METRICS = (
     Metric("ttft_p50_ms", "TTFT", lambda ms: f"{number(ms)} ms", _slowness(1), confirm_runs=2),
     Metric("output_tokens_per_s", "throughput", lambda rate: f"{number(rate)} tok/s", _slowness(-1), confirm_runs=2),
 )
+TRACER_ERROR = Metric(
+    "tracer_times_bound",
+    "tracer error",
+    lambda times: f"{error_in_words(times)} {'of ' if times <= 1 else ''}the bound",
+    _tracer_error,
+    confirm_runs=2,
+)
+ALL_METRICS = (*METRICS, TRACER_ERROR)  # METRICS are those of a real model.

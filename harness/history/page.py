@@ -1,17 +1,23 @@
-"""History as one page that needs no network and no script."""
+"""History as one page that needs no network and no script, and links to the reports of the runs that it names."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 
 from harness.history.chart import HEIGHT, WIDTH, Chart, chart_of
 from harness.history.events import STATES, TITLES, History
 from harness.history.findings import Shift
-from harness.history.metrics import METRICS
+from harness.history.metrics import METRICS, TRACER_ERROR
+from harness.history.reports import copy_reports
+from harness.history.runs import Run, Say
 from harness.history.series import Series
+from harness.report.entry import cell_anchor
 from harness.report.templating import templates_of
 from harness.report.terms import TERMS
 from harness.util import text
+from harness.util.files import write_atomic
 
 MAX_PLOTTED_POINTS = 100_000
 MAX_ROWS = 500
@@ -30,13 +36,24 @@ class SeriesRow:
     dates: tuple[str, str]
 
 
-def history_html(history: History) -> str:
+def write_history(history: History, out: Path, say: Say = lambda _: None) -> dict[Run, str]:
+    """Writes index.html and the reports that it links to. Returns the address of each, relative to `out`."""
+    linked = [history.runs[-1], *(run for event in history.events[:MAX_EVENTS] for run in event.runs)]
+    reports = copy_reports(dict.fromkeys(linked), out, say)
+    write_atomic(out / "index.html", history_html(history, reports))
+    return reports
+
+
+def history_html(history: History, reports: Mapping[Run, str] | None = None) -> str:
+    """`reports` has the address of each run's own page."""
     rows = _rows(history)
     template = templates_of("harness.history").get_template("history.html")
     page = template.render(
         history=history,
         events=history.events[:MAX_EVENTS],
         rows=rows,
+        reports=reports or {},
+        cell_anchor=cell_anchor,
         anchors={row.series: f"series-{number}" for number, row in enumerate(rows)},
         count=text.count,
         clip=text.clip,
@@ -80,6 +97,11 @@ def _row(series: Series, steps: list[Shift]) -> SeriesRow:
         if status != "pass":
             strips.append((str(status), round(start * pitch), round(stop * pitch)))
         start = stop
-    charts = {metric.title: chart_of(series, metric, steps, xs) for metric in METRICS}
+    charts = {}
+    if not series.points[-1].entry.tracer_only:
+        charts = {metric.title: chart_of(series, metric, steps, xs) for metric in METRICS}
+    tracer_chart = chart_of(series, TRACER_ERROR, steps, xs)
+    if tracer_chart or not charts:
+        charts[TRACER_ERROR.title] = tracer_chart
     dates = (f"{series.points[0].run.started:%Y-%m-%d}", f"{series.points[-1].run.started:%Y-%m-%d}")
     return SeriesRow(series, steps, charts, strips, dates)

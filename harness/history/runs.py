@@ -18,6 +18,7 @@ from harness.store.figures import (
     save_figures,
     unfinished_cells,
 )
+from harness.store.pages import page_path
 from harness.store.records import Manifest
 from harness.store.run import RunFolder
 from harness.util.errors import UsageError
@@ -35,6 +36,16 @@ class Run:
     @property
     def label(self) -> str:
         return f"{_name(self.folder)} ({self.started:%Y-%m-%d %H:%M} UTC)"
+
+    @cached_property
+    def pruned(self) -> bool:
+        """Whether its cells' folders were deleted, as `nightly` does to old nights."""
+        return not any(self.folder.cell(entry.id).path.is_dir() for entry in self.manifest.entries)
+
+    def still_has(self, cell_id: str) -> bool:
+        """False if the cell was deleted, or a later sweep has measured it again."""
+        folder = self.folder.cell(cell_id)
+        return folder.path.is_dir() and folder.summary().finished_at == self.figures[cell_id].finished_at
 
     def measured_at(self, figures: Figures) -> datetime:
         """Before the run's start, for a result that it found in the store."""
@@ -127,5 +138,6 @@ def _figures(folder: RunFolder, manifest: Manifest, say: Say) -> dict[str, Figur
     except (LookupError, ValueError, ArithmeticError) as error:  # Files that parse but contradict one another.
         raise UsageError(f"damaged ({error!r})") from error
     with suppress(OSError):  # A read-only run is judged every time.
+        page_path(folder, manifest).unlink(missing_ok=True)  # It may be as stale as the figures were.
         save_figures(folder, manifest, figures)
     return figures

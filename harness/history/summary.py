@@ -1,14 +1,15 @@
 """History for a terminal, and as JSON."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
 from harness.history.events import Event, History
 from harness.history.findings import Shift
-from harness.history.metrics import METRICS
+from harness.history.metrics import METRICS, TRACER_ERROR
 from harness.history.runs import Run
 from harness.history.series import Series
+from harness.report.entry import cell_anchor
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 from harness.util.text import count, printable
 
@@ -18,20 +19,26 @@ MAX_EVENTS = 5
 MAX_CELLS = 6
 
 
-def summary_text(history: History) -> str:
-    """The worst comes last, where a terminal leaves it in view."""
+def _evidence(step: Shift, reports: Mapping[Run, str]) -> str | None:
+    """The address of the cell in the report of the step's first run."""
+    point = step.first_point
+    return f"{reports[point.run]}#{cell_anchor(point.entry.id)}" if point.run in reports else None
+
+
+def summary_text(history: History, reports: Mapping[Run, str] | None = None) -> str:
+    """The worst comes last, where a terminal leaves it in view. `reports` has the address of each run's page."""
     lines = [history.scope]
     if (hidden := len(history.events) - MAX_EVENTS) > 0:
         lines.append(f"The page has {count(hidden, 'more event')}.")
     for event in reversed(history.events[:MAX_EVENTS]):
-        lines += ["", *_event_lines(event)]
+        lines += ["", *_event_lines(event, reports or {})]
     lines += ["", *(f"Note: {note}" for note in history.notes)]
     lines += [f"No verdict: {reason}." for reason in history.further_reasons]
     lines.append(f"{history.headline}.")
     return "\n".join(printable(line.replace("\n", " ")) for line in lines)
 
 
-def _event_lines(event: Event) -> Iterator[str]:
+def _event_lines(event: Event, reports: Mapping[Run, str]) -> Iterator[str]:
     yield event.title
     for series, steps in list(event.by_series.items())[:MAX_CELLS]:
         yield f"  {series.model} {series.name}"
@@ -39,11 +46,13 @@ def _event_lines(event: Event) -> Iterator[str]:
     if len(event.by_series) > MAX_CELLS:
         yield f"  and {count(len(event.by_series) - MAX_CELLS, 'more cell')}"
     yield from (f"  {name + ':':<18}{value}" for name, value in event.facts.items())
+    if evidence := _evidence(event.steps[0], reports):
+        yield f"  {'Evidence:':<18}{evidence}"
     if event.state not in ("recovered", "improvement"):
         yield from (f"  {'Next:':<18}{command}" for command in event.commands)
 
 
-def summary_json(history: History) -> dict[str, Any]:
+def summary_json(history: History, reports: Mapping[Run, str] | None = None) -> dict[str, Any]:
     return {
         "format": FORMAT_VERSION,
         "status": STATUSES[history.exit_code],
@@ -54,13 +63,13 @@ def summary_json(history: History) -> dict[str, Any]:
         "runs": [_run(run) for run in history.runs],
         "skipped": history.skipped,
         "series": [_series(series) for series in history.series],
-        "steps": [_step(step, event) for event in history.events for step in event.steps],
+        "steps": [_step(step, event, reports or {}) for event in history.events for step in event.steps],
     }
 
 
-def _run(run: Run) -> dict[str, str]:
+def _run(run: Run) -> dict[str, Any]:
     place = {"path": str(run.folder.path), "index": run.folder.index}
-    return {"name": run.manifest.name, **place, "started_at": run.manifest.started_at}
+    return {"name": run.manifest.name, **place, "started_at": run.manifest.started_at, "pruned": run.pruned}
 
 
 def _identity(series: Series) -> dict[str, str]:
@@ -70,10 +79,13 @@ def _identity(series: Series) -> dict[str, str]:
 def _series(series: Series) -> dict[str, Any]:
     last = series.points[-1].figures
     latest = {"status": last.status} | {metric.key: getattr(last, metric.key) for metric in METRICS}
-    return _identity(series) | {"points": len(series.points), "last": latest}
+    if last.tracer_times_bound is not None:
+        latest[TRACER_ERROR.key] = last.tracer_times_bound
+    last_run_at = series.points[-1].run.manifest.started_at
+    return _identity(series) | {"points": len(series.points), "last": latest, "last_run_at": last_run_at}
 
 
-def _step(step: Shift, event: Event) -> dict[str, Any]:
+def _step(step: Shift, event: Event, reports: Mapping[Run, str]) -> dict[str, Any]:
     statuses = (step.last_point.figures.status, step.first_point.figures.status)
     before, after = (step.before, step.after) if step.metric else statuses
     return _identity(step.series) | {
@@ -84,7 +96,8 @@ def _step(step: Shift, event: Event) -> dict[str, Any]:
         "after": after,
         "run_before": _run(event.last_run),
         "first_run": _run(event.first_run),
-        "recovered_in": None if step.recovered is None else _run(step.series.points[step.recovered].run),
+        "recovered_in": step.recovered_point and _run(step.recovered_point.run),
         "changes": [asdict(change) for change in step.changes],
         "next": event.commands,
+        "evidence": _evidence(step, reports),
     }

@@ -24,7 +24,7 @@ from harness.report.unfinished import holds_report
 from harness.sweep.destination import Destination, folder_config
 from harness.util.credentials import blank
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_USAGE, UsageError
-from harness.util.files import digest, write_atomic
+from harness.util.files import digest
 from harness.util.lock import FolderBusy
 
 FOLDER = "nightly"
@@ -125,11 +125,11 @@ def _reference_notes(night: Night, config: SweepConfig, request: Request, nights
 def _draw_history(nights: Nights, folder: Path) -> str:
     try:
         from harness.history.events import history_of
-        from harness.history.page import history_html
+        from harness.history.page import write_history
         from harness.history.runs import load_runs
 
         history = history_of(load_runs([nights.path]))
-        write_atomic(folder / "history" / "index.html", history_html(history))
+        write_history(history, folder / "history")
     except Exception as error:  # The night's verdict stands without it.
         return f"History was not drawn: {blank(str(error))}"
     return f"History, in history/index.html: {history.headline}."

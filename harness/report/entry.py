@@ -15,12 +15,19 @@ from harness.report.axes import Axes, axes_of, label_of, varying
 from harness.report.rerun import rerun_command
 from harness.report.trace_view import TraceView
 from harness.store.run import CellFolder
-from harness.util.text import GLYPHS, one_line, shell
+from harness.util.text import GLYPHS, clip_start, one_line, shell
 from harness.verdict.divergence import MAX_RATIO_TO_FLOOR
 from harness.verdict.records import Comparison, Divergence, PairedScore
 
 WORST_FIRST = list(GLYPHS)
+TROUBLE = ("regression", "error", "inconclusive")
+MAX_NAME_CHARS = 160
 PASSED_BY = {"accuracy": "score holds", "divergence": "logprobs agree", "tracer": "tracer agrees"}
+
+
+def cell_anchor(cell_id: str) -> str:
+    """What follows `index.html#` in a link to the cell's evidence."""
+    return f"cell-{quote(cell_id, safe='', errors='backslashreplace')}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +52,14 @@ class CellView:
         return values or label_of(self.axes, ["backend"])
 
     @property
+    def name(self) -> str:
+        """The label, short enough for a link. A long one loses its middle: paths and flags differ at their ends."""
+        label = one_line(self.label, 10_000)
+        if len(label) <= MAX_NAME_CHARS:
+            return label
+        return label[: MAX_NAME_CHARS // 2] + clip_start(label, MAX_NAME_CHARS // 2)
+
+    @property
     def context(self) -> str:
         return " · ".join(filter(None, (self.model, self.hardware, self.build)))
 
@@ -54,7 +69,7 @@ class CellView:
 
     @property
     def anchor(self) -> str:
-        return f"cell-{quote(self.id, safe='', errors='backslashreplace')}"
+        return cell_anchor(self.id)
 
     @property
     def status(self) -> str:
@@ -70,6 +85,10 @@ class CellView:
     @property
     def severity(self) -> int:
         return WORST_FIRST.index(self.standing)
+
+    @property
+    def troubled(self) -> bool:
+        return self.standing in TROUBLE
 
     @property
     def reason(self) -> str:
@@ -158,6 +177,12 @@ class CellView:
         python = f"{self.axes['python']} ({self.build})" if self.build else self.axes["python"]
         return self.axes | {"python": python, "hardware": self.hardware}
 
+    @property
+    def filter_keys(self) -> dict[str, str]:
+        """What `key=value` is held against in the page's filter."""
+        keys = self.traits | {"hardware": self.judged.hardware or self.hardware, "status": self.standing, "id": self.id}
+        return {key: one_line(value, 600) for key, value in keys.items()}
+
     @cached_property
     def totals(self) -> Totals:
         return self.judged.totals if self.scored else totals_of(Evidence())
@@ -234,6 +259,19 @@ class CellView:
         """Against the baseline: the filter that raised the alarm, or else the lead one."""
         scores = self.comparison.scores if self.comparison else ()
         return max(scores, key=lambda score: (score.alarm, score.filter == FLEXIBLE), default=None)
+
+    @property
+    def answered_part(self) -> bool:
+        """Whether its change in score rests on fewer questions than the run asks."""
+        return self.paired is not None and self.paired.n < len(self.judged.exam.questions)
+
+    @property
+    def score_has_power(self) -> bool:
+        """Whether its answers could have shown a drop. A cell that was stopped early chose its own sample."""
+        paired = self.paired
+        if paired is None or (self.evidence.stopped_early and self.answered_part):
+            return False
+        return paired.has_power and paired.detectable_drop is not None
 
     @property
     def divergence(self) -> Divergence | None:

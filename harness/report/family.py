@@ -5,7 +5,7 @@ from functools import cached_property
 
 from harness.core.cell import AUTO
 from harness.core.evidence import QuestionSet
-from harness.report.entry import CellView
+from harness.report.entry import CellView, worst_first
 from harness.util.text import count, number
 
 
@@ -28,6 +28,10 @@ class CellGroup:
         dtype = first.geometry.dtype or first.judged.cell.dtype
         parts = (first.judged.cell.model, "" if dtype == AUTO else dtype, self.exam.dataset, first.hardware)
         return " · ".join(filter(None, parts))
+
+    @cached_property
+    def troubled(self) -> list[CellView]:
+        return worst_first([view for view in self.members if view.troubled])
 
     @property
     def canaries(self) -> list[CellView]:

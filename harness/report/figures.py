@@ -45,6 +45,9 @@ def _figures(cell: JudgedCell, baseline: JudgedCell, protocol: dict[str, str], r
     same_build = all(getattr(cell.cell, key) == getattr(baseline.cell, key) for key in ("python", "env"))
     borrowed = _versions(baseline) if same_build and cell.result.evidence.geometry is None else {}
     facts = borrowed | _versions(cell) | _engine_facts(view) | protocol | _load_facts(view.evidence.timings)
+    facts |= _commits(cell)
+    if view.trace:
+        facts["tracer seed"] = str(view.trace.trace.seed)
     return Figures(
         status=cell.verdict.status,
         hardware=cell.hardware or run_hardware,
@@ -59,6 +62,7 @@ def _figures(cell: JudgedCell, baseline: JudgedCell, protocol: dict[str, str], r
         ttft_p50_ms=None if view.timing_mark else _finite(view.ttft_p50_ms),
         output_tokens_per_s=None if view.timing_mark else _finite(view.output_tokens_per_s),
         facts=facts,
+        tracer_times_bound=_finite(view.trace.times_bound) if view.trace else None,
     )
 
 
@@ -86,6 +90,15 @@ def _versions(cell: JudgedCell) -> dict[str, str]:
             "model revision": used.model_revision,
         }
     )
+
+
+def _commits(cell: JudgedCell) -> dict[str, str]:
+    commits = {}
+    for source in cell.result.sources:
+        if source.commit:
+            edits = " with edits" if source.dirty else ""
+            commits[f"{source.name or source.role} commit"] = source.commit[:10] + edits
+    return commits
 
 
 def _engine_facts(view: CellView) -> dict[str, str]:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from harness.analysis.judged_run import JudgedRun
 from harness.report.axes import separating
-from harness.report.entry import PASSED_BY, WORST_FIRST, CellView, entries_of, worst_first
+from harness.report.entry import PASSED_BY, TROUBLE, WORST_FIRST, CellView, entries_of, worst_first
 from harness.report.family import CellGroup, families_of
 from harness.report.policies import PolicyTable, policy_tables
 from harness.report.remedy import SUPPORTED_CELL, Remedy, remedy_for
@@ -48,7 +48,7 @@ class Overview:
 
     @property
     def troubled(self) -> list[CellView]:
-        return self.having("regression", "error", "inconclusive")
+        return self.having(*TROUBLE)
 
     @property
     def tracers_only(self) -> bool:
@@ -135,22 +135,31 @@ class Overview:
             return []
         return [
             f"The timings of {count(len(disturbed), 'cell')} were disturbed, so they are neither judged nor ranked. "
-            f"In {disturbed[0].id}, {disturbed[0].timing_reason}."
+            f"In {disturbed[0].name}, {disturbed[0].timing_reason}."
         ]
+
+    @property
+    def _failing(self) -> list[CellView]:
+        if self.status == "pass":
+            return []
+        return [view for view in self.having(self.status) if not view.judged.is_baseline]
+
+    @cached_property
+    def condition(self) -> str:
+        """The axis values that separate the cells of the run's status from the passing ones. The filter reads it."""
+        failing = [view.traits for view in self._failing]
+        passing = [view.traits for view in self.having("pass")]
+        return "; or ".join(separating(failing, passing))
 
     @cached_property
     def where(self) -> str:
-        """Which axis values separate the cells of the run's status from the passing ones."""
-        failing = [view.traits for view in self.having(self.status) if not view.judged.is_baseline]
-        passing = [view.traits for view in self.having("pass")]
-        if self.status == "pass" or not failing:
+        if not self._failing:
             return ""
-        if not passing:
+        if not self.having("pass"):
             return "No cell passed, so no axis value stands out."
-        conditions = separating(failing, passing)
-        if not conditions:
+        if not self.condition:
             return f"No short list of axis values separates the {self.status} cells from the passing ones."
-        return f"Every {self.status} cell, and no passing one, has {'; or '.join(conditions)}."
+        return f"Every {self.status} cell, and no passing one, has {self.condition}."
 
     @cached_property
     def certainty(self) -> list[str]:

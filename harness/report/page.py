@@ -10,10 +10,12 @@ from harness.analysis.totals import KEPT_DIFFERENCES
 from harness.report.configuration import settings_of
 from harness.report.flips import differences_of, side_by_side
 from harness.report.grid import grid_of
-from harness.report.overview import Overview
+from harness.report.overview import FALSE_ALARM_BASIS, Overview
 from harness.report.plots import plots_of
+from harness.report.plotted import plotted_cells
 from harness.report.templating import templates_of
 from harness.report.terms import TERMS
+from harness.report.trace_view import error_in_words
 from harness.util import text
 
 MAX_PAGE_BYTES = 9_500_000
@@ -39,7 +41,7 @@ def index_html(overview: Overview) -> str:
     context = {
         "overview": overview,
         "run": overview.run,
-        "plots": [plots_of(family, overview.run.rules) for family in families[:MAX_PLOTTED_FAMILIES]],
+        "plots": [(family, plots_of(family, overview.run.rules)) for family in families[:MAX_PLOTTED_FAMILIES]],
         "questions_of": lambda group: {question.id: question for question in group.exam.questions},
     }
     template = _environment().get_template("index.html")
@@ -60,14 +62,6 @@ def _within(pieces: Iterable[str], room_bytes: int) -> str | None:
     return "".join(kept)
 
 
-def share(fraction: float | None) -> str:
-    if fraction is None:
-        return text.MISSING
-    if fraction >= 100:
-        return ">9,999%"
-    return "<1%" if fraction < 0.01 else f"{fraction:,.0%}"
-
-
 def _environment() -> Environment:
     environment = templates_of("harness.report")
     filters = (
@@ -81,14 +75,17 @@ def _environment() -> Environment:
         text.size,
         text.visible,
     )
-    environment.filters.update({function.__name__: function for function in (*filters, short_name, share)})
+    environment.filters.update({function.__name__: function for function in (*filters, short_name)})
+    environment.filters["of_bound"] = error_in_words
     environment.globals.update(
+        FALSE_ALARM_BASIS=FALSE_ALARM_BASIS,
         GLYPHS=text.GLYPHS,
         MISSING=text.MISSING,
         TERMS=TERMS,
         count=text.count,
         differences_of=differences_of,
         grid_of=grid_of,
+        plotted_cells=plotted_cells,
         settings_of=settings_of,
         side_by_side=side_by_side,
     )

@@ -1,8 +1,9 @@
 """Templates in which every value is escaped, and a missing one is an error."""
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 
 def templates_of(package: str) -> Environment:
-    loader = PackageLoader(package)
+    """A package also finds the report's templates, such as its theme."""
+    loader = ChoiceLoader([PackageLoader(package), PackageLoader("harness.report")])
     return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)

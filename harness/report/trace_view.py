@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.trace import Trace
-from harness.util.text import count, shell
+from harness.util.text import count, number, shell
 from harness.verdict.tracer import place_in_words
 
 
@@ -21,7 +21,13 @@ class MapSquare:
 
 
 def error_in_words(times_bound: float) -> str:
-    return f"{times_bound:.0%}" if times_bound <= 1 else f"{times_bound:.3g}\N{MULTIPLICATION SIGN}"
+    """A share of the bound, or a multiple of it."""
+    if times_bound < 0.01:
+        return "<1%"
+    if times_bound <= 1:
+        return f"{times_bound:.0%}"
+    multiple = number(times_bound) if times_bound < 1e5 else ">99,999"
+    return f"{multiple}\N{MULTIPLICATION SIGN}"
 
 
 @dataclass(frozen=True)
@@ -81,14 +87,15 @@ class TraceView:
         if error_map is None:
             return
         for (layer, head), errors in zip(error_map.rows, getattr(error_map, phase), strict=False):
-            yield f"{layer}.{head}", [self._square(error) for error in errors]
+            yield f"L{layer} H{head}", [self._square(error) for error in errors]
 
     def _square(self, error: float | None) -> MapSquare:
         if error is None:
             return MapSquare("")
         times = error / self.trace.bound
         depth = times if times <= 1 else min(math.log10(times) / 2, 1)
-        return MapSquare(error_in_words(times), times > 1, round(depth, 1))
+        words = f"{times / 1000:.0f}k\N{MULTIPLICATION SIGN}" if 1000 <= times < 1e6 else error_in_words(times)
+        return MapSquare(words, times > 1, round(depth, 1))
 
     def as_json(self) -> dict[str, Any]:
         trace = self.trace

@@ -23,6 +23,7 @@ HEADLINE = "No verdict: the sweep has not finished. The same command carries on"
 REPORT_FILES = ("index.html", "summary.md", "junit.xml", "status.json", "cells.csv")
 PAGE = """\
 <!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta name="color-scheme" content="light dark">
 <title>kvharness: {title}</title><body style="font-family: sans-serif; margin: 2em; overflow-wrap: anywhere">
 <h1>{title}</h1><p>{reason}</p></body></html>
 """

@@ -11,7 +11,7 @@ from harness.util.files import write_atomic
 
 
 def page_path(run: RunFolder, manifest: Manifest) -> Path:
-    return figures_path(run, manifest).with_suffix(".html.gz")
+    return run.path / "pages" / f"{figures_path(run, manifest).stem}.html.gz"
 
 
 def save_page(run: RunFolder, manifest: Manifest, page: bytes) -> None:

@@ -2,10 +2,12 @@
 
 import io
 import json
+import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 from rich.console import Console
 
 from harness.analysis.judging import judge_run
@@ -53,3 +55,22 @@ def test_three_nights_with_a_regression_in_the_second(launchers, tiny_model, tmp
     assert "Known failure passes again" in job.read_text()
     assert min(cell.result.finished_at for cell in third_run.cells) > first_run.cells[-1].result.finished_at
     assert third["night"]["name"] in (report / "history" / "index.html").read_text()
+    follow_history_to_the_cell(report / "history" / "index.html", second)
+
+
+def follow_history_to_the_cell(page, night):
+    (cell_id,) = (cell["cell"] for cell in night["cells"] if not (cell["canary"] or cell["baseline"]))
+    assert f"#cell-{cell_id}" in page.read_text()
+    if not (chromium := shutil.which("chromium")):
+        return
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+        tab = browser.new_page(offline=True)
+        tab.goto(page.as_uri())
+        event = tab.locator(".event", has_text="Recovered: status").first
+        event.locator("summary").first.click()
+        expect(event).to_contain_text("engine.args")
+        expect(event).not_to_contain_text("code")
+        event.get_by_role("link", name="first bad run").click()
+        expect(tab.get_by_role("dialog")).to_contain_text(cell_id)
+        expect(tab.get_by_role("dialog").locator("h2")).to_contain_text("regression")

@@ -1,10 +1,20 @@
+import re
 import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from harness.report.write import write_report
-from tests.report_data import BUILTIN, broken_run, default_run, hostile_run, large_run, mixed_run, nightly_run
+from tests.report_data import (
+    BUILTIN,
+    broken_run,
+    crowded_run,
+    default_run,
+    hostile_run,
+    large_run,
+    mixed_run,
+    nightly_run,
+)
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 
@@ -26,17 +36,17 @@ def show(browser, tmp_path_factory):
     page.on("pageerror", lambda error: errors.append(error))
     page.on("request", lambda request: requests.append(request.url))
 
-    def open_page(build):
+    def open_page(build, fragment=""):
         directory = tmp_path_factory.getbasetemp() / build.__name__
         if not directory.exists():
             write_report(build(), directory)
-        page.goto((directory / "index.html").as_uri())
+        page.goto((directory / "index.html").as_uri() + fragment)
         return page
 
     yield open_page
     page.close()
     assert not errors
-    assert len([url for url in requests if not url.startswith("data:")]) == 1
+    assert len({url.partition("#")[0] for url in requests}) == 1
 
 
 def test_first_screen_holds_the_verdict_and_the_whole_grid(show):
@@ -49,7 +59,7 @@ def test_first_screen_holds_the_verdict_and_the_whole_grid(show):
     expect(page.locator(".family")).to_contain_text("5-shot (shared shots), answers of 8 to 48 tokens")
     expect(page.locator(".heatmap")).to_be_in_viewport(ratio=0.99)
     assert page.locator(".tile .badge").all_inner_texts() == ["✓ pass"] * 7 + ["∅ unsupported"]
-    assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 6
+    assert page.locator(".plots svg").count() == 6
 
 
 def test_a_click_opens_the_evidence_and_escape_closes_it(show):
@@ -88,6 +98,96 @@ def test_the_table_sorts_and_filters(show):
     expect(rows).to_have_count(1)
 
 
+def test_the_filter_reads_the_pages_own_wording_and_no_hidden_value(show):
+    page = show(crowded_run)
+    where = page.locator(".verdict dd b").first.inner_text().partition(" has ")[2]
+    for words, rows in {
+        where: 2,
+        "backend=FLASHINFER and block_size=128": 2,
+        "Block_Size = 48, 128": 16,
+        "block_size=12": 0,
+        "status=regression": 2,
+        "padding=align; or backend=FLASHINFER and block_size=16": 21,
+        "FLASHINFER block_size=128 padding=align": 1,
+        "backend=FLASHINFER stopped early": 1,
+        "FLASH_ATTN-b32-none-integrated-3fa2c1": 1,
+        "stock": 0,
+        "allocator=stock": 1,
+        "(": 40,
+        "size=16": 8,
+    }.items():
+        page.get_by_label("Filter cells").fill(words)
+        assert page.locator("#cells tbody tr:visible").count() == rows, words
+    page.get_by_label("Filter cells").fill("kernel=16")
+    expect(page.locator("output")).to_contain_text("No key is called kernel")
+
+
+def test_the_filter_reads_values_that_hold_spaces(show):
+    page = show(mixed_run)
+    page.get_by_role("link", name="All cells with those values").click()
+    expect(page.get_by_label("Filter cells")).to_have_value(
+        "python=/opt/next/bin/python (vLLM 0.35.0) and hardware=H100"
+    )
+    expect(page.locator("output")).to_have_text("2 of 10 cells")
+    page.get_by_label("Filter cells").fill("sdpa python=/opt/next/bin/python")
+    expect(page.locator("output")).to_have_text("2 of 10 cells")
+
+
+def test_the_link_to_cells_in_trouble_replaces_the_filter_and_back_restores_it(show):
+    page = show(broken_run)
+    rows = page.locator("#cells tbody tr:visible")
+    page.get_by_label("Filter cells").fill("backend=paged")
+    page.get_by_label("Status").select_option("pass")
+    page.get_by_role("link", name="All 3 cells in trouble").click()
+    expect(rows).to_have_count(3)
+    expect(rows.first).to_be_in_viewport()
+    page.go_back()
+    expect(rows).to_have_count(1)
+    page.goto("about:blank")
+    page.go_back()
+    expect(page.get_by_label("Filter cells")).to_have_value("backend=paged")
+    expect(rows).to_have_count(1)
+
+
+def test_a_link_to_an_unknown_cell_says_so_and_offers_its_namesake(show):
+    page = show(crowded_run, "#cell-FLASH_ATTN-b32-none-integrated-00000000")
+    notice = page.get_by_role("alert")
+    expect(notice).to_contain_text("no cell FLASH_ATTN-b32-none-integrated-00000000")
+    notice.get_by_role("link", name="FLASH_ATTN block_size=32 padding=none").click()
+    expect(notice).to_have_count(0)
+    sheet = page.get_by_role("dialog")
+    expect(sheet).to_contain_text("Measure this cell again")
+    sheet.get_by_role("button", name="Copy").first.click()
+    expect(sheet.get_by_role("button").first).to_have_text(re.compile("Copied|Selected"))
+
+
+def test_failing_cells_are_in_every_plot_and_on_screen_at_both_widths(show):
+    page = show(crowded_run)
+    expect(page.locator(".tile.regression").first).to_contain_text(re.compile("stopped early.*-100.0 points n=1", re.S))
+    for plot in page.locator(".plots figure").all():
+        expect(plot).to_contain_text("FLASHINFER block_size=128 padding=align")
+        expect(plot).to_contain_text("regression: FLEX_ATTENTION block_size=128 padding=align")
+    overflowing = (
+        "[...document.querySelectorAll('main .scroll')].filter(box => box.scrollWidth > box.clientWidth).length"
+    )
+    assert page.evaluate(overflowing) == 0
+    page.set_viewport_size({"width": 390, "height": 800})
+    rightmost = "parts => Math.max(...parts.map(part => part.getBoundingClientRect().right))"
+    assert page.locator(".tile, .plots text, .plots use").evaluate_all(rightmost) <= 390
+    page.locator(".plots a").first.click()
+    expect(page.get_by_role("dialog")).to_contain_text("1 of 16 answered, then stopped early")
+
+
+def test_the_dark_theme_reaches_the_plots(show):
+    page = show(broken_run)
+    fills = "texts => texts.map(text => Math.max(...getComputedStyle(text).fill.match(/\\d+/g)))"
+    light = page.locator(".plots text").evaluate_all(fills)
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(20, 24, 29)")
+    dark = page.locator(".plots text").evaluate_all(fills)
+    assert max(light) <= 180 < min(dark)
+
+
 def test_a_narrow_window_does_not_scroll_sideways(show):
     page = show(broken_run)
     page.set_viewport_size({"width": 375, "height": 700})
@@ -123,7 +223,8 @@ def test_model_output_is_shown_as_text(show):
     expect(answer).to_contain_text("</pre></script><img src=x")
     expect(answer).to_contain_text(r"\x00\x1b[2J\ud800\u202e 漢字")
     assert page.title() != "ran"
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
+    assert page.locator("img").count() == 0
+    expect(page.locator(".plots svg").first).to_contain_text("</pre></script>")
 
 
 def test_200_broken_cells_fit_the_size_limits(tmp_path):

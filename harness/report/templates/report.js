@@ -3,21 +3,46 @@
   const rows = [...table.tBodies[0].rows];
   const filters = document.querySelector(".filters");
   const [search, status, shown] = filters.children;
-
-  function matches(row, word) {
-    const axes = row.dataset.axes.toLowerCase().split(" ");
-    if (word.includes("=")) return axes.includes(word);
-    const values = axes.map((axis) => axis.slice(axis.indexOf("=") + 1));
-    return [row.textContent.toLowerCase(), ...values].some((text) => text.includes(word));
+  const facts = rows.map((row) => ({
+    row,
+    settings: new Map(Object.entries(JSON.parse(row.dataset.settings)).map(([key, value]) => [tidy(key), tidy(value)])),
+    text: tidy([...row.cells].map((cell) => cell.textContent).join(" ")),
+  }));
+  const keys = [...new Set(facts.flatMap(({ settings }) => [...settings.keys()]))];
+  for (const { settings } of facts) {
+    for (const key of keys) if (!settings.has(key)) settings.set(key, "auto"); // A flag that only other cells set.
   }
 
   function filter() {
-    const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
-    for (const row of rows) {
-      const wanted = !status.value || row.dataset.status === status.value;
-      row.hidden = !(wanted && words.every((word) => matches(row, word)));
+    const alternatives = parseFilter(search.value, keys);
+    for (const { row, settings, text } of facts) {
+      const matches = alternatives.some((clauses) => clauses.every((clause) => meets(clause, settings, text)));
+      row.hidden = !matches || !["", settings.get("status")].includes(status.value);
     }
-    shown.value = `${rows.filter((row) => !row.hidden).length} of ${rows.length} cells`;
+    const visible = rows.filter((row) => !row.hidden).length;
+    shown.value = `${visible} of ${rows.length} cells`;
+    const unknown = tidy(search.value).match(/[\w.-]+(?==)/g)?.find((key) => !keys.includes(key));
+    if (unknown && !visible) shown.value += `. No key is called ${unknown}. There are: ${keys.join(", ")}.`;
+  }
+
+  // The filter is part of the history entry, so Back and a reload bring back both its words and its rows.
+  function setFilter(words, standing) {
+    search.value = words;
+    status.value = standing;
+    filter();
+    history.replaceState({ words, standing }, "");
+  }
+
+  function restoreFilter() {
+    setFilter(history.state?.words ?? search.value, history.state?.standing ?? status.value);
+  }
+
+  function followFilterLink(event, link) {
+    event.preventDefault();
+    history.pushState(null, "", link.hash);
+    setFilter(link.dataset.filter, "");
+    document.querySelector(link.hash).scrollIntoView();
+    search.focus({ preventScroll: true });
   }
 
   function sort(heading) {
@@ -35,30 +60,61 @@
   }
 
   async function copy(button) {
-    getSelection().selectAllChildren(button.previousElementSibling);
-    await navigator.clipboard?.writeText(button.previousElementSibling.textContent).catch(() => {});
+    const command = button.previousElementSibling;
+    getSelection().selectAllChildren(command);
+    try {
+      await navigator.clipboard.writeText(command.textContent);
+      button.textContent = "Copied";
+    } catch {
+      button.textContent = "Selected"; // A page served without TLS has no clipboard.
+    }
+    setTimeout(() => (button.textContent = "Copy"), 3000);
+  }
+
+  // An id ends in a hash that changes with the code, so a link from another run may mean a cell of this one.
+  function noticeUnknownCell(isUnknown) {
+    const notice = document.querySelector(".notice");
+    notice.hidden = !isUnknown;
+    if (!isUnknown) return;
+    const withoutHash = (link) => link.slice(0, link.lastIndexOf("-"));
+    const links = rows.map((row) => row.querySelector("a"));
+    const alike = links.filter((link) => withoutHash(link.hash) === withoutHash(location.hash)).slice(0, 4);
+    notice.querySelector("code").textContent = location.hash.slice("#cell-".length);
+    const offer = notice.querySelector("span");
+    offer.replaceChildren(alike.length ? "It has, with another hash:" : "");
+    for (const link of alike) offer.append(" ", link.cloneNode(true));
   }
 
   let opener = null;
-  function focusSheet() {
+  function showTarget() {
     const sheet = document.querySelector(".cell:target");
     document.querySelector("main").inert = Boolean(sheet);
+    noticeUnknownCell(!sheet && location.hash.startsWith("#cell-"));
     (sheet ?? opener)?.focus({ preventScroll: true });
     if (!sheet) opener = null;
   }
 
   filters.hidden = false;
-  filters.addEventListener("input", filter);
-  filter();
+  filters.addEventListener("input", () => setFilter(search.value, status.value));
+  restoreFilter();
   for (const heading of table.tHead.rows[0].cells) heading.addEventListener("click", () => sort(heading));
   for (const button of document.querySelectorAll(".command button")) {
     button.hidden = false;
     button.addEventListener("click", () => copy(button));
   }
-  addEventListener("click", (event) => (opener = event.target.closest('a[href^="#cell-"]') ?? opener));
-  addEventListener("keydown", (event) => {
-    if (event.key === "Escape" && document.querySelector(".cell:target")) location.hash = "close";
+  for (const frame of document.querySelectorAll(".scroll:has(.heatmap)")) {
+    const worst = frame.querySelector(".tile.regression") ?? frame.querySelector(".tile.error, .tile.inconclusive");
+    if (worst) frame.scrollLeft = worst.getBoundingClientRect().right - frame.getBoundingClientRect().right;
+  }
+  addEventListener("click", (event) => {
+    const link = event.target.closest("a");
+    if (link?.dataset.filter) followFilterLink(event, link);
+    else if (link?.matches('main [href^="#cell-"]')) opener = link;
   });
-  addEventListener("hashchange", focusSheet);
-  addEventListener("load", focusSheet);
+  addEventListener("keydown", (event) => {
+    if (event.key === "Escape" && location.hash.startsWith("#cell-")) location.hash = "close";
+  });
+  addEventListener("popstate", restoreFilter);
+  addEventListener("hashchange", showTarget);
+  addEventListener("load", showTarget);
 }

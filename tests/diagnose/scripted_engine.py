@@ -130,5 +130,5 @@ def scripted_engine(command, is_wrong):
     """`is_wrong(step)` may also raise Crash."""
     engine = ScriptedEngine(command, is_wrong)
     routes = {"/collective_rpc": engine.call_worker, LOAD_ROUTE: engine.load_adapter}
-    with mock_server(engine.complete, routes) as url:
+    with mock_server(engine.complete, other_routes=routes) as url:
         yield Endpoint(url, "mock"), engine.geometry

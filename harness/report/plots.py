@@ -110,12 +110,15 @@ def _accuracy(cells: list[PlottedCell], margin_points: float) -> Drawn | None:
 
 def _divergence(cells: list[PlottedCell]) -> Drawn | None:
     drawing = _against_bound(cells, lambda view: view.share_of_bound, "divergence, of what is allowed")
-    return drawing and (drawing, "Logprobs of greedy decoding. Left of the red mark is rounding noise.")
+    return (drawing, "Logprobs of greedy decoding. Left of the red mark is rounding noise.") if drawing else None
 
 
 def _tracer_error(cells: list[PlottedCell]) -> Drawn | None:
-    drawing = _against_bound(cells, lambda view: view.trace and view.trace.times_bound, "largest error, of the bound")
-    return drawing and (drawing, "Against the tracer's exact logits. Left of the red mark is rounding.")
+    def times_bound(view: CellView) -> float | None:
+        return view.trace.times_bound if view.trace else None
+
+    drawing = _against_bound(cells, times_bound, "largest error, of the bound")
+    return (drawing, "Against the tracer's exact logits. Left of the red mark is rounding.") if drawing else None
 
 
 def _against_bound(

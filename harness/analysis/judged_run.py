@@ -8,6 +8,7 @@ from harness.analysis.proofs import Proof, proofs_of
 from harness.analysis.totals import Differences, Totals, differences, totals_of
 from harness.core.cell import Cell, KnownFailure, Result
 from harness.core.evidence import Evidence, QuestionSet
+from harness.core.gate import Gate
 from harness.core.settings import TRACER
 from harness.store.snapshot import Snapshot
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
@@ -35,6 +36,7 @@ class JudgedCell:
     missing: str | None = None  # What its stored evidence lacks.
     tracer: Result | None = None  # Of the engine that served its tracer.
     before: Snapshot | None = None  # The same cell in the `against` run.
+    gate: Gate | None = None  # The run's.
 
     @property
     def tracer_only(self) -> bool:

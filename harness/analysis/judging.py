@@ -302,6 +302,7 @@ def judge_run(run: RunFolder, *, held_bytes: int = HELD_BYTES) -> JudgedRun:
             reused=judge.is_reused(judgement.result),
             missing=judgement.missing,
             before=entry.before,
+            gate=manifest.gate,
         )
         if judgement.summary:
             baseline = judgements[entry.baseline_id or entry.id]

@@ -77,6 +77,13 @@ class Result:
         return printable(f'<div class="tex2jax_ignore mathjax_ignore">{heading}{table}</div>')
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class ListResult(Result):
+    """The worst of `results`, which are by the names of their runs."""
+
+    results: dict[str, Result]
+
+
 def _is_as_it_should_be(row: dict[str, Any]) -> bool:
     expected = "regression" if row.get("canary") else "pass"
     return row.get("status", expected) == expected

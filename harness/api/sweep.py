@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -71,6 +72,56 @@ def run_grid(grid: "Grid", typed: Sequence[str], quiet: bool) -> RunResult:
     return run_result(judged, destination.run, destination.report / "index.html")
 
 
+@dataclass(frozen=True)
+class _Request:
+    """What `sweep` was asked to do with a grid."""
+
+    config_dir: Path | None
+    dry_run: bool
+    check: bool
+    quiet: bool
+
+    def run(self, lines: Sequence[str]) -> Result:
+        from harness.config.grid import expand
+        from harness.sweep.destination import expand_for_sweep
+
+        if self.dry_run:
+            from harness.api.dry_run import list_cells
+
+            grid = expand(lines, self.config_dir)
+            return list_cells(grid.config, checked_groups(grid), with_refusals=self.check)
+        grid = expand_for_sweep(lines, self.config_dir)
+        typed = [*lines, f"--config-dir={self.config_dir}"] if self.config_dir else lines
+        return run_grid(grid, typed, self.quiet)
+
+
+def _sweep_file(path: Path, user_lines: Sequence[str], request: _Request) -> Result:
+    """Every file of a list is checked before the first one runs."""
+    from harness.api.from_file import lines_of, naming, run_name, together
+    from harness.config.override_line import literal
+    from harness.config.vllm_gates.files import listed_files
+
+    listed = None
+    sweeps = {}
+    planned = {}
+    try:
+        listed = listed_files(path)
+        for file in listed or [path]:
+            name = run_name(file, user_lines, in_list=bool(listed))
+            if name in sweeps:
+                raise UsageError(f"{path} lists two files named {file.stem}, whose runs would share a folder")
+            with naming(file):
+                sweeps[name] = lines_of(file, user_lines, name)
+                planned[name] = replace(request, dry_run=True).run(sweeps[name])
+    except UsageError as error:
+        for file in [] if request.dry_run else listed or [path]:
+            name_line = literal("name", run_name(file, user_lines, in_list=bool(listed)))
+            refuse_sweep([*user_lines, name_line], {}, request.config_dir, error)
+        raise
+    results = planned if request.dry_run else {name: request.run(lines) for name, lines in sweeps.items()}
+    return together(results) if listed else results[name]
+
+
 @checked
 @isolated()
 def sweep(
@@ -79,29 +130,23 @@ def sweep(
     dry_run: bool = False,
     check: bool = False,
     quiet: bool = False,
+    from_file: StrPath | None = None,
     **keys: Any,
 ) -> Result:
     """Runs a grid of engine configurations against their baseline, and writes the report.
 
     `overrides` are Hydra's, as on the command line. `keys` are config keys, and win over them: a list sweeps an
     axis, and a dict sets nested keys. `dry_run` lists the cells; `check` also asks the backends what they refuse.
+    `from_file` is a config or list file of vLLM's own accuracy tests, over which the other arguments are laid.
     """
-    from harness.config.grid import expand
-    from harness.sweep.destination import expand_for_sweep
-
     folder = None if config_dir is None else as_path(config_dir)
-    if dry_run or check:
-        from harness.api.dry_run import list_cells
-
-        grid = expand(_lines(overrides, keys), folder)
-        return list_cells(grid.config, checked_groups(grid), with_refusals=check)
-
+    request = _Request(folder, dry_run or check, check, quiet)
+    if from_file is not None:
+        return _sweep_file(as_path(from_file), _lines(overrides, keys), request)
     try:
         lines = _lines(overrides, keys)
     except UsageError as error:
-        refuse_sweep(overrides, keys, folder, error)
+        if not request.dry_run:
+            refuse_sweep(overrides, keys, folder, error)
         raise
-    grid = expand_for_sweep(lines, folder)
-    if folder:
-        lines.append(f"--config-dir={folder}")
-    return run_grid(grid, lines, quiet)
+    return request.run(lines)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from harness.api.result import Result
+from harness.api.result import ListResult, Result
 from harness.api.runs import RunResult
 from harness.api.sweep import refuse_sweep, sweep
 from harness.config.help_text import sweep_help
@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = sweep_help()
     add = parser.add_argument
     add("overrides", nargs="*", help="Hydra overrides, such as backend=a,b block_size=16,128")
+    add("--from", dest="from_file", type=Path, metavar="FILE", help="a config or list file of vLLM's accuracy tests")
     add("--dry-run", action="store_true", help="list the cells and their commands; start nothing")
     add("--check", action="store_true", help="a dry run that also asks the engine's backends what they refuse")
     add("--config-dir", type=Path, help="a folder with your own experiment/, allocators/, backends/")
@@ -35,7 +36,7 @@ def _print_cells(planned: Result) -> None:
 
 
 def refused(args: argparse.Namespace, error: UsageError) -> None:
-    if not (args.dry_run or args.check):
+    if not (args.dry_run or args.check or getattr(args, "from_file", None)):  # A file's runs have names of their own.
         refuse_sweep(args.overrides, {}, args.config_dir, error)
 
 
@@ -45,11 +46,19 @@ def print_result(result: Result) -> None:
 
         print_summary(result.judged, Console())
         print(f"Report: {result.report}")
+    elif isinstance(result, ListResult):
+        for name, of_file in result.results.items():
+            print(f"\n== {name}")
+            print_result(of_file)
+        print(f"\n{result.reason}")
     else:
         _print_cells(result)
 
 
 def run(args: argparse.Namespace) -> int:
-    result = sweep(*args.overrides, config_dir=args.config_dir, dry_run=args.dry_run, check=args.check)
+    from_file = getattr(args, "from_file", None)
+    result = sweep(
+        *args.overrides, config_dir=args.config_dir, dry_run=args.dry_run, check=args.check, from_file=from_file
+    )
     print_result(result)
     return result.exit_code

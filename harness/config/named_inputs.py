@@ -8,6 +8,7 @@ from harness.config.answer_length import check_answer_length
 from harness.config.baselines import BaselineGroup
 from harness.config.known_failures import read_known_failures
 from harness.config.schema import SweepConfig
+from harness.config.vllm_gates.as_sweep import gate_of
 from harness.core.cell import AUTO, Cell
 from harness.core.settings import BUILTIN, GSM8K, TRACER
 from harness.measure.tasks import check_dataset, check_protocol
@@ -43,6 +44,7 @@ def check_named_inputs(config: SweepConfig, families: Sequence[BaselineGroup]) -
             raise UsageError(f"{key}={getattr(config, key)}: {nearest} is a file")
     if config.known_failures:
         read_known_failures(Path(config.known_failures).expanduser())
+    gate_of(config)
     for key in ("against", "anchor"):
         if getattr(config, key):
             _check_earlier_run(key, config, families)

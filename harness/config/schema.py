@@ -85,3 +85,4 @@ class SweepConfig(CellConfig):
     parts: list[Any] = field(default_factory=list)  # Grids that are run as one: each maps keys to their values.
     remeasure: bool = False
     tracer: TracerSettings = field(default_factory=TracerSettings)
+    gate: str | None = None  # One of vLLM's config files, whose threshold is shown beside each verdict.

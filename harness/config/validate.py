@@ -64,7 +64,7 @@ def check_sweep(config: SweepConfig) -> None:
         raise UsageError("transformers_reference puts a forced window on every layer; use window_layers=all")
     if config.transformers_reference and config.accuracy.apply_chat_template:
         raise UsageError("transformers_reference applies no chat template; leave out one of the two")
-    for key in ("runs_dir", "reports_dir", "gsm8k_dir", "against", "anchor", "known_failures"):
+    for key in ("runs_dir", "reports_dir", "gsm8k_dir", "against", "anchor", "known_failures", "gate"):
         _path(key, getattr(config, key) or "")
 
 

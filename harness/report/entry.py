@@ -5,6 +5,7 @@ from functools import cached_property
 from urllib.parse import quote
 
 from harness.analysis.before_after import is_fixed
+from harness.analysis.gate import GateVerdict, gate_verdict
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.analysis.judging import tracer_comparison
 from harness.analysis.memory import Memory
@@ -125,8 +126,13 @@ class CellView:
         fixed = "fixed" if self.fixed else ""
         interpreted = "interpreted" if self.trace and self.trace.trace.interpreted else ""
         of_cell = (fixed, self.fault_mark, self.canary_mark, self.known_mark, interpreted)
-        marks = (*of_cell, untested, early, self.timing_warning)
+        gate = f"vLLM's threshold: {self.gate.status} ({self.gate.reason})" if self.gate else ""
+        marks = (*of_cell, untested, early, self.timing_warning, gate)
         return [mark for mark in marks if mark]
+
+    @cached_property
+    def gate(self) -> GateVerdict | None:
+        return gate_verdict(self.judged.gate, self.judged) if self.judged.gate and self.scored else None
 
     @property
     def canary_mark(self) -> str:

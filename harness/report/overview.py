@@ -119,7 +119,15 @@ class Overview:
             notes.append(f"Known failure passes again in {count(cells, 'cell')}{advice}: {known.reason} ({known.link})")
         for known, cells in failing.items():
             notes.append(f"Known failure still fails in {count(cells, 'cell')}: {known.reason} ({known.link})")
-        return [*notes, *self.run.notes, *self._tracer_notes(), *self._timing_notes()]
+        return [*notes, *self._gate_notes(), *self.run.notes, *self._tracer_notes(), *self._timing_notes()]
+
+    def _gate_notes(self) -> list[str]:
+        gate = next((cell.gate for cell in self.run.cells), None)
+        statuses = Counter(view.gate.status for view in self.entries if view.gate)
+        if not gate or not statuses:
+            return []
+        tally = ", ".join(f"{cells} {status}" for status, cells in statuses.items())
+        return [f"By vLLM's threshold in {gate.file}: {tally}. The exit code follows the paired verdicts alone."]
 
     def _tracer_notes(self) -> list[str]:
         notes = [note for view in self.entries if view.trace for note in view.trace.trace.notes]

@@ -40,6 +40,7 @@ def status_json(overview: Overview) -> str:
             "timing": view.timing,
             "timing_reason": view.timing_reason,
             "tracer": _tracer(view),
+            "gate": view.gate and asdict(view.gate),
         }
         for view in overview.entries
     ]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from harness.core.cell import Cell, KnownFailure
+from harness.core.gate import Gate
 from harness.core.settings import TRACER
 from harness.store.snapshot import Snapshot
 from harness.verdict.records import Rules
@@ -79,6 +80,7 @@ class Manifest:
     reports_dir: str = "reports"
     format: int = FORMAT
     anchor: str | None = None
+    gate: Gate | None = None
 
     def baseline_of(self, entry: Entry) -> Entry:
         """A baseline is its own."""

@@ -10,6 +10,7 @@ from harness.config.answer_length import check_answer_length
 from harness.config.baselines import BaselineGroup
 from harness.config.known_failures import Listed, read_known_failures
 from harness.config.schema import SweepConfig
+from harness.config.vllm_gates.as_sweep import gate_of
 from harness.core.cell import AUTO, Cell, Result
 from harness.core.settings import BUILTIN, TRACER
 from harness.engine.build import hardware
@@ -196,6 +197,7 @@ def make_plan(
         notes=tuple(draft.notes),
         reports_dir=config.reports_dir,
         anchor=config.anchor,
+        gate=gate_of(config),
     )
     reasons = refusals_for(config, [entry.cell for entry in draft.entries], say)
     refusals = {entry.id: reason for entry, reason in zip(draft.entries, reasons, strict=True) if reason}

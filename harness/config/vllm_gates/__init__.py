@@ -1,0 +1,1 @@
+"""The config files of vLLM's own accuracy tests, as sweeps."""

@@ -1,0 +1,159 @@
+"""`sweep --from`: the config files of vLLM's own accuracy tests."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+import kvharness
+from harness.analysis.gate import gate_verdict
+from harness.analysis.judging import judge_run
+from harness.api.from_file import lines_of
+from harness.config.grid import expand
+from harness.config.vllm_gates.as_sweep import gate_of
+from harness.config.vllm_gates.files import listed_files
+from harness.core.gate import Gate
+from harness.store.run import RunFolder
+
+GSM8K_FILE = """\
+model_name: org/model
+accuracy_threshold: 0.6
+num_questions: 200
+num_fewshot: 8
+gen_prefix: " <think>\\n"
+server_args: >-
+  --enforce-eager --max-model-len 8192 -tp 2 --kv-cache-dtype=fp8
+  --speculative-config '{"method":"mtp","num_speculative_tokens":1}'
+env: {MY_SWITCH: 1}
+min_acceptance_length: 1.2
+"""
+LM_EVAL_FILE = """\
+model_name: org/model
+tasks:
+- name: gsm8k
+  metrics:
+  - {name: "exact_match,strict-match", value: 0.5}
+  - {name: "exact_match,flexible-extract", value: 0.75}
+limit: 250
+num_fewshot: 5
+gen_kwargs: "temperature=0,max_gen_toks=512"
+"""
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_file(text, name="small.yaml"):
+        (tmp_path / name).write_bytes(text.encode())
+        return tmp_path / name
+
+    return write_file
+
+
+def config_of(path, *overrides):
+    return expand(lines_of(path, ["platform=gpu", *overrides], "run")).config
+
+
+def commands_of(path, *overrides):
+    return list(kvharness.sweep("platform=gpu", *overrides, from_file=path, dry_run=True).cells["command"])
+
+
+def test_a_gsm8k_file_gives_its_protocol_and_its_threshold(write):
+    config = config_of(write(GSM8K_FILE))
+    accuracy = config.accuracy
+    assert (config.dataset, config.limit, config.early_stop) == ("vllm-gsm8k", None, False)
+    assert (accuracy.shots, accuracy.first_per_task, accuracy.max_tokens) == (8, 200, 256)
+    assert accuracy.gen_prefix == " <think>\n"
+    minimums = {"last-number": pytest.approx(0.52)}
+    assert gate_of(config) == Gate("small.yaml", "org/model", minimums, (), ("min_acceptance_length",))
+
+
+def test_an_lm_eval_file_has_a_relative_tolerance(write):
+    config = config_of(write(LM_EVAL_FILE))
+    assert (config.dataset, config.accuracy.gen_kwargs["max_gen_toks"]) == ("gsm8k", 512)
+    assert gate_of(config).minimums == pytest.approx({"strict-match": 0.46, "flexible-extract": 0.69})
+    assert gate_of(config).departures == ()
+
+
+def test_the_baseline_is_the_files_own_server(write):
+    baseline, _floor, cell = commands_of(write(GSM8K_FILE))
+    for part in ("--tensor-parallel-size 2", "--kv-cache-dtype fp8", "--max-model-len 8192", "MY_SWITCH=1", '"mtp"'):
+        assert part in baseline
+        assert part in cell
+
+
+def test_axes_are_laid_over_the_file(write):
+    baseline, _floor, *cells = commands_of(write(GSM8K_FILE), "block_size=16,32", "cuda_graphs=on,off")
+    assert [("--block-size 32" in cell, "--enforce-eager" in cell) for cell in cells] == [
+        (False, False),
+        (False, True),
+        (True, False),
+        (True, True),
+    ]
+    assert "--enforce-eager" not in baseline
+
+
+def test_a_changed_protocol_is_recorded(write):
+    config = config_of(write(GSM8K_FILE), "limit=8", "accuracy.shots=2")
+    assert gate_of(config).departures == ("limit", "accuracy.shots")
+
+
+def test_a_file_as_people_save_it(write):
+    saved = "\ufeff" + ("\n" + GSM8K_FILE.replace("num_fewshot", "Num_Fewshot") + "\n").replace("\n", "\r\n")
+    assert commands_of(write(saved, "saved.YAML")) == commands_of(write(GSM8K_FILE))
+
+
+def test_lists_name_files_beside_them(write, tmp_path):
+    expected = [tmp_path / "a.yaml", tmp_path / "b.yaml"]
+    assert listed_files(write("\ufeff# small\r\na.yaml\r\n\r\nb.yaml", "models.txt")) == expected
+    assert listed_files(write("common: [a.yaml]\ncuda: [b.yaml]\ncdna4: [c.yaml]\n")) == expected
+
+
+def test_each_file_of_a_list_is_a_sweep(write, cli):
+    write(GSM8K_FILE, "a.yaml")
+    write(LM_EVAL_FILE, "b.yaml")
+    code, out, _ = cli("sweep", "--dry-run", "--from", write("a.yaml\nb.yaml\n", "list.txt"), "platform=gpu", "name=n")
+    assert code == 0
+    assert out.index("== n-a") < out.index("dataset vllm-gsm8k") < out.index("== n-b") < out.index("dataset gsm8k")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.yaml", "# switched off\n", "the file sets nothing"),
+        ("a.yaml", GSM8K_FILE + "tolerence: 0.1\n", "line 11: unknown key"),
+        ("a.yaml", GSM8K_FILE.replace("0.6", "60"), "line 2: accuracy_threshold"),
+        ("a.yaml", LM_EVAL_FILE + "backend: vllm-vlm\n", "only text is sent"),
+        ("a.yaml", LM_EVAL_FILE.replace("exact_match,strict", "acc,strict"), "the metric acc"),
+        ("a.txt", "gone.yaml\n", "gone.yaml"),
+        ("a.txt", "# none\n", "lists 0 files"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(write, cli, tmp_path, name, text, cause):
+    code, _, err = cli("sweep", "--from", write(text, name), f"runs_dir={tmp_path / 'runs'}")
+    assert (code, cause in err) == (2, True), err
+    assert not (tmp_path / "runs").exists()
+
+
+def test_the_threshold_judges_only_what_is_comparable(stored_run):
+    cell = judge_run(RunFolder(stored_run)).cells[0]
+    score = cell.totals.answers.lead
+    gate = Gate("a.yaml", cell.cell.model, {score.filter: score.value})
+    assert gate_verdict(gate, cell).status == "pass"
+    assert gate_verdict(replace(gate, minimums={score.filter: score.value + 0.01}), cell).status == "fail"
+    for changed in ({"model": "org/other"}, {"departures": ("limit",)}, {"minimums": {"other-filter": 0}}):
+        assert gate_verdict(replace(gate, **changed), cell).status == "no verdict"
+    longer = replace(cell.exam, questions=cell.exam.questions * 2)
+    assert gate_verdict(gate, replace(cell, exam=longer)).status == "no verdict"
+
+
+@pytest.mark.engine
+@pytest.mark.long
+def test_the_threshold_stands_beside_the_paired_verdict(write, cli, tiny_model, tmp_path):
+    values = {"model_name": str(tiny_model), "accuracy_threshold": 0.9, "num_questions": 4, "num_fewshot": 1}
+    path = write(json.dumps(values | {"max_tokens": 12, "server_args": "--max-model-len 2048 --dtype float32"}))
+    folders = [f"runs_dir={tmp_path / 'runs'}", f"reports_dir={tmp_path / 'reports'}"]
+    code, out, _ = cli("sweep", "--from", path, "platform=cpu", "timing=none", "tracer.enabled=false", *folders)
+    assert code == 0, out
+    cells = json.loads((tmp_path / "reports" / "small" / "status.json").read_text())["cells"]
+    assert [(cell["status"], cell["gate"]["status"]) for cell in cells] == [("pass", "fail")] * 2
+    assert "needs 82.0%" in (tmp_path / "reports" / "small" / "index.html").read_text()

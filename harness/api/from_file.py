@@ -1,8 +1,11 @@
 """`sweep(from_file=...)`: one sweep for each of vLLM's config files."""
 
+import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -11,6 +14,7 @@ from harness.api.result import ListResult, Result
 from harness.config.compose import read_command_line
 from harness.config.override_line import literal
 from harness.config.vllm_gates.as_sweep import sweep_keys
+from harness.engine.build import find_build
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_REGRESSION, UsageError
 from harness.util.text import count
 
@@ -33,10 +37,23 @@ def run_name(path: Path, user_lines: Sequence[str], in_list: bool) -> str:
     return f"{typed.value()}-{path.stem}" if in_list else str(typed.value())
 
 
+def _read_by_vllm(env: dict[str, str], python: Any, path: Path) -> dict[str, str]:
+    """vLLM's files outlive some of its variables. Its own test sets them to no effect, and we would refuse them."""
+    known = find_build(python and (shutil.which(python) or python)).variable_names()
+    stale = [name for name in env if known and name.startswith("VLLM_") and name not in known]
+    for name in stale:
+        print(f"kvharness: {path.name}: {name} is left out, since this vLLM has no such variable", file=sys.stderr)
+    return {name: value for name, value in env.items() if name not in stale}
+
+
 def lines_of(path: Path, user_lines: Sequence[str], name: str) -> list[str]:
     """The file's overrides, and then the user's, which win."""
-    user_keys = read_command_line(user_lines).keys
-    return [*override_lines(sweep_keys(path, user_keys)), *user_lines, literal("name", name)]
+    typed = read_command_line(user_lines)
+    keys = sweep_keys(path, typed.keys)
+    python = typed.overrides.get("engine.python")
+    if not (python and python.is_sweep_override()):
+        keys["engine.env"] = _read_by_vllm(keys.get("engine.env", {}), python and python.value(), path)
+    return [*override_lines(keys), *user_lines, literal("name", name)]
 
 
 def together(results: dict[str, Result]) -> ListResult:

@@ -136,7 +136,7 @@ class Client:
 
     async def complete(
         self,
-        prompt: str | Messages,
+        prompt: str | list[int] | Messages,
         max_tokens: int,
         *,
         logprobs: bool = False,
@@ -153,7 +153,7 @@ class Client:
         `on_sent` gets the time at which the request is written to its connection, `on_token` that of each arrival.
         With `retry`, a server that is busy is asked again a few times.
         """
-        is_chat = not isinstance(prompt, str)
+        is_chat = not isinstance(prompt, str) and any(isinstance(item, dict) for item in prompt)
         body: dict[str, Any] = {
             "model": self.endpoint.model,
             "messages" if is_chat else "prompt": prompt,

@@ -7,6 +7,7 @@ from typing import Any
 from harness.config.baselines import BaselineGroup
 from harness.config.schema import SweepConfig
 from harness.core.cell import AUTO
+from harness.core.settings import AccuracySettings
 from harness.util.errors import UsageError
 from harness.util.files import digest
 
@@ -27,5 +28,10 @@ def series_of(config: SweepConfig, groups: Sequence[BaselineGroup], hardware: st
     if any(cell.dataset == AUTO for cell in baselines):
         raise UsageError("dataset=auto may ask other questions tomorrow: name the dataset")
     probes = replace(config.probes, enabled=config.probes.enabled is not False)  # Left to a sweep, they are the same.
-    conditions = (hardware, config.limit, _values(config.accuracy, ACCURACY_KEYS), _values(probes, PROBE_KEYS))
+    accuracy = replace(  # As the one key that these two once were.
+        config.accuracy,
+        max_tokens=config.accuracy.max_tokens or config.accuracy.default_max_tokens,
+        default_max_tokens=AccuracySettings.default_max_tokens,
+    )
+    conditions = (hardware, config.limit, _values(accuracy, ACCURACY_KEYS), _values(probes, PROBE_KEYS))
     return tuple(digest([conditions, [getattr(cell, key) for key in BASELINE_KEYS]]) for cell in baselines)

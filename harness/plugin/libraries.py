@@ -17,6 +17,7 @@ EXTENSIONS = {
     FLASH_MLA: ("vllm._flashmla_C",),
 }
 FA_UTILS = "vllm.v1.attention.backends.fa_utils"
+FLASH_ATTN_BACKEND = "vllm.v1.attention.backends.flash_attn"
 
 
 def _flash_attention_version() -> int:
@@ -59,6 +60,10 @@ class Libraries:
             with suppress(ImportError, AttributeError):  # Another version has it elsewhere.
                 module = import_module(module_name)
                 setattr(module, name, self._watched(library, getattr(module, name), if_present))
+        # FLASH_ATTN imports this one only with its library, and calls it in any case.
+        with suppress(ImportError, AttributeError):
+            supports_sinks = import_module(FA_UTILS).flash_attn_supports_sinks
+            vars(import_module(FLASH_ATTN_BACKEND)).setdefault(supports_sinks.__name__, supports_sinks)
 
     def _watched(self, library: str, look: Callable[..., object], if_present: Callable[[], object]) -> Any:
         def watched(*args: Any, **kwargs: Any) -> object:

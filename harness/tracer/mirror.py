@@ -32,7 +32,7 @@ class Size:
 
 
 FULL = Size()
-ON_CPU = Size(query_width=2048, state_elements=2**17)
+ON_CPU = Size(query_width=8192, state_elements=2**17)
 INTERPRETED = Size(query_width=384, kv_heads=2, state_elements=2**15)
 
 

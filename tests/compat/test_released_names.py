@@ -8,6 +8,7 @@ from operator import attrgetter
 
 import pytest
 
+from harness.compat.finder import MOVED_NAMES
 from tests.compat.public_names import public_names
 from tests.conftest import FIXTURES
 
@@ -65,6 +66,9 @@ def test_what_imports_vllm_or_torch_has_them_in_its_source():
     today = {(module, name): parameters for module, name, parameters in map(split, public_names(ROOT))}
     for module, name, parameters in map(split, RELEASED):
         if module.startswith(INSIDE_VLLM):
+            owner, dot, member = name.partition(".")
+            if moved_to := MOVED_NAMES.get(module, {}).get(owner):
+                module, name = (moved_to + dot + member).split(":")
             assert (module, name) in today
             assert parameters is None or takes_the_same(parameters, today[module, name]), (module, name)
 

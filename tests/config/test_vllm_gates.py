@@ -97,6 +97,11 @@ def test_a_changed_protocol_is_recorded(write):
     assert gate_of(config).departures == ("limit", "accuracy.shots")
 
 
+def test_a_variable_that_vllm_has_dropped_is_named_and_left_out(write, capsys):
+    assert "VLLM_GONE" not in commands_of(write(GSM8K_FILE.replace("MY_SWITCH", "VLLM_GONE")))[0]
+    assert "VLLM_GONE is left out" in capsys.readouterr().err
+
+
 def test_a_file_as_people_save_it(write):
     saved = "\ufeff" + ("\n" + GSM8K_FILE.replace("num_fewshot", "Num_Fewshot") + "\n").replace("\n", "\r\n")
     assert commands_of(write(saved, "saved.YAML")) == commands_of(write(GSM8K_FILE))

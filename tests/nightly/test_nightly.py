@@ -286,7 +286,8 @@ def test_a_vllm_unknown_to_the_plugin_keeps_its_stock_cells_and_the_canary(monke
     members = [member for family in grid for member in family.members]
     assert all(family.members for family in grid if family.baseline.cell.dataset == "gsm8k") and "9.9.0" in notes[0]
     kept = {(m.cell.allocator, m.cell.padding, m.cell.python) for m in members if not m.canary}
-    assert kept == {("stock", "none", sys.executable), ("kvcached", "none", sys.executable)}
+    lacking_anyway = {("kvcached", padding, sys.executable) for padding in ("none", "align")}
+    assert kept == {("stock", "none", sys.executable), *lacking_anyway}
     assert [member.cell.python for member in members if member.canary] == [None]
     with pytest.raises(UsageError, match=r"the baseline cannot run.*9\.9\.0"):
         trial.runnable(families(expand(["experiment=nightly-cpu", engine])))

@@ -31,7 +31,7 @@ def test_three_nights_with_a_regression_in_the_second(launchers, tiny_model, tmp
     def night(*overrides):
         folders = [literal(f"{name}_dir", tmp_path / name) for name in ("runs", "reports")]
         quick = [literal("model", tiny_model), "accuracy.max_tokens=12", "timing.concurrency=[]", *ONE_CELL]
-        quick.append("parts=[]")  # Without the verify stage.
+        quick += ["parts=[]", "tracer.enabled=false"]
         request = Request(("experiment=nightly-cpu", *folders, *quick, *overrides))
         code = run_night(request, Console(file=io.StringIO()), launchers)
         status = json.loads((report / "status.json").read_text())

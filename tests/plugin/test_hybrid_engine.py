@@ -86,7 +86,7 @@ async def exercise(endpoint, pool_blocks):
         while (await client.counters())["blocks_taken"] <= pool_blocks:
             seed = next(seeds)
             answers += await mixed_batch(client, [prompt_of(tokens, seed) for tokens in PROMPT_TOKENS])
-            assert not any(completion.error for _, completion in answers)
+            assert [completion.error for _, completion in answers if completion.error] == []
         for _ in range(2):  # With a prefix cache, the second starts from a stored state.
             answers += await mixed_batch(client, [prompt_of(PROMPT_TOKENS[-1])])
         return answers, await client.counters()

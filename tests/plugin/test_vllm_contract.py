@@ -106,7 +106,7 @@ def test_every_fault_of_the_catalogue_has_an_injection():
 
 
 def test_every_gpu_command_line_parses(tmp_path):
-    presets = [[f"experiment={path.stem}"] for path in (CONF / "experiment").glob("*.yaml")]
+    presets = [[f"experiment={path.stem}"] for path in (CONF / "experiment").glob("*.yaml") if "cpu" not in path.stem]
     faults = [[*trigger_overrides(name, "gpu"), f"fault={name}"] for name in FAULTS]
     lines = {"\t".join(["any", *serve_command(healthy_cell("FLASHINFER", "gpu", None, tmp_path)).args])}
     features = [

@@ -5,7 +5,9 @@ import json
 
 import pytest
 
+from benchmarks.tracer.injected.base import MODELS
 from harness.api.verify import as_sweep
+from harness.config.grid import literal
 from harness.core.cell import Cell
 from harness.engine.command import serve_command
 from harness.engine.server import Timeouts, serve
@@ -15,6 +17,7 @@ from harness.report.status import status_json
 
 pytestmark = pytest.mark.engine
 
+TWO_HEADS = literal("model", MODELS / "two-heads")  # The tiny model's heads are too small for these kernels.
 TINY = ("dtype=bfloat16", "engine.max_model_len=96", "engine.pool_tokens=256", "engine.args='--max-num-seqs 4'")
 SMALL = ("dtype=bfloat16", "engine.max_model_len=512", "engine.pool_tokens=2048", "engine.args='--max-num-seqs 16'")
 
@@ -29,14 +32,14 @@ def verify(sweep):
 
 
 def test_triton_attn_is_right_on_padded_pages_in_bfloat16(verify):
-    cell = verify(*TINY, "backend=TRITON_ATTN", "padding=align", "tracer.layers=1")
+    cell = verify(*TINY, TWO_HEADS, "backend=TRITON_ATTN", "padding=align", "tracer.layers=1")
     assert cell["status"] == "pass", cell["reason"]
     assert {"kernel_unified_attention", "reduce_segments"} <= set(cell["tracer"]["interpreted"])
 
 
 @pytest.mark.long
 def test_rocm_attns_window_is_one_short(verify):
-    cell = verify("backend=ROCM_ATTN", "window=32", "block_size=48")
+    cell = verify(TWO_HEADS, "backend=ROCM_ATTN", "window=32", "block_size=48")
     assert cell["status"] == "regression"
     assert "a window of 31" in cell["reason"]
 

@@ -8,6 +8,7 @@ class TracerRequest:
     """Greedy, by token ids. With `echo`, the logprobs of every prompt position come back too.
 
     It is sent when the first request of its round has `after_tokens` tokens, and dropped at `cancel_after` of its own.
+    With `abandon_at` it is dropped when that first request has so many tokens, even if it has none of its own yet.
     `reuse` says how its prompt relates to an earlier one, which is only counted.
     `adapter` is a LoRA adapter's `NAME.VERSION`. That version is loaded under NAME before the round.
     """
@@ -20,6 +21,7 @@ class TracerRequest:
     cancel_after: int | None = None
     reuse: str | None = None
     adapter: str | None = None
+    abandon_at: int | None = None
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,9 @@ class Replay:
         if each_round["reset_before"]:
             self.post("/reset_prefix_cache", {})
 
-    def send(self, request: dict[str, Any], reached: dict[int, threading.Event]) -> list[Step]:
+    def send(
+        self, request: dict[str, Any], reached: dict[int, threading.Event], abandoned: threading.Event | None = None
+    ) -> list[Step]:
         body = {name: request[name] for name in ("prompt", "max_tokens", "echo")}
         body |= {"model": self.model, "temperature": 0, "logprobs": self.case["top_logprobs"], "stream": True}
         if request["adapter"]:
@@ -95,6 +97,9 @@ class Replay:
         echoed = len(request["prompt"]) if request["echo"] else 0
         steps: list[Step] = []
         with self.post("/v1/completions", body) as lines:
+            if abandoned:
+                abandoned.wait()
+                return []
             for line in lines:
                 message = json.loads(line[5:]) if line.startswith(b"data: {") else {}
                 if details := (message.get("usage") or {}).get("prompt_tokens_details"):
@@ -113,14 +118,15 @@ class Replay:
 
     def play(self, requests: list[dict[str, Any]], preempt_after: int | None) -> list[list[Step]]:
         """The first request goes ahead, and each other joins when that has `after_tokens` tokens."""
-        waits = {request["after_tokens"] for request in requests} | {preempt_after or 0}
+        waits = {request[key] or 0 for request in requests for key in ("after_tokens", "abandon_at")}
+        waits.add(preempt_after or 0)
         reached = {tokens: threading.Event() for tokens in waits}
         reached[0].set()
 
         def send(index: int) -> list[Step]:
             if index:
                 reached[requests[index]["after_tokens"]].wait()
-                return self.send(requests[index], {})
+                return self.send(requests[index], {}, reached.get(requests[index]["abandon_at"]))
             try:
                 return self.send(requests[0], reached)
             finally:
@@ -139,6 +145,8 @@ class Replay:
         echoed = len(prompt) if request["echo"] else 0
         sequence = prompt + [self.labels[label] for label, _ in steps[echoed:]]
         self.sequences.append((request, sequence))
+        if not steps:  # It was abandoned.
+            return None
         tops = dict(enumerate((top for _, top in steps), len(prompt) - echoed - 1))
         tops.pop(-1, None)
         errors = measure_errors(adapted(self.tracer, request["adapter"]), self.labels, sequence, len(prompt), tops)

@@ -51,6 +51,8 @@ BUILD_TOOLS = {
 # vLLM calls a backend that it cannot import "not valid", although that refused nothing.
 NOT_IMPORTED = re.compile(r"Reason: \[(ModuleNotFoundError|ImportError|OSError): ")
 LIBRARY_MISSING = re.compile(r"No module named '(?!vllm\.(?!\w*_C'))|cannot open shared object|_C is not available")
+WARNING_LINE = re.compile(r"^.*\bWARNING \d\d-\d\d .*$", re.MULTILINE)
+FAILED_ASSERTION = re.compile(r"\b(assert .+)\n(?:.*\^+\n)?.*\bAssertionError$", re.MULTILINE)
 CONSEQUENCES = ("Engine core initialization failed", "EngineCore encountered", "See stack trace")
 
 
@@ -93,6 +95,7 @@ def outside_cause(text: str) -> str | None:
 
 
 def cause(text: str) -> str | None:
-    """The last exception that is not merely the consequence of another."""
+    """The last exception that is not merely the consequence of another. One that a warning mentions is none."""
+    text = FAILED_ASSERTION.sub(r"AssertionError: \1", WARNING_LINE.sub("", text))
     errors = [f"{kind}: {message}" for kind, message in EXCEPTION.findall(text)]
     return next((e[:400] for e in reversed(errors) if not any(phrase in e for phrase in CONSEQUENCES)), None)

@@ -15,7 +15,13 @@ CPU_POOL_BLOCKS = 280  # For a batch of 256, vLLM's default limit, and a prefix 
 INTERPRETED_TOKENS = 384  # Past 256, TRITON_ATTN's split decode has several tiles in a segment.
 INTERPRETED_MLA_TOKENS = 1152  # TRITON_MLA splits a sequence from 1,024 on.
 INTERPRETED_EFFORT = Effort(
-    drawn_cost=2400, echo_cost=1, step_cost=4, decode_steps=3, long_decode_steps=40, lap_prompt_tokens=64
+    drawn_cost=2400,
+    echo_cost=1,
+    step_cost=4,
+    decode_steps=3,
+    long_decode_steps=40,
+    lap_prompt_tokens=64,
+    abandoned_chunks=0,
 )
 INTERPRETED_RUNNER_EFFORT = Effort(drawn_cost=12_000, decode_steps=8, long_decode_steps=140)
 

@@ -59,7 +59,8 @@ class TracerEngine:
             pool_requests=usable_blocks and max(usable_blocks // max(len(geometry.groups), 1), 1),
             window=self.spec.window,
             caches_prefixes=geometry.prefix_caching is not False,
-            can_preempt=True,
+            # After a forced preemption, vLLM 0.30 fails an assertion if this connector loads the request's blocks.
+            can_preempt=geometry.kv_connector != "OffloadingConnector",
         )
 
 

@@ -19,7 +19,9 @@ from harness.plugin.libraries import FLASH_ATTENTION, Libraries, loads
 
 LIBRARIES = Libraries()
 # How an import, or a backend that looks for its library itself, says that it is not there.
-LACKS_LIBRARY = re.compile(r"No module named|cannot open shared object|not installed|is not available")
+LACKS_LIBRARY = re.compile(
+    r"No module named|cannot open shared object|not installed|is not available|requires the CUDA"
+)
 XQA_CAPABILITIES = (9, 12)
 XQA_LARGEST_HEAD = 256
 
@@ -62,7 +64,11 @@ def _parser() -> Any:
         return inspect()
 
     registry._run_in_subprocess = here  # Another interpreter would import vLLM again, for each architecture.
-    return AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    # Only `parse_args` reads `--flag.key=value`, and it has to let the API server's own flags pass.
+    parse_known = parser.parse_known_args
+    parser.parse_known_args = lambda *args, **kwargs: (parse_known(*args, **kwargs)[0], [])
+    return parser
 
 
 @cache
@@ -81,7 +87,7 @@ def _engine_config(model: str, args: tuple[str, ...]) -> Any:
 
     if why := _unreachable(model):
         raise Undetermined(f"the configuration of {model} could not be read: {why}")
-    parsed, _ = _parser().parse_known_args([*args, "--model", model])
+    parsed = _parser().parse_args([*args, "--model", model])
     return AsyncEngineArgs.from_cli_args(parsed).create_engine_config()
 
 

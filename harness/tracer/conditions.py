@@ -35,6 +35,8 @@ UNALIGNED_CHUNK = "prefill chunk that starts inside a block"
 INSIDE_CHUNK = "positions inside a chunk"
 LAST_BLOCK = "last block of the pool"
 AFTER_CANCEL = "blocks of a cancelled request"
+EVICTED = "prompt that returns after its eviction"
+INTERRUPTED = "prompt that returns after a cancelled prefill"
 
 FORKED = "prefix forked inside a block"
 REPEATED = "repeated prompt"
@@ -110,7 +112,8 @@ def all_conditions(limits: Limits) -> list[str]:
     paired = [condition for dimension in _dimensions(limits) for condition in dimension]
     batches = [WIDEST, GROWING, SHRINKING, SEVERAL_PREFILLS]
     chunks = [ONE_TOKEN_CHUNK, FULL_CHUNK, UNALIGNED_CHUNK, INSIDE_CHUNK]
-    return list(dict.fromkeys([*paired, ONE_TOKEN, LONGEST, *batches, *chunks, LAST_BLOCK, AFTER_CANCEL, *REUSES]))
+    of_pool = [LAST_BLOCK, AFTER_CANCEL, EVICTED, INTERRUPTED]
+    return list(dict.fromkeys([*paired, ONE_TOKEN, LONGEST, *batches, *chunks, *of_pool, *REUSES]))
 
 
 def all_pairs(limits: Limits) -> set[frozenset[str]]:

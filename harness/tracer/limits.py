@@ -48,3 +48,4 @@ class Effort:
     long_decode_steps: int = 280
     max_lap_tokens: int = 8_000_000
     lap_prompt_tokens: int = 320
+    abandoned_chunks: int = 10  # Of prompts that wait to be prefilled when all of them are cancelled.

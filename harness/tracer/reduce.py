@@ -27,7 +27,7 @@ async def play(sender: Sender, rounds: Rounds) -> Failure | None:
 
 
 def alone(request: TracerRequest, preempt_after: int | None = None) -> Rounds:
-    return (Round((replace(request, after_tokens=0, cancel_after=None),), preempt_after),)
+    return (Round((replace(request, after_tokens=0, cancel_after=None, abandon_at=None),), preempt_after),)
 
 
 def is_lone(failure: Failure) -> bool:

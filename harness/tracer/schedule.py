@@ -70,6 +70,7 @@ class Schedule:
         self.block_tokens = [group.block_tokens or limits.block for group in geometry.groups]
         self.used_blocks: set[int] = set()
         self.cancelled_blocks: set[int] = set()
+        self.interrupted_prompts: set[tuple[int, ...]] = set()
         self.paging_group = geometry.groups.index(geometry.attention) if geometry.attention else 0
         self.pool = PoolContents(limits.block) if has_connector else None
 
@@ -94,7 +95,10 @@ class Schedule:
             self._read_step(rows, [running[row.request] for row in rows], last_width)
             last_width = len(rows)
         for state in running:
-            if state.request.cancel_after:
+            is_interrupted = bool(state.pieces) and state.pieces[-1].end < len(state.request.prompt)
+            if is_interrupted:
+                self.interrupted_prompts.add(state.request.prompt)
+            if state.request.cancel_after or is_interrupted:
                 self.cancelled_blocks.update(*state.tables)
         return [state.pieces for state in running]
 
@@ -136,6 +140,8 @@ class Schedule:
     def _take_blocks(self, state: _Running, computed: int, admitted: bool, new_blocks: list[list[int]]) -> None:
         if admitted:
             state.lasting = {c.PREEMPTED} if state.pieces else set()
+            if state.request.prompt in self.interrupted_prompts:
+                state.lasting.add(c.INTERRUPTED)
             state.tables = ((),) * len(new_blocks)
         if not any(new_blocks):
             return

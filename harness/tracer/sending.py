@@ -112,7 +112,8 @@ class Sender:
             await self.client.reset_prefix_cache()
         self.last_round_name = name = uuid.uuid4().hex[:12]
         streams = [_RawStream(request) for request in drawn.requests]
-        waits = {request.after_tokens for request in drawn.requests} | {drawn.preempt_after or 0}
+        waits = {tokens or 0 for request in drawn.requests for tokens in (request.after_tokens, request.abandon_at)}
+        waits.add(drawn.preempt_after or 0)
         reached = {tokens: asyncio.Event() for tokens in waits}  # By the first request.
         reached[0].set()
         open_requests = asyncio.Semaphore(len(streams) if self.limits.queues else self.limits.max_requests)
@@ -147,7 +148,13 @@ class Sender:
                 await self.client.reset_prefix_cache(preempt=True)
 
         async def send_and_check(index: int) -> Answer:
-            failure = await send(index)
+            sending = asyncio.create_task(send(index))
+            if index and (abandon_at := drawn.requests[index].abandon_at):
+                await reached[abandon_at].wait()
+                if sending.cancel():
+                    await asyncio.wait([sending])
+                    return Answer((), None, None)
+            failure = await sending
             check = partial(self._answer, drawn.requests[index], streams[index], failure)
             return await asyncio.get_running_loop().run_in_executor(oracle_thread, check)
 

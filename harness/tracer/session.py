@@ -102,9 +102,9 @@ class Session:
 
     def _rounds(self, minutes: float) -> Iterator[Round]:
         yield from self.workload.opening()
-        yield from self._drawn(self.effort.drawn_cost / 3)
         yield from self._lap()
-        yield from self._drawn(self.effort.drawn_cost * 2 / 3)
+        yield from self.workload.after_the_lap()
+        yield from self._drawn(self.effort.drawn_cost)
         while time.monotonic() < self.started + 60 * minutes and self.seconds_to_alarm is None:
             yield self.workload.draw(self.tally.unmet())
 
@@ -114,17 +114,18 @@ class Session:
         while budget > 0 and refusals < MAX_REFUSED_ROUNDS:
             drawn = self.workload.draw(self.tally.unmet())
             cost = self.workload.cost(drawn)
-            if cost > budget + self.effort.drawn_cost / 8:
+            if cost > min(budget + self.effort.drawn_cost / 8, self.effort.drawn_cost * 3 / 4):
                 refusals += 1
             else:
                 budget -= cost
                 yield drawn
 
     def _lap(self) -> Iterator[Round]:
-        """Fills what is left of the pool."""
+        """Fills what is left of the pool, and evicts its oldest blocks with one round more."""
         for drawn in self.workload.lap():
+            is_full = self.schedule and self.schedule.went_round
             yield drawn
-            if self.schedule and self.schedule.went_round:
+            if is_full:
                 return
 
     def _close_up(self, failure: Failure) -> Round:

@@ -126,7 +126,9 @@ class Tally:
     def _conditions(self, request: TracerRequest, errors: Errors, pieces: Sequence[Piece]) -> Iterator[frozenset[str]]:
         of_request = set()
         # Sharing is read from the block tables. Some reuses must not hit; the others count if a hit occurred.
-        if pieces and request.reuse not in (None, c.SHARED) and (pieces[0].start or request.reuse in c.MUST_MISS):
+        if pieces and request.reuse == c.EVICTED:
+            of_request |= set() if pieces[0].start else {c.EVICTED}
+        elif pieces and request.reuse not in (None, c.SHARED) and (pieces[0].start or request.reuse in c.MUST_MISS):
             of_request.add(str(request.reuse))
         remaining = iter(pieces)
         piece = next(remaining, None)

@@ -22,6 +22,8 @@ LADDER_ROUNDS = 3
 WIDEST_BATCH_CONTEXT = 2048
 MAX_ECHO_TOKENS = 32_768
 PREEMPT_AFTER_TOKENS = 3
+CHUNKS_IN_AN_ABANDONED_PROMPT = 5
+MAX_ABANDONED_PROMPTS = 8
 
 Tokens = tuple[int, ...]
 
@@ -47,6 +49,7 @@ class Workload:
         self.tries: Counter[frozenset[str]] = Counter()
         self.earlier: list[tuple[Tokens, Tokens]] = []  # The prompts and answers of the last round.
         self.salts = 0
+        self.oldest: tuple[TracerRequest, ...] = ()
 
     def _tokens(self, count: int) -> Tokens:
         return tuple(self.rng.choices(range(VOCABULARY_SIZE), k=count))
@@ -83,13 +86,34 @@ class Workload:
     # The extremes
 
     def opening(self) -> Iterator[Round]:
+        """Nothing here empties the prefix cache, so the first round's blocks are the first to be evicted."""
+        self.oldest = tuple(self._request(self._tokens(blocks * self.limits.block + 1), 2) for blocks in (1, 3))
+        yield Round(self.oldest)
         yield self._long_answer()
         longest = self._longest()
         yield Round((longest,))
         yield from self._ladder(longest.prompt)
         yield self._widest(longest.prompt)
         yield self._every_reuse()
+
+    def after_the_lap(self) -> Iterator[Round]:
+        yield Round(tuple(replace(request, reuse=c.EVICTED) for request in self.oldest))
+        if self.limits.chunk_tokens and self.effort.abandoned_chunks:
+            yield from self._abandoned_prefills(self.limits.chunk_tokens)
         yield self.round_of(Recipe(6, 4 * self.limits.block, cancel=True, preempt=True))
+
+    def _abandoned_prefills(self, chunk_tokens: int) -> Iterator[Round]:
+        """Long prompts queue up beside a decoding request, which counts the steps, and are dropped half way.
+
+        Another prompt then takes fresh blocks, and they all come again.
+        """
+        chunks = self.effort.abandoned_chunks
+        length = min(CHUNKS_IN_AN_ABANDONED_PROMPT * chunk_tokens, self.limits.max_tokens - 2)
+        count = min(math.ceil(chunks * chunk_tokens / length), MAX_ABANDONED_PROMPTS)
+        queued = [self._request(self._tokens(length), 2, after_tokens=1) for _ in range(count)]
+        counter = self._request(self._tokens(2), 2 * chunks)
+        yield Round((counter, *(replace(request, abandon_at=chunks * 4 // 5) for request in queued)))
+        yield Round((self._request(self._tokens(min(length, 2 * chunk_tokens)), 2), *queued))
 
     def _longest(self) -> TracerRequest:
         """Every prefill position up to the longest context, and enough decode steps there to look at every token."""

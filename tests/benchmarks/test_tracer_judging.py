@@ -10,7 +10,7 @@ from benchmarks.tracer import __main__ as command
 from benchmarks.tracer import cells, faults, healthy, location, smallest, speed
 from benchmarks.tracer.cells import Cells, Outcome
 from benchmarks.tracer.injected.base import FIRED
-from benchmarks.tracer.injected.catalogue import FURTHER, NAMED
+from benchmarks.tracer.injected.catalogue import FURTHER
 from harness.core.trace import Trace
 
 CAUGHT = Outcome("regression", margin=9, triggered=True, seconds_to_alarm=1)
@@ -38,7 +38,7 @@ def test_a_fault_needs_its_trigger_an_alarm_and_a_margin(change, missed_groups):
 
 def test_every_fault_has_its_first_try():
     first_tries = json.loads(faults.FIRST_TRY.read_text())["faults"]
-    assert list(first_tries) == [fault.__name__ for fault in NAMED + FURTHER]
+    assert list(first_tries) == [fault.__name__ for fault in FURTHER]
 
 
 @pytest.mark.parametrize("status", ["pass", "regression", "error", "inconclusive", "unsupported"])

@@ -4,6 +4,7 @@ import argparse
 import json
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -16,6 +17,7 @@ from harness.config.grid import expand, literal
 from harness.config.keys import ALL_KEYS
 from harness.config.override_line import axis_lines, parse_override, value_of
 from harness.config.presets import GLOBAL, read_preset
+from harness.engine import model_layers
 from harness.measure.tasks import read_split
 from harness.models.config import load_config
 from harness.store.lm_eval_samples import read_samples
@@ -31,7 +33,8 @@ QWEN = json.loads((Path(__file__).parents[2] / "benchmarks" / "shapes" / "qwen3-
 def planned(path):
     parser = argparse.ArgumentParser()
     plan.add_arguments(parser)
-    plan.run(parser.parse_args([str(path), "--json", "--lengths", "1000"]))
+    with patch.object(model_layers, "_installed_build", return_value=None):  # Asking vLLM takes seconds a file.
+        plan.run(parser.parse_args([str(path), "--json", "--lengths", "1000"]))
     return load_config(str(path)).to_dict()
 
 

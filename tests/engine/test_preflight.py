@@ -119,7 +119,8 @@ def test_backends_answer_without_weights_or_a_gpu(tmp_path, monkeypatch, platfor
             return answer.unknown and not answer.refusal
         return answer == BackendAnswer() if expected is ACCEPTED else expected in (answer.refusal or "")
 
-    assert [(case[0], found) for case, found in zip(cases, answers, strict=True) if not fits(found, case[1])] == []
+    wrong = [f"{case[0]}: {found}" for case, found in zip(cases, answers, strict=True) if not fits(found, case[1])]
+    assert not wrong, "\n".join(wrong)
 
 
 def test_an_engine_that_cannot_be_asked_refuses_nothing(tmp_path):

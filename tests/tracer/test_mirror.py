@@ -21,8 +21,9 @@ def test_layers_that_share_a_cache_are_named_as_left_out():
 
 def test_a_large_model_keeps_its_cache_and_says_what_it_lost():
     spec = mirror(model_of(*[LARGE] * 80), "large", ON_CPU)
-    assert spec.layers == (AttentionLayer(16, 8, 128, 128),) * 4
-    assert spec.shrunk == ("4 of 80 layers", "16 of 64 query heads")
+    assert (spec.layers, spec.shrunk) == ((LARGE,) * 4, ("4 of 80 layers",))
+    wider = mirror(model_of(*[AttentionLayer(128, 8, 128, 128)] * 4), "wider", ON_CPU)
+    assert (wider.layers, wider.shrunk) == ((LARGE,) * 4, ("64 of 128 query heads",))
 
 
 def test_each_kind_of_layer_comes_twice_and_contexts_pass_the_window():

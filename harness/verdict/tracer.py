@@ -1,6 +1,7 @@
 """The verdict on a tracer's answers. Its bound is fixed by the dtype, so there is no test of significance."""
 
 from harness.core.trace import Fault, Trace
+from harness.util.text import number
 from harness.verdict.records import Comparison
 
 MIN_PREFILL_STEPS = 10
@@ -27,7 +28,7 @@ def place_in_words(fault: Fault) -> str:
 def _alarm(trace: Trace) -> str:
     findings = []
     if trace.wrong_steps:
-        size = f"by up to {trace.largest_error / trace.bound:.3g} times the bound"
+        size = f"by up to {number(trace.largest_error / trace.bound)} times the bound"
         if trace.fault and trace.fault.nan:
             size = "some with NaN"
         where = f": {place_in_words(trace.fault)}" if trace.fault else ""

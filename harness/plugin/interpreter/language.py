@@ -67,6 +67,13 @@ class _ElementwiseLogic(ast.NodeTransformer):
 
 
 class _Rewriter(interpreter.ASTTransformer):
+    def visit_For(self, node: ast.For) -> ast.AST:
+        """A loop's counter is a tensor to the compiler and an int here. Assigning it makes it one."""
+        counter = ast.unparse(node.target)
+        if any(isinstance(each, ast.Attribute) and ast.unparse(each.value) == counter for each in ast.walk(node)):
+            node.body.insert(0, ast.Assign([ast.Name(counter, ast.Store())], ast.Name(counter, ast.Load())))
+        return self.generic_visit(ast.fix_missing_locations(node))
+
     def visit_Module(self, node: ast.Module) -> ast.AST:
         return self.generic_visit(_ElementwiseLogic().visit(node))
 
@@ -82,12 +89,34 @@ def _take_bool_arguments() -> None:
     interpreter._implicit_cvt = as_argument_or_bool
 
 
+def _let_grids_set_arguments() -> None:
+    """The grid function of vLLM's causal convolution puts tensors among the kernel's arguments."""
+    construct = interpreter.GridExecutor.__init__
+
+    def construct_with_conversion(executor: Any, *args: Any, **kwargs: Any) -> None:
+        construct(executor, *args, **kwargs)
+        grid_of = executor.grid
+
+        def grid_and_conversion(arguments: dict[str, Any]) -> Any:
+            grid = grid_of(arguments)
+            for name, value in arguments.items():
+                if hasattr(value, "data_ptr") and name not in executor.constexprs:
+                    arguments[name] = interpreter._implicit_cvt(value)
+            return grid
+
+        if callable(grid_of):
+            executor.grid = grid_and_conversion
+
+    interpreter.GridExecutor.__init__ = construct_with_conversion
+
+
 def install() -> None:
     for name, function in LIBDEVICE.items():
         setattr(libdevice, name, _elementwise(function))
     interpreter.triton_logic = triton_logic  # The interpreter lends its own globals to each kernel.
     interpreter.FunctionRewriter.ast_transformer = _Rewriter()
     _take_bool_arguments()
+    _let_grids_set_arguments()
     # `tl.maximum` and `tl.minimum` skip a NaN.
     interpreter.InterpreterBuilder.create_maxnumf = lambda self, left, right: self.binary_op(left, right, np.fmax)
     interpreter.InterpreterBuilder.create_minnumf = lambda self, left, right: self.binary_op(left, right, np.fmin)

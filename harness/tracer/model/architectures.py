@@ -109,16 +109,15 @@ def _mamba2(layer: Mamba2Layer, spec: TracerSpec) -> Config:
 
 
 def _delta_net(layer: DeltaNetLayer, spec: TracerSpec) -> Config:
+    """Qwen3.5 has the layers and kernels of Qwen3-Next, which vLLM does not serve without experts."""
     kinds = ["linear_attention" if isinstance(each, DeltaNetLayer) else "full_attention" for each in spec.layers]
-    return _named("Qwen3NextForCausalLM", "qwen3_next") | {
+    return _named("Qwen3_5ForCausalLM", "qwen3_5_text") | {
         "layer_types": kinds,
         "linear_num_key_heads": layer.key_heads,
         "linear_num_value_heads": layer.heads,
         "linear_key_head_dim": layer.key_size,
         "linear_value_head_dim": layer.value_size,
         "linear_conv_kernel_dim": layer.conv_size,
-        "mlp_only_layers": list(range(len(kinds))),
-        "num_experts": 0,
         "partial_rotary_factor": 1.0,
     }
 

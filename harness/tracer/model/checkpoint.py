@@ -19,7 +19,7 @@ from harness.tracer.model.tokens import BANK_BITS, BANK_SIZE, NEXT_BANK, ONE, RE
 Tensors = dict[str, np.ndarray]
 
 NORM_DIVISOR = math.sqrt(NORM_EPSILON)
-# Qwen3-Next's norms multiply by 1 + weight. This weight is large enough to hide the 1.
+# Qwen3.5's norms multiply by 1 + weight. This weight is large enough to hide the 1.
 OFFSET_NORM_WEIGHT = 2.0**15
 GATE = 32.0  # SiLU leaves it as it is, and its sigmoid is 1.
 
@@ -35,7 +35,7 @@ class _Checkpoint:
         self.tracer = tracer
         self.model_type = model_type
         self.hidden_size = tracer.hidden_size
-        self.norm_weight = OFFSET_NORM_WEIGHT if model_type == "qwen3_next" else NORM_DIVISOR
+        self.norm_weight = OFFSET_NORM_WEIGHT if model_type == "qwen3_5_text" else NORM_DIVISOR
         self.norm_gain = self.norm_weight / NORM_DIVISOR
         # Too small to move a norm by a rounding step, yet not so small that a norm's output underflows in float16.
         self.write_gain = 2.0**-6 if tracer.spec.dtype == "float32" else 2.0
@@ -82,7 +82,7 @@ class _Checkpoint:
         }
         if mixer.sinks is not None:
             tensors["sinks" if self.model_type == "granite_swa" else "attention_sink_bias"] = mixer.sinks
-        if self.model_type == "qwen3_next":  # Queries and keys are normed, and each head's query has a gate after it.
+        if self.model_type == "qwen3_5_text":  # Queries and keys are normed, and each query has a gate after it.
             gated = np.concatenate([mixer.query / self.norm_gain, _constant(mixer.query.shape[:2], GATE)], axis=1)
             tensors["q_proj.weight"] = self.reading(gated)
             tensors["k_proj.weight"] /= self.norm_gain
@@ -104,14 +104,11 @@ class _Checkpoint:
         }
 
     def delta_net(self, layer: int, mixer: DeltaNet) -> Tensors:
-        def by_key_head(*parts: np.ndarray) -> np.ndarray:
-            return np.concatenate([part.reshape(mixer.layer.key_heads, -1, READ_SIZE) for part in parts], axis=1)
-
-        key_channels = mixer.layer.key_heads * mixer.layer.key_size
-        queries, keys, values = np.split(mixer.inputs, [key_channels, 2 * key_channels])
         return {
-            "in_proj_qkvz.weight": self.reading(by_key_head(queries, keys, values, _constant((len(values),), GATE))),
-            "in_proj_ba.weight": self.reading(by_key_head(mixer.strength, mixer.step)),
+            "in_proj_qkv.weight": self.reading(mixer.inputs),
+            "in_proj_z.weight": self.reading(_constant((mixer.heads * mixer.output_size,), GATE)),
+            "in_proj_b.weight": self.reading(mixer.strength),
+            "in_proj_a.weight": self.reading(mixer.step),
             "conv1d.weight": mixer.taps[:, None],
             "dt_bias": mixer.step_bias,
             "A_log": mixer.log_rate,

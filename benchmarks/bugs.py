@@ -32,11 +32,12 @@ BUGS = (
     Bug("A fully masked tile pins a row's maximum at 0", ("backend=TRITON_ATTN", "window=32")),
     Bug("fp8 probabilities underflow", ("backend=TRITON_ATTN", "kv_cache_dtype=fp8")),
     Bug(
-        "vllm#52942: a step without drafts reads the wrong state",
-        (f"model={MODELS / 'delta-net'}", "block_size=auto", "speculation=ngram"),
+        "A delta net decodes a one-token prompt from a stale state",
+        (f"model={MODELS / 'delta-net'}", "block_size=auto"),
     ),
 )
 OUT_OF_REACH = {
+    "vllm#52942: a step without drafts reads the wrong state": "the delta net's other bug raises the alarm first",
     "Soft capping gives NaN on large scores": "a tracer has no soft cap",
     "vllm#49377: a dropped token keeps its block hash": "the completions route has no streaming input",
     "vllm#55178, undone": "the CPU's Mamba-2 kernels take no drafts",

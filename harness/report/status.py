@@ -54,6 +54,7 @@ def status_json(overview: Overview) -> str:
         "status": overview.status,
         "exit_code": run.exit_code,
         "headline": overview.headline,
+        "next": overview.next_command or None,
         "counts": overview.counts,
         "notes": overview.notes,
         "cells": cells,

@@ -17,6 +17,7 @@ FULL_SIZE_EVERY = 23
 SHORT_CONTEXTS = (256, 384, 512)
 FEW_SEQUENCES = (8, 16, 24)
 SMALL_POOL_TOKENS = 4096
+SMALL_EFFORT = 0.2
 
 
 def draw_overrides(run: int) -> dict[str, object]:
@@ -37,7 +38,10 @@ def draw_overrides(run: int) -> dict[str, object]:
     if rng.random() < 0.4:
         overrides["window"] = rng.choice((33, 64, 120))
         overrides["window_layers"] = rng.choice(("all", "alternate"))
+    if backend == "paged" and ("window" in overrides or overrides["padding"] != "none"):
+        overrides["block_size"] = 16  # vLLM splits neither a padded page nor a window layer's block.
     if (run + 1) % FULL_SIZE_EVERY:
+        overrides["tracer.effort"] = SMALL_EFFORT
         overrides["engine.max_model_len"] = rng.choice(SHORT_CONTEXTS)
         overrides["engine.args"] = f"'--max-num-seqs {rng.choice(FEW_SEQUENCES)}'"
         overrides["engine.pool_tokens"] = SMALL_POOL_TOKENS
@@ -69,6 +73,6 @@ def measure(cells: Cells, sample: int | None) -> Table:
         f"Each run is a new engine with its own seed. Both kernels, both allocators and {len(GEOMETRIES)} geometries "
         "take turns; block size, padding, chunk size and window are drawn. To save time, all but "
         f"{runs // FULL_SIZE_EVERY} runs have contexts of at most {max(SHORT_CONTEXTS)} tokens, at most "
-        f"{max(FEW_SEQUENCES)} sequences and a pool of {SMALL_POOL_TOKENS:,} tokens."
+        f"{max(FEW_SEQUENCES)} sequences, a pool of {SMALL_POOL_TOKENS:,} tokens and `tracer.effort={SMALL_EFFORT}`."
     )
     return table

@@ -55,6 +55,7 @@ TOPS = {
     "margin": 100,
     "false_alarm_rate": 0.5,
     "speed_margin": 1000,
+    "tracer.effort": 1000,
     "start_timeout_s": 86_400,
     "request_timeout_s": 86_400,
 }

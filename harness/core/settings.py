@@ -59,3 +59,4 @@ class TracerSettings:
     seed: int = 0
     minutes: float = 0.0  # Goes on drawing requests for this long.
     layers: int = 4
+    effort: float = 1.0  # Scales the part of the workload that is drawn.

@@ -78,6 +78,14 @@ class Schedule:
     def went_round(self) -> bool:
         return self.blocks - 1 in self.used_blocks
 
+    def through_last_block(self, sequence: Sequence[int], pieces: Sequence[Piece]) -> tuple[int, ...]:
+        """The tokens up to the end of the pool's last block, if this sequence has filled that."""
+        for table, block_tokens in zip(pieces[-1].tables if pieces else (), self.block_tokens, strict=False):
+            if self.blocks - 1 in table:
+                end = (table.index(self.blocks - 1) + 1) * block_tokens
+                return tuple(sequence[:end]) if end < len(sequence) else ()
+        return ()
+
     def read(
         self, steps: Sequence[Any], drawn: Round, answers: Sequence[Sequence[int]], round_name: str
     ) -> list[list[Piece]]:

@@ -4,7 +4,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.core.evidence import Geometry
 from harness.core.trace import Round, Trace, TracerRequest
@@ -78,6 +78,7 @@ class Session:
         self.prefixes = CachedPrefixes()
         self.history: deque[Round] = deque()
         self.history_tokens = 0
+        self.last_block_holder: TracerRequest | None = None  # The first prompt that ends with the pool's last block.
         self.failure: Failure | None = None
         self.failed_requests: list[str] = []
         self.false_hits: list[str] = []
@@ -91,7 +92,7 @@ class Session:
     async def run(self, minutes: float = 0) -> Trace:
         """With `minutes`, drawing goes on for that long, or until something is wrong."""
         await self.begin()
-        for drawn in self._rounds(minutes):
+        for drawn in self._with_last_block_read(self._rounds(minutes)):
             was_right = self.failure is None
             await self.play(drawn)
             if was_right and self.failure and not self.failed_requests:
@@ -107,6 +108,14 @@ class Session:
         yield from self._drawn(self.effort.drawn_cost)
         while time.monotonic() < self.started + 60 * minutes and self.seconds_to_alarm is None:
             yield self.workload.draw(self.tally.unmet())
+
+    def _with_last_block_read(self, rounds: Iterator[Round]) -> Iterator[Round]:
+        """One sequence alone gets the pool's last block, and may end before it has read much of it."""
+        for drawn in rounds:
+            was_held = self.last_block_holder is not None
+            yield drawn
+            if self.last_block_holder and not was_held:
+                yield self.workload.read_again(self.last_block_holder)
 
     def _drawn(self, budget: float) -> Iterator[Round]:
         """A round that would go far over the budget gives way to another."""
@@ -153,6 +162,9 @@ class Session:
         for request, answer, own_pieces, sequence in zip(drawn.requests, answers, pieces, sequences, strict=True):
             if answer.errors:
                 self.tally.add(request, answer.errors, own_pieces)
+            if self.schedule and not self.last_block_holder:
+                held = self.schedule.through_last_block((*request.prompt, *answer.tokens), own_pieces)
+                self.last_block_holder = replace(request, prompt=held) if held else None
             false_hit = bool(own_pieces) and not self.prefixes.explains(sequence, own_pieces[0].start)
             served.append(Served(answer, own_pieces, false_hit))
             if false_hit:

@@ -179,16 +179,28 @@ class Workload:
         length = max(self.effort.lap_prompt_tokens, 2 * limits.block, tokens_left // LAP_REQUESTS)
         repeating = []
         if tokens_left > DISTINCT_LAP_TOKENS and limits.takes_salts:
-            repeating = [self._tokens(self._near_an_edge(length)) for _ in range(LAP_PROMPTS)]
+            repeating = [self._filling_its_blocks(length, 2) for _ in range(LAP_PROMPTS)]
         while tokens_left > 0 and limits.caches_prefixes:
             if repeating:
                 prompts = self.rng.choices(repeating, k=4 * LAP_WIDTH)
                 requests = [self._request(prompt, 2, salt=self._new_salt()) for prompt in prompts]
             else:
-                prompts = [self._tokens(self._near_an_edge(length)) for _ in range(LAP_WIDTH)]
-                requests = [self._request(prompt, self.effort.decode_steps // 3 + 1) for prompt in prompts]
-            tokens_left -= sum(len(request.prompt) // limits.block * limits.block for request in requests) or 1
+                steps = self.effort.decode_steps // 3 + 1
+                requests = [self._request(self._filling_its_blocks(length, steps), steps) for _ in range(LAP_WIDTH)]
+            tokens_left -= sum(len(request.prompt) for request in requests)
             yield Round(tuple(requests))
+
+    def _filling_its_blocks(self, longest: int, steps: int) -> Tokens:
+        """With its answer it ends a block, so that all of its blocks stay cached."""
+        block = self.limits.block
+        blocks = max(min(longest, self.limits.max_tokens - 1) // block, 1)
+        return self._tokens(max(self.rng.randint((blocks + 1) // 2, blocks) * block - steps + 1, 1))
+
+    def read_again(self, cached: TracerRequest) -> Round:
+        """A long answer over its cached blocks, while another request writes to the pool."""
+        steps = 3 * self.effort.decode_steps
+        reader = self._request(cached.prompt + self._tokens(1), steps, salt=cached.salt, adapter=cached.adapter)
+        return Round((reader, self._request(self._tokens(3), steps // 2)))
 
     # What has not yet occurred
 

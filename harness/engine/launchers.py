@@ -20,7 +20,12 @@ from harness.engine.interpreted import is_interpreted
 from harness.plugin import settings
 from harness.util.credentials import is_secret
 
-HOUSE_ENV = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+HOUSE_ENV = {
+    "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "600",  # Or on a busy machine a request may go into a connection just closed.
+}
 HOUSE_CPU_ENV = {
     "CUDA_VISIBLE_DEVICES": "-1",  # With a GPU in sight, or an empty list, vLLM's CPU runner calls Triton kernels.
     "GLOO_SOCKET_IFNAME": "lo",

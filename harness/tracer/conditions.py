@@ -29,6 +29,7 @@ WIDEST = "widest batch"
 GROWING = "growing batch"
 SHRINKING = "shrinking batch"
 SEVERAL_PREFILLS = "several prefills in one batch"
+ONE_PREFIX = "one prefix under the whole batch"
 ONE_TOKEN_CHUNK = "prefill chunk of one token"
 FULL_CHUNK = "prefill chunk of the largest size"
 UNALIGNED_CHUNK = "prefill chunk that starts inside a block"
@@ -110,7 +111,7 @@ def _dimensions(limits: Limits) -> list[list[str]]:
 
 def all_conditions(limits: Limits) -> list[str]:
     paired = [condition for dimension in _dimensions(limits) for condition in dimension]
-    batches = [WIDEST, GROWING, SHRINKING, SEVERAL_PREFILLS]
+    batches = [WIDEST, GROWING, SHRINKING, SEVERAL_PREFILLS, ONE_PREFIX]
     chunks = [ONE_TOKEN_CHUNK, FULL_CHUNK, UNALIGNED_CHUNK, INSIDE_CHUNK]
     of_pool = [LAST_BLOCK, AFTER_CANCEL, EVICTED, INTERRUPTED]
     return list(dict.fromkeys([*paired, ONE_TOKEN, LONGEST, *batches, *chunks, *of_pool, *REUSES]))

@@ -126,6 +126,8 @@ class Schedule:
             first_table = state.tables[0] if state.tables else ()
             if first_table and first_table[0] and readers[first_table[0]] > 1:
                 conditions.add(c.SHARED)
+                if readers[first_table[0]] == len(rows):
+                    conditions.add(c.ONE_PREFIX)
             conditions |= adapter_conditions(state.adapter, adapters, work)
 
             end = row.computed + row.scheduled

@@ -21,6 +21,8 @@ EVERY_WIDTH_UP_TO = 40
 LADDER_ROUNDS = 3
 WIDEST_BATCH_CONTEXT = 2048
 MAX_ECHO_TOKENS = 32_768
+COMMON_PREFIX_TOKENS = 600
+COMMON_PREFIX_WIDTH = 16
 PREEMPT_AFTER_TOKENS = 3
 CHUNKS_IN_AN_ABANDONED_PROMPT = 5
 MAX_ABANDONED_PROMPTS = 8
@@ -93,8 +95,11 @@ class Workload:
         longest = self._longest()
         yield Round((longest,))
         yield from self._ladder(longest.prompt)
+        yield self._on_one_prefix(longest.prompt)
         yield self._widest(longest.prompt)
         yield self._every_reuse()
+        yield self._ending_around_a_block()
+        yield self._continued_and_spliced()
 
     def after_the_lap(self) -> Iterator[Round]:
         yield Round(tuple(replace(request, reuse=c.EVICTED) for request in self.oldest))
@@ -151,6 +156,30 @@ class Workload:
     def _every_reuse(self) -> Round:
         rounds = [self.round_of(Recipe(4, 3 * self.limits.block, reuse)) for reuse in c.REUSES]
         return Round(tuple(request for each in rounds for request in each.requests))
+
+    def _on_one_prefix(self, cached: Tokens) -> Round:
+        """A batch in which every request begins with the same blocks, which a kernel may then read just once."""
+        prefix = cached[: min(COMMON_PREFIX_TOKENS, len(cached) - self.limits.block)]
+        width = min(self.limits.widest, COMMON_PREFIX_WIDTH) if self.limits.caches_prefixes else 2
+        steps = self.effort.decode_steps + 2
+        return Round(tuple(self._reusing(c.SHARED, prefix or cached, (), steps) for _ in range(width)))
+
+    def _ending_around_a_block(self) -> Round:
+        """Their answers end one token before the end of a block, on it, and one after."""
+        steps = min(self.effort.decode_steps, 4)
+        prompts = [self._tokens(max(3 * self.limits.block + past - steps, 1)) for past in (-1, 0, 1)]
+        return Round(tuple(self._request(prompt, steps) for prompt in prompts))
+
+    def _continued_and_spliced(self) -> Round:
+        """Each of the last round's sequences goes on. The blocks of one come after another's, in place and shifted."""
+        block = self.limits.block
+        steps = self.effort.decode_steps
+        requests = [self._reusing(c.CONTINUED, prompt, answer, steps) for prompt, answer in self.earlier]
+        one = self.earlier[0][0]
+        other = self.earlier[-1][0]
+        for prompt in (other[:block] + one[block:], other[:block] + one):
+            requests.append(self._request(prompt + self._tokens(1), steps, reuse=c.SPLICED))
+        return Round(tuple(requests))
 
     def _widest(self, cached: Tokens) -> Round:
         """The earlier a request is sent, the longer its answer, so that it lasts until the last one is admitted.

@@ -60,6 +60,7 @@ def test_a_cell_is_diagnosed_and_its_bundle_serves_git_bisect(padded, launchers,
     assert replay(VLLM_API_KEY="mine", KVHARNESS_FAULT="layout-swap") == 0
 
 
+@pytest.mark.long
 def test_a_command_line_is_reduced_against_a_reference_of_its_own(tiny_model, launchers, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "")
     command = parse_command(

@@ -92,6 +92,7 @@ def test_the_same_command_runs_only_what_is_missing(sweep, grid):
     assert rerun == [False, False, True, False, False]
 
 
+@pytest.mark.long
 def test_one_cells_failure_does_not_stop_the_others_and_no_engine_is_left(sweep):
     run = sweep("name=failing", "block_size=16", "engine.args='','--no-such-flag','--block-size 32','--seed 1'")
     assert [cell.verdict.status for cell in run.cells] == ["pass", "pass", "error", "error", "pass"]

@@ -20,6 +20,7 @@ from harness.tracer.model.oracle import Tracer
 from harness.tracer.model.spec import TracerSpec
 from harness.tracer.model.tokens import VOCABULARY_SIZE
 
+SOUND = ("pass", "unsupported")  # The default grid has one cell that is refused by design.
 MAX_CELL_S = 20
 MAX_SHARE_OF_SWEEP = 1 / 3
 MAX_RERUN_S = 60
@@ -53,7 +54,7 @@ def _timed(table: Table, folder: Path, command: str, overrides: Sequence[str]) -
 def grid(table: Table, folder: Path, overrides: Sequence[str]) -> None:
     verify_s = _timed(table, folder, "verify", overrides)
     cells = judge_run(RunFolder(folder / "runs" / "verify")).cells
-    table.misses += [f"{cell.id}: {cell.verdict.status}" for cell in cells if cell.verdict.status != "pass"]
+    table.misses += [f"{cell.id}: {cell.verdict.status}" for cell in cells if cell.verdict.status not in SOUND]
     if seconds := [cell.result.trace.seconds for cell in cells if cell.result.trace]:
         figure = f"{min(seconds):.1f} to {max(seconds):.1f} s in {len(seconds)} cells"
         _add(table, "a cell, once its server is up", figure, f"{MAX_CELL_S} s", max(seconds) <= MAX_CELL_S)

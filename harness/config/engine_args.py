@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from harness.core.serve_command import FLAG
 from harness.util.errors import UsageError
 
 # What a shell quotes, or a bracket at the start of a value.
 QUOTED_OR_BRACKET = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|(?<![^\s=])(?P<bracket>[{\[])""", re.DOTALL)
 MEANT_AS_JSON = re.compile(r"""(?:-[^\s=]+=)?(\{\s*\\?['"]?[\w.-]+\\?['"]?\s*:.*)""", re.DOTALL)
-FLAG = re.compile(r"--?[A-Za-z]")
 
 
 def _split(text: str) -> list[str]:

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any, TypeVar
 
+import yaml
 from pydantic import BaseModel, ValidationError, model_validator
 
-from harness.util.errors import unknown_key
+from harness.util.errors import UsageError, unknown_key
 from harness.util.yaml_file import NOT_A_MAPPING, as_typed, compose_yaml, is_null, node_at, refusal
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -32,11 +33,16 @@ def read_model(path: Path, model: type[Model], keys: tuple[str, ...]) -> Model:
     try:
         return model.model_validate(as_typed(path, root))
     except ValidationError as error:
-        problem = error.errors()[-1]  # An unknown key is listed last, and explains a missing one.
-        key = ".".join(step for step in problem["loc"] if isinstance(step, str))
-        cause = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "extra_forbidden":
-            cause = str(unknown_key(key, keys))
-        elif key:
-            cause = f"{key}: {cause}"
-        raise refusal(path, node_at(root, problem["loc"]), cause) from error
+        raise validation_refusal(path, root, error, keys) from error
+
+
+def validation_refusal(path: Path, root: yaml.Node, error: ValidationError, keys: tuple[str, ...]) -> UsageError:
+    """Names the key and its line."""
+    problem = error.errors()[-1]  # An unknown key is listed last, and explains a missing one.
+    key = ".".join(step for step in problem["loc"] if isinstance(step, str))
+    cause = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "extra_forbidden":
+        cause = str(unknown_key(key, keys))
+    elif key:
+        cause = f"{key}: {cause}"
+    return refusal(path, node_at(root, problem["loc"]), cause)

@@ -168,7 +168,7 @@ def tracer_engine(command: ServeCommand, layers: int = FULL.layers) -> TracerEng
     spec = mirror(model, command.model, budget.size, dtype, kv_cache_dtype, _max_tokens(settings))
 
     unwanted = REAL_MODEL_FLAGS + ("--speculative-config",) * _drafts_with_a_model(settings)
-    dropped = [key for key in settings if key.startswith(unwanted) or key == "-q"]
+    dropped = [key for key in settings if key.startswith(unwanted)]
     settings = {key: words for key, words in settings.items() if key not in dropped}
     if set(_json_flag(settings_of(command), "--hf-overrides")) <= {
         "sliding_window",

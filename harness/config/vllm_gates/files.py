@@ -8,7 +8,8 @@ import yaml
 from pydantic import ValidationError
 
 from harness.config.vllm_gates.formats import GateFile, Gsm8kFile, LmEvalFile
-from harness.util.errors import UsageError, unknown_key
+from harness.config.yaml_model import validation_refusal
+from harness.util.errors import UsageError
 from harness.util.files import read_text
 from harness.util.yaml_file import (
     MAX_YAML_BYTES,
@@ -17,7 +18,6 @@ from harness.util.yaml_file import (
     as_typed,
     compose_yaml,
     is_null,
-    node_at,
     refusal,
 )
 
@@ -59,11 +59,7 @@ def read_gate_file(path: Path) -> GateFile:
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
     except ValidationError as error:
-        problem = error.errors()[-1]  # An unknown key is listed last, and explains a missing one.
-        key = ".".join(step for step in problem["loc"] if isinstance(step, str))
-        is_unknown = problem["type"] == "extra_forbidden"
-        cause = unknown_key(key, list(kind.model_fields)) if is_unknown else f"{key}: {problem['msg']}"
-        raise refusal(path, node_at(root, problem["loc"]), cause) from error
+        raise validation_refusal(path, root, error, tuple(kind.model_fields)) from error
     return gate_file
 
 

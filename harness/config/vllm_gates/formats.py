@@ -9,10 +9,10 @@ from harness.config.engine_args import words_of
 from harness.core.settings import VLLM_GSM8K
 from harness.measure.generation import parse_kwargs
 from harness.measure.gsm8k import VLLM_FILTER
+from harness.measure.task_lookup import METRIC
 from harness.util.errors import UsageError
 
 Share = Annotated[float, Field(ge=0, le=1)]
-JUDGED_METRIC = "exact_match"
 
 
 class GateFile(BaseModel, extra="forbid"):
@@ -176,7 +176,7 @@ class LmEvalFile(GateFile):
         minimums = {}
         for metric in self._task().metrics:
             name, _, filter_name = metric.name.partition(",")
-            if name != JUDGED_METRIC or not filter_name:
-                raise UsageError(f"the metric {metric.name} is not of the form {JUDGED_METRIC},FILTER")
+            if name != METRIC or not filter_name:
+                raise UsageError(f"the metric {metric.name} is not of the form {METRIC},FILTER")
             minimums[filter_name] = metric.value * (1 - self.rtol)
         return minimums

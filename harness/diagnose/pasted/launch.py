@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
+from harness.core.serve_command import FLAG
 from harness.diagnose.pasted.containers import ENGINES, container_of
 from harness.diagnose.pasted.script import Command, commands_of
 from harness.diagnose.pasted.words import UNKNOWN, known
@@ -129,7 +130,7 @@ def find_launch(text: str, inherited: Mapping[str, str]) -> Launch:
 
     at, launch = starts[0]
     for later in commands[at + 1 : at + 2]:
-        if later.words and re.match(r"--?[A-Za-z]", later.words[0]):
+        if later.words and FLAG.match(later.words[0]):
             raise UsageError(
                 f"--serve: line {later.line} begins with a flag, so a shell would end the command before it; "
                 "end the line above with a backslash, and put no comment or blank line between them"

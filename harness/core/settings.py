@@ -60,3 +60,4 @@ class TracerSettings:
     minutes: float = 0.0  # Goes on drawing requests for this long.
     layers: int = 4
     effort: float = 1.0  # Scales the part of the workload that is drawn.
+    preempt: bool | None = None  # None forces preemptions unless they are known to crash this vLLM.

@@ -11,7 +11,7 @@ from harness.core.serve_command import ServeCommand, Settings, flag_value, setti
 from harness.engine.interpreted import backend_of, interprets_model
 from harness.engine.model_layers import layers_of
 from harness.engine.tracer_budget import Budget, block_size_of, budget_for
-from harness.models.layers import AttentionLayer, DeltaNetLayer, MlaLayer, ModelLayers, UnknownCache
+from harness.models.layers import AttentionLayer, DeltaNetLayer, Mamba2Layer, MlaLayer, ModelLayers, UnknownCache
 from harness.plugin import settings as plugin
 from harness.tracer.folder import cached_folder, write_folder
 from harness.tracer.limits import Effort, Limits
@@ -46,7 +46,7 @@ class TracerEngine:
         if not (folder / SPEC_FILE).exists():
             write_folder(self.spec, folder)
 
-    def limits(self, geometry: Geometry) -> Limits:
+    def limits(self, geometry: Geometry, preempt: bool | None = None) -> Limits:
         attention = geometry.attention
         sizes = (attention.block_tokens, attention.kernel_block_tokens) if attention else ()
         usable_blocks = geometry.blocks and geometry.blocks - 1  # vLLM holds back block 0.
@@ -59,9 +59,13 @@ class TracerEngine:
             pool_requests=usable_blocks and max(usable_blocks // max(len(geometry.groups), 1), 1),
             window=self.spec.window,
             caches_prefixes=geometry.prefix_caching is not False,
-            # After a forced preemption, vLLM 0.30 fails an assertion if this connector loads the request's blocks.
-            can_preempt=geometry.kv_connector != "OffloadingConnector",
+            can_preempt=_survives_preemption(geometry) if preempt is None else preempt,
         )
+
+
+def _survives_preemption(geometry: Geometry) -> bool:
+    """After a forced one, vLLM 0.30 fails an assertion if this connector loads the request's blocks."""
+    return geometry.kv_connector != "OffloadingConnector" or not str(geometry.vllm_version).startswith("0.30.")
 
 
 def _json_flag(settings: Settings, flag: str) -> dict[str, Any]:
@@ -110,8 +114,9 @@ def _with_cpu_kernels(command: ServeCommand, model: ModelLayers) -> ServeCommand
     if command.env.get(plugin.PLATFORM) != "cpu":
         return command
     env = dict(command.env)
+    speculates = bool(_json_flag(settings_of(command), "--speculative-config"))
     for layer in model.layers:
-        if isinstance(layer, DeltaNetLayer):
+        if isinstance(layer, DeltaNetLayer) or (isinstance(layer, Mamba2Layer) and speculates):
             env.setdefault(plugin.INTERPRET, "1")
         elif isinstance(layer, MlaLayer) and not backend_of(command):
             env[plugin.BACKEND] = "TRITON_MLA"

@@ -34,14 +34,22 @@ class KvWorker(BlockPolicyWorker):
         self.padding = os.getenv(settings.PADDING, "none")
         if self.padding == "none":
             return layers
-        return {name: _padded(layer, self.padding) for name, layer in layers.items()}
+        padded = {name: _padded(layer, self.padding) for name, layer in layers.items()}
+        specs = {name: version.spec_of(layer) for name, layer in padded.items()}
+        # vLLM's grouping would then enlarge the smaller blocks but not their padding, and fail an assertion.
+        if len({spec.block_size for spec in specs.values() if isinstance(spec, AttentionSpec)}) > 1:
+            self._refuse_padded_splits(specs)
+        return padded
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        """Refuses a padded page that cannot be split with the reason, before any allocator trips over it."""
-        layers = self.compilation_config.static_forward_context
         for group in kv_cache_config.kv_cache_groups:
-            for layer, spec in allocator.layer_specs(group).items():
-                if isinstance(spec, AttentionSpec) and spec.page_size_padded:
-                    backends = [layers[layer].get_attn_backend()]
-                    allocator.page_of(spec, select_common_block_size(spec.block_size, backends))
+            self._refuse_padded_splits(allocator.layer_specs(group))
         super().initialize_from_config(kv_cache_config)
+
+    def _refuse_padded_splits(self, specs: Specs) -> None:
+        """A padded page that cannot be split is refused with the reason, before any allocator trips over it."""
+        layers = self.compilation_config.static_forward_context
+        for layer, spec in specs.items():
+            if isinstance(spec, AttentionSpec) and spec.page_size_padded:
+                backends = [layers[layer].get_attn_backend()]
+                allocator.page_of(spec, select_common_block_size(spec.block_size, backends))

@@ -39,6 +39,7 @@ class Reads:
         mixer = tracer.mixers[readout.layer]
         assert isinstance(mixer, Attention)
         self.window = mixer.window
+        self.is_repetitive = errors.is_repetitive
         columns = tracer.columns[errors.banks]
         signs = tracer.signs[errors.banks]
         usable = np.isin(columns, readout.columns) & (signs != 0) & ~np.isnan(errors.residuals) & steps[:, None]
@@ -174,14 +175,21 @@ def _in_place_of(reads: Reads, block: int, size: int) -> Iterator[_Family]:
     yield _Family(reads.logits(other_total, other_mass + zero_mass), lambda _: _block_fit(block, size, "are zero"))
 
 
+def _lost_tokens(reads: Reads, what: str) -> _Family:
+    return _Family(reads.with_blocks_times(0, 1), lambda token: Fit(f"token {token} {what}", (token, token)))
+
+
 def _families(reads: Reads, block_sizes: Sequence[int]) -> Iterator[_Family]:
     """The simpler of two that say the same comes first."""
+    if reads.is_repetitive:  # Any mistake that loses one of its few other tokens would fit.
+        yield _lost_tokens(reads, "is lost, and perhaps more")
+        return
     yield _windows(reads)
     yield from _scales(reads)
     if np.isfinite(reads.sinks).any():
         yield _single((reads.total / reads.mass).sum(axis=1), "the sinks are ignored")
     yield _single(reads.with_mask(reads.visible | (reads.age == -1)), "the causal mask lets the next token through")
-    yield _Family(reads.with_blocks_times(0, 1), lambda token: Fit(f"token {token} is lost", (token, token)))
+    yield _lost_tokens(reads, "is lost")
 
     by_age = _newest_first(reads, reads.weight)
     without_age = reads.logits(reads.total - _newest_first(reads, reads.weight * reads.terms), reads.mass - by_age)

@@ -57,6 +57,7 @@ def _foreign(tally: Tally, victim: Victim, readout: Readout, block_sizes: Sequen
 def _explain(tally: Tally) -> tuple[Fit, Victim] | None:
     block_sizes = sorted(set(tally.limits.block_tokens or COMMON_BLOCK_TOKENS))
     suspects = [(victim, _worst_readout(tally, victim)) for victim in tally.victims]
+    suspects.sort(key=lambda suspect: suspect[0].errors.is_repetitive)  # The others tell more.
     examined = [(victim, readout) for victim, readout in suspects if readout][:EXAMINED_VICTIMS]
     for victim, readout in examined:
         reads = Reads(
@@ -67,6 +68,8 @@ def _explain(tally: Tally) -> tuple[Fit, Victim] | None:
 
     leads = []
     for victim, readout in examined:
+        if victim.errors.is_repetitive:
+            break
         if lead := _foreign(tally, victim, readout, block_sizes):
             leads.append((lead, victim))
         elif victim.wrong.sum() >= STEPS_THAT_SHOW_A_BLOCK:  # So more than one block is wrong.

@@ -12,6 +12,7 @@ from harness.tracer.feature_workload import FeatureWorkload
 from harness.tracer.features import Features
 from harness.tracer.limits import Effort
 from harness.tracer.locate import locate
+from harness.tracer.needle import is_long, needle_round
 from harness.tracer.schedule import Piece, Schedule
 from harness.tracer.sending import Answer, Sender
 from harness.tracer.tally import CachedPrefixes, Tally
@@ -79,6 +80,7 @@ class Session:
         self.history: deque[Round] = deque()
         self.history_tokens = 0
         self.last_block_holder: TracerRequest | None = None  # The first prompt that ends with the pool's last block.
+        self.longest_searched = 0
         self.failure: Failure | None = None
         self.failed_requests: list[str] = []
         self.false_hits: list[str] = []
@@ -94,7 +96,9 @@ class Session:
         await self.begin()
         for drawn in self._with_last_block_read(self._rounds(minutes)):
             was_right = self.failure is None
-            await self.play(drawn)
+            served = await self.play(drawn)
+            if needle := self._needle(drawn, served):
+                await self.play(needle)
             if was_right and self.failure and not self.failed_requests:
                 await self.play(self._close_up(self.failure))
             if self.failed_requests:
@@ -136,6 +140,17 @@ class Session:
             yield drawn
             if is_full:
                 return
+
+    def _needle(self, drawn: Round, served: list[Served]) -> Round | None:
+        """While nothing is wrong, each long context that is the longest so far is searched for a lost token."""
+        if self.failure or self.failed_requests:
+            return None
+        for request, each in zip(drawn.requests, served, strict=True):
+            errors = each.answer.errors
+            if errors and is_long(errors) and len(errors.sequence) > self.longest_searched:
+                self.longest_searched = len(errors.sequence)
+                return needle_round(self.sender.tracer, request, errors, self.sender.limits.block)
+        return None
 
     def _close_up(self, failure: Failure) -> Round:
         """Many more steps over the blocks that a wrong request has left in the cache, to tell which one is at fault."""

@@ -1,8 +1,8 @@
-"""Fixes of vLLM 0.30, undone as the engine starts. They are no literal reverts."""
+"""Fixes of vLLM 0.30 that are undone as the engine starts, and one that is added. They are no literal reverts."""
 
 from typing import Any
 
-from benchmarks.tracer.injected.base import Fault, Patch
+from benchmarks.tracer.injected.base import MODELS, WINDOW, Fault, Patch
 
 HYBRID = ("model=tiny-granite-4.0-h", "block_size=auto")
 
@@ -47,4 +47,72 @@ class FirstTokenTakenForDecode(Fault):
         patch(mamba_attn, "split_decodes_and_prefills", by_length_alone)
 
 
-UNDONE: tuple[type[Fault], ...] = (StateHitInItsOwnStep, FirstTokenTakenForDecode)
+class PaddedTailTakenForPrefill(Fault):
+    """A prompt's last token, padded with placeholder drafts, is prefilled. Its state then keeps the placeholders."""
+
+    report = "https://github.com/vllm-project/vllm/pull/55178"
+    overrides = (f"model={MODELS / 'mamba-2'}", "block_size=auto", "prefix_caching=on", "speculation=ngram")
+
+    def install(self, patch: Patch) -> None:
+        from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadataBuilder as Builder
+
+        compute = Builder._compute_common_metadata
+
+        def without_the_drafts(builder: Any, batch: Any, *, num_decode_draft_tokens_cpu: Any = None, **kw: Any) -> Any:
+            if num_decode_draft_tokens_cpu is not None:
+                drafts = num_decode_draft_tokens_cpu[: batch.num_reqs]
+                if (batch.is_prefilling[: batch.num_reqs] & (drafts > 0)).any():
+                    self.fire()
+            return compute(builder, batch, **kw)
+
+        patch(Builder, "_compute_common_metadata", without_the_drafts)
+
+
+class LoadEvictsAnotherGroupsHit(Fault):
+    """One group takes blocks for a connector's tokens before the next group has claimed its cached ones."""
+
+    report = "https://github.com/vllm-project/vllm/issues/33775"
+    overrides = (*WINDOW, "kv_connector=OffloadingConnector")
+
+    def install(self, patch: Patch) -> None:
+        from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator
+
+        def group_by_group(coordinator: Any, request_id: str, **request: Any) -> None:
+            managers = coordinator.single_type_managers
+            if any(request_id in manager.num_cached_block for manager in managers):
+                return
+            tokens = (request["num_local_computed_tokens"], request["num_external_computed_tokens"])
+            for manager, hits in zip(managers, request["new_computed_blocks"], strict=True):
+                if any(block.block_hash is None and not block.is_null for block in hits):
+                    self.fire()
+                manager.add_local_computed_blocks(request_id, hits, *tokens)
+                if request["num_external_computed_tokens"]:
+                    manager.allocate_external_computed_blocks(request_id, *tokens)
+
+        patch(KVCacheCoordinator, "allocate_new_computed_blocks", group_by_group)
+
+
+class DeltaNetFirstTokenMended(Fault):
+    """No fault: vLLM 0.35's remedy for a delta net's one-token prompt, so that this bug does not hide another."""
+
+    overrides = (f"model={MODELS / 'delta-net'}", "block_size=auto")
+
+    def install(self, patch: Patch) -> None:
+        from vllm.v1.attention.backends import gdn_attn
+
+        split = gdn_attn.split_decodes_and_prefills
+
+        def first_chunks_as_prefills(batch: Any, **kwargs: Any) -> Any:
+            has_no_state = batch.seq_lens == batch.query_start_loc.diff()
+            return split(batch.replace(is_prefilling=has_no_state), treat_short_extends_as_decodes=False, **kwargs)
+
+        patch(gdn_attn, "split_decodes_and_prefills", first_chunks_as_prefills)
+
+
+PATCHES: tuple[type[Fault], ...] = (
+    StateHitInItsOwnStep,
+    FirstTokenTakenForDecode,
+    PaddedTailTakenForPrefill,
+    LoadEvictsAnotherGroupsHit,
+    DeltaNetFirstTokenMended,
+)

@@ -4,7 +4,9 @@ States are read and written through vLLM's strided views, by the block ids that 
 """
 
 import sys
+from collections.abc import Callable
 from itertools import pairwise
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -141,12 +143,30 @@ def selective_state_update(
     out.copy_((state @ reads[..., None])[..., 0] + x.float() * D)
 
 
+class _AsIfOnCuda(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    is_cuda = True
+
+
+def _taking_cpu_states(launch: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda states, *args, **kwargs: launch(states.as_subclass(_AsIfOnCuda), *args, **kwargs)
+
+
+def _let_vllms_kernels_serve(module: ModuleType) -> None:
+    """Two launchers of vLLM 0.35 assert that the states are on a GPU."""
+    for name in vars(module).keys() & {"gather_initial_states", "scatter_states"}:
+        setattr(module, name, _taking_cpu_states(getattr(module, name)))
+
+
 def install(vllm_config: Any) -> None:
     """Call once the model is loaded. Does nothing for a model without SSM layers."""
     layers = vllm_config.compilation_config.static_forward_context.values()
     mixers = {type(layer) for layer in layers if isinstance(layer, MambaBase)}
-    if INTERPRETING:  # There vLLM's own kernels serve it.
-        mixers = {mixer for mixer in mixers if mixer.__module__ != DELTA_NET_MODULE}
+    if INTERPRETING:  # Our Mamba-2 kernels are faster than vLLM's interpreted ones, but take no drafts.
+        interpreted = {DELTA_NET_MODULE, MIXER_MODULE} if vllm_config.speculative_config else {DELTA_NET_MODULE}
+        for module in interpreted & sys.modules.keys():
+            _let_vllms_kernels_serve(sys.modules[module])
+        mixers = {mixer for mixer in mixers if mixer.__module__ not in interpreted}
     if not mixers:
         return
     if any(mixer.__module__ == DELTA_NET_MODULE for mixer in mixers):

@@ -45,11 +45,12 @@ def _for_triton_attn(backend: ModuleType) -> None:
 
 
 def _for_rocm_attn(backend: ModuleType) -> None:
-    """The real platform module needs ROCm. Of it, the backend only asks whether to take its HIP kernel."""
+    """The real platform module needs ROCm. Of it, the backend only asks which of its kernels suits the GPU."""
     platform = ModuleType("vllm.platforms.rocm")
     vars(platform)["use_rocm_custom_paged_attention"] = named(
         "the Triton decode kernel also where ROCm would take its HIP kernel", lambda *_, **__: False
     )
+    vars(platform)["on_rdna"] = lambda: False
     sys.modules[platform.__name__] = platform
     backend.PagedAttention.write_to_paged_cache = staticmethod(_triton_writer("reshape_and_cache"))
 

@@ -98,8 +98,11 @@ class Attention:
         return np.square(self.term_table)
 
     def queries(self, sequence: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        return self.queries_of(sequence[positions], positions)
+
+    def queries_of(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """[heads, rows, size], with the softmax scale."""
-        return self.rotary.apply(embedding()[sequence[positions]] @ self._query_weights, positions)
+        return self.rotary.apply(embedding()[tokens] @ self._query_weights, positions)
 
     def keys(self, sequence: np.ndarray, first: int = 0) -> np.ndarray:
         """[KV heads, tokens from `first` on, size], as they come back from the cache."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.tracer.model.oracle import Tracer
-from harness.tracer.model.tokens import BANK_SIZE, VOCABULARY_SIZE, next_bank
+from harness.tracer.model.tokens import BANK_SIZE, BANKS, VOCABULARY_SIZE, next_bank
 
 GROSS_ERROR = 100.0  # Stands for an error that has no size, such as NaN.
 MIN_LISTED = 2
@@ -64,6 +64,11 @@ class Errors:
     @property
     def by_step(self) -> np.ndarray:
         return np.where(self.gross, GROSS_ERROR, self.by_logit.max(axis=1))
+
+    @property
+    def is_repetitive(self) -> bool:
+        """Whether most of a long sequence is one token, as around needles."""
+        return np.bincount(self.sequence).max() > max(len(self.sequence) // 2, BANKS)
 
     @property
     def decodes(self) -> np.ndarray:

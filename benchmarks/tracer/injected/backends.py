@@ -8,8 +8,9 @@ from vllm.model_executor.models.utils import extract_layer_index
 
 from benchmarks.tracer.injected.base import Fault, Step
 from benchmarks.tracer.injected.catalogue import FURTHER, NAMED
+from benchmarks.tracer.injected.mended import MENDED
 from benchmarks.tracer.injected.misread import Misread
-from benchmarks.tracer.injected.undone import PATCHES
+from benchmarks.tracer.injected.undone import UNDONE
 from harness.plugin.cpu.backends import PageListBuilder, PageLists, SdpaBackend, SdpaImpl
 
 
@@ -81,4 +82,4 @@ def _backend(kind: type[Fault]) -> type[SdpaBackend]:
     return type(kind.__name__, (SdpaBackend,), members)
 
 
-globals().update({kind.__name__: _backend(kind) for kind in (*NAMED, *FURTHER, *PATCHES, Misread)})
+globals().update({kind.__name__: _backend(kind) for kind in (*NAMED, *FURTHER, *UNDONE, *MENDED, Misread)})

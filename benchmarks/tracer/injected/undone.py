@@ -1,8 +1,9 @@
-"""Fixes of vLLM 0.30 that are undone as the engine starts, and one that is added. They are no literal reverts."""
+"""Fixes of vLLM 0.30 that are undone as the engine starts. They are no literal reverts."""
 
 from typing import Any
 
-from benchmarks.tracer.injected.base import MODELS, WINDOW, Fault, Patch
+from benchmarks.tracer.injected.base import WINDOW, Fault, Patch
+from benchmarks.tracer.injected.mended import BothMended
 
 HYBRID = ("model=tiny-granite-4.0-h", "block_size=auto")
 
@@ -47,15 +48,15 @@ class FirstTokenTakenForDecode(Fault):
         patch(mamba_attn, "split_decodes_and_prefills", by_length_alone)
 
 
-class PaddedTailTakenForPrefill(Fault):
+class PaddedTailTakenForPrefill(BothMended):
     """A prompt's last token, padded with placeholder drafts, is prefilled. Its state then keeps the placeholders."""
 
     report = "https://github.com/vllm-project/vllm/pull/55178"
-    overrides = (f"model={MODELS / 'mamba-2'}", "block_size=auto", "prefix_caching=on", "speculation=ngram")
 
     def install(self, patch: Patch) -> None:
         from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadataBuilder as Builder
 
+        super().install(patch)
         compute = Builder._compute_common_metadata
 
         def without_the_drafts(builder: Any, batch: Any, *, num_decode_draft_tokens_cpu: Any = None, **kw: Any) -> Any:
@@ -92,27 +93,9 @@ class LoadEvictsAnotherGroupsHit(Fault):
         patch(KVCacheCoordinator, "allocate_new_computed_blocks", group_by_group)
 
 
-class DeltaNetFirstTokenMended(Fault):
-    """No fault: vLLM 0.35's remedy for a delta net's one-token prompt, so that this bug does not hide another."""
-
-    overrides = (f"model={MODELS / 'delta-net'}", "block_size=auto")
-
-    def install(self, patch: Patch) -> None:
-        from vllm.v1.attention.backends import gdn_attn
-
-        split = gdn_attn.split_decodes_and_prefills
-
-        def first_chunks_as_prefills(batch: Any, **kwargs: Any) -> Any:
-            has_no_state = batch.seq_lens == batch.query_start_loc.diff()
-            return split(batch.replace(is_prefilling=has_no_state), treat_short_extends_as_decodes=False, **kwargs)
-
-        patch(gdn_attn, "split_decodes_and_prefills", first_chunks_as_prefills)
-
-
-PATCHES: tuple[type[Fault], ...] = (
+UNDONE: tuple[type[Fault], ...] = (
     StateHitInItsOwnStep,
     FirstTokenTakenForDecode,
     PaddedTailTakenForPrefill,
     LoadEvictsAnotherGroupsHit,
-    DeltaNetFirstTokenMended,
 )

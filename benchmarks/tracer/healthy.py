@@ -16,8 +16,9 @@ GEOMETRIES = (DEFAULT_MODEL, "two-heads", "mha-32", "mqa-128", "gqa-80", "gqa-25
 FULL_SIZE_EVERY = 23
 SHORT_CONTEXTS = (256, 384, 512)
 FEW_SEQUENCES = (8, 16, 24)
-SMALL_POOL_TOKENS = 4096
+SMALL_POOL_TOKENS = 3072
 SMALL_EFFORT = 0.2
+SMALL_LAYERS = 2
 
 
 def draw_overrides(run: int) -> dict[str, object]:
@@ -42,6 +43,7 @@ def draw_overrides(run: int) -> dict[str, object]:
         overrides["block_size"] = 16  # vLLM splits neither a padded page nor a window layer's block.
     if (run + 1) % FULL_SIZE_EVERY:
         overrides["tracer.effort"] = SMALL_EFFORT
+        overrides["tracer.layers"] = SMALL_LAYERS
         overrides["engine.max_model_len"] = rng.choice(SHORT_CONTEXTS)
         overrides["engine.args"] = f"'--max-num-seqs {rng.choice(FEW_SEQUENCES)}'"
         overrides["engine.pool_tokens"] = SMALL_POOL_TOKENS
@@ -72,7 +74,7 @@ def measure(cells: Cells, sample: int | None) -> Table:
     table.notes.append(
         f"Each run is a new engine with its own seed. Both kernels, both allocators and {len(GEOMETRIES)} geometries "
         "take turns; block size, padding, chunk size and window are drawn. To save time, all but "
-        f"{runs // FULL_SIZE_EVERY} runs have contexts of at most {max(SHORT_CONTEXTS)} tokens, at most "
-        f"{max(FEW_SEQUENCES)} sequences, a pool of {SMALL_POOL_TOKENS:,} tokens and `tracer.effort={SMALL_EFFORT}`."
+        f"{runs // FULL_SIZE_EVERY} runs have {SMALL_LAYERS} layers, contexts of at most {max(SHORT_CONTEXTS)} tokens, "
+        f"at most {max(FEW_SEQUENCES)} sequences, a pool of {SMALL_POOL_TOKENS:,} tokens and `tracer.effort={SMALL_EFFORT}`."
     )
     return table

@@ -59,5 +59,5 @@ class TracerSettings:
     seed: int = 0
     minutes: float = 0.0  # Goes on drawing requests for this long.
     layers: int = 4
-    effort: float = 1.0  # Scales the part of the workload that is drawn.
+    effort: float = 1.0  # Scales the workload.
     preempt: bool | None = None  # None forces preemptions unless they are known to crash this vLLM.

@@ -62,8 +62,7 @@ def run_tracer(
     async def check(server: Server, geometry: Geometry) -> Trace:
         async with Client(server.endpoint) as client:
             sender = Sender(client, tracer_of(engine.spec), engine.limits(geometry, settings.preempt))
-            effort = replace(engine.effort, drawn_cost=engine.effort.drawn_cost * settings.effort)
-            session = Session(sender, geometry, settings.seed, effort)
+            session = Session(sender, geometry, settings.seed, engine.effort.scaled(settings.effort))
             return await verify_server(session, settings.minutes, engine.command, folder.replay)
 
     def measure(server: Server, geometry: Geometry | None) -> Result:

@@ -1,6 +1,6 @@
 """What a server can take, and how much of that a check uses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.tracer.model.tokens import BANK_SIZE
 
@@ -49,3 +49,17 @@ class Effort:
     max_lap_tokens: int = 8_000_000
     lap_prompt_tokens: int = 320
     abandoned_chunks: int = 10  # Of prompts that wait to be prefilled when all of them are cancelled.
+
+    def scaled(self, factor: float) -> "Effort":
+        """Below 1, the fixed rounds shrink too: their answers get shorter, and fewer prompts are abandoned."""
+
+        def shrunk(size: int, least: int) -> int:
+            return min(max(round(size * factor), least), size)
+
+        return replace(
+            self,
+            drawn_cost=self.drawn_cost * factor,
+            decode_steps=shrunk(self.decode_steps, 4),
+            long_decode_steps=shrunk(self.long_decode_steps, 40),
+            abandoned_chunks=shrunk(self.abandoned_chunks, 3),
+        )

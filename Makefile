@@ -5,7 +5,7 @@ ifneq ($(GSM8K_DIR),)
 export GSM8K_DIR
 endif
 
-.PHONY: setup kvcached pack sweep reproduce nightly test test-long lint pins simulate
+.PHONY: setup kvcached pack sweep reproduce nightly test test-long lint pins simulate fuzz
 .PHONY: bench bench-tracer bench-bugs bench-timing bench-healthy bench-faults bench-allocator bench-history bench-versions
 
 setup: .venv/installed
@@ -59,6 +59,9 @@ bench-tracer: setup
 
 bench-bugs: setup
 	$(BIN)/python -m benchmarks.bugs $(ARGS)
+
+fuzz: setup
+	$(BIN)/kvharness verify --config-dir benchmarks/conf experiment=fuzz name=fuzz $(ARGS)
 
 bench-timing: setup
 	$(BIN)/python -m benchmarks.timing $(ARGS)

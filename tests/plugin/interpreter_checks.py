@@ -146,3 +146,32 @@ def test_logic_is_elementwise_in_an_autotuned_kernel_that_calls_libdevice():
     assert not results.any()
     logic_kernel[(1,)](results, True)
     torch.testing.assert_close(results, torch.tensor([0, 0, 2, 3, 0, 0, 0, 7]).log1p())
+
+
+@triton.jit
+def counter_kernel(results):
+    for row in range(1, 4):
+        tl.store(results + row, (row.to(tl.float32) + 0.5) * 2)
+
+
+def test_a_loops_counter_has_the_methods_of_a_tensor():
+    results = torch.zeros(4)
+    counter_kernel[(1,)](results)
+    assert results.tolist() == [0, 3, 5, 7]
+
+
+@triton.jit
+def lookup_kernel(rows, results):
+    tl.store(results + tl.program_id(0), tl.load(rows + tl.program_id(0)))
+
+
+def test_a_grid_function_may_put_a_tensor_among_the_arguments():
+    rows = torch.tensor([7, 8, 9])
+
+    def grid(arguments):
+        arguments["rows"] = rows
+        return (len(rows),)
+
+    results = torch.zeros(3, dtype=torch.int64)
+    lookup_kernel[grid](None, results)
+    assert results.tolist() == [7, 8, 9]

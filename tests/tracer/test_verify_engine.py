@@ -45,3 +45,10 @@ def test_the_replay_script_starts_the_server_and_follows_the_fault(verified):
     case = run.cells[1].directory / "replay" / "case.json"
     case.write_text(case.read_text().replace('"window-span"', '""'))
     assert subprocess.run([sys.executable, script]).returncode == 0
+
+
+def test_padded_splits_beside_window_layers_are_refused_with_the_reason(sweep):
+    cell = ("backend=paged", "block_size=32", "padding=align", "window=120", "window_layers=alternate")
+    (refused,) = sweep(*as_sweep(*SMALL, *cell)).cells
+    assert refused.verdict.status == "unsupported"
+    assert "split" in refused.verdict.reason

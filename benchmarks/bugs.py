@@ -48,15 +48,20 @@ def _undone(name: str, fault: type[Fault]) -> Bug:
     return Bug(f"{name}, undone", overrides_of(fault), fault.overrides, fault, gate=None)
 
 
-ALL_MENDED = overrides_of(mended.BothMended)
+def _with_drafts(patch: type[Fault]) -> list[str]:
+    """Without preemption, after which a short last chunk is taken for drafts: one more bug, which is not mended."""
+    return [*overrides_of(patch), "tracer.preempt=false"]
+
+
+ALL_MENDED = _with_drafts(mended.BothMended)
 BUGS = (
     Bug("`ROCM_ATTN`'s window is one token short", ("backend=ROCM_ATTN", "window=32", "block_size=48")),
     Bug("A fully masked tile pins a row's maximum at 0", ("backend=TRITON_ATTN", "window=32")),
     Bug("fp8 probabilities underflow", ("backend=TRITON_ATTN", "kv_cache_dtype=fp8")),
     Bug("vllm#42125: the prefix cache knows an adapter by name alone", ("lora=on",), gate="no: it swaps no adapter"),
     Bug("A delta net decodes a first token from a stale state", (f"model={MODELS / 'delta-net'}", "block_size=auto")),
-    Bug("vllm#52942: a step without drafts reads the wrong state", overrides_of(mended.FirstTokenMended), ALL_MENDED),
-    Bug("A Mamba-2 state keeps a first token's padding", overrides_of(mended.StepWithoutDraftsMended), ALL_MENDED),
+    Bug("vllm#52942: a step without drafts reads the wrong state", _with_drafts(mended.FirstTokenMended), ALL_MENDED),
+    Bug("A Mamba-2 state keeps a first token's padding", _with_drafts(mended.StepWithoutDraftsMended), ALL_MENDED),
     Bug(
         "A load after a forced preemption fails an assertion",
         ("kv_connector=OffloadingConnector", "tracer.preempt=true"),
@@ -67,7 +72,7 @@ BUGS = (
     _undone("vllm#32118", undone.FirstTokenTakenForDecode),
     Bug(
         "vllm#55178, undone",
-        overrides_of(undone.PaddedTailTakenForPrefill),
+        _with_drafts(undone.PaddedTailTakenForPrefill),
         ALL_MENDED,
         undone.PaddedTailTakenForPrefill,
     ),

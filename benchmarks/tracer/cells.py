@@ -85,7 +85,7 @@ class Cells:
     def verify(self, label: str, overrides: Sequence[str]) -> Outcome:
         """`label` must tell apart cells whose overrides are the same."""
         lines = [*ONE_CELL, *overrides, *self.overrides]
-        name = f"{re.sub(r'[^A-Za-z0-9]+', '-', label)[:48]}-{digest([label, lines, self.code])[:8]}"
+        name = f"{re.sub(r'[^A-Za-z0-9]+', '-', label).lstrip('-')[:48]}-{digest([label, lines, self.code])[:8]}"
         kept = self.folder / f"{name}.json"
         if not kept.exists():
             places = [f"name={name}", f"runs_dir={self.folder / 'runs'}", f"reports_dir={self.folder / 'reports'}"]

@@ -8,11 +8,11 @@ from benchmarks.tracer.injected.base import MODELS
 from benchmarks.tracer.injected.misread import Place
 from benchmarks.tracer.table import Table
 
-CONTEXTS = (512, 2048, 8192, 32_768)
+LOST_BY_CONTEXT = {512: "token", 2048: "token", 8192: "token", 32_768: "block"}
+CONTEXTS = tuple(LOST_BY_CONTEXT)
 POSITIONS = 3
 LAYERS = 4
 SIZES = {"token": 1, "block": 16}
-AIMS = {"token": 8192, "block": 32_768}
 MAX_SEQUENCES = 16
 
 
@@ -40,7 +40,7 @@ def _rate(cells: Cells, table: Table, context: int, size: str, positions: int) -
         place = draw_place(context, size, trial)
         outcome = cells.verify_misread(place, [*overrides, f"tracer.seed={trial}"])
         outcomes.append(outcome)
-        if not outcome.ran or (context <= AIMS[size] and not outcome.caught):
+        if not outcome.caught:
             table.misses.append(f"{place}: {outcome.status}: {outcome.reason}")
     margins = [outcome.margin for outcome in outcomes]
     caught = sum(outcome.caught for outcome in outcomes)
@@ -48,15 +48,13 @@ def _rate(cells: Cells, table: Table, context: int, size: str, positions: int) -
 
 
 def measure(cells: Cells, sample: int | None, contexts: Sequence[int] = CONTEXTS) -> Table:
-    table = Table("The smallest fault seen", ["context", *(f"one {size}" for size in SIZES)])
+    table = Table("The smallest fault seen", ["context", "lost in one layer", "caught (times the bound)"])
     for context in contexts:
-        rates = [_rate(cells, table, context, size, sample or POSITIONS) for size in SIZES]
-        table.rows.append([f"{context:,}", *rates])
+        size = LOST_BY_CONTEXT[context]
+        table.rows.append([f"{context:,}", f"one {size}", _rate(cells, table, context, size, sample or POSITIONS)])
     table.notes.append(
-        "Positions caught, and in brackets their largest errors over the bound. Each position is one cell "
-        f"in bfloat16 whose `max_model_len` is the context, with {LAYERS} layers of 2 heads on 1 KV head of size 64, "
-        f"blocks of {SIZES['block']} and at most {MAX_SEQUENCES} sequences. The loss lies at random in the first seven "
-        "eighths of the context, in one layer, and occurs only in the last sixteenth. The targets are every position "
-        f"of a token up to {AIMS['token']:,}, and of a block up to {AIMS['block']:,}."
+        f"Each position is one cell in bfloat16 whose `max_model_len` is the context, with {LAYERS} layers of 2 heads "
+        f"on 1 KV head of size 64, blocks of {SIZES['block']} and at most {MAX_SEQUENCES} sequences. The loss lies at "
+        "random in the first seven eighths of the context, and occurs only in its last sixteenth."
     )
     return table

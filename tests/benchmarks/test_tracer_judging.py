@@ -62,10 +62,10 @@ def test_a_page_is_located_only_by_its_own_layer_and_block():
         assert location.measure(always(replace(right, **change)), 1).misses
 
 
-@pytest.mark.parametrize(("status", "context", "misses"), [("pass", 8192, 4), ("pass", 32768, 2), ("error", 32768, 4)])
-def test_smallest_may_miss_only_a_token_past_its_aim(status, context, misses):
-    assert not smallest.measure(always(CAUGHT), 1, [context]).misses
-    assert len(smallest.measure(always(replace(CAUGHT, status=status)), 1, [context]).misses) == misses
+@pytest.mark.parametrize("status", ["pass", "error"])
+def test_smallest_counts_each_position_that_was_not_caught(status):
+    assert not smallest.measure(always(CAUGHT), 2).misses
+    assert len(smallest.measure(always(replace(CAUGHT, status=status)), 2, [8192, 32768]).misses) == 4
 
 
 def test_quadratic_growth_is_not_linear():

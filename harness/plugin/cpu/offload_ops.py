@@ -3,10 +3,13 @@
 Which blocks are stored, found and loaded, and when, is still decided by vLLM's own code.
 """
 
+import ctypes
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import torch
+from vllm.v1.kv_offload import base
 from vllm.v1.kv_offload.base import CanonicalKVCaches, GPULoadStoreSpec, OffloadingWorker, TransferResult
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 
@@ -53,10 +56,36 @@ class CopyingWorker(OffloadingWorker):
         pass
 
 
+class AddressCopyingWorker(CopyingWorker):
+    """vLLM 0.35 gives the pages' addresses in place of block ids: by group, then layer, then block."""
+
+    def _pages(self, in_pool: Any, offloaded: Any) -> Iterator[tuple[int, int, int]]:
+        """For each page: its address in the pool, its address outside, and its bytes."""
+        pages = zip(in_pool.ptrs.tolist(), in_pool.sizes.tolist(), strict=True)
+        offloaded_ids = torch.tensor(offloaded.block_ids, dtype=torch.long).split(list(in_pool.group_block_counts))
+        for layers, block_ids in zip(self.layers_by_group, offloaded_ids, strict=True):
+            for layer, block_id in product(layers, block_ids.tolist()):
+                inside, size = next(pages)
+                yield inside, self.offloaded[layer.tensor_idx][block_id].data_ptr(), size
+
+    def submit_store(self, job_id: int, src_spec: Any, dst_spec: Any) -> bool:
+        for inside, outside, size in self._pages(src_spec, dst_spec):
+            ctypes.memmove(outside, inside, size)
+        self.finished.append(TransferResult(job_id, True))
+        return True
+
+    def submit_load(self, job_id: int, src_spec: Any, dst_spec: Any) -> bool:
+        for inside, outside, size in self._pages(dst_spec, src_spec):
+            ctypes.memmove(inside, outside, size)
+        self.finished.append(TransferResult(job_id, True))
+        return True
+
+
 def _get_worker(spec: Any, caches: CanonicalKVCaches) -> OffloadingWorker:
     if spec.blocks_per_chunk != 1:
         raise Unsupported("the CPU platform offloads single blocks alone")
-    return CopyingWorker(caches, spec.num_chunks)
+    worker = AddressCopyingWorker if hasattr(base, "DevicePointers") else CopyingWorker
+    return worker(caches, spec.num_chunks)
 
 
 def install() -> None:

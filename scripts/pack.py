@@ -1,4 +1,4 @@
-"""Packs kvharness and a slim vLLM for a GPU machine without network. docs/offline.md says what that has to have."""
+"""Packs kvharness and a slim vLLM for a GPU machine without network. docs/gpus.md says what that has to have."""
 
 import argparse
 import re

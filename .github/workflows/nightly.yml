@@ -1,4 +1,4 @@
-# docs/nightly.md tells how to set up the runner. No pull request may trigger this: it runs on our own machine.
+# docs/run-nightly.md tells how to set up the runner. No pull request may trigger this: it runs on our own machine.
 name: Nightly
 
 on:

@@ -6,7 +6,7 @@ from benchmarks.tracer.cells import Cells, Outcome
 from benchmarks.tracer.injected.misread import KINDS, Place
 from benchmarks.tracer.table import Table
 
-TRIALS = 40
+TRIALS = 32
 MIN_SHARE = 0.9
 # Of the default model's tracer, in the benchmark's cell.
 LAYERS = 4

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from benchmarks.tracer.injected.base import MODELS
+from benchmarks.tracer.injected.catalogue import CHECKOUT
 from harness.api.verify import as_sweep
 from harness.config.grid import literal
 from harness.core.cell import Cell
@@ -35,6 +36,23 @@ def test_triton_attn_is_right_on_padded_pages_in_bfloat16(verify):
     cell = verify(*TINY, TWO_HEADS, "backend=TRITON_ATTN", "padding=align", "tracer.layers=1")
     assert cell["status"] == "pass", cell["reason"]
     assert {"kernel_unified_attention", "reduce_segments"} <= set(cell["tracer"]["interpreted"])
+
+
+@pytest.mark.long
+def test_a_triton_backend_of_your_own_is_interpreted(verify):
+    own = ("backend=tests.tracer.triton_backend.Backend", literal("engine.env.PYTHONPATH", CHECKOUT))
+    cell = verify(*TINY, TWO_HEADS, *own, "tracer.layers=1")
+    assert cell["status"] == "pass", cell["reason"]
+    assert "store_rows" in cell["tracer"]["interpreted"]
+
+
+@pytest.mark.long
+def test_the_founding_fault_breaks_the_attention_layer_of_a_tiny_qwen3_next(verify):
+    model = literal("model", MODELS / "delta-net")
+    few_requests = ("engine.args='--max-num-seqs 4'", "tracer.effort=0.2")
+    cell = verify(model, *few_requests, "backend=paged", "block_size=auto", "fault=kernel-block-size")
+    assert cell["status"] == "regression"
+    assert 1 in cell["tracer"]["fault"]["layers"]
 
 
 @pytest.mark.long

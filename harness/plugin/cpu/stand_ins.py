@@ -93,13 +93,15 @@ def concat_and_cache_mla(
     slots: torch.Tensor,
     kv_cache_dtype: str,
     scale: torch.Tensor,
+    skip_scale: bool = False,
 ) -> None:
     """The cache is [blocks, tokens, latent and rope key]. Negative slots belong to a batch's padding."""
     rows = torch.cat((latent, rope_key), dim=-1)[: len(slots)][slots >= 0]
     slots = slots[slots >= 0]
     if kv_cache_dtype.startswith("fp8"):
         fp8 = torch.finfo(current_platform.fp8_dtype())
-        rows = (rows.float() / scale).clamp(fp8.min, fp8.max).to(current_platform.fp8_dtype()).view(torch.uint8)
+        scaled = rows.float() if skip_scale else rows.float() / scale
+        rows = scaled.clamp(fp8.min, fp8.max).to(current_platform.fp8_dtype()).view(torch.uint8)
         cache = cache.view(torch.uint8)
     cache[slots // cache.shape[1], slots % cache.shape[1]] = rows.to(cache.dtype)
 

@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.common import sweep
-from benchmarks.tracer.cells import Cells, Outcome
+from benchmarks.tracer.cells import Cells, Outcome, Trial
 from benchmarks.tracer.injected import mended, undone
 from benchmarks.tracer.injected.base import FIRED, MODELS, Fault
 from benchmarks.tracer.injected.catalogue import overrides_of
+from benchmarks.tracer.lanes import MAX_LANES
 from benchmarks.tracer.table import Table
 from benchmarks.versions import NEWEST, installed_python
 from harness.engine.launchers import Launchers
 from harness.store.run import CellFolder
 
+FOLDER = Path("runs", "bench-bugs")
 AIM = 8
 MAX_SECONDS = 300
 GATE_QUESTIONS = 64
@@ -97,18 +99,18 @@ def result_of(bug: Bug, outcome: Outcome) -> str:
     return "caught" if was_triggered else "an alarm without its trigger"
 
 
-def other_side(bug: Bug, cells: Cells, newest_python: str) -> tuple[str, Outcome]:
+def other_side(bug: Bug, newest_python: str) -> Trial:
     if bug.fixed:
-        return "with the fix", cells.verify("with the fix", bug.fixed)
-    return "0.35", cells.verify(bug.name, [*bug.overrides, f"engine.python={newest_python}"])
+        return Trial("with the fix", bug.fixed)
+    return Trial(NEWEST, [*bug.overrides, f"engine.python={newest_python}"])
 
 
-def under_the_gates_requests(bug: Bug, cells: Cells) -> str:
+def under_the_gates_requests(bug: Bug) -> str:
     """If they change no answer, the gate cannot notice. If they do, only a trained model could tell by how much."""
-    places = [f"runs_dir={cells.folder / 'runs'}", f"reports_dir={cells.folder / 'reports'}", "name=gate"]
-    baseline, cell = sweep(
-        ["block_size=16", *bug.overrides, *GATE_REQUESTS, *NOTHING_ELSE, *places], cells.launchers
-    ).cells
+    places = [f"runs_dir={FOLDER / 'runs'}", f"reports_dir={FOLDER / 'reports'}", "name=gate"]
+    with Launchers() as launchers:
+        run = sweep(["block_size=16", *bug.overrides, *GATE_REQUESTS, *NOTHING_ELSE, *places], launchers)
+    baseline, cell = run.cells
     if cell.result.state != "measured" or baseline.result.state != "measured":
         return f"did not run: {cell.verdict.reason}"
     if FIRED not in CellFolder(cell.directory).log.read_text(errors="replace"):
@@ -118,20 +120,28 @@ def under_the_gates_requests(bug: Bug, cells: Cells) -> str:
     return f"{'perhaps' if changed else 'no'}: {changed} of {GATE_QUESTIONS} answers change"
 
 
-def measure(cells: Cells, newest_python: str) -> Table:
+def measure(newest_python: str) -> Table:
+    """The bugs' own cells are timed, so they run one at a time."""
+    outcomes = Cells(FOLDER).verify([Trial(bug.name, bug.overrides) for bug in BUGS])
+    results = list(map(result_of, BUGS, outcomes))
+    sides = {
+        bug.name: other_side(bug, newest_python)
+        for bug, result in zip(BUGS, results, strict=True)
+        if result == "caught"
+    }
+    side_outcomes = dict(zip(sides, Cells(FOLDER, max_lanes=MAX_LANES).verify(list(sides.values())), strict=True))
+
     table = Table("Real bugs", ["bug", "result", "seconds to the alarm", "the other side", "vLLM's 8-point gate"])
     caught = 0
-    for bug in BUGS:
-        outcome = cells.verify(bug.name, bug.overrides)
-        result = result_of(bug, outcome)
+    for bug, outcome, result in zip(BUGS, outcomes, results, strict=True):
         if result != "caught":
             table.rows.append([bug.name, result, "", "", ""])
             continue
         seconds = outcome.seconds_to_alarm or outcome.seconds
-        side, without_it = other_side(bug, cells, newest_python)
-        gate = bug.gate or under_the_gates_requests(bug, cells)
-        table.rows.append([bug.name, result, f"{seconds:.0f}", f"{side}: {without_it.status}", gate])
-        caught += seconds <= MAX_SECONDS and without_it.status == "pass"
+        side_status = side_outcomes[bug.name].status
+        gate = bug.gate or under_the_gates_requests(bug)
+        table.rows.append([bug.name, result, f"{seconds:.0f}", f"{sides[bug.name].label}: {side_status}", gate])
+        caught += seconds <= MAX_SECONDS and side_status == "pass"
 
     table.rows += [[name, f"out of reach: {why}", "", "", ""] for name, why in OUT_OF_REACH.items()]
     table.notes.append(f"{caught} were caught within {MAX_SECONDS} s, with a pass on their other side.")
@@ -144,8 +154,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="bench-bugs", description=__doc__)
     parser.add_argument("--python", metavar="PATH", help=f"one with vLLM {NEWEST}, which is otherwise installed (8 GB)")
     args = parser.parse_args()
-    with Launchers() as launchers:
-        table = measure(Cells(Path("runs", "bench-bugs"), launchers), args.python or installed_python(NEWEST))
+    table = measure(args.python or installed_python(NEWEST))
     table.print()
     return int(bool(table.misses))
 

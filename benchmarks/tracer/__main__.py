@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.tracer import faults, healthy, location, smallest, speed
 from benchmarks.tracer.cells import Cells
-from harness.engine.launchers import Launchers
+from benchmarks.tracer.lanes import MAX_LANES
 from harness.util.errors import UsageError
 
 PARTS = ("faults", "healthy", "smallest", "location", "speed")
@@ -20,14 +20,15 @@ def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("words", nargs="*", metavar="PART | KEY=VALUE", help=f"{', '.join(PARTS)}; all by default")
     parser.add_argument("--sample", type=int, help="this many faults a group, runs, positions, trials or timings")
     parser.add_argument("--context", type=int, action="append", choices=smallest.CONTEXTS, help="of `smallest`")
+    parser.add_argument("--lanes", type=int, default=MAX_LANES, help="the most engines at once; `speed` has one")
     parser.add_argument("--fresh", action="store_true", help=f"forget the parts' outcomes that are kept in {FOLDER}")
     args = parser.parse_intermixed_args(words)
     args.overrides = [word for word in args.words if "=" in word]
     args.parts = [word for word in args.words if "=" not in word] or PARTS
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no part is named {', '.join(sorted(unknown))}; valid: {', '.join(PARTS)}")
-    if args.sample is not None and args.sample < 1:
-        parser.error("--sample must be 1 or more")
+    if (args.sample is not None and args.sample < 1) or args.lanes < 1:
+        parser.error("--sample and --lanes must be 1 or more")
     return args
 
 
@@ -35,14 +36,13 @@ def _run(part: str, args: argparse.Namespace) -> bool:
     """Prints the part's table, and says whether it met its targets."""
     if args.fresh:
         shutil.rmtree(FOLDER / part, ignore_errors=True)
-    with Launchers() as launchers:
-        cells = Cells(FOLDER / part, launchers, args.overrides)
-        if part == "speed":
-            table = speed.measure(args.sample, args.overrides)
-        elif part == "smallest":
-            table = smallest.measure(cells, args.sample, args.context or smallest.CONTEXTS)
-        else:
-            table = {"faults": faults, "healthy": healthy, "location": location}[part].measure(cells, args.sample)
+    cells = Cells(FOLDER / part, args.overrides, args.lanes)
+    if part == "speed":
+        table = speed.measure(args.sample, args.overrides)
+    elif part == "smallest":
+        table = smallest.measure(cells, args.sample, args.context or smallest.CONTEXTS)
+    else:
+        table = {"faults": faults, "healthy": healthy, "location": location}[part].measure(cells, args.sample)
     if args.sample:
         table.notes.append("This is a sample, not the whole part.")
     if args.overrides:

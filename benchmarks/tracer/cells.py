@@ -1,6 +1,7 @@
 """One cell through `verify`, and what came of it. Outcomes are kept until the code changes, so a part can resume."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from benchmarks.common import sweep
 from benchmarks.tracer.injected.base import FIRED
 from benchmarks.tracer.injected.catalogue import overrides_of
 from benchmarks.tracer.injected.misread import PLACE_FILE, Misread, Place
+from benchmarks.tracer.lanes import in_lanes
 from harness.analysis.judged_run import JudgedCell
 from harness.api.verify import as_sweep
 from harness.config.grid import expand
@@ -21,6 +23,19 @@ from harness.util.errors import UsageError
 from harness.util.files import digest, write_atomic
 
 ONE_CELL = ("platform=cpu", "dtype=bfloat16", "backend=sdpa", "block_size=16", "padding=none")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`label` must tell apart cells whose overrides are the same. `place` is what their backend misreads."""
+
+    label: str
+    overrides: Sequence[str]
+    place: Place | None = None
+
+    @classmethod
+    def misread(cls, place: Place, overrides: Sequence[str]) -> "Trial":
+        return cls(" ".join(map(str, astuple(place))), [*overrides_of(Misread), *overrides], place)
 
 
 @dataclass(frozen=True)
@@ -75,31 +90,34 @@ def outcome_of(cell: JudgedCell) -> Outcome:
 class Cells:
     """Each cell's run and report stay in `folder`. One that failed is kept too: a second try would hide it."""
 
-    def __init__(self, folder: Path, launchers: Launchers, overrides: Sequence[str] = ()) -> None:
+    def __init__(self, folder: Path, overrides: Sequence[str] = (), max_lanes: int = 1) -> None:
+        if len(expand(as_sweep(*ONE_CELL, *overrides)).points) != 1:
+            raise UsageError("an override may have only one value here")
         self.folder = folder.absolute()
-        self.launchers = launchers
         self.overrides = overrides
+        self.max_lanes = max_lanes
         self.code = [source_stamp(PACKAGE), source_stamp(Path(__file__).with_name("injected"))]
         self.folder.mkdir(parents=True, exist_ok=True)
 
-    def verify(self, label: str, overrides: Sequence[str]) -> Outcome:
-        """`label` must tell apart cells whose overrides are the same."""
-        lines = [*ONE_CELL, *overrides, *self.overrides]
-        name = f"{re.sub(r'[^A-Za-z0-9]+', '-', label).lstrip('-')[:48]}-{digest([label, lines, self.code])[:8]}"
-        kept = self.folder / f"{name}.json"
-        if not kept.exists():
-            places = [f"name={name}", f"runs_dir={self.folder / 'runs'}", f"reports_dir={self.folder / 'reports'}"]
-            sweep_lines = as_sweep(*lines, *places)
-            if len(expand(sweep_lines).points) != 1:
-                raise UsageError("an override may have only one value here")
-            (cell,) = sweep(sweep_lines, self.launchers).cells
-            write_atomic(kept, json.dumps(asdict(outcome_of(cell))))
-        outcome = Outcome(**json.loads(kept.read_text()))
-        print(f"{name}: {outcome.status}: {outcome.reason}", file=sys.stderr)
-        return outcome
+    def verify(self, trials: Sequence[Trial]) -> list[Outcome]:
+        missing = {self._kept(trial): trial for trial in trials if not self._kept(trial).exists()}
+        in_lanes(self._measure, list(missing.values()), self.max_lanes)
+        return [Outcome(**json.loads(self._kept(trial).read_text())) for trial in trials]
 
-    def verify_misread(self, place: Place, overrides: Sequence[str]) -> Outcome:
-        place_file = self.folder / "place.json"
-        write_atomic(place_file, json.dumps(asdict(place)))
-        label = " ".join(map(str, astuple(place)))
-        return self.verify(label, [*overrides_of(Misread), f"engine.env.{PLACE_FILE}={place_file}", *overrides])
+    def _lines(self, trial: Trial) -> list[str]:
+        return [*ONE_CELL, *trial.overrides, *self.overrides]
+
+    def _kept(self, trial: Trial) -> Path:
+        words = re.sub(r"[^A-Za-z0-9]+", "-", trial.label).lstrip("-")[:48]
+        return self.folder / f"{words}-{digest([trial.label, self._lines(trial), self.code])[:8]}.json"
+
+    def _measure(self, trial: Trial, launchers: Launchers) -> None:
+        kept = self._kept(trial)
+        lines = [f"name={kept.stem}", f"runs_dir={self.folder / 'runs'}", f"reports_dir={self.folder / 'reports'}"]
+        if trial.place:
+            place_file = self.folder / f"place-{os.getpid()}.json"
+            write_atomic(place_file, json.dumps(asdict(trial.place)))
+            lines.append(f"engine.env.{PLACE_FILE}={place_file}")
+        (cell,) = sweep(as_sweep(*self._lines(trial), *lines), launchers).cells
+        write_atomic(kept, json.dumps(asdict(outcome_of(cell))))
+        print(f"{kept.stem}: {cell.verdict.status}: {cell.verdict.reason}", file=sys.stderr)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from benchmarks.tracer.cells import Cells, Outcome
+from benchmarks.tracer.cells import Cells, Outcome, Trial
 from benchmarks.tracer.injected.catalogue import FURTHER, NAMED, overrides_of
 from benchmarks.tracer.table import Table
 from harness.config.grid import trigger_overrides
@@ -28,15 +28,15 @@ def miss_of(outcome: Outcome, min_margin: float) -> str | None:
 
 def _result(outcome: Outcome) -> list[object]:
     if not outcome.caught:
-        return ["**missed**" if outcome.ran else f"**{outcome.status}**", f"{outcome.margin:.1f}", "", ""]
+        return ["**missed**" if outcome.ran else f"**{outcome.status}**", f"{outcome.margin:.1f}", ""]
     margins = [f"{outcome.margin:,.1f}"] if outcome.margin > 1 else []
     if outcome.false_hit:
         margins.append("false hit")
-    return ["caught", ", ".join(margins), f"{outcome.seconds_to_alarm:.1f}", outcome.hypothesis or ""]
+    return ["caught", ", ".join(margins), outcome.hypothesis or ""]
 
 
 def measure(cells: Cells, sample: int | None) -> Table:
-    header = ["fault", "group", "result", "times the bound", "seconds to the alarm", "hypothesis", "first try"]
+    header = ["fault", "group", "result", "times the bound", "hypothesis", "first try"]
     table = Table("Faults in bfloat16", header)
     first_try = json.loads(FIRST_TRY.read_text())
     first_results = {name: entry["result"] for name, entry in first_try["faults"].items()}
@@ -46,10 +46,12 @@ def measure(cells: Cells, sample: int | None) -> Table:
         "further": {fault.__name__: overrides_of(fault) for fault in FURTHER},
     }
     reports = {fault.__name__: fault.report for fault in (*NAMED, *FURTHER)}
+    trials = [Trial(name, faults[name]) for faults in groups.values() for name in list(faults)[:sample]]
+    outcomes = dict(zip((trial.label for trial in trials), cells.verify(trials), strict=True))
     for group, faults in groups.items():
         caught = []
-        for name, overrides in list(faults.items())[:sample]:
-            outcome = cells.verify(name, overrides)
+        for name in list(faults)[:sample]:
+            outcome = outcomes[name]
             caught.append(outcome.caught)
             label = f"[`{name}`]({reports[name]})" if reports.get(name) else f"`{name}`"
             table.rows.append([label, group, *_result(outcome), first_results.get(name, "")])

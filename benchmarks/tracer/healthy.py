@@ -3,7 +3,7 @@
 import random
 from itertools import product
 
-from benchmarks.tracer.cells import Cells, Outcome
+from benchmarks.tracer.cells import Cells, Outcome, Trial
 from benchmarks.tracer.injected.base import MODELS
 from benchmarks.tracer.table import Table
 
@@ -61,20 +61,20 @@ def measure(cells: Cells, sample: int | None) -> Table:
     header = ["dtype", "runs", "passes", "alarms", "steps checked", "largest error, of the bound"]
     table = Table("Healthy runs", header)
     runs = sample or RUNS
+    drawn = [draw_overrides(run) for run in range(runs)]
+    trials = [Trial("healthy", [f"{key}={value}" for key, value in overrides.items()]) for overrides in drawn]
     by_dtype: dict[str, list[Outcome]] = {}
-    for run in range(runs):
-        overrides = draw_overrides(run)
-        lines = [f"{key}={value}" for key, value in overrides.items()]
-        outcome = cells.verify(f"healthy {run}", lines)
+    for overrides, trial, outcome in zip(drawn, trials, cells.verify(trials), strict=True):
         by_dtype.setdefault(str(overrides["dtype"]), []).append(outcome)
         if outcome.status != "pass":
-            table.misses.append(f"`{' '.join(lines)}`: {outcome.status}: {outcome.reason}")
+            table.misses.append(f"`{' '.join(trial.overrides)}`: {outcome.status}: {outcome.reason}")
 
     table.rows = [_row(dtype, outcomes) for dtype, outcomes in by_dtype.items()]
     table.notes.append(
         f"Each run is a new engine with its own seed. Both kernels, both allocators and {len(GEOMETRIES)} geometries "
         "take turns; block size, padding, chunk size and window are drawn. To save time, all but "
         f"{runs // FULL_SIZE_EVERY} runs have {SMALL_LAYERS} layers, contexts of at most {max(SHORT_CONTEXTS)} tokens, "
-        f"at most {max(FEW_SEQUENCES)} sequences, a pool of {SMALL_POOL_TOKENS:,} tokens and `tracer.effort={SMALL_EFFORT}`."
+        f"at most {max(FEW_SEQUENCES)} sequences, a pool of {SMALL_POOL_TOKENS:,} tokens "
+        f"and `tracer.effort={SMALL_EFFORT}`."
     )
     return table

@@ -2,7 +2,7 @@
 
 import random
 
-from benchmarks.tracer.cells import Cells, Outcome
+from benchmarks.tracer.cells import Cells, Outcome, Trial
 from benchmarks.tracer.injected.misread import KINDS, Place
 from benchmarks.tracer.table import Table
 
@@ -48,11 +48,10 @@ def _row(kind: str, trials: list[tuple[Place, Outcome]]) -> list[object]:
 def measure(cells: Cells, sample: int | None) -> Table:
     header = ["the page is", "trials", "caught", "right KV heads", "right layer and block", "another block named"]
     table = Table("Where a single page's fault is put", header)
-    trials = []
-    for trial in range(sample or TRIALS):
-        place = draw_place(trial)
-        outcome = cells.verify_misread(place, [f"tracer.seed={trial}"])
-        trials.append((place, outcome))
+    places = [draw_place(trial) for trial in range(sample or TRIALS)]
+    outcomes = cells.verify([Trial.misread(place, [f"tracer.seed={seed}"]) for seed, place in enumerate(places)])
+    trials = list(zip(places, outcomes, strict=True))
+    for place, outcome in trials:
         if not outcome.ran:
             table.misses.append(f"{place}: {outcome.status}: {outcome.reason}")
 

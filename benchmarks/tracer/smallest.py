@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from benchmarks.tracer.cells import Cells
+from benchmarks.tracer.cells import Cells, Outcome, Trial
 from benchmarks.tracer.injected.base import MODELS
 from benchmarks.tracer.injected.misread import Place
 from benchmarks.tracer.table import Table
@@ -29,29 +29,30 @@ def draw_place(context: int, size: str, trial: int) -> Place:
     )
 
 
-def _rate(cells: Cells, table: Table, context: int, size: str, positions: int) -> str:
+def _trial(context: int, seed: int) -> Trial:
     overrides = [
         f"model={MODELS / 'two-heads'}",
         f"engine.max_model_len={context}",
         f"engine.args='--max-num-seqs {MAX_SEQUENCES}'",
+        f"tracer.seed={seed}",
     ]
-    outcomes = []
-    for trial in range(positions):
-        place = draw_place(context, size, trial)
-        outcome = cells.verify_misread(place, [*overrides, f"tracer.seed={trial}"])
-        outcomes.append(outcome)
-        if not outcome.caught:
-            table.misses.append(f"{place}: {outcome.status}: {outcome.reason}")
-    margins = [outcome.margin for outcome in outcomes]
-    caught = sum(outcome.caught for outcome in outcomes)
-    return f"{caught} of {positions} ({min(margins):.1f} to {max(margins):.1f})"
+    return Trial.misread(draw_place(context, LOST_BY_CONTEXT[context], seed), overrides)
 
 
 def measure(cells: Cells, sample: int | None, contexts: Sequence[int] = CONTEXTS) -> Table:
-    table = Table("The smallest fault seen", ["context", "lost in one layer", "caught (times the bound)"])
-    for context in contexts:
-        size = LOST_BY_CONTEXT[context]
-        table.rows.append([f"{context:,}", f"one {size}", _rate(cells, table, context, size, sample or POSITIONS)])
+    table = Table("The smallest fault seen", ["context", "lost in one layer", "caught", "times the bound"])
+    longest_first = sorted(contexts, reverse=True)  # So that the lanes end together.
+    trials = [(context, _trial(context, seed)) for context in longest_first for seed in range(sample or POSITIONS)]
+    by_context: dict[int, list[Outcome]] = {}
+    for (context, trial), outcome in zip(trials, cells.verify([trial for _, trial in trials]), strict=True):
+        by_context.setdefault(context, []).append(outcome)
+        if not outcome.caught:
+            table.misses.append(f"{trial.place}: {outcome.status}: {outcome.reason}")
+
+    for context, outcomes in sorted(by_context.items()):
+        caught = f"{sum(outcome.caught for outcome in outcomes)} of {len(outcomes)}"
+        margins = ", ".join(f"{outcome.margin:.1f}" for outcome in outcomes)
+        table.rows.append([f"{context:,}", f"one {LOST_BY_CONTEXT[context]}", caught, margins])
     table.notes.append(
         f"Each position is one cell in bfloat16 whose `max_model_len` is the context, with {LAYERS} layers of 2 heads "
         f"on 1 KV head of size 64, blocks of {SIZES['block']} and at most {MAX_SEQUENCES} sequences. The loss lies at "

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.tracer import __main__ as command
-from benchmarks.tracer import cells, faults, healthy, location, smallest, speed
-from benchmarks.tracer.cells import Cells, Outcome
+from benchmarks.tracer import cells, faults, healthy, lanes, location, smallest, speed
+from benchmarks.tracer.cells import Cells, Outcome, Trial
 from benchmarks.tracer.injected.base import FIRED
 from benchmarks.tracer.injected.catalogue import FURTHER
 from harness.core.trace import Trace
@@ -17,7 +17,7 @@ CAUGHT = Outcome("regression", margin=9, triggered=True, seconds_to_alarm=1)
 
 
 def always(outcome):
-    return SimpleNamespace(verify=lambda *_: outcome, verify_misread=lambda *_: outcome)
+    return SimpleNamespace(verify=lambda trials: [outcome] * len(trials))
 
 
 @pytest.mark.parametrize(
@@ -83,11 +83,16 @@ def test_a_cell_runs_once_until_the_code_changes(monkeypatch, tmp_path):
     )
     sweeps = []
     monkeypatch.setattr(cells, "sweep", lambda *_: sweeps.append(1) or SimpleNamespace(cells=[cell]))
-    outcome = Cells(tmp_path, None).verify("a", [])
+    (outcome,) = Cells(tmp_path).verify([Trial("a", [])])
     assert (outcome.caught, outcome.margin) == (True, 6)
-    assert Cells(tmp_path, None).verify("a", []) == outcome
+    assert Cells(tmp_path).verify([Trial("a", [])]) == [outcome]
     assert len(sweeps) == 1
 
     monkeypatch.setattr(cells, "source_stamp", lambda _: "edited")
     (tmp_path / "server.log").write_text("")
-    assert not Cells(tmp_path, None).verify("a", []).caught
+    assert not Cells(tmp_path).verify([Trial("a", [])])[0].caught
+
+
+def test_lanes_do_each_job_once(tmp_path):
+    lanes.in_lanes(lambda job, _: (tmp_path / job).touch(exist_ok=False), list("abcde"), 2)
+    assert sorted(path.name for path in tmp_path.iterdir()) == list("abcde")

@@ -144,7 +144,7 @@ def selective_state_update(
 
 
 class _AsIfOnCuda(torch.Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
     is_cuda = True
 
 

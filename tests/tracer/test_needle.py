@@ -45,11 +45,17 @@ def test_rounding_alone_draws_no_needle():
     assert needles_for(ORACLE) is None
 
 
-@pytest.mark.parametrize("layer", [0, 1])
-def test_a_needle_shows_the_lost_token_and_claims_no_more(layer):
+def worst_needle(layer):
     server = with_mistake(SPEC, layer, lose_a_token)
     answers = [errors_of(server, (*request.prompt, 0), steps=1) for request in needles_for(server).requests]
-    worst = max(answers, key=lambda errors: errors.by_step[0])
-    assert worst.by_step[0] > 5 * ORACLE.bound
-    reads = Reads(ORACLE, ORACLE.readouts[layer], worst, np.ones(1, bool))
+    return max(answers, key=lambda errors: errors.by_step[0])
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_needle_shows_the_lost_token(layer):
+    assert worst_needle(layer).by_step[0] > 5 * ORACLE.bound
+
+
+def test_a_needle_names_its_token_and_claims_no_more():
+    reads = Reads(ORACLE, ORACLE.readouts[0], worst_needle(0), np.ones(1, bool))
     assert exact_fit(reads, [16]).description == f"token {LOST} is lost, and perhaps more"

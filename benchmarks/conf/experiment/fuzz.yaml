@@ -4,6 +4,7 @@
 defaults:
   - override /platform: cpu
 dtype: bfloat16
+cores: 1 # Cells run side by side.
 tracer:
   minutes: 5
   effort: 0.2 # Then most of the time goes to what is drawn.

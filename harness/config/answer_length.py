@@ -1,7 +1,7 @@
 """Whether an answer of the length asked for fits into the engines' context."""
 
 from harness.config.baselines import BaselineGroup
-from harness.config.engine_args import flags_of
+from harness.core.serve_command import flag_value, settings_of
 from harness.core.settings import TRACER
 from harness.engine.command import serve_command
 from harness.util.errors import UsageError
@@ -12,7 +12,7 @@ def check_answer_length(group: BaselineGroup, max_tokens: int | None, source: st
     if max_tokens is None or group.baseline.cell.dataset == TRACER:
         return
     for cell in (group.baseline.cell, group.floor, *(member.cell for member in group.members)):
-        limit = dict(flags_of(serve_command(cell).args)).get("--max-model-len", "")
+        limit = flag_value(settings_of(serve_command(cell)), "--max-model-len") or ""
         if limit.isdecimal() and max_tokens >= int(limit):
             raise UsageError(
                 f"accuracy.max_tokens={max_tokens}{source} leaves no room for a prompt within "

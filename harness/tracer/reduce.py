@@ -10,6 +10,7 @@ from harness.core.trace import Round, TracerRequest
 from harness.tracer.model.tokens import VOCABULARY_SIZE
 from harness.tracer.sending import Sender
 from harness.tracer.session import Failure, first_failure
+from harness.util.minimise import minimise
 
 STEPS_AT_EACH_LENGTH = 6
 OTHER_PROMPTS = 4
@@ -97,18 +98,12 @@ class Reducer(Generic[F]):
         return failure
 
     def fewer_requests(self, failure: F) -> F:
-        """Delta debugging: drops halves, then quarters, and so on, until no single request can go."""
-        size = failure.requests // 2
-        while size and not self.cut_short:
-            start = 0
-            while start < failure.requests > 1 and not self.cut_short:
-                places = [(at, index) for at, each in enumerate(failure.rounds) for index in range(len(each.requests))]
-                if smaller := self.trial(_keeping(failure.rounds, places[:start] + places[start + size :])):
-                    failure = smaller
-                else:
-                    start += size
-            size = min(size // 2, failure.requests)
-        return failure
+        def places(current: F) -> list[tuple[int, int]]:
+            if self.cut_short:
+                return []
+            return [(at, index) for at, each in enumerate(current.rounds) for index in range(len(each.requests))]
+
+        return minimise(failure, places, lambda current, kept: self.trial(_keeping(current.rounds, kept)))
 
     def shorter(self, failure: F) -> F:
         """A lone request gets the shortest prompt that fails, and ends at its first wrong token."""

@@ -2,34 +2,17 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
 from harness.core.evidence import Probe, ProbeBatch
 from harness.diagnose.search.trials import Failure, Lab, Script, SmallPool, only
+from harness.util.minimise import minimise
 
-T = TypeVar("T")
-F = TypeVar("F")
 LADDER_RUNGS = 10
 LAPS_ON_SMALL_POOL = 6
-
-
-def minimise(failure: F, parts: Callable[[F], Sequence[T]], attempt: Callable[[F, list[T]], F | None]) -> F:
-    """Delta debugging: drops halves, then quarters, and so on, until no single part can go."""
-    size = max(len(parts(failure)) // 2, 1)
-    while size:
-        start = 0
-        while start < len(parts(failure)):
-            items = list(parts(failure))
-            if smaller := attempt(failure, items[:start] + items[start + size :]):
-                failure = smaller
-            else:
-                start += size
-        size = min(size // 2, len(parts(failure)))
-    return failure
 
 
 def isolate(lab: Lab, failure: Failure) -> Failure:

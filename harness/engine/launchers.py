@@ -38,6 +38,8 @@ HOUSE_CPU_ENV = {
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
 }
 INTERPRETER_ENV = {settings.INTERPRET: "1", "CUDA_VISIBLE_DEVICES": ""}
+# Our own imports set these while the first launcher is already importing vLLM. They do not call for another one.
+SET_BY_IMPORTS = ("KMP_DUPLICATE_LIB_OK", "HF_XET_HIGH_PERFORMANCE")
 ENTRY_POINTS = """\
 [vllm.platform_plugins]
 kvharness = harness.plugin.entry:platform
@@ -147,7 +149,8 @@ class Launchers:
         env = self.environment(command)
         preload = self.fork and env.get(settings.PLATFORM) == "cpu"
         server_env = {name: env.pop(name) for name in settings.LATE_BOUND if name in env}
-        key = json.dumps([command.python, env], sort_keys=True)
+        deciding_env = {name: value for name, value in env.items() if name in command.env or name not in SET_BY_IMPORTS}
+        key = json.dumps([command.python, deciding_env], sort_keys=True)
         launcher = self.running.pop(key, None)
         if launcher is None or launcher.process.poll() is not None:
             if len(self.running) >= self.KEPT:

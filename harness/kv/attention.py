@@ -129,7 +129,7 @@ class PageListPlan:
         for span in spans:
             if span.query_tokens == 1:
                 visible_tokens = span.kv_tokens - _first_visible(span, window)
-                decodes_by_length[(visible_tokens // 64).bit_length() // 2].append(span)
+                decodes_by_length[(visible_tokens // 32).bit_length()].append(span)
         batches = [[span] for span in spans if span.query_tokens > 1] + list(decodes_by_length.values())
         self.batches = []
         for batch in batches:

@@ -5,12 +5,13 @@ import sys
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from timeit import repeat
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from benchmarks.tracer.table import Table
 from harness.analysis.judging import judge_run
@@ -83,8 +84,16 @@ def grows_linearly(steps: Sequence[int], costs: Sequence[float]) -> bool:
     return bool((per_step <= MAX_GROWTH_OVER_LINEAR * np.minimum.accumulate(per_step)).all())
 
 
+def _seconds_a_call(compute: Callable[[], object], calls: int) -> float:
+    with threadpool_limits(1):  # As in a cell on a small machine.
+        return min(repeat(compute, number=calls, repeat=2)) / calls
+
+
 def oracle(table: Table, *_: object) -> None:
-    """The steps are spread evenly over the context, so that their mean length stays the same."""
+    """The steps are spread evenly over the context, so that their mean length stays the same.
+
+    Every trial has as many steps in all: the best of short trials would be luckier than the best of long ones.
+    """
     layer = AttentionLayer(heads=9, kv_heads=3, head_size=64, value_size=64)
     tracer = Tracer(TracerSpec((layer,) * 4, max_tokens=ORACLE_CONTEXT))
     sequence = np.random.default_rng(0).integers(VOCABULARY_SIZE, size=ORACLE_CONTEXT)
@@ -93,7 +102,7 @@ def oracle(table: Table, *_: object) -> None:
     for steps in ORACLE_STEPS:
         stride = ORACLE_CONTEXT // steps
         compute = partial(tracer.exact, sequence, np.arange(stride - 1, ORACLE_CONTEXT, stride))
-        seconds.append(min(repeat(compute, number=1, repeat=3)))
+        seconds.append(_seconds_a_call(compute, calls=max(ORACLE_STEPS) // steps))
         tracemalloc.start()
         compute()
         megabytes.append(tracemalloc.get_traced_memory()[1] / 1e6)

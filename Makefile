@@ -6,7 +6,7 @@ export GSM8K_DIR
 endif
 
 .PHONY: setup kvcached pack sweep reproduce nightly test test-long lint pins simulate fuzz
-.PHONY: bench bench-tracer bench-bugs bench-timing bench-healthy bench-faults bench-allocator bench-history bench-versions
+.PHONY: bench bench-tracer bench-bugs bench-timing bench-healthy bench-faults bench-allocator bench-turns bench-history bench-versions
 
 setup: .venv/installed
 
@@ -77,6 +77,9 @@ bench-faults: setup
 
 bench-allocator: setup
 	$(BIN)/python -m benchmarks.allocator_speed $(ARGS)
+
+bench-turns: setup
+	$(BIN)/python -m benchmarks.turns $(ARGS)
 
 bench-history: setup
 	$(BIN)/python -m benchmarks.history $(ARGS)

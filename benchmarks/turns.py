@@ -1,0 +1,149 @@
+"""Times a grid's cells against their baseline, in turns, so that the machine's drift cancels. For the CPU platform.
+
+A group's engines are all up at once, and one works at a time. A second copy of the baseline shows what noise is left.
+Arguments are those of `kvharness sweep`, such as experiment=hybrid or timing.repeats=10.
+"""
+
+import argparse
+import asyncio
+import random
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack
+from pathlib import Path
+
+import numpy as np
+from scipy import stats
+
+from benchmarks.common import print_table
+from harness.config.baselines import BaselineGroup, families
+from harness.config.grid import expand
+from harness.core.cell import Cell
+from harness.core.evidence import TimedBatch
+from harness.core.settings import TimingSettings
+from harness.engine.build import hardware
+from harness.engine.checks import mismatches
+from harness.engine.command import serve_command
+from harness.engine.launchers import Launchers
+from harness.engine.server import Timeouts, serve
+from harness.measure.client import Client, Endpoint
+from harness.measure.timing import time_batch
+from harness.measure.words import vocabulary
+from harness.util.errors import EXIT_USAGE, UsageError
+from harness.verdict.disturbance import disturbance
+from harness.verdict.latency import figures
+
+BASELINE = "baseline"
+CONTROL = "baseline again"
+MAX_CONTROL_GAP = 0.03
+FIGURES = {"ttft_p50_ms": "TTFT", "output_tokens_per_s": "tokens/s"}
+WARM_UP = -1
+
+Turn = Mapping[str, TimedBatch]  # The same requests on each engine, one after the other.
+
+
+def labelled_cells(group: BaselineGroup) -> dict[str, Cell]:
+    shared = set.intersection(*(set(member.overrides) for member in group.members))
+    cells = {BASELINE: group.baseline.cell, CONTROL: group.baseline.cell}
+    for member in group.members:
+        own = [override for override in member.overrides if override not in shared]
+        cells[" ".join(own) or f"allocator={member.cell.allocator}"] = member.cell
+    return cells
+
+
+def _shuffled(labels: Sequence[str], rng: random.Random) -> list[str]:
+    return rng.sample(labels, len(labels))
+
+
+async def _take_turns(endpoints: Mapping[str, Endpoint], settings: TimingSettings, rng: random.Random) -> list[Turn]:
+    turns: list[Turn] = []
+    async with AsyncExitStack() as stack:
+        clients = {label: await stack.enter_async_context(Client(endpoint)) for label, endpoint in endpoints.items()}
+        words = await vocabulary(clients[BASELINE])
+        for repeat in range(WARM_UP, settings.repeats):
+            for concurrency in settings.concurrency:
+                order = _shuffled(list(clients), rng)
+                turn = {
+                    label: await time_batch(clients[label], words, settings, concurrency, repeat) for label in order
+                }
+                if errors := [request.error for batch in turn.values() for request in batch.requests if request.error]:
+                    raise SystemExit(errors[0])
+                if repeat != WARM_UP:
+                    turns.append(turn)
+    return turns
+
+
+def time_launch(cells: Mapping[str, Cell], settings: TimingSettings, launchers: Launchers, seed: int) -> list[Turn]:
+    rng = random.Random(seed)
+    endpoints = {}
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as servers:
+        for index, label in enumerate(_shuffled(list(cells), rng)):
+            log = Path(folder, f"{index}.log")
+            server = servers.enter_context(serve(serve_command(cells[label]), launchers, log, Timeouts()))
+            if problems := mismatches(cells[label], server.geometry()):
+                raise SystemExit(f"{label}: {problems[0]}")
+            endpoints[label] = server.endpoint
+        return asyncio.run(_take_turns(endpoints, settings, rng))
+
+
+def _values(turns: Sequence[Turn], label: str, concurrency: int, figure: str) -> np.ndarray:
+    return np.array([figures([turn[label]])[figure] for turn in turns if turn[label].concurrency == concurrency])
+
+
+def change(launches: Sequence[Sequence[Turn]], label: str, concurrency: int, figure: str) -> tuple[float, float]:
+    """Against the baseline, with half of its 95% interval. That is over launches, which differ by chance too."""
+    log_ratios = []
+    for turns in launches:
+        ratios = _values(turns, label, concurrency, figure) / _values(turns, BASELINE, concurrency, figure)
+        log_ratios.append(np.median(np.log(ratios)))
+    half_width = stats.t.ppf(0.975, len(log_ratios) - 1) * stats.sem(log_ratios)
+    return float(np.expm1(np.mean(log_ratios))), float(np.expm1(half_width))
+
+
+def print_changes(launches: Sequence[Sequence[Turn]], labels: Sequence[str], levels: Sequence[int]) -> bool:
+    """Returns whether the two baselines agree."""
+    columns = [(level, figure) for figure in FIGURES for level in levels]
+    turns = [turn for launch in launches for turn in launch]
+    rows = [[BASELINE, *(f"{np.median(_values(turns, BASELINE, *column)):.1f}" for column in columns)]]
+    for label in labels:
+        if label != BASELINE:
+            rows.append([label, *("{:+.1%} ± {:.1%}".format(*change(launches, label, *column)) for column in columns)])
+    print_table(["engine", *(f"{FIGURES[figure]}, {level}" for level, figure in columns)], rows)
+
+    disturbed = sum(any(disturbance([batch]) for batch in turn.values()) for turn in turns)
+    control_gap = max(abs(change(launches, CONTROL, *column)[0]) for column in columns)
+    print(f"Other work disturbed {disturbed} of {len(turns)} turns.")
+    print(f"The two baselines differ by up to {control_gap:.1%}; {MAX_CONTROL_GAP:.0%} is allowed.\n", flush=True)
+    return control_gap <= MAX_CONTROL_GAP
+
+
+def measure(overrides: Sequence[str], launch_count: int) -> bool:
+    grid = expand(["platform=cpu", *overrides])
+    settings = grid.config.timing
+    if not settings.concurrency:
+        raise UsageError("timing.concurrency is empty, so there is nothing to time")
+    agreements = []
+    with Launchers() as launchers:
+        for group in families(grid):
+            cells = labelled_cells(group)
+            print(f"{Path(group.baseline.cell.model).name} on {hardware('cpu')}, {settings}\n", flush=True)
+            launches = [time_launch(cells, settings, launchers, seed) for seed in range(launch_count)]
+            agreements.append(print_changes(launches, list(cells), settings.concurrency))
+    return all(agreements)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="bench-turns", description=__doc__)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--launches", type=int, choices=range(2, 101), default=5, metavar="N")
+    args = parser.parse_args()
+    try:
+        return int(not measure(args.overrides, args.launches))
+    except UsageError as error:
+        print(f"bench-turns: {error}", file=sys.stderr)
+        return EXIT_USAGE
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -11,6 +11,8 @@ from harness.util.text import printable, shell
 
 Axes = dict[str, str]
 MAX_TERMS = 3
+MAX_AXES_IN_FULL = 4
+UNSET = {"padding": NONE, "window_layers": "all"}  # For any other axis, it is `auto`.
 FOLLOW_FROM_OTHERS = ("extensions", "layers")
 # Titles give the model and the machine, and a fault has its own mark.
 NOT_IN_LABELS = ("model", "platform", "fault", *FOLLOW_FROM_OTHERS)
@@ -47,12 +49,18 @@ def varying(cells: Sequence[Axes]) -> list[str]:
 
 
 def label_of(cell: Axes, names: Sequence[str]) -> str:
-    """Such as `paged block_size=128 padding=align`. A backend's name needs no key."""
+    """Such as `paged block_size=128 padding=align`. A backend's name needs no key.
+
+    Where many axes vary, as between a sweep's `parts`, those that the cell leaves unset are not named.
+    """
+    names = [name for name in names if name not in NOT_IN_LABELS]
+    if len(names) > MAX_AXES_IN_FULL:
+        names = [name for name in names if cell[name] != UNSET.get(name, AUTO)]
     words = []
     for name in names:
         if name == "backend" and cell[name] != AUTO:
             words.append(cell[name])
-        elif name not in NOT_IN_LABELS:
+        else:
             words.append(f"{name}={cell[name]}")
     return " ".join(words)
 

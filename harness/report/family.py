@@ -8,6 +8,8 @@ from harness.core.evidence import QuestionSet
 from harness.report.entry import CellView, worst_first
 from harness.util.text import count, number
 
+WHOLE = "all of the layers and heads"
+
 
 @dataclass(frozen=True)
 class CellGroup:
@@ -44,8 +46,8 @@ class CellGroup:
     @property
     def protocol(self) -> str:
         if self.members[0].judged.tracer_only:
-            shrunk = dict.fromkeys(note for view in self.members if view.trace for note in view.trace.trace.shrunk)
-            return f"A tracer with {', '.join(shrunk) or 'all of the layers and heads'}, held against its exact logits"
+            sizes = dict.fromkeys(", ".join(view.trace.trace.shrunk) or WHOLE for view in self.members if view.trace)
+            return f"A tracer with {'; or with '.join(sizes) or WHOLE}, held against its exact logits"
         exam = self.exam
         shots = f"{exam.shots}-shot" + (" (shared shots)" if exam.shared_shots else "")
         lengths = f"answers of {exam.min_tokens} to {exam.max_tokens} tokens"

@@ -7,7 +7,7 @@ from harness.analysis.judging import Judge
 from harness.analysis.memory import request_memory
 from harness.core.cell import Result
 from harness.core.evidence import Evidence, Geometry, GroupGeometry
-from harness.report.axes import separating
+from harness.report.axes import label_of, separating
 from harness.report.entry import CellView
 from harness.report.flips import flips_of, side_by_side
 from harness.report.grid import grid_of
@@ -40,6 +40,12 @@ def test_default_grid_has_backends_down_and_the_rest_across():
     assert grid.rows == [("sdpa",), ("paged",)]
     assert grid.headings(0) == [("16", 2), ("128", 2)]
     assert grid.slots[("paged",), ("128", "align")][0].status == "unsupported"
+
+
+def test_a_label_among_many_axes_leaves_out_those_that_are_unset():
+    cell = {"backend": "paged", "padding": "none", "window": "32", "window_layers": "all", "runner": "auto"}
+    assert label_of(cell, list(cell)) == "paged window=32"
+    assert label_of(cell, ["backend", "padding", "runner"]) == "paged padding=none runner=auto"
 
 
 def test_each_baseline_keeps_its_cells_and_the_worst_come_first():

@@ -40,6 +40,12 @@ KVHARNESS = """\
 #!/bin/sh
 exec "$(dirname "$0")/python" -P -m harness "$@"
 """
+RUN_TESTS = """\
+#!/bin/sh
+# The test that is left out downloads a tokenizer, and needs no GPU.
+cd "$(dirname "$0")" || exit
+exec ./python -m pytest tests --deselect tests/plugin/test_vllm_contract.py::test_every_gpu_command_line_parses "$@"
+"""
 
 
 def install_packages(site: Path, python_version: str) -> None:
@@ -95,7 +101,7 @@ def build(out: Path, python_version: str, arch: int) -> None:
         print(f"Copying vLLM, with its core kernels for sm_{arch}", flush=True)
         copy_vllm(pack / "site", arch)
         copy_tests(pack)
-        for name, text in (("python", PYTHON), ("kvharness", KVHARNESS)):
+        for name, text in (("python", PYTHON), ("kvharness", KVHARNESS), ("run-tests", RUN_TESTS)):
             (pack / name).write_text(text)
             (pack / name).chmod(0o755)
         print("Compressing", flush=True)

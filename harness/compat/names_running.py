@@ -6,6 +6,7 @@ MOVED_NAMES: dict[str, dict[str, str]] = {
         "Wave": "harness.core.evidence:ProbeBatch",
         "WaveResult": "harness.core.evidence:ProbeBatchResult",
     },
+    "harness.diagnose.search.reduce": {"T": "harness.util.minimise:T"},
     "harness.engine.logs": {"TAIL_LINES": "harness.util.text:TAIL_LINES", "tail": "harness.util.text:last_lines"},
     "harness.engine.preflight": {"Answer": "harness.engine.preflight:BackendAnswer"},
     "harness.measure.probe_plan": {

@@ -14,7 +14,6 @@ from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 
 import numpy as np
-from scipy import stats
 
 from benchmarks.common import print_table
 from harness.config.baselines import BaselineGroup, families
@@ -33,6 +32,7 @@ from harness.measure.words import vocabulary
 from harness.util.errors import EXIT_USAGE, UsageError
 from harness.verdict.disturbance import disturbance
 from harness.verdict.latency import figures
+from harness.verdict.speed import half_interval
 
 BASELINE = "baseline"
 CONTROL = "baseline again"
@@ -97,8 +97,7 @@ def change(launches: Sequence[Sequence[Turn]], label: str, concurrency: int, fig
     for turns in launches:
         ratios = _values(turns, label, concurrency, figure) / _values(turns, BASELINE, concurrency, figure)
         log_ratios.append(np.median(np.log(ratios)))
-    half_width = stats.t.ppf(0.975, len(log_ratios) - 1) * stats.sem(log_ratios)
-    return float(np.expm1(np.mean(log_ratios))), float(np.expm1(half_width))
+    return float(np.expm1(np.mean(log_ratios))), float(np.expm1(half_interval(log_ratios)))
 
 
 def print_changes(launches: Sequence[Sequence[Turn]], labels: Sequence[str], levels: Sequence[int]) -> bool:

@@ -30,12 +30,17 @@ def _log_figures(batches: Sequence[TimedBatch], figure: str) -> np.ndarray:
     return np.array([math.log(repeat[figure]) for repeat in repeats if repeat])
 
 
+def half_interval(values: Sequence[float] | np.ndarray) -> float:
+    """Half the width of Student's 95% interval for the mean of two or more values."""
+    return float(stats.t.ppf(0.975, len(values) - 1) * np.std(values, ddof=1) / math.sqrt(len(values)))
+
+
 def throughput_interval(batches: Sequence[TimedBatch]) -> tuple[float, float] | None:
     """In tokens/s at 95%, over the repeats of one level. A single repeat has none."""
     log_rates = _log_figures(batches, "output_tokens_per_s")
     if len(log_rates) < 2:
         return None
-    half_width = stats.t.ppf(0.975, len(log_rates) - 1) * np.std(log_rates, ddof=1) / math.sqrt(len(log_rates))
+    half_width = half_interval(log_rates)
     mean = np.mean(log_rates)
     return math.exp(mean - half_width), math.exp(mean + half_width)
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.common import sweep
+from benchmarks.lanes import MAX_LANES
 from benchmarks.tracer.cells import Cells, Outcome, Trial
 from benchmarks.tracer.injected import mended, undone
 from benchmarks.tracer.injected.base import FIRED, MODELS, Fault
 from benchmarks.tracer.injected.catalogue import overrides_of
-from benchmarks.tracer.lanes import MAX_LANES
 from benchmarks.tracer.table import Table
 from benchmarks.versions import NEWEST, installed_python
 from harness.engine.launchers import Launchers

@@ -1,12 +1,13 @@
-"""Every fault against the default detectors; in float32 also its diagnosis and the replay of its bundle."""
+"""Every fault against a real model and the probes; in float32 also its diagnosis and the replay of its bundle."""
 
 import argparse
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
+from itertools import product
 
 from benchmarks.common import print_table, sweep
+from benchmarks.lanes import MAX_LANES, in_lanes
 from harness.analysis.judged_run import JudgedCell
 from harness.config.grid import expand
 from harness.config.reproduction import trigger_overrides
@@ -16,7 +17,7 @@ from harness.diagnose.leads import leads_of_cell
 from harness.diagnose.main import follow_leads
 from harness.engine.launchers import Launchers
 
-SWEEP = ("name=bench-faults", "limit=8", "timing=none", "canary=none")
+SWEEP = ("limit=8", "timing=none", "canary=none", "tracer.enabled=false")
 THRESHOLD = 0.08
 BUDGET_S = 300
 
@@ -62,29 +63,33 @@ def _with_replay(row: list[object], cell: JudgedCell) -> list[object]:
     return row
 
 
+def _measure(
+    args: argparse.Namespace, platform: str, job: tuple[str, str], launchers: Launchers
+) -> tuple[list[object], list[object] | None]:
+    """The fault's row in the table of detections, and in that of diagnoses."""
+    fault, dtype = job
+    lines = [*SWEEP, f"name=bench-faults-{fault}-{dtype}", f"dtype={dtype}", f"fault={fault}"]
+    baseline, cell = sweep([*lines, *trigger_overrides(fault, platform), *args.overrides], launchers).cells
+    detection = [f"`{fault}`", dtype, _threshold(baseline, cell), *_detection(cell)]
+    print(*detection, sep=" | ", file=sys.stderr)
+    if dtype != "float32" or cell.verdict.status != "regression" or args.no_diagnosis:
+        return detection, None
+    return detection, _with_replay([f"`{fault}`", *_diagnosis(cell, launchers)], cell)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", nargs="+", choices=FAULTS, default=list(FAULTS))
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--no-diagnosis", action="store_true")
+    parser.add_argument("--lanes", type=int, default=MAX_LANES, help="the most engines at once; a GPU has one")
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_args()
     platform = expand(args.overrides).config.device_kind
-    detections = []
-    replays = []
-    # On a CPU a replay is mostly Python's imports, which can overlap the next fault. A GPU holds one engine.
-    with Launchers() as launchers, ThreadPoolExecutor(1) as background:
-        for dtype in args.dtypes:
-            for fault in args.faults:
-                own = [*SWEEP, f"dtype={dtype}", f"fault={fault}", *trigger_overrides(fault, platform)]
-                baseline, cell = sweep([*own, *args.overrides], launchers).cells
-                detections.append([f"`{fault}`", dtype, _threshold(baseline, cell), *_detection(cell)])
-                print(*detections[-1], sep=" | ", file=sys.stderr)
-                if dtype == "float32" and cell.verdict.status == "regression" and not args.no_diagnosis:
-                    replays.append(background.submit(_with_replay, [f"`{fault}`", *_diagnosis(cell, launchers)], cell))
-                    if platform == "gpu":
-                        wait(replays)
-    diagnoses = [replay.result() for replay in replays]
+    jobs = list(product(args.faults, args.dtypes))
+    rows = in_lanes(partial(_measure, args, platform), jobs, 1 if platform == "gpu" else args.lanes)
+    detections = [detection for detection, _ in rows]
+    diagnoses = [diagnosis for _, diagnosis in rows if diagnosis]
     print_table(["fault", "dtype", "8-point threshold", "kvharness", "detector", "tokens", "nats / bound"], detections)
     print_table(["fault", "ranked first", "needs", "requests", "seconds", "bundle replays"], diagnoses)
     return int(any("MISS" in str(field) for row in detections + diagnoses for field in row))

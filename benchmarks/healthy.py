@@ -3,11 +3,12 @@
 import sys
 
 from benchmarks.common import print_table, sweep
+from benchmarks.lanes import MAX_LANES, in_lanes
 from harness.analysis.judged_run import JudgedRun
 from harness.engine.launchers import Launchers
 
 DTYPES = ("float32", "bfloat16")
-SWEEP = ("platform=cpu", "name=bench-healthy", "limit=2", "accuracy.max_tokens=24", "timing=none", "accuracy.shots=2")
+SWEEP = ("platform=cpu", "limit=2", "accuracy.max_tokens=24", "timing=none", "accuracy.shots=2")
 PROBES = ("tracer.enabled=false", "probes.copy_tokens=12", "probes.max_tour_tokens=0")
 COLUMNS = (
     "dtype",
@@ -52,14 +53,18 @@ def _row(dtype: str, runs: list[JudgedRun]) -> list[object]:
     ]
 
 
+def _measure(dtype: str, launchers: Launchers) -> tuple[list[object], list[str]]:
+    lines = [*SWEEP, *PROBES, f"name=bench-healthy-{dtype}", f"dtype={dtype}"]
+    runs = [sweep([*lines, *grid, *sys.argv[1:]], launchers) for grid in GRIDS]
+    return _row(dtype, runs), [f"{dtype}: {problem}" for run in runs for problem in problems_of(run)]
+
+
 def main() -> int:
     rows = []
     problems = []
-    with Launchers() as launchers:
-        for dtype in DTYPES:
-            runs = [sweep([*SWEEP, *PROBES, f"dtype={dtype}", *grid, *sys.argv[1:]], launchers) for grid in GRIDS]
-            rows.append(_row(dtype, runs))
-            problems += [f"{dtype}: {problem}" for run in runs for problem in problems_of(run)]
+    for row, problems_of_dtype in in_lanes(_measure, DTYPES, MAX_LANES):
+        rows.append(row)
+        problems += problems_of_dtype
     print_table(COLUMNS, rows)
     for problem in problems:
         print(problem, file=sys.stderr)

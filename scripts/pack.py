@@ -22,7 +22,7 @@ docstring-parser fastapi httpcore2 httpx2 hydra-core ijson jiter jmespath jsonsc
 llguidance loguru mistral-common model-hosting-container-standards msgspec omegaconf openai openai-harmony
 partial-json-parser prometheus-fastapi-instrumentator pybase64 pycountry pydantic pydantic-core pydantic-extra-types
 python-json-logger python-multipart pyzmq referencing rpds-py setproctitle sniffio starlette truststore
-typing-inspection uvicorn watchfiles xgrammar
+threadpoolctl typing-inspection uvicorn watchfiles xgrammar
 """
 CORE_KERNELS = "_C_stable_libtorch.abi3.so"
 # Other compiled code, and the sources of kernels that need FlashAttention or a download.

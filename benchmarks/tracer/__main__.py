@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.lanes import MAX_LANES
 from benchmarks.tracer import faults, healthy, location, smallest, speed
 from benchmarks.tracer.cells import Cells
-from benchmarks.tracer.lanes import MAX_LANES
 from harness.util.errors import UsageError
 
 PARTS = ("faults", "healthy", "smallest", "location", "speed")

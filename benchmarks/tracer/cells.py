@@ -9,10 +9,10 @@ from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 
 from benchmarks.common import sweep
+from benchmarks.lanes import in_lanes
 from benchmarks.tracer.injected.base import FIRED
 from benchmarks.tracer.injected.catalogue import overrides_of
 from benchmarks.tracer.injected.misread import PLACE_FILE, Misread, Place
-from benchmarks.tracer.lanes import in_lanes
 from harness.analysis.judged_run import JudgedCell
 from harness.api.verify import as_sweep
 from harness.config.grid import expand

@@ -56,11 +56,16 @@ def _shuffled(labels: Sequence[str], rng: random.Random) -> list[str]:
     return rng.sample(labels, len(labels))
 
 
+async def _cached_tokens(clients: Mapping[str, Client]) -> list[float]:
+    return [(await client.counters()).get("cached_tokens", 0) for client in clients.values()]
+
+
 async def _take_turns(endpoints: Mapping[str, Endpoint], settings: TimingSettings, rng: random.Random) -> list[Turn]:
     turns: list[Turn] = []
     async with AsyncExitStack() as stack:
         clients = {label: await stack.enter_async_context(Client(endpoint)) for label, endpoint in endpoints.items()}
         words = await vocabulary(clients[BASELINE])
+        cached_before = await _cached_tokens(clients)
         for repeat in range(WARM_UP, settings.repeats):
             for concurrency in settings.concurrency:
                 order = _shuffled(list(clients), rng)
@@ -71,6 +76,8 @@ async def _take_turns(endpoints: Mapping[str, Endpoint], settings: TimingSetting
                     raise SystemExit(errors[0])
                 if repeat != WARM_UP:
                     turns.append(turn)
+        if await _cached_tokens(clients) != cached_before:
+            raise SystemExit("the prefix cache served tokens during the timings, which voids them")
     return turns
 
 

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks import lanes
 from benchmarks.tracer import __main__ as command
-from benchmarks.tracer import cells, faults, healthy, lanes, location, smallest, speed
+from benchmarks.tracer import cells, faults, healthy, location, smallest, speed
 from benchmarks.tracer.cells import Cells, Outcome, Trial
 from benchmarks.tracer.injected.base import FIRED
 from benchmarks.tracer.injected.catalogue import FURTHER
@@ -93,6 +94,11 @@ def test_a_cell_runs_once_until_the_code_changes(monkeypatch, tmp_path):
     assert not Cells(tmp_path).verify([Trial("a", [])])[0].caught
 
 
-def test_lanes_do_each_job_once(tmp_path):
-    lanes.in_lanes(lambda job, _: (tmp_path / job).touch(exist_ok=False), list("abcde"), 2)
+@pytest.mark.parametrize("max_lanes", [1, 2])
+def test_lanes_do_each_job_once_and_keep_the_order(tmp_path, max_lanes):
+    def run(job, _):
+        (tmp_path / job).touch(exist_ok=False)
+        return job.upper()
+
+    assert lanes.in_lanes(run, list("abcde"), max_lanes) == list("ABCDE")
     assert sorted(path.name for path in tmp_path.iterdir()) == list("abcde")

@@ -8,10 +8,11 @@ from transformers import AutoModelForCausalLM
 from harness.models.layers import AttentionLayer, DeltaNetLayer, Mamba2Layer, MlaLayer
 from harness.tracer.model.architectures import NORM_EPSILON
 from harness.tracer.model.checkpoint import write_checkpoint
+from harness.tracer.model.errors import Labels, measure_errors
 from harness.tracer.model.oracle import Tracer
 from harness.tracer.model.rounding import as_cached
 from harness.tracer.model.spec import TracerSpec
-from harness.tracer.model.tokens import BANK_SIZE, BANKS, VOCABULARY_SIZE
+from harness.tracer.model.tokens import BANK_SIZE, BANKS, VOCABULARY_SIZE, next_bank
 
 FULL = AttentionLayer(4, 2, 32, 32)
 LAYERS = {
@@ -63,3 +64,32 @@ def test_a_steps_logits_do_not_depend_on_which_others_are_checked():
     some = np.array([0, 19, 20, 333, 599])
     of_all = tracer.exact(sequence, np.arange(600)).logits
     np.testing.assert_allclose(tracer.exact(sequence, some).logits, of_all[some], atol=1e-4)
+
+
+def step_errors(tracer, sequence, logits):
+    """Of a server that echoes these logits: the top of a bank's size, and the prompt's own token."""
+    tops = {}
+    for position, row in enumerate(logits[:-1]):
+        listed = [*row.argsort()[-BANK_SIZE:], sequence[position + 1]]
+        tops[position] = {f"token_id:{token}": float(row[token] - row.max()) for token in listed}
+    return measure_errors(tracer, Labels(""), sequence, len(sequence) + 1, tops).by_step / tracer.bound
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_another_banks_token_is_right_where_a_state_lifts_it_and_wrong_elsewhere(dtype, tmp_path):
+    tracer = Tracer(TracerSpec((AttentionLayer(8, 2, 8, 8), Mamba2Layer(4, 32, 128, 2, 4)) * 2, dtype))
+    write_checkpoint(tracer, tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=getattr(torch, dtype))
+    sequence = [token for token in (0, 101, 777, 1500) for _ in range(64)]
+    with torch.no_grad():
+        logits = model(torch.tensor(sequence)[None], use_cache=False).logits[0].float().numpy()
+    top_banks = logits.argsort(axis=1)[:, -BANK_SIZE:] // BANK_SIZE
+    lifted = (top_banks != next_bank(np.array(sequence))[:, None]).any(axis=1)[:-1]
+    assert 20 < lifted.sum() < len(lifted)
+    assert step_errors(tracer, sequence, logits).max() < 1
+
+    assert step_errors(tracer, sequence, 1.2 * logits)[lifted].min() > 1
+    assert step_errors(tracer, sequence, np.roll(logits, BANK_SIZE, axis=1)).min() > 1
+    lowest_on_top = logits.copy()
+    lowest_on_top[np.arange(len(logits)), logits.argmin(axis=1)] = logits.max(axis=1)
+    assert step_errors(tracer, sequence, lowest_on_top).min() > 1

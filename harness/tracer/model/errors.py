@@ -44,7 +44,7 @@ class Errors:
     """One row for each checked step, whose input is the token at `positions`. Other axes are the bank's tokens.
 
     `residuals` is reported minus exact, and NaN for a token that was not listed. `gross` marks steps whose logprobs are
-    NaN, belong to another input token, or rank another token above the one that was chosen.
+    NaN, list another bank's token without cause, or rank another token above the one that was chosen.
     """
 
     sequence: np.ndarray
@@ -75,6 +75,17 @@ class Errors:
         return self.positions >= self.prompt_tokens
 
 
+def _is_off(listed: Mapping[int, float], ranks: int, logits: np.ndarray, scales: np.ndarray, bound: float) -> bool:
+    """Whether these logprobs differ from the whole vocabulary's logits, or one is not among its highest `ranks`."""
+    ids = np.array(list(listed))
+    residuals = np.array(list(listed.values())) - logits[ids]
+    anchor = scales[ids].argmin()
+    allowed = bound * np.hypot(scales[ids], scales[ids[anchor]])
+    lowest_listed = (logits + bound * scales)[ids].min()
+    lowest_ranked = np.sort(logits - bound * scales)[-ranks]
+    return bool((np.abs(residuals - residuals[anchor]) > allowed).any() or lowest_listed < lowest_ranked)
+
+
 def measure_errors(
     tracer: Tracer, labels: Labels, sequence: Sequence[int], prompt_tokens: int, tops: Mapping[int, Top]
 ) -> Errors:
@@ -84,6 +95,7 @@ def measure_errors(
     reported = np.full((len(positions), BANK_SIZE), np.nan)
     gross = np.zeros(len(positions), bool)
     nan = False
+    beyond_the_bank: dict[int, tuple[dict[int, float], int]] = {}
     first_tokens = (next_bank(tokens[positions]) * BANK_SIZE).tolist()
     for row, position in enumerate(positions.tolist()):
         top = tops[position] or {}
@@ -91,17 +103,27 @@ def measure_errors(
             raise UnusableAnswer(f"the server sent no top logprobs for position {position}")
         following = sequence[position + 1]
         generated = position + 1 >= prompt_tokens
+        listed: dict[int, float] = {}
         for label, logprob in top.items():
-            slot = labels[label] - first_tokens[row]
+            token = labels[label]
+            slot = token - first_tokens[row]
             if logprob is None or not math.isfinite(logprob):
                 gross[row] = nan = True
-            elif 0 <= slot < BANK_SIZE:
+                continue
+            is_ranked = generated or token != following  # A prompt's own token is listed whatever its rank.
+            if is_ranked:
+                listed[token] = logprob
+            if 0 <= slot < BANK_SIZE:
                 reported[row, slot] = logprob
-            elif generated or labels[label] != following:  # A prompt's own token is listed whatever its rank.
-                gross[row] = True
+            elif is_ranked:
+                beyond_the_bank[row] = listed, len(top)
         if generated and not gross[row]:
-            chosen = following - first_tokens[row]
-            gross[row] = not (0 <= chosen < BANK_SIZE and reported[row, chosen] >= np.nanmax(reported[row]))
+            gross[row] = following not in listed or listed[following] < max(listed.values())
+
+    if beyond_the_bank:
+        all_logits, all_scales = tracer.of_all_banks(tokens, positions[list(beyond_the_bank)])
+        for row, logits, scales in zip(beyond_the_bank, all_logits, all_scales, strict=True):
+            gross[row] |= _is_off(*beyond_the_bank[row], logits, scales, tracer.bound)
 
     exact = tracer.exact(tokens, positions)
     # Logprobs give logits up to a constant. It is taken from the listed token with the least noise.

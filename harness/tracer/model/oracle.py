@@ -95,8 +95,8 @@ class Tracer:
         rotates = not any(isinstance(other, Mamba2Layer) for other in spec.layers)  # Its checkpoint has no RoPE.
         return attention_weights(rng, layer, rotates, spec.kv_cache_dtype)
 
-    def exact(self, sequence: np.ndarray, positions: np.ndarray) -> Exact:
-        """The logits after the tokens at `positions`, which ascend."""
+    def _written(self, sequence: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The written part of the hidden state, and the variance of its rounding noise."""
         by_layer = [mixer.written(sequence[: positions[-1] + 1], positions) for mixer in self.mixers]
         written = np.empty((len(positions), self.write_size))
         variance = np.empty_like(written)
@@ -104,12 +104,28 @@ class Tracer:
             shares, variances = by_layer[readout.layer]
             written[:, readout.columns] = shares[readout.heads].sum(axis=0)
             variance[:, readout.columns] = variances[readout.heads].sum(axis=0)
+        return written, variance
 
+    def exact(self, sequence: np.ndarray, positions: np.ndarray) -> Exact:
+        """The logits after the tokens at `positions`, which ascend."""
+        written, variance = self._written(sequence, positions)
         banks = tokens.next_bank(sequence[positions])
         logits = np.take_along_axis(written, self.columns[banks], axis=1) * self.signs[banks]
         variance = np.take_along_axis(variance, self.columns[banks], axis=1) * np.abs(self.signs[banks])
         scales = np.sqrt(variance + (LOGIT_NOISE * logits) ** 2 + MIN_NOISE_SCALE**2)
         return Exact(banks, logits, scales)
+
+    def of_all_banks(self, sequence: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `exact`, the logits and their scales, but both are [rows, VOCABULARY_SIZE]."""
+        written, variance = self._written(sequence, positions)
+        columns = self.columns.ravel()
+        signs = self.signs.ravel()
+        differing_bits = tokens.bits_apart(tokens.next_bank(sequence[positions]), np.arange(BANKS))
+        penalties = BANK_PENALTY * differing_bits.repeat(BANK_SIZE, axis=1)
+        unpenalised = written[:, columns] * signs
+        own_rounding = LOGIT_NOISE * (np.abs(unpenalised) + penalties)
+        scales = np.sqrt(variance[:, columns] * np.abs(signs) + own_rounding**2 + MIN_NOISE_SCALE**2)
+        return unpenalised - penalties, scales
 
 
 @lru_cache(maxsize=2)

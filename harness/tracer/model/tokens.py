@@ -4,7 +4,8 @@ The embedding fills the first READ_SIZE dimensions, and every layer reads only t
 its own after them, and only the output head reads these. So no layer sees another's rounding.
 
 The vocabulary is cut into banks. A token's embedding rules out all but the next bank, so the top BANK_SIZE logprobs
-are all the logits there are, and greedy decoding walks through the banks without ever settling on one token.
+are all the logits there are, and greedy decoding walks through the banks without ever settling on one token. Only a
+recurrent state that sums one token many times can lift another bank's token over its penalty.
 """
 
 from functools import cache
@@ -31,6 +32,10 @@ OFFSETS = (-1, -1, 0, 1)
 
 def bank_bits(banks: np.ndarray) -> np.ndarray:
     return np.where(banks[:, None] >> np.arange(BANK_BITS) & 1, 1.0, -1.0)
+
+
+def bits_apart(banks: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return (BANK_BITS - bank_bits(banks) @ bank_bits(others).T) / 2
 
 
 def next_bank(tokens: np.ndarray) -> np.ndarray:

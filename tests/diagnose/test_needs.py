@@ -86,6 +86,8 @@ def test_further_signs_are_known_ones():
         ({"padding", "most steps", "long context"}, []),
         ({"padding", "most steps", "some heads"}, []),
         ({"padding"}, []),
+        ({"window", "beyond window", "long prompt", "chunked", "prefill", "company", "same batch"}, ["early-free"]),
+        ({"long prompt", "chunked", "prefill"}, ["chunk-offset"]),
     ],
 )
 def test_a_kind_is_named_only_if_it_explains_all_that_was_found(observed, kinds):

@@ -57,7 +57,7 @@ SIGNS = {
     "parted prefix": "a prompt that parts from an earlier one was served from the cache",
     "three requests": "no two of its requests were found to be enough",
     # Only a tracer shows these.
-    "prefill": "no decode step is wrong",
+    "prefill": "the smallest case goes wrong within its prompt",
     "most steps": "most steps are wrong",
     "lingers": "steps stay wrong after the batch has gone",
     "first slot": "at a context of one token, only the first KV head is right",

@@ -13,7 +13,8 @@ SIGNATURES: dict[str, tuple[set[str], set[str]]] = {
     "layout-swap": ({"first block", "several heads"}, set()),
     "row-stride": ({"window", "company"}, {"same batch"}),
     "window-span": ({"window", "beyond window"}, {"decode", "in decode"}),
-    "early-free": ({"window", "beyond window", "company"}, {"same batch", "cache hit"}),
+    # Pages are freed between steps, so a prompt loses one only if it takes several chunks.
+    "early-free": ({"window", "beyond window", "company"}, {"same batch", "cache hit", "long prompt"}),
     "offset-wrap": ({"high ids"}, set()),
     "dirty-tail": ({"recycled", "nan"}, {"last block"}),
     "extra-page": ({"recycled", "at boundary"}, {"last block", "decode", "in decode"}),

@@ -73,7 +73,7 @@ def signs_of(check: Check, smallest: Sighting, needs: set[str]) -> set[str]:
             "at boundary": c.BLOCK_END in fault.conditions,
             "last block": c.LAST_BLOCK in fault.conditions,
             "decode": fault.phase == "decode",
-            "prefill": fault.phase == "prefill",
+            "prefill": smallest.position < len(smallest.request.prompt),
             "most steps": 2 * trace.wrong_steps > trace.steps,
             "lingers": "same batch" in needs and 1 in check.wrong_widths,
         }

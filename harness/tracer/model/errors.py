@@ -75,15 +75,21 @@ class Errors:
         return self.positions >= self.prompt_tokens
 
 
+def _anchored_residuals(reported: np.ndarray, logits: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Logprobs give logits up to a constant. It is taken from the anchor: the listed token with the least noise."""
+    anchors = np.where(np.isnan(reported), np.inf, scales).argmin(axis=-1, keepdims=True)
+    residuals = reported - logits
+    return residuals - np.take_along_axis(residuals, anchors, axis=-1), anchors
+
+
 def _is_off(listed: Mapping[int, float], ranks: int, logits: np.ndarray, scales: np.ndarray, bound: float) -> bool:
     """Whether these logprobs differ from the whole vocabulary's logits, or one is not among its highest `ranks`."""
     ids = np.array(list(listed))
-    residuals = np.array(list(listed.values())) - logits[ids]
-    anchor = scales[ids].argmin()
+    residuals, anchor = _anchored_residuals(np.array(list(listed.values())), logits[ids], scales[ids])
     allowed = bound * np.hypot(scales[ids], scales[ids[anchor]])
     lowest_listed = (logits + bound * scales)[ids].min()
     lowest_ranked = np.sort(logits - bound * scales)[-ranks]
-    return bool((np.abs(residuals - residuals[anchor]) > allowed).any() or lowest_listed < lowest_ranked)
+    return bool((np.abs(residuals) > allowed).any() or lowest_listed < lowest_ranked)
 
 
 def measure_errors(
@@ -120,16 +126,13 @@ def measure_errors(
         if generated and not gross[row]:
             gross[row] = following not in listed or listed[following] < max(listed.values())
 
+    exact = tracer.exact(tokens, positions)
     if beyond_the_bank:
-        all_logits, all_scales = tracer.of_all_banks(tokens, positions[list(beyond_the_bank)])
+        all_logits, all_scales = tracer.of_all_banks(exact, list(beyond_the_bank))
         for row, logits, scales in zip(beyond_the_bank, all_logits, all_scales, strict=True):
             gross[row] |= _is_off(*beyond_the_bank[row], logits, scales, tracer.bound)
 
-    exact = tracer.exact(tokens, positions)
-    # Logprobs give logits up to a constant. It is taken from the listed token with the least noise.
-    anchors = np.where(np.isnan(reported), np.inf, exact.scales).argmin(axis=1)[:, None]
-    residuals = reported - exact.logits
-    residuals -= np.take_along_axis(residuals, anchors, axis=1)
+    residuals, anchors = _anchored_residuals(reported, exact.logits, exact.scales)
     anchor_scales = np.where(anchors == 0, 0, np.take_along_axis(exact.scales, anchors, axis=1))
     scales = np.hypot(exact.scales, anchor_scales)
     return Errors(tokens, prompt_tokens, positions, exact.banks, exact.logits, residuals, scales, gross, nan)

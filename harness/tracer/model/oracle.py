@@ -40,11 +40,20 @@ class Readout:
 
 @dataclass(frozen=True)
 class Exact:
-    """Per row, the next bank's logits, and the scale of each one's rounding noise. Both are [rows, BANK_SIZE]."""
+    """Per row, the next bank's logits, and the scale of each one's rounding noise. Both are [rows, BANK_SIZE].
+
+    They are made from `written`, the written part of the hidden state, and the `variance` of its rounding noise.
+    """
 
     banks: np.ndarray
     logits: np.ndarray
     scales: np.ndarray
+    written: np.ndarray
+    variance: np.ndarray
+
+
+def _noise_scales(variance: np.ndarray, logit_sizes: np.ndarray) -> np.ndarray:
+    return np.sqrt(variance + (LOGIT_NOISE * logit_sizes) ** 2 + MIN_NOISE_SCALE**2)
 
 
 def _readout_weights(rng: np.random.RandomState, mixer: Mixer, logits: int) -> np.ndarray:
@@ -111,21 +120,18 @@ class Tracer:
         written, variance = self._written(sequence, positions)
         banks = tokens.next_bank(sequence[positions])
         logits = np.take_along_axis(written, self.columns[banks], axis=1) * self.signs[banks]
-        variance = np.take_along_axis(variance, self.columns[banks], axis=1) * np.abs(self.signs[banks])
-        scales = np.sqrt(variance + (LOGIT_NOISE * logits) ** 2 + MIN_NOISE_SCALE**2)
-        return Exact(banks, logits, scales)
+        logit_variance = np.take_along_axis(variance, self.columns[banks], axis=1) * np.abs(self.signs[banks])
+        return Exact(banks, logits, _noise_scales(logit_variance, logits), written, variance)
 
-    def of_all_banks(self, sequence: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """As `exact`, the logits and their scales, but both are [rows, VOCABULARY_SIZE]."""
-        written, variance = self._written(sequence, positions)
+    def of_all_banks(self, exact: Exact, rows: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """These rows' logits and their scales for the whole vocabulary. Both are [rows, VOCABULARY_SIZE]."""
         columns = self.columns.ravel()
         signs = self.signs.ravel()
-        differing_bits = tokens.bits_apart(tokens.next_bank(sequence[positions]), np.arange(BANKS))
+        differing_bits = tokens.bits_apart(exact.banks[rows], np.arange(BANKS))
         penalties = BANK_PENALTY * differing_bits.repeat(BANK_SIZE, axis=1)
-        unpenalised = written[:, columns] * signs
-        own_rounding = LOGIT_NOISE * (np.abs(unpenalised) + penalties)
-        scales = np.sqrt(variance[:, columns] * np.abs(signs) + own_rounding**2 + MIN_NOISE_SCALE**2)
-        return unpenalised - penalties, scales
+        unpenalised = exact.written[rows][:, columns] * signs
+        logit_variance = exact.variance[rows][:, columns] * np.abs(signs)
+        return unpenalised - penalties, _noise_scales(logit_variance, np.abs(unpenalised) + penalties)
 
 
 @lru_cache(maxsize=2)

@@ -27,7 +27,7 @@ from harness.engine.command import serve_command
 from harness.engine.launchers import Launchers
 from harness.engine.server import Timeouts, serve
 from harness.measure.client import Client, Endpoint
-from harness.measure.timing import time_batch
+from harness.measure.timing import cache_hit_error, cached_tokens, time_batch
 from harness.measure.words import vocabulary
 from harness.util.errors import EXIT_USAGE, UsageError
 from harness.verdict.disturbance import disturbance
@@ -56,16 +56,12 @@ def _shuffled(labels: Sequence[str], rng: random.Random) -> list[str]:
     return rng.sample(labels, len(labels))
 
 
-async def _cached_tokens(clients: Mapping[str, Client]) -> list[float]:
-    return [(await client.counters()).get("cached_tokens", 0) for client in clients.values()]
-
-
 async def _take_turns(endpoints: Mapping[str, Endpoint], settings: TimingSettings, rng: random.Random) -> list[Turn]:
     turns: list[Turn] = []
     async with AsyncExitStack() as stack:
         clients = {label: await stack.enter_async_context(Client(endpoint)) for label, endpoint in endpoints.items()}
         words = await vocabulary(clients[BASELINE])
-        cached_before = await _cached_tokens(clients)
+        cached_before = {label: await cached_tokens(client) for label, client in clients.items()}
         for repeat in range(WARM_UP, settings.repeats):
             for concurrency in settings.concurrency:
                 order = _shuffled(list(clients), rng)
@@ -76,8 +72,9 @@ async def _take_turns(endpoints: Mapping[str, Endpoint], settings: TimingSetting
                     raise SystemExit(errors[0])
                 if repeat != WARM_UP:
                     turns.append(turn)
-        if await _cached_tokens(clients) != cached_before:
-            raise SystemExit("the prefix cache served tokens during the timings, which voids them")
+        for label, client in clients.items():
+            if error := await cache_hit_error(client, cached_before[label]):
+                raise SystemExit(f"{label}: {error}")
     return turns
 
 

@@ -72,11 +72,21 @@ def _voided(batch: TimedBatch, error: str) -> TimedBatch:
     return replace(batch, requests=tuple(replace(request, error=error) for request in batch.requests))
 
 
+async def cached_tokens(client: Client) -> float:
+    return (await client.counters()).get("cached_tokens", 0)
+
+
+async def cache_hit_error(client: Client, cached_before: float) -> str | None:
+    """Why the timings since that count are void, if they are."""
+    served = await cached_tokens(client) - cached_before
+    return f"the prefix cache served {served} tokens during the timings, which voids them" if served > 0 else None
+
+
 async def time_server(client: Client, vocabulary: Vocabulary, settings: TimingSettings) -> tuple[TimedBatch, ...]:
     """Levels take turns within each repeat, so that a slow minute shows as noise and not as one slow level."""
     if not settings.concurrency:
         return ()
-    cached_before = (await client.counters()).get("cached_tokens", 0)
+    cached_before = await cached_tokens(client)
     await client.call_worker("kvharness_stop_counting")
     warm_up = replace(settings, rounds=1, output_tokens=min(4, settings.output_tokens))
     await time_batch(client, vocabulary, warm_up, max(settings.concurrency), repeat=-1)
@@ -86,8 +96,6 @@ async def time_server(client: Client, vocabulary: Vocabulary, settings: TimingSe
             batches.append(await time_batch(client, vocabulary, settings, concurrency, repeat))
             if any(request.error for request in batches[-1].requests):
                 return tuple(batches)
-    cached = (await client.counters()).get("cached_tokens", cached_before) - cached_before
-    if cached:
-        error = f"the prefix cache served {cached} tokens during the timings, which voids them"
+    if error := await cache_hit_error(client, cached_before):
         return tuple(_voided(batch, error) for batch in batches)
     return tuple(batches)

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import product
 
 from benchmarks.common import print_table, sweep
-from benchmarks.lanes import MAX_LANES, in_lanes
+from benchmarks.lanes import MAX_LANES, in_lanes, lanes_for
 from harness.analysis.judged_run import JudgedCell
 from harness.config.grid import expand
 from harness.config.reproduction import trigger_overrides
@@ -87,7 +87,7 @@ def main() -> int:
     args = parser.parse_args()
     platform = expand(args.overrides).config.device_kind
     jobs = list(product(args.faults, args.dtypes))
-    rows = in_lanes(partial(_measure, args, platform), jobs, 1 if platform == "gpu" else args.lanes)
+    rows = in_lanes(partial(_measure, args, platform), jobs, lanes_for(args.overrides, args.lanes))
     detections = [detection for detection, _ in rows]
     diagnoses = [diagnosis for _, diagnosis in rows if diagnosis]
     print_table(["fault", "dtype", "8-point threshold", "kvharness", "detector", "tokens", "nats / bound"], detections)

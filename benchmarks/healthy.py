@@ -3,7 +3,7 @@
 import sys
 
 from benchmarks.common import print_table, sweep
-from benchmarks.lanes import MAX_LANES, in_lanes
+from benchmarks.lanes import in_lanes, lanes_for
 from harness.analysis.judged_run import JudgedRun
 from harness.engine.launchers import Launchers
 
@@ -62,7 +62,7 @@ def _measure(dtype: str, launchers: Launchers) -> tuple[list[object], list[str]]
 def main() -> int:
     rows = []
     problems = []
-    for row, problems_of_dtype in in_lanes(_measure, DTYPES, MAX_LANES):
+    for row, problems_of_dtype in in_lanes(_measure, DTYPES, lanes_for([*SWEEP, *sys.argv[1:]])):
         rows.append(row)
         problems += problems_of_dtype
     print_table(COLUMNS, rows)

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
 
+from harness.config.grid import expand
 from harness.engine.launchers import Launchers
 
 Job = TypeVar("Job")
@@ -16,6 +17,11 @@ MAX_LANES = 8  # Each takes about 3 GB.
 
 def usable_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
+
+
+def lanes_for(overrides: Sequence[str], max_lanes: int = MAX_LANES) -> int:
+    """Lanes divide the cores. They would all ask for the same GPU, so a GPU has one."""
+    return 1 if expand(overrides).config.device_kind == "gpu" else max_lanes
 
 
 def in_lanes(run: Callable[[Job, Launchers], Outcome], jobs: Sequence[Job], max_lanes: int) -> list[Outcome]:

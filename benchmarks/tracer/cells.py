@@ -9,7 +9,7 @@ from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 
 from benchmarks.common import sweep
-from benchmarks.lanes import in_lanes
+from benchmarks.lanes import in_lanes, lanes_for
 from benchmarks.tracer.injected.base import FIRED
 from benchmarks.tracer.injected.catalogue import overrides_of
 from benchmarks.tracer.injected.misread import PLACE_FILE, Misread, Place
@@ -95,7 +95,7 @@ class Cells:
             raise UsageError("an override may have only one value here")
         self.folder = folder.absolute()
         self.overrides = overrides
-        self.max_lanes = max_lanes
+        self.max_lanes = lanes_for(as_sweep(*ONE_CELL, *overrides), max_lanes)
         self.code = [source_stamp(PACKAGE), source_stamp(Path(__file__).with_name("injected"))]
         self.folder.mkdir(parents=True, exist_ok=True)
 

@@ -55,6 +55,11 @@ def test_each_healthy_geometry_meets_each_kernel_allocator_and_dtype():
     assert len(met) == len(healthy.GEOMETRIES) * len(healthy.ENGINES)
 
 
+def test_a_gpu_has_one_lane():
+    assert lanes.lanes_for(["platform=gpu"], 4) == 1
+    assert lanes.lanes_for(["platform=cpu"], 4) == 4
+
+
 def test_a_page_is_located_only_by_its_own_layer_and_block():
     place = location.draw_place(0)
     right = replace(CAUGHT, layers=[place.layer], block=place.first_token // location.BLOCK_TOKENS)

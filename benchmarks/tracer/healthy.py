@@ -20,6 +20,9 @@ SMALL_POOL_TOKENS = 3072
 SMALL_EFFORT = 0.2
 SMALL_LAYERS = 2
 
+HYBRID_RUNS = 24
+HYBRIDS = list(product(("tiny-granite-4.0-h", "tiny-falcon-h1"), ("stock", "aggregate"), DTYPES))
+
 
 def draw_overrides(run: int) -> dict[str, object]:
     rng = random.Random(run)
@@ -50,31 +53,47 @@ def draw_overrides(run: int) -> dict[str, object]:
     return overrides
 
 
-def _row(dtype: str, outcomes: list[Outcome]) -> list[object]:
+def draw_hybrid_overrides(run: int) -> dict[str, object]:
+    """At full size, since a state's rounding grows with the context."""
+    rng = random.Random(run)
+    model, block_policy, dtype = HYBRIDS[run % len(HYBRIDS)]
+    return {
+        "tracer.seed": run,
+        "dtype": dtype,
+        "model": model,
+        "block_size": "auto",
+        "block_policy": block_policy,
+        "prefix_caching": rng.choice(("on", "off")),
+    }
+
+
+def _row(layers: str, dtype: str, outcomes: list[Outcome]) -> list[object]:
     statuses = [outcome.status for outcome in outcomes]
     steps = sum(outcome.steps for outcome in outcomes)
     largest = max(outcome.margin for outcome in outcomes)
-    return [dtype, len(outcomes), statuses.count("pass"), statuses.count("regression"), f"{steps:,}", f"{largest:.1%}"]
+    counts = [len(outcomes), statuses.count("pass"), statuses.count("regression")]
+    return [layers, dtype, *counts, f"{steps:,}", f"{largest:.1%}"]
 
 
 def measure(cells: Cells, sample: int | None) -> Table:
-    header = ["dtype", "runs", "passes", "alarms", "steps checked", "largest error, of the bound"]
+    header = ["layers", "dtype", "runs", "passes", "alarms", "steps checked", "largest error, of the bound"]
     table = Table("Healthy runs", header)
     runs = sample or RUNS
-    drawn = [draw_overrides(run) for run in range(runs)]
-    trials = [Trial("healthy", [f"{key}={value}" for key, value in overrides.items()]) for overrides in drawn]
-    by_dtype: dict[str, list[Outcome]] = {}
-    for overrides, trial, outcome in zip(drawn, trials, cells.verify(trials), strict=True):
-        by_dtype.setdefault(str(overrides["dtype"]), []).append(outcome)
+    drawn = [("attention", draw_overrides(run)) for run in range(runs)]
+    drawn += [("Mamba-2 hybrid", draw_hybrid_overrides(run)) for run in range(runs * HYBRID_RUNS // RUNS)]
+    trials = [Trial("healthy", [f"{key}={value}" for key, value in overrides.items()]) for _, overrides in drawn]
+    by_row: dict[tuple[str, str], list[Outcome]] = {}
+    for (layers, overrides), trial, outcome in zip(drawn, trials, cells.verify(trials), strict=True):
+        by_row.setdefault((layers, str(overrides["dtype"])), []).append(outcome)
         if outcome.status != "pass":
             table.misses.append(f"`{' '.join(trial.overrides)}`: {outcome.status}: {outcome.reason}")
 
-    table.rows = [_row(dtype, outcomes) for dtype, outcomes in by_dtype.items()]
+    table.rows = [_row(*row, outcomes) for row, outcomes in by_row.items()]
     table.notes.append(
         f"Each run is a new engine with its own seed. Both kernels, both allocators and {len(GEOMETRIES)} geometries "
         "take turns; block size, padding, chunk size and window are drawn. To save time, all but "
         f"{runs // FULL_SIZE_EVERY} runs have {SMALL_LAYERS} layers, contexts of at most {max(SHORT_CONTEXTS)} tokens, "
         f"at most {max(FEW_SEQUENCES)} sequences, a pool of {SMALL_POOL_TOKENS:,} tokens "
-        f"and `tracer.effort={SMALL_EFFORT}`."
+        f"and `tracer.effort={SMALL_EFFORT}`. The hybrids are at full size, under two block policies."
     )
     return table

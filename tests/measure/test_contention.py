@@ -13,7 +13,7 @@ from harness.core.settings import TimingSettings
 from harness.measure import contention
 from harness.measure.client import Client, Endpoint
 from harness.measure.contention import ContentionMeter, other_gpu_processes
-from harness.measure.timing import time_batch
+from harness.measure.timing import time_batch, time_server
 from harness.measure.words import vocabulary
 from harness.verdict.disturbance import checked, disturbance
 from harness.verdict.records import Rules
@@ -170,6 +170,29 @@ def test_a_disturbed_timing_on_either_side_raises_no_speed_alarm():
     assert any(change.alarm for change in changes(QUIET, QUIET))
     assert any(change.alarm for change in changes(None, None))
     assert changes(QUIET, BUSY) == changes(BUSY, QUIET) == ()
+
+
+@pytest.mark.parametrize("hits_per_request", [0, 16])
+def test_a_prefix_cache_hit_voids_the_timings(monkeypatch, hits_per_request):
+    asked = []
+
+    def respond(body, headers):
+        asked.append(body)
+        return [event("a", finish="length", usage={"prompt_tokens": 4, "completion_tokens": 1})]
+
+    async def counters(_client):
+        return {"cached_tokens": 100 + hits_per_request * len(asked)}
+
+    async def run(url):
+        async with Client(Endpoint(url, "mock")) as client:
+            return await time_server(client, await vocabulary(client), TimingSettings([1], 4, 1))
+
+    monkeypatch.setattr(Client, "counters", counters)
+    with mock_server(respond) as url:
+        errors = {request.error for batch in asyncio.run(run(url)) for request in batch.requests}
+    served = hits_per_request * len(asked)
+    voided = f"the prefix cache served {served} tokens during the timings, which voids them"
+    assert errors == {voided if served else None}
 
 
 def test_a_timed_request_is_not_retried():

@@ -72,11 +72,11 @@ def _voided(batch: TimedBatch, error: str) -> TimedBatch:
     return replace(batch, requests=tuple(replace(request, error=error) for request in batch.requests))
 
 
-async def cached_tokens(client: Client) -> float:
+async def cached_tokens(client: Client) -> int:
     return (await client.counters()).get("cached_tokens", 0)
 
 
-async def cache_hit_error(client: Client, cached_before: float) -> str | None:
+async def cache_hit_error(client: Client, cached_before: int) -> str | None:
     """Why the timings since that count are void, if they are."""
     served = await cached_tokens(client) - cached_before
     return f"the prefix cache served {served} tokens during the timings, which voids them" if served > 0 else None

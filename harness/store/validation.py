@@ -94,7 +94,7 @@ def _timings_flaw(batches: Sequence[TimedBatch]) -> str | None:
             durations += [request.ttft_ms, request.latency_ms]
             if request.output_tokens < 1:
                 return "a timed request has neither tokens nor an error"
-            if not all(0 <= gap_ms < math.inf for gap_ms in request.itl_ms):
+            if min(request.itl_ms, default=0) < 0 or not math.isfinite(sum(request.itl_ms)):
                 return "a timed request has an impossible gap between tokens"
         for duration in durations:
             if not _is_positive(duration):

@@ -11,7 +11,7 @@ from harness.verdict.labels import CONTROL_TOKEN, comparable
 _prompt_hash = lru_cache(maxsize=1024)(digest)  # Cycling the pool asks one prompt thousands of times.
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # A cell has thousands, and a frozen one takes several times as long to make.
 class Answer:
     label: str
     prompt_hash: str
@@ -25,8 +25,9 @@ def answers_in(item: Sample | ProbeBatchResult) -> Iterator[Answer]:
     if isinstance(item, Sample):
         yield Answer(f"question {item.id}", item.prompt_hash, item.completion, probe=False)
         return
+    title = item.wave.title
     for index, (probe, completion) in enumerate(zip(item.wave.probes, item.completions, strict=False)):
-        label = f"probe {item.wave.title}/{index}"
+        label = f"probe {title}/{index}"
         yield Answer(label, _prompt_hash(probe.prompt), completion, True, probe.max_tokens, probe.prompt)
 
 

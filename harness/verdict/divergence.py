@@ -40,7 +40,7 @@ class Thresholds:
         """Why the reference cannot be trusted."""
         if problems := flaws(self.reference):
             return problems[0]
-        misspelt = first_misspelt(self.reference)
+        misspelt = first_misspelt(all_answers(self.reference))
         return misspelt and sentences.misspelt(misspelt)
 
     def distances(self, prompt_hash: str, completion: Completion) -> list[float]:

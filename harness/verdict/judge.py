@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from harness.core.evidence import Evidence
 from harness.verdict import sentences
+from harness.verdict.distance import all_answers
 from harness.verdict.divergence import Thresholds, diverge
 from harness.verdict.floor import HALF_CEILING_NATS, MIN_REQUESTS, MIN_TOKENS, Floor, unmeasured_floor
 from harness.verdict.mismatch import other_prompts, unmatched_labels
@@ -88,6 +89,7 @@ def compare(
     A `lossy` one has a cache that is meant to change its answers. Only a drop beyond the margin counts against it.
     """
     thresholds = yardstick or Thresholds(reference, floor, rules)
+    answers = list(all_answers(cell))
     scores, unpaired = _scores(reference, cell, rules)
     divergence = text = unmatched = None
     if lossy:
@@ -95,7 +97,7 @@ def compare(
     else:
         unmatched = unmatched_labels(thresholds.texts, cell)
         divergence = None if unmatched else diverge(reference, cell, floor, rules, thresholds)
-        text = compare_text(thresholds.texts, cell, thresholds.bound_nats, rules)
+        text = compare_text(thresholds.texts, answers, thresholds.bound_nats, rules)
     speed = compare_speed(reference.timings, cell.timings, rules, gate_speed)
 
     alarms: dict[Detector, str] = {}
@@ -105,7 +107,7 @@ def compare(
         by_probe = divergence.outlier and divergence.outlier.request.startswith("probe")
         alarms["probes" if by_probe else "divergence"] = sentences.divergence_alarm(divergence)
     if not (thresholds.flaw or unmatched):
-        if misspelt := first_misspelt(cell):
+        if misspelt := first_misspelt(answers):
             alarms["text"] = sentences.misspelt(misspelt)
         elif text and text.alarm:
             alarms["text"] = sentences.text_alarm(text)
@@ -127,7 +129,7 @@ def compare(
         support["tracer"] = f"no alarm; the pass rests on the tracer, since {logprob_gap}"
 
     failures = flaws(cell)
-    failures += [f"{label} came back without logprobs" for label in unanswered_probes(thresholds.expected, cell)]
+    failures += [f"{label} came back without logprobs" for label in unanswered_probes(thresholds.expected, answers)]
     gap = sentences.accuracy_gap(scores, unpaired, rules)
     status: Status = "inconclusive"
     detectors: tuple[Detector, ...] = ()
@@ -194,7 +196,7 @@ def cross_check(name: str, other: Evidence, baseline: Evidence, rules: Rules, *,
         return Comparison(name, "inconclusive", f"its answers are unusable: {thresholds.flaw}", lacks="reference")
     if divergence is None:
         return Comparison(name, "inconclusive", sentences.divergence_gap(divergence), lacks="logprobs")
-    text = compare_text(thresholds.texts, baseline, thresholds.bound_nats, rules)
+    text = compare_text(thresholds.texts, all_answers(baseline), thresholds.bound_nats, rules)
     if text and text.alarm:
         reason = f"{sentences.text_alarm(text)}, so one of the two is broken"
         return Comparison(name, "inconclusive", reason, text=text, lacks="tiebreak")

@@ -73,7 +73,9 @@ def _as_text(completion: Completion, style: Style) -> Completion:
     return completion
 
 
-def _shared_text(one: Completion, other: Completion) -> str:
+def shared_text(one: Completion, other: Completion) -> str:
+    if one.generated == other.generated:  # The usual case. `commonprefix` takes a Python step for each character.
+        return one.generated
     return commonprefix([one.generated, other.generated])  # noqa: RUF071
 
 
@@ -99,7 +101,7 @@ def _without_spaces(spaced: Completion, bare: Completion) -> tuple[Completion, C
     """Both without leading spaces. Such labels can agree where the texts have parted, so `bare` ends there."""
     steps = list(_unspaced_steps(spaced, bare))
     if spaced.generated != bare.generated:
-        characters_left = len("".join(_shared_text(spaced, bare).split()))
+        characters_left = len("".join(shared_text(spaced, bare).split()))
         for position, step in enumerate(steps):
             characters_left -= len("".join(step.token.split()))
             if characters_left < 0:
@@ -150,14 +152,14 @@ def clashing_labels(one: Completion, other: Completion) -> tuple[str, str] | Non
     pair = comparable(one, other)
     if pair is None:
         return one.steps[0].token, other.steps[0].token
-    letters_left = len(letters(_shared_text(one, other)))
     for position, (ours, theirs) in enumerate(zip(pair[0].steps, pair[1].steps, strict=False)):
         if ours.token == theirs.token:
-            letters_left -= len(letters(ours.token))
             continue
         shorter, longer = sorted((ours.token, theirs.token), key=len)
         if longer.startswith(shorter) or _is_control(ours.token, one) or _is_control(theirs.token, other):
             return None
+        agreed_text = "".join(step.token for step in pair[0].steps[:position])
+        letters_left = len(letters(shared_text(one, other))) - len(letters(agreed_text))
         letters_needed = max(min(len(letters(shorter)), len(letters(longer))), 1)
         same_text_here = letters_left > letters_needed or (letters_left > 0 and one.generated == other.generated)
         return (one.steps[position].token, other.steps[position].token) if same_text_here else None

@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 
 from harness.core.evidence import Completion, Evidence, Step, letters
-from harness.verdict.distance import all_answers, is_whole
+from harness.verdict.distance import Answer, all_answers, is_whole
 
 MIN_GREEDY_LOGPROB = -50.0  # The likeliest of a million tokens has at least -14.
 MAX_STOP_STRING_LETTERS = 64
@@ -58,7 +59,11 @@ def spells_its_text(completion: Completion) -> bool:
     if not completion.steps or completion.finish_reason is None:
         return True
     tokens = [step.token for step in completion.steps]
-    if "".join(tokens) == completion.generated or tokens[0].startswith("token_id:"):
+    joined = "".join(tokens)
+    only_first_stored = len(tokens) < completion.output_tokens
+    if joined == completion.generated or tokens[0].startswith("token_id:"):
+        return True
+    if only_first_stored and completion.generated.startswith(joined):
         return True
     if completion.chat:
         return _spells_a_parsed_reply(completion)
@@ -71,14 +76,14 @@ def spells_its_text(completion: Completion) -> bool:
     if len(spelt) > len(text):
         cut_at_stop = completion.finish_reason == "stop" and len(spelt) - len(text) <= MAX_STOP_STRING_LETTERS
         return cut_at_stop and spelt.startswith(text)
-    if len(tokens) < completion.output_tokens:  # Only the first tokens are stored.
+    if only_first_stored:
         return text.startswith(spelt)
     return text == spelt
 
 
-def first_misspelt(evidence: Evidence) -> str | None:
+def first_misspelt(answers: Iterable[Answer]) -> str | None:
     """The label of the first answer whose text is not what its own tokens spell."""
-    for answer in all_answers(evidence):
+    for answer in answers:
         if not spells_its_text(answer.completion):
             return answer.label
     return None

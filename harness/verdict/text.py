@@ -4,16 +4,15 @@ Two healthy engines part ways now and then, at a near tie. Where logprobs cover 
 it. Elsewhere only the rate is known, so this test asks whether answers part there far more often, per token.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from os.path import commonprefix
 
 from scipy import stats
 
-from harness.core.evidence import Completion, Evidence
+from harness.core.evidence import Completion
 from harness.verdict.budget import alpha
-from harness.verdict.distance import Answer, all_answers, common_steps
-from harness.verdict.labels import comparable
+from harness.verdict.distance import Answer, common_steps
+from harness.verdict.labels import comparable, shared_text
 from harness.verdict.records import Rules, TextAgreement
 from harness.verdict.soundness import is_special
 
@@ -25,6 +24,11 @@ DOUBT_P_VALUE = 0.01
 
 def _squeezed(completion: Completion) -> str:
     return "".join(completion.generated.split())
+
+
+def _same_text(one: Completion, other: Completion) -> bool:
+    """Apart from white space."""
+    return one.generated == other.generated or _squeezed(one) == _squeezed(other)
 
 
 def _ends_differ_by_design(expected: Completion, answer: Answer) -> bool:
@@ -40,10 +44,10 @@ def _ends_differ_by_design(expected: Completion, answer: Answer) -> bool:
     return any(is_special(step.token) for step in expected.steps[max(length - 1, 0) : length + 1])
 
 
-def unanswered_probes(expected: Mapping[str, Completion], cell: Evidence) -> list[str]:
+def unanswered_probes(expected: Mapping[str, Completion], answers: Iterable[Answer]) -> list[str]:
     """The labels of probes that have logprobs in the reference and none here."""
     labels = []
-    for answer in all_answers(cell):
+    for answer in answers:
         reference = expected.get(answer.prompt_hash)
         lacking = answer.probe and reference and not answer.completion.steps and not answer.completion.error
         if reference and lacking and not _ends_differ_by_design(reference, answer):
@@ -78,7 +82,7 @@ def _p_value(uncovered: _Stretch, covered: _Stretch) -> float:
 
 
 def compare_text(
-    expected: Mapping[str, Completion], cell: Evidence, bound_nats: float, rules: Rules
+    expected: Mapping[str, Completion], answers: Iterable[Answer], bound_nats: float, rules: Rules
 ) -> TextAgreement | None:
     """`expected` holds the reference's answers by prompt hash. None if the answers never part unexplained."""
     covered = _Stretch()
@@ -86,7 +90,7 @@ def compare_text(
     without_logprobs = _Stretch()
     probe_tokens = 0
     unlikely_end = False
-    for answer in all_answers(cell):
+    for answer in answers:
         reference = expected.get(answer.prompt_hash)
         actual = answer.completion
         if reference is None or reference.finish_reason is None or actual.finish_reason is None:
@@ -106,9 +110,9 @@ def compare_text(
             continue
         uncovered = past_logprobs if reference.steps and (actual.steps or not actual.generated) else without_logprobs
         if agreed < min(reference.output_tokens, actual.output_tokens) or not agreed:
-            common_chars = len(commonprefix([reference.generated, actual.generated]))  # noqa: RUF071
+            common_chars = len(shared_text(reference, actual))
             uncovered.tokens += max(common_chars / CHARS_PER_TOKEN - agreed, 0)
-        if _squeezed(reference) != _squeezed(actual) and not _ends_differ_by_design(reference, answer):
+        if not (_ends_differ_by_design(reference, answer) or _same_text(reference, actual)):
             uncovered.partings.append(answer.label)
             uncovered.tokens += 1
             unlikely_end |= _ends_against_the_odds(reference, actual, agreed, bound_nats)

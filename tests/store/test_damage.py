@@ -42,6 +42,8 @@ def repeat_first(items):
         (f"{CELL}/timings.jsonl", lambda batches: batches[0].update(window_s=0), "cannot be 0"),
         (f"{CELL}/timings.jsonl", lambda batches: batches[0]["requests"].clear(), "no requests"),
         (f"{CELL}/timings.jsonl", lambda batches: batches[0]["requests"][0].update(ttft_ms=NAN), "cannot be nan"),
+        (f"{CELL}/timings.jsonl", lambda batches: batches[0]["requests"][0].update(itl_ms=[1, NAN]), "impossible gap"),
+        (f"{CELL}/timings.jsonl", lambda batches: batches[0]["requests"][0].update(itl_ms=[2, -1]), "impossible gap"),
     ],
 )
 def test_damage_is_named(cli, stored_run, file, spoil, cause):

@@ -93,3 +93,15 @@ def test_another_banks_token_is_right_where_a_state_lifts_it_and_wrong_elsewhere
     lowest_on_top = logits.copy()
     lowest_on_top[np.arange(len(logits)), logits.argmin(axis=1)] = logits.max(axis=1)
     assert step_errors(tracer, sequence, lowest_on_top).min() > 1
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_steps_after_a_run_of_one_token_stay_far_inside_the_bound(dtype, tmp_path):
+    tracer = Tracer(TracerSpec((Mamba2Layer(4, 32, 256, 1, 4),) * 2 + (AttentionLayer(8, 2, 8, 8),) * 2, dtype))
+    write_checkpoint(tracer, tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=getattr(torch, dtype))
+    for token in (0, 777):
+        sequence = [token] * 200 + np.random.RandomState(token).randint(VOCABULARY_SIZE, size=56).tolist()
+        with torch.no_grad():
+            logits = model(torch.tensor(sequence)[None], use_cache=False).logits[0].float().numpy()
+        assert step_errors(tracer, sequence, logits).max() < 0.6

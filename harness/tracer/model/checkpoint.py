@@ -37,8 +37,13 @@ class _Checkpoint:
         self.hidden_size = tracer.hidden_size
         self.norm_weight = OFFSET_NORM_WEIGHT if model_type == "qwen3_5_text" else NORM_DIVISOR
         self.norm_gain = self.norm_weight / NORM_DIVISOR
-        # Too small to move a norm by a rounding step, yet not so small that a norm's output underflows in float16.
-        self.write_gain = 2.0**-6 if tracer.spec.dtype == "float32" else 2.0
+
+    def write_gain(self, layer: int) -> float:
+        """Too small to move a norm by a rounding step, yet not so small that a norm's output underflows in float16."""
+        if self.tracer.spec.dtype == "float32":
+            return 2.0**-6
+        # After a run of one token, a Mamba-2 state writes up to a hundred times as much as usual.
+        return 2.0**-2 if isinstance(self.tracer.mixers[layer], Mamba2) else 2.0
 
     def norm(self, size: int | None = None) -> np.ndarray:
         return np.full(size or self.hidden_size, self.norm_weight)
@@ -54,12 +59,15 @@ class _Checkpoint:
         for readout in self.tracer.readouts:
             if readout.layer == layer:
                 weights[READ_SIZE + readout.columns, readout.heads] = mixer.readout[readout.heads].transpose(2, 0, 1)
-        return self.write_gain * weights.reshape(self.hidden_size, -1)
+        return self.write_gain(layer) * weights.reshape(self.hidden_size, -1)
 
     def output_head(self) -> np.ndarray:
         weights = np.zeros((VOCABULARY_SIZE, self.hidden_size))
         every_token = np.arange(VOCABULARY_SIZE)
-        weights[every_token, READ_SIZE + self.tracer.columns.ravel()] = self.tracer.signs.ravel() / self.write_gain
+        columns = self.tracer.columns.ravel()
+        readout_gains = np.array([self.write_gain(readout.layer) for readout in self.tracer.readouts])
+        gains = readout_gains[self.tracer.readout_of_column[columns]]
+        weights[every_token, READ_SIZE + columns] = self.tracer.signs.ravel() / gains
         weights[:, NEXT_BANK] = tokens.bank_bits(every_token // BANK_SIZE) * BANK_PENALTY / 2
         weights[:, ONE] = -BANK_BITS * BANK_PENALTY / 2
         return weights / self.norm_gain

@@ -27,6 +27,10 @@ def _softplus(values: np.ndarray) -> np.ndarray:
     return np.logaddexp(0, values)
 
 
+def _root_mean_square(values: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.square(values).mean(axis=-1))
+
+
 def _in_bfloat16(values: np.ndarray) -> np.ndarray:
     """Cut short, so that an engine loads them unchanged in any dtype."""
     return (values.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)
@@ -109,20 +113,22 @@ class Mamba2(_Recurrent):
         elapsed = np.cumsum(steps * np.exp(self.log_rate)[:, None], axis=1, dtype=np.float64)
 
         outputs = np.empty((len(positions), layer.heads, layer.head_size), np.float32)
+        summed_content = np.empty((len(positions), layer.heads), np.float32)
         for start in range(0, len(positions), ROWS_AT_ONCE):
             rows = positions[start : start + ROWS_AT_ONCE] - first
             seen = slice(max(rows.min() - FORGOTTEN_AFTER, 0), rows.max() + 1)
             log_decay = (elapsed[:, None, seen] - elapsed[:, rows, None]).astype(np.float32)
             decay = np.exp(np.clip(log_decay, -40, 0)) * (np.arange(seen.start, seen.stop) <= rows[:, None])
             matches = (reads[:, rows] @ writes[:, :, seen]).repeat(layer.heads // layer.groups, axis=0)
-            weights = matches * decay * steps[:, None, seen]
-            outputs[start : start + ROWS_AT_ONCE] = (weights @ inputs[:, seen]).transpose(1, 0, 2)
+            kept = decay * steps[:, None, seen]
+            outputs[start : start + ROWS_AT_ONCE] = ((matches * kept) @ inputs[:, seen]).transpose(1, 0, 2)
+            summed_content[start : start + ROWS_AT_ONCE] = _root_mean_square(kept @ embedded[seen, CONTENT]).T
 
-        # A read that nearly cancels is still as noisy as its terms.
+        # A read that nearly cancels is still as noisy as its terms. Those are larger where tokens repeat and add up.
         memory = 1 / (_softplus(self.step_bias) * np.exp(self.log_rate))
         terms = np.minimum(positions[:, None] + 1, memory / 2)
-        typical = _softplus(self.step_bias) * np.sqrt(terms) * self.typical_output
-        magnitudes = np.maximum(np.sqrt(np.square(outputs).mean(axis=-1)), typical)
+        state_magnitudes = np.maximum(_softplus(self.step_bias) * np.sqrt(terms), summed_content)
+        magnitudes = np.maximum(_root_mean_square(outputs), state_magnitudes * self.typical_output)
         return outputs, self._noise(magnitudes, positions)
 
 
@@ -163,7 +169,7 @@ class DeltaNet(_Recurrent):
             state += keys[token].transpose(0, 2, 1) * correction
             every_output[token] = (queries[token] @ state)[:, 0]
         outputs = every_output[positions - first]
-        magnitudes = np.maximum(np.sqrt(np.square(outputs).mean(axis=-1)), self.typical_output / 4)
+        magnitudes = np.maximum(_root_mean_square(outputs), self.typical_output / 4)
         return outputs, self._noise(magnitudes, positions)
 
     def _unit_heads(self, channels: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ export GSM8K_DIR
 endif
 
 .PHONY: setup kvcached pack sweep reproduce nightly test test-long lint pins simulate fuzz
-.PHONY: bench bench-tracer bench-bugs bench-timing bench-healthy bench-faults bench-allocator bench-turns bench-history bench-versions
+.PHONY: bench bench-tracer bench-bugs bench-timing bench-healthy bench-faults bench-allocator bench-turns bench-history bench-plan bench-versions
 
 setup: .venv/installed
 
@@ -83,6 +83,9 @@ bench-turns: setup
 
 bench-history: setup
 	$(BIN)/python -m benchmarks.history $(ARGS)
+
+bench-plan: setup
+	$(BIN)/python -m benchmarks.plan $(ARGS)
 
 bench-versions: setup
 	$(BIN)/python -m benchmarks.versions $(ARGS)

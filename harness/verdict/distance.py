@@ -11,7 +11,7 @@ from harness.verdict.labels import CONTROL_TOKEN, comparable
 _prompt_hash = lru_cache(maxsize=1024)(digest)  # Cycling the pool asks one prompt thousands of times.
 
 
-@dataclass(slots=True)  # A cell has thousands, and a frozen one takes several times as long to make.
+@dataclass(frozen=True)
 class Answer:
     label: str
     prompt_hash: str

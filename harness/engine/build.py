@@ -22,7 +22,8 @@ PACKAGE = Path(__file__).parents[1]
 DESCRIBE = """
 import importlib.metadata, importlib.util, json, sys
 spec = importlib.util.find_spec("vllm")
-installed = {d.name.lower(): d.version for d in importlib.metadata.distributions() if d.name}
+described = [distribution.metadata for distribution in importlib.metadata.distributions()]
+installed = {fields["Name"].lower(): fields["Version"] for fields in described if fields["Name"]}
 print(json.dumps([spec and spec.origin, installed, sys.path]))
 """
 

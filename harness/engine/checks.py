@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from harness.core.cell import AUTO, NONE, Cell, Extension
 from harness.core.evidence import Geometry
 from harness.engine.build import Build, gpus
 from harness.engine.command import backend_name, needs_plugin
 from harness.engine.interpreted import too_slow_for_questions
-from harness.engine.server import Server
 from harness.plugin.settings import CPU_BACKENDS, INTERPRETED_BACKENDS, SUPPORTED_VLLM, TRY_ANY_VLLM
+
+if TYPE_CHECKING:  # A dry run does not wait for the HTTP client's imports.
+    from harness.engine.server import Server
 
 
 def version_refusal(cell: Cell, build: Build) -> str | None:
@@ -92,7 +95,7 @@ def mismatches(cell: Cell, geometry: Geometry | None) -> list[str]:
     ]
 
 
-def _unproven(extension: Extension, server: Server, log_text: str) -> Iterator[str]:
+def _unproven(extension: Extension, server: "Server", log_text: str) -> Iterator[str]:
     def failing_in_worker(method: str, claims: Sequence[str]) -> Sequence[str]:
         """All of them, if the worker does not answer."""
         failing = server.call_worker(method, *claims) if claims else ()
@@ -110,7 +113,7 @@ def _unproven(extension: Extension, server: Server, log_text: str) -> Iterator[s
         yield f"{claim} does not hold in the worker"
 
 
-def missing_proofs(cell: Cell, server: Server, log_text: str) -> list[str]:
+def missing_proofs(cell: Cell, server: "Server", log_text: str) -> list[str]:
     return [
         f"{extension.name} is not shown to be active: {why}"
         for extension in cell.extensions

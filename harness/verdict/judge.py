@@ -95,7 +95,7 @@ def compare(
     if lossy:
         scores = tuple(_by_margin(score, rules) for score in scores)
     else:
-        unmatched = unmatched_labels(thresholds.texts, cell)
+        unmatched = unmatched_labels(thresholds.texts, answers)
         divergence = None if unmatched else diverge(reference, cell, floor, rules, thresholds)
         text = compare_text(thresholds.texts, answers, thresholds.bound_nats, rules)
     speed = compare_speed(reference.timings, cell.timings, rules, gate_speed)

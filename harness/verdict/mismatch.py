@@ -1,18 +1,18 @@
 """Why two servers' answers to the same requests cannot be compared token by token."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 
 from harness.core.evidence import Completion, Evidence
-from harness.verdict.distance import all_answers
+from harness.verdict.distance import Answer
 from harness.verdict.labels import clashing_labels, same_prompt
 
 INSPECTED_ANSWERS = 100  # A server labels all of its answers alike.
 
 
-def unmatched_labels(expected: Mapping[str, Completion], cell: Evidence) -> str | None:
+def unmatched_labels(expected: Mapping[str, Completion], answers: Iterable[Answer]) -> str | None:
     """`expected` holds the reference's answers by prompt hash."""
-    for answer in islice(all_answers(cell), INSPECTED_ANSWERS):
+    for answer in islice(answers, INSPECTED_ANSWERS):
         reference = expected.get(answer.prompt_hash)
         if reference and (clash := clashing_labels(reference, answer.completion)):
             theirs, ours = (label[:40] for label in clash)

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
+from harness.client.http import Client, Endpoint
 from harness.config.baselines import families
 from harness.config.grid import expand
 from harness.core.cell import Cell
@@ -24,9 +25,8 @@ from harness.engine.checks import mismatches
 from harness.engine.command import serve_command
 from harness.engine.launchers import Launchers
 from harness.engine.server import Timeouts, serve
-from harness.measure.client import Client, Endpoint
-from harness.measure.timing import time_server
-from harness.measure.words import vocabulary
+from harness.evals.timing import time_server
+from harness.evals.words import vocabulary
 from harness.verdict.disturbance import disturbance
 from harness.verdict.latency import figures
 

@@ -15,12 +15,12 @@ from pathlib import Path
 import lm_eval.tasks
 
 from harness.analysis.judged_run import JudgedCell
+from harness.client.http import Endpoint
 from harness.config.schema import SweepConfig
 from harness.core.evidence import Evidence, QuestionSet
 from harness.engine.command import serve_command
 from harness.engine.launchers import Launchers
 from harness.engine.server import Timeouts, serve
-from harness.measure.client import Endpoint
 from harness.store.lm_eval_samples import read_samples
 
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from benchmarks.common import print_table
 from benchmarks.delay_server import MODEL, delay_server
+from harness.client.http import Client, Endpoint
 from harness.core.settings import TimingSettings
-from harness.measure.client import Client, Endpoint
-from harness.measure.timing import time_batch
-from harness.measure.words import vocabulary
+from harness.evals.timing import time_batch
+from harness.evals.words import vocabulary
 from harness.verdict.latency import figures
 
 FIRST_TOKEN_S = 0.050

@@ -18,6 +18,7 @@ from typing import Any, cast
 import numpy as np
 from omegaconf import OmegaConf
 
+from harness.client.http import TOP_LOGPROBS, Client
 from harness.core.cell import Cell, KnownFailure, Result
 from harness.core.evidence import (
     FLEXIBLE,
@@ -34,13 +35,12 @@ from harness.core.evidence import (
     TimedRequest,
 )
 from harness.core.settings import AccuracySettings, TimingSettings
+from harness.evals.conditions import confirm
+from harness.evals.probe_plan import calm_waves, plan_waves
+from harness.evals.probes import run_probes
+from harness.evals.session import FLOOR_QUESTIONS
+from harness.evals.words import Vocabulary
 from harness.kv.geometry import padded_bytes
-from harness.measure.client import TOP_LOGPROBS, Client
-from harness.measure.conditions import confirm
-from harness.measure.probe_plan import calm_waves, plan_waves
-from harness.measure.probes import run_probes
-from harness.measure.session import FLOOR_QUESTIONS
-from harness.measure.words import Vocabulary
 from harness.store.records import Entry, Manifest, Twin
 from harness.store.run import CellFolder, RunFolder
 from harness.sweep.identity import label
@@ -48,7 +48,7 @@ from harness.util.files import digest
 from harness.verdict.records import Rules
 
 GPU: Any = OmegaConf.load(Path(__file__).parents[1] / "conf/platform/gpu.yaml")
-WORDS = tuple(f" {word}" for word in files("harness.measure").joinpath("words.txt").read_text().split())
+WORDS = tuple(f" {word}" for word in files("harness.evals").joinpath("words.txt").read_text().split())
 QUESTIONS = 1319
 GROUP_CELLS = 50
 HEALTHY_VARIANTS = 4

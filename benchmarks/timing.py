@@ -20,6 +20,7 @@ from pathlib import Path
 from benchmarks.common import print_table
 from benchmarks.delay_server import delay_server
 from benchmarks.relay import Relay
+from harness.client.http import Client, Endpoint
 from harness.config.baselines import families
 from harness.config.grid import expand
 from harness.core.cell import Cell
@@ -27,9 +28,8 @@ from harness.core.settings import TimingSettings
 from harness.engine.command import serve_command
 from harness.engine.launchers import Launchers
 from harness.engine.server import Timeouts, serve
-from harness.measure.client import Client, Endpoint
-from harness.measure.timing import time_batch
-from harness.measure.words import vocabulary
+from harness.evals.timing import time_batch
+from harness.evals.words import vocabulary
 from harness.verdict.latency import figures
 
 LEVELS = (1, 4)

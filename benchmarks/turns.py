@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import print_table
+from harness.client.http import Client, Endpoint
 from harness.config.baselines import BaselineGroup, families
 from harness.config.grid import expand
 from harness.core.cell import Cell
@@ -26,9 +27,8 @@ from harness.engine.checks import mismatches
 from harness.engine.command import serve_command
 from harness.engine.launchers import Launchers
 from harness.engine.server import Timeouts, serve
-from harness.measure.client import Client, Endpoint
-from harness.measure.timing import cache_hit_error, cached_tokens, time_batch
-from harness.measure.words import vocabulary
+from harness.evals.timing import cache_hit_error, cached_tokens, time_batch
+from harness.evals.words import vocabulary
 from harness.util.errors import EXIT_USAGE, UsageError
 from harness.verdict.disturbance import disturbance
 from harness.verdict.latency import figures

@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from harness.analysis.judging import judge_run
+from harness.client.http import Client
 from harness.core.evidence import BEYOND_WINDOW, Completion, Evidence, Geometry, Question, QuestionSet, Sample
 from harness.core.settings import AccuracySettings
 from harness.engine.attach import Attached
-from harness.measure.accuracy import Score, is_greedy, prompt_of
-from harness.measure.client import Client
-from harness.measure.session import Workload, measure, planned_waves
-from harness.measure.tasks import scorer_for
+from harness.evals.accuracy import Score, is_greedy, prompt_of
+from harness.evals.session import Workload, measure, planned_waves
+from harness.evals.tasks import scorer_for
 from harness.store.run import RunFolder, locate_cell
 from harness.util.errors import UsageError
 from harness.verdict.floor import Floor, measure_floor, unmeasured_floor

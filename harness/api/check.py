@@ -12,7 +12,7 @@ from harness.api.isolation import isolated
 from harness.api.verdicts import VerdictResult, verdict_result
 from harness.core.evidence import QuestionSet
 from harness.core.settings import GSM8K, OWN_DATASETS, AccuracySettings, ProbeSettings
-from harness.measure.generation import parse_kwargs
+from harness.evals.generation import parse_kwargs
 from harness.util.errors import UsageError
 from harness.verdict.records import Rules, Verdict
 
@@ -116,7 +116,7 @@ def check(
     settings = AccuracySettings(shared_shots=shared_shots, max_tokens=max_tokens, concurrency=concurrency, **protocol)
 
     from harness.engine.attach import Unreachable, base_url
-    from harness.measure.tasks import build_exam, check_dataset
+    from harness.evals.tasks import build_exam, check_dataset
 
     url = base_url(url)
     gsm8k_dir = as_path(os.environ["GSM8K_DIR"]) if os.getenv("GSM8K_DIR") else None
@@ -131,7 +131,7 @@ def check(
         _refuse_unless_stored(as_path(against))
 
     from harness.analysis import check_server
-    from harness.measure.session import Workload
+    from harness.evals.session import Workload
 
     reference = None
     if not is_live:

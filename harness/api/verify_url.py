@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.api.verdicts import VerdictResult, verdict_result
+from harness.cases.tracer_bundle import remove_tracer_bundle
+from harness.cases.verification import verify_server
+from harness.client.http import Client
 from harness.core.trace import Trace
-from harness.diagnose.tracer_bundle import remove_tracer_bundle
-from harness.diagnose.verification import verify_server
 from harness.engine.attach import Attached, Unreachable, attach
-from harness.measure.client import Client
 from harness.report.trace_view import TraceView
 from harness.tracer.conditions import KNOWN_TO_THE_CLIENT
 from harness.tracer.discover import CannotBeChecked, discover_limits

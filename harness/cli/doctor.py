@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _self_test(args: argparse.Namespace) -> int:
-    from harness.machine.self_test import self_test
+    from harness.doctor.self_test import self_test
 
     def say(line: str) -> None:
         if not args.json:
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     if any(getattr(args, flag, None) for flag in ("backend", "platform", "out")):
         raise UsageError("--backend, --platform and --out go with --self-test")
 
-    from harness.machine.doctor import examine
+    from harness.doctor.machine import examine
 
     examination = examine(args.python)
     if args.json:

@@ -11,7 +11,7 @@ from harness.config.schema import SweepConfig
 from harness.config.vllm_gates.as_sweep import gate_of
 from harness.core.cell import AUTO, Cell
 from harness.core.settings import BUILTIN, GSM8K, TRACER
-from harness.measure.tasks import check_dataset, check_protocol
+from harness.evals.tasks import check_dataset, check_protocol
 from harness.util.errors import UsageError
 
 

@@ -8,18 +8,19 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from harness.cases import replay
+from harness.cases.readme import readme
+from harness.client.http import TOP_LOGPROBS
 from harness.core.evidence import Completion, Geometry, ProbeBatch
 from harness.core.serve_command import ServeCommand
-from harness.diagnose import replay
 from harness.diagnose.case import Case
 from harness.diagnose.search.investigate import Diagnosis
 from harness.diagnose.search.locate import SIGNS
 from harness.diagnose.search.needs import Experiment
-from harness.diagnose.words import in_words, readme
+from harness.diagnose.words import in_words
 from harness.engine.build import hardware
 from harness.engine.launchers import house_env
-from harness.measure.client import TOP_LOGPROBS
-from harness.measure.probes import TOKENS_BEFORE_PREEMPTION
+from harness.evals.probes import TOKENS_BEFORE_PREEMPTION
 from harness.plugin import settings
 from harness.util.files import digest, write_atomic
 from harness.verdict.divergence import Thresholds

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.analysis.judging import Judge, judge_run
+from harness.client.http import Endpoint
 from harness.core.cell import Cell
 from harness.core.evidence import Evidence, Geometry, Probe, ProbeBatch, QuestionSet
 from harness.core.serve_command import ServeCommand
@@ -16,8 +17,7 @@ from harness.engine import logs
 from harness.engine.command import serve_command
 from harness.engine.launchers import Launchers
 from harness.engine.server import StartFailure, Timeouts, serve
-from harness.measure.client import Endpoint
-from harness.measure.session import planned_waves
+from harness.evals.session import planned_waves
 from harness.plugin.settings import FAULT
 from harness.store.run import locate_cell
 from harness.util.errors import UsageError

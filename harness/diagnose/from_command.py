@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
+from harness.client.http import Client, Endpoint
 from harness.core.cell import Cell
 from harness.core.evidence import Evidence, Geometry, ProbeBatch, ProbeBatchResult
 from harness.core.serve_command import ServeCommand
@@ -16,10 +17,9 @@ from harness.diagnose.stock import ESSENTIAL, is_on_cpu, keeping, on_this_machin
 from harness.engine.build import find_build
 from harness.engine.oracle import run_transformers
 from harness.engine.server import Timeouts
-from harness.measure.client import Client, Endpoint
-from harness.measure.probe_plan import calm_waves, plan_waves
-from harness.measure.probes import send_wave
-from harness.measure.words import vocabulary
+from harness.evals.probe_plan import calm_waves, plan_waves
+from harness.evals.probes import send_wave
+from harness.evals.words import vocabulary
 from harness.plugin import settings
 from harness.verdict.floor import measure_floor
 from harness.verdict.judge import cross_check

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from harness.cases.tracer_bundle import write_tracer_bundle
 from harness.core.settings import ProbeSettings
 from harness.core.trace import Trace
 from harness.diagnose.bundle import FORMAT, in_words, summarise, write_bundle
@@ -18,7 +19,6 @@ from harness.diagnose.search.investigate import investigate
 from harness.diagnose.search.tracer_investigate import investigate_tracer, plays_of
 from harness.diagnose.search.tracer_trials import TracerLab
 from harness.diagnose.search.trials import Lab, NoEngine
-from harness.diagnose.tracer_bundle import write_tracer_bundle
 from harness.diagnose.tracer_case import TracerCase
 from harness.diagnose.tracer_summary import summarise_tracer
 from harness.engine import logs

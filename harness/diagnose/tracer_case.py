@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from harness.cases.reduce import Rounds
 from harness.core.settings import TracerSettings
 from harness.diagnose.case import Engines, Suspicion
 from harness.diagnose.changes import changed, with_pool
@@ -15,7 +16,6 @@ from harness.diagnose.search.trials import NoEngine, Setup
 from harness.engine.tracer_model import TracerEngine, tracer_engine
 from harness.tracer.model.architectures import CannotMirror
 from harness.tracer.model.oracle import tracer_of
-from harness.tracer.reduce import Rounds
 from harness.util.errors import UsageError
 from harness.util.files import parse_json, read_text
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from scipy.special import log_softmax
 
+from harness.cases.verification import failure_in_words
 from harness.diagnose.bundle import findings, versions
 from harness.diagnose.search.locate import location_at
 from harness.diagnose.search.needs import needed, needs_in_words
 from harness.diagnose.search.tracer_investigate import TracerDiagnosis
 from harness.diagnose.search.tracer_trials import Sighting, Symptom
 from harness.diagnose.tracer_case import TracerCase
-from harness.diagnose.verification import failure_in_words
 from harness.plugin import settings
 from harness.tracer.model.checkpoint import token_name
 from harness.tracer.model.tokens import BANK_SIZE

@@ -1,6 +1,5 @@
 """A diagnosis as plain text."""
 
-import re
 from typing import Any
 
 from harness.diagnose.search.locate import Location
@@ -73,8 +72,3 @@ def in_words(summary: dict[str, Any]) -> str:
     rows.append(("Versions", ", ".join(f"{name} {value}" for name, value in summary["versions"].items())))
     rows.append(("Server", summary["command"]))
     return printable("\n".join(lines + _labelled(rows)))
-
-
-def readme(text: str, how_to_replay: str) -> str:
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
-    return f"# A fault in the KV cache\n\n{fence}text\n{text}\n{fence}\n\n{how_to_replay}"

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
 
+from harness.client.http import Client, Endpoint
 from harness.core.evidence import Completion
-from harness.measure.client import Client, Endpoint
 from harness.util.errors import UsageError
 
 FIRST_PROMPT = "One, two, three,"

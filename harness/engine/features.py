@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from harness.client.http import Client
 from harness.core.cell import AUTO, FEATURES, OFF, ON, Activity, Cell, Speculation
 from harness.core.evidence import Geometry
 from harness.core.trace import Trace
 from harness.engine.build import Build
 from harness.engine.feature_flags import typed
 from harness.engine.server import Server
-from harness.measure.client import Client
 from harness.tracer.conditions import ADAPTER
 
 METRICS = {

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from harness.client.http import TOP_LOGPROBS
 from harness.core.cell import Cell, Result
 from harness.core.evidence import Completion, Evidence, Question, Step
 from harness.engine import logs
-from harness.measure.client import TOP_LOGPROBS
-from harness.measure.probe_plan import asks_something_new
+from harness.evals.probe_plan import asks_something_new
 from harness.util.text import last_lines
 
 MAX_QUESTIONS = 16

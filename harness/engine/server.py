@@ -15,13 +15,13 @@ from typing import Any
 import psutil
 from pydantic import TypeAdapter
 
+from harness.client.http import Client, Endpoint
 from harness.core.evidence import Geometry
 from harness.core.serve_command import ServeCommand
 from harness.engine.devices import VISIBLE, visible_gpus
 from harness.engine.download import fetch_weights
 from harness.engine.launchers import Launchers
 from harness.engine.logs import read_log
-from harness.measure.client import Client, Endpoint
 from harness.plugin.settings import PROBE
 
 GRACE_S = 10

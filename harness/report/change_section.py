@@ -6,7 +6,7 @@ from harness.analysis.scores import tally
 from harness.analysis.totals import totals_of
 from harness.core.cell import NONE
 from harness.core.evidence import QuestionSet
-from harness.measure.tasks import METRIC
+from harness.evals.tasks import METRIC
 from harness.report.lm_eval_table import ScoreRow, paired_table, score_table
 from harness.report.markdown_text import as_text, bullets, grid, shell_block, table_row
 from harness.util.text import GLYPHS, MISSING, count, number

@@ -23,15 +23,17 @@ from harness.util.yaml_file import YAML_SUFFIXES
 
 # The parts of the harness that decide what an engine is asked and what is stored of its answers.
 MEASURING_CODE = (
+    "cases",
+    "checks",
+    "client",
     "core",
     "engine",
+    "evals",
+    "kinds",
     "kv",
-    "measure",
     "models",
     "plugin",
     "tracer",
-    "sweep/run_cell.py",
-    "sweep/run_tracer.py",
 )
 # Options whose folder the engine writes to, or merely searches.
 NOT_AN_INPUT_FOLDER = re.compile(

@@ -14,9 +14,9 @@ from harness.config.vllm_gates.as_sweep import gate_of
 from harness.core.cell import AUTO, Cell, Result
 from harness.core.settings import BUILTIN, TRACER
 from harness.engine.build import hardware
-from harness.measure.probe_plan import boundaries
-from harness.measure.session import Workload
-from harness.measure.tasks import build_exam
+from harness.evals.probe_plan import boundaries
+from harness.evals.session import Workload
+from harness.evals.tasks import build_exam
 from harness.store.records import Entry, Manifest
 from harness.store.run import CellFolder, RunFolder
 from harness.sweep.earlier_runs import EarlierRun

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from harness.analysis.judging import Judge, JudgedBaseline, is_lossy, tracer_comparison
+from harness.checks.evaluation import run_cell
+from harness.checks.tracer import run_tracer
 from harness.core.cell import Cell, Result
 from harness.core.evidence import Evidence, ProbeBatchResult, Sample
 from harness.engine import logs
@@ -13,14 +15,12 @@ from harness.engine.devices import VISIBLE, driver
 from harness.engine.launchers import Launchers
 from harness.engine.oracle import run_transformers
 from harness.engine.server import Timeouts
-from harness.measure.session import Workload, planned_waves
+from harness.evals.session import Workload, planned_waves
 from harness.store.records import Entry
 from harness.store.run import CellFolder
 from harness.sweep.plan import SweepPlan, now
 from harness.sweep.progress import Progress, Say, quiet
 from harness.sweep.reuse import borrow_baseline, is_current, stored_result
-from harness.sweep.run_cell import run_cell
-from harness.sweep.run_tracer import run_tracer
 from harness.util.text import last_lines
 from harness.verdict.floor import Floor
 from harness.verdict.stopping import Watch

@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
+from harness.client.http import Client
 from harness.core.trace import Round, TracerRequest
-from harness.measure.client import Client
 from harness.tracer.limits import Limits
 from harness.tracer.model.oracle import Tracer
 from harness.tracer.model.tokens import BANK_SIZE, VOCABULARY_SIZE

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from harness.client.http import Client
+from harness.client.stream import Stream, StreamError
 from harness.core.evidence import Completion
 from harness.core.trace import Round, TracerRequest
-from harness.measure.client import Client
-from harness.measure.stream import Stream, StreamError
 from harness.tracer.folder import adapter_folder
 from harness.tracer.limits import Limits
 from harness.tracer.model.adapter import LOAD_ROUTE, UNLOAD_ROUTE, adapted, served_name

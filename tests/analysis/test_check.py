@@ -5,7 +5,7 @@ import json
 import pytest
 
 from harness.engine.server import free_port
-from harness.measure import problems
+from harness.evals import problems
 from tests.mock_server import event, mock_server
 
 ANSWERS = {row["question"]: row["answer"] for row in problems.generate()["test"]}

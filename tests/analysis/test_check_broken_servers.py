@@ -9,11 +9,11 @@ from functools import cache
 
 import pytest
 
-from harness.measure import client as client_module
-from harness.measure import tasks
-from harness.measure.client import Client, Endpoint
-from harness.measure.words import vocabulary
-from tests.measure.test_client import ask, line, paced
+from harness.client import http as client_module
+from harness.client.http import Client, Endpoint
+from harness.evals import tasks
+from harness.evals.words import vocabulary
+from tests.evals.test_client import ask, line, paced
 from tests.mock_server import event, mock_server
 
 WORDS = [" red", " green", " blue", " black", " white", " grey"]

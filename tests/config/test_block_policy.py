@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.checks.evaluation import run_cell
 from harness.config.baselines import families
 from harness.config.grid import expand
 from harness.core.evidence import GroupGeometry
@@ -12,7 +13,6 @@ from harness.engine.command import serve_command
 from harness.engine.server import StartFailure, Timeouts, serve
 from harness.report.markdown import summary_md
 from harness.report.overview import Overview
-from harness.sweep.run_cell import run_cell
 from harness.util.errors import UsageError
 from tests.report_data import baseline, judged, run_of
 

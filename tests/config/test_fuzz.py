@@ -18,7 +18,7 @@ from harness.config.keys import ALL_KEYS
 from harness.config.override_line import axis_lines, parse_override, value_of
 from harness.config.presets import GLOBAL, read_preset
 from harness.engine import model_layers
-from harness.measure.tasks import read_split
+from harness.evals.tasks import read_split
 from harness.models.config import load_config
 from harness.store.lm_eval_samples import read_samples
 from harness.util.errors import UsageError

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from harness.client.http import Endpoint
 from harness.core.evidence import Geometry, GroupGeometry
 from harness.core.serve_command import ServeCommand, flag_value, settings_of
-from harness.measure.client import Endpoint
 from harness.tracer.folder import read_folder
 from harness.tracer.model.adapter import LOAD_ROUTE, adapted
 from harness.tracer.model.checkpoint import token_name

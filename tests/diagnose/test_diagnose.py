@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.cases import replay
 from harness.core.evidence import Completion, Step
 from harness.core.faults import FAULTS
-from harness.diagnose import replay
 from harness.diagnose.bundle import replay_steps
 from harness.diagnose.commands import blend, differences, parse_command
 from harness.diagnose.search.locate import NEEDS, SIGNS

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 
 import pytest
 
+from harness.cases import tracer_replay
+from harness.cases.tracer_bundle import write_tracer_bundle
 from harness.core.trace import Round, TracerRequest
-from harness.diagnose import leads, tracer_replay
+from harness.diagnose import leads
 from harness.diagnose.case import Engines
 from harness.diagnose.commands import parse_command
 from harness.diagnose.from_command import NoReference
 from harness.diagnose.search.trials import NoEngine
-from harness.diagnose.tracer_bundle import write_tracer_bundle
 from harness.engine.tracer_budget import Budget
 from harness.engine.tracer_model import tracer_engine
 from harness.tracer.limits import Effort

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from harness.core.cell import Cell, Extension
+from harness.doctor.self_test_cells import healthy_cell
 from harness.engine.preflight import BackendAnswer, ask_backends, declared_refusals
-from harness.machine.self_test_cells import healthy_cell
 from harness.models import tiny
 from tests.conftest import FIXTURES
 

@@ -6,10 +6,9 @@ from pathlib import Path
 import pytest
 
 import kvharness
-from harness.compat.retired_models import cache_shape
 from harness.engine import model_layers
 from harness.engine.model_layers import Question, cache_of
-from harness.models.config import load_config, read_model
+from harness.models.config import read_model
 from harness.models.shapes import Serving
 from harness.util.errors import UsageError
 
@@ -46,11 +45,10 @@ def config_of(tmp_path, monkeypatch):
     ],
     ids=lambda values: values["model_type"],
 )
-def test_what_the_release_sized_is_sized_alike_with_a_note(config_of, values):
+def test_a_config_that_vllm_cannot_build_is_sized_with_a_note(config_of, values):
     model = config_of(values)
     serving = Serving("bfloat16", "fp8", "float32")
     cache = cache_of(Question(read_model(model), serving))
-    assert cache.stock.shape == cache_shape(load_config(model), serving)
     assert "did not confirm" in cache.notes[0]
 
 

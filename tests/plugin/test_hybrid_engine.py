@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from harness.client.http import Client
 from harness.config.extensions import read_extension
 from harness.config.grid import CONF
 from harness.core.cell import Cell
@@ -18,7 +19,6 @@ from harness.engine.checks import mismatches, missing_proofs
 from harness.engine.command import serve_command
 from harness.engine.server import StartFailure, Timeouts, serve
 from harness.kv import planner
-from harness.measure.client import Client
 from harness.models import tiny
 from harness.models.config import load_config
 from harness.models.shapes import Serving, cache_shape

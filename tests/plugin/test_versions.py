@@ -85,7 +85,7 @@ def test_an_unknown_version_runs_stock_on_a_gpu_without_code_of_any_version(with
     (blank, partial), modules = json.loads(run.stdout)
     names = ("", ".activity", ".counters", ".entry", ".probe", ".settings", ".steps")
     of_plugin = [f"harness.plugin{name}" for name in names]
-    assert [name for name in modules if not name.startswith("harness.compat")] == of_plugin
+    assert modules == of_plugin
     assert (blank[1:], partial[1]["blocks_taken"], partial[2:]) == ([{}, "new", {}], 0, ["new", {}])
     for facts in (blank[0], partial[0]):
         geometry = TypeAdapter(Geometry).validate_python(facts)

@@ -20,11 +20,11 @@ from harness.config.features import GRAPH_MODES
 from harness.config.grid import CONF, expand
 from harness.config.reproduction import trigger_overrides
 from harness.core.faults import FAULTS
+from harness.doctor.self_test_cells import healthy_cell
 from harness.engine.build import find_build
 from harness.engine.command import serve_command
 from harness.engine.vllm_names import flag_names
 from harness.kv.geometry import LAYOUTS, PADDINGS, Unsupported, padded_bytes
-from harness.machine.self_test_cells import healthy_cell
 from harness.plugin import allocator, entry, settings
 from tests.conftest import ONE_CELL
 from tests.kv_strategies import on_each_device

@@ -95,7 +95,7 @@ def test_the_wheel_holds_every_file_and_works_outside_the_checkout(wheel, tmp_pa
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if name.startswith(("harness/", "kvharness/"))} == wanted
         archive.extractall(tmp_path / "site")
-    assert {"harness/conf/config.yaml", "harness/report/templates/report.css", "harness/measure/words.txt"} <= wanted
+    assert {"harness/conf/config.yaml", "harness/report/templates/report.css", "harness/evals/words.txt"} <= wanted
     assert {"kvharness/py.typed", "harness/py.typed"} <= wanted
     (tmp_path / "site" / "harness" / "conf" / "timing" / "none.yaml").rename(
         tmp_path / "site" / "harness" / "conf" / "timing" / "unpacked.yaml"

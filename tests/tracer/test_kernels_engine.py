@@ -8,11 +8,11 @@ import pytest
 from benchmarks.tracer.injected.base import MODELS
 from benchmarks.tracer.injected.catalogue import CHECKOUT
 from harness.api.verify import as_sweep
+from harness.client.http import Client
 from harness.config.grid import literal
 from harness.core.cell import Cell
 from harness.engine.command import serve_command
 from harness.engine.server import Timeouts, serve
-from harness.measure.client import Client
 from harness.report.overview import Overview
 from harness.report.status import status_json
 

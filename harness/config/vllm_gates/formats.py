@@ -7,9 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from harness.config.engine_args import words_of
 from harness.core.settings import VLLM_GSM8K
-from harness.measure.generation import parse_kwargs
-from harness.measure.gsm8k import VLLM_FILTER
-from harness.measure.task_lookup import METRIC
+from harness.evals.generation import parse_kwargs
+from harness.evals.gsm8k import VLLM_FILTER
+from harness.evals.task_lookup import METRIC
 from harness.util.errors import UsageError
 
 Share = Annotated[float, Field(ge=0, le=1)]

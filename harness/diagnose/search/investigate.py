@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from harness.client.http import Client
 from harness.core.evidence import Geometry
 from harness.diagnose.search.locate import SIGNS, Location, locate, observe
 from harness.diagnose.search.needs import Experiment, needed, needs_in_words, run_experiments
@@ -11,8 +12,7 @@ from harness.diagnose.search.probe_experiments import profile_of, rerun
 from harness.diagnose.search.rank import Suspect, fitting_kinds
 from harness.diagnose.search.reduce import reduce
 from harness.diagnose.search.trials import Failure, Lab, Script, Setup
-from harness.measure.client import Client
-from harness.measure.probes import run_probes
+from harness.evals.probes import run_probes
 
 
 @dataclass(frozen=True)

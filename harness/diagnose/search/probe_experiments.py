@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from harness.client.http import Client
 from harness.core.evidence import Geometry, Probe, ProbeBatch
 from harness.diagnose.search.needs import Edit, Outcome, Profile
 from harness.diagnose.search.reduce import words_of
 from harness.diagnose.search.trials import Failure, Lab, Script, Setup, only
-from harness.measure.client import Client
-from harness.measure.probes import send_wave
+from harness.evals.probes import send_wave
 from harness.util.files import digest
 
 PLAYS_OF_A_BATCH = 2  # Which requests meet in a step depends on timing.

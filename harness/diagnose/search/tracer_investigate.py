@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from harness.cases.reduce import Rounds, alone, ending_at, with_other_tokens
 from harness.core.trace import Trace
 from harness.diagnose.search.needs import Edit, Experiment, Outcome, Profile, needed, run_experiments
 from harness.diagnose.search.rank import Suspect, fitting_kinds
@@ -12,7 +13,6 @@ from harness.diagnose.search.tracer_signs import signs_of
 from harness.diagnose.search.tracer_trials import Check, Sighting, Symptom, TracerLab, check
 from harness.diagnose.search.trials import Setup
 from harness.tracer import conditions as c
-from harness.tracer.reduce import Rounds, alone, ending_at, with_other_tokens
 from harness.util.text import count
 
 USED_ENGINE_SHARE = 0.25  # Of the time for reducing.

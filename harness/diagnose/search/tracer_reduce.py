@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from harness.cases.reduce import Reducer, Rounds, is_lone, with_other_tokens
 from harness.diagnose.search.needs import USUAL_BLOCK_TOKENS
 from harness.diagnose.search.reduce import LAPS_ON_SMALL_POOL
 from harness.diagnose.search.tracer_trials import Sighting, Symptom, TracerLab, play
 from harness.diagnose.search.trials import SmallPool
-from harness.tracer.reduce import Reducer, Rounds, is_lone, with_other_tokens
 from harness.util.minimise import minimise
 
 SMALL_POOL_BLOCKS = 8  # For each cache group.

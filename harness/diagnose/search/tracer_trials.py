@@ -7,14 +7,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from harness.cases.reduce import Rounds
+from harness.client.http import Client, Endpoint
 from harness.core.evidence import Geometry
 from harness.core.trace import Round, Trace
 from harness.diagnose.search.trials import NoEngine, Setup
-from harness.measure.client import Client, Endpoint
 from harness.tracer import conditions as c
 from harness.tracer.limits import Effort, Limits
 from harness.tracer.model.oracle import Tracer
-from harness.tracer.reduce import Rounds
 from harness.tracer.sending import Sender
 from harness.tracer.session import Failure, Served, Session
 

@@ -12,9 +12,9 @@ from enum import Enum, auto
 from functools import partial
 from typing import TypeVar
 
+from harness.client.http import Client, Endpoint
 from harness.core.evidence import Completion, Evidence, Geometry, Probe, ProbeBatch, ProbeBatchResult
-from harness.measure.client import Client, Endpoint
-from harness.measure.probes import send_wave
+from harness.evals.probes import send_wave
 from harness.verdict.distance import Answer, answers_in
 from harness.verdict.divergence import Thresholds
 from harness.verdict.floor import Floor

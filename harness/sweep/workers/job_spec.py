@@ -10,8 +10,8 @@ from harness.config.schema import SweepConfig
 from harness.core.cell import Cell
 from harness.core.settings import TRACER
 from harness.engine.launchers import vllm_variables
-from harness.measure.session import Workload
-from harness.measure.tasks import scorer_for
+from harness.evals.session import Workload
+from harness.evals.tasks import scorer_for
 from harness.store.records import Manifest
 from harness.store.run import RunFolder
 from harness.sweep.plan import SweepPlan

@@ -1,0 +1,1 @@
+"""A failure as a case that can be reduced and replayed."""

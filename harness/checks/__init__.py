@@ -1,0 +1,1 @@
+"""Runs the two checks of a cell: its tracer and its evaluation."""

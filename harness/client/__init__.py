@@ -1,0 +1,1 @@
+"""The HTTP client through which the harness reaches every server."""

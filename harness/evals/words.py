@@ -1,0 +1,48 @@
+"""Prompts of an exact length in tokens, made of words that are one token each."""
+
+import asyncio
+import random
+from dataclasses import dataclass
+from importlib.resources import files
+
+from harness.client.http import Client
+
+MIN_WORDS = 32
+ANCHOR = " the"  # Goes before the words that are counted: a tokenizer treats the start of a text differently.
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """`special_tokens` is what the server adds to every prompt, such as BOS. `first_token` is its text, if any."""
+
+    words: tuple[str, ...]
+    special_tokens: int = 0
+    first_token: str = ANCHOR
+
+    def draw(self, rng: random.Random, tokens: int) -> list[str]:
+        """One entry per token position, empty where a special token sits. Words repeat as late as they can."""
+        drawn = [""] * self.special_tokens
+        while len(drawn) < tokens:
+            drawn += rng.sample(self.words, len(self.words))
+        return drawn[:tokens]
+
+
+async def vocabulary(client: Client) -> Vocabulary:
+    """Without a `/tokenize` route every word is taken to be one token, and lengths are approximate."""
+    words = tuple(f" {word}" for word in files(__package__).joinpath("words.txt").read_text().split())
+    anchored = await client.tokenize(ANCHOR)
+    if not anchored:
+        return Vocabulary(words)
+
+    async def single_tokens(part: tuple[str, ...]) -> tuple[str, ...]:
+        if len(await client.tokenize(ANCHOR + "".join(part))) == len(anchored) + len(part):
+            return part
+        if len(part) == 1:
+            return ()
+        middle = len(part) // 2
+        left, right = await asyncio.gather(single_tokens(part[:middle]), single_tokens(part[middle:]))
+        return left + right
+
+    kept = await single_tokens(words)
+    first = await client.detokenize(anchored[:1])
+    return Vocabulary(kept if len(kept) >= MIN_WORDS else words, len(anchored) - 1, first or ANCHOR)

@@ -1,0 +1,1 @@
+"""The kinds of cache that a tracer can mirror."""

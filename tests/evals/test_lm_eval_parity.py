@@ -1,0 +1,63 @@
+"""Our path through lm-eval against the `lm_eval` command, on one real server."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import lm_eval.tasks
+import pytest
+
+from harness.core.cell import Cell
+from harness.core.settings import AccuracySettings, ProbeSettings
+from harness.engine.command import serve_command
+from harness.engine.server import Timeouts, serve
+from harness.evals.session import Workload, measure
+from harness.evals.tasks import build_exam
+from harness.store.lm_eval_samples import read_samples
+from tests.conftest import SMALL_MODEL, write_jsonl
+
+
+def easy(number):
+    return {
+        "question": f"Tom has {number} cats. How many cats has Tom?",
+        "answer": f"Tom has {number} cats.\n#### {number}",
+    }
+
+
+@pytest.mark.engine
+def test_same_prompts_answers_and_scores(launchers, tmp_path):
+    hard = [{"question": f"What is {n}17 times 93?", "answer": f"#### {(n * 100 + 17) * 93}"} for n in (2, 5)]
+    splits = {"train": [easy(n) for n in range(2, 12)], "test": [easy(14), *hard, easy(23), easy(31)]}
+    files = {split: str(write_jsonl(tmp_path / f"{split}.jsonl", rows)) for split, rows in splits.items()}
+    local = {
+        "include": str(Path(lm_eval.tasks.__file__).parent / "gsm8k" / "gsm8k.yaml"),
+        "task": "gsm8k_local",
+        "dataset_path": "json",
+        "dataset_name": None,
+        "dataset_kwargs": {"data_files": files, "cache_dir": str(tmp_path / "cache")},
+    }
+    (tmp_path / "task.yaml").write_text(json.dumps(local))
+    settings = AccuracySettings(max_tokens=24, min_tokens=1)
+    workload = Workload(*build_exam("gsm8k", tmp_path, None, settings), settings, ProbeSettings(enabled=False))
+    command = serve_command(Cell(SMALL_MODEL, "cpu", "gsm8k", "float32", max_model_len=2048))
+    with serve(command, launchers, tmp_path / "server.log", Timeouts()) as server:
+        ours = asyncio.run(measure(server.endpoint, None, workload))
+        model = f"model={server.endpoint.model},base_url={server.endpoint.url}/v1/completions,tokenizer_backend=None"
+        arguments = ["--model", "local-completions", "--model_args", model, "--tasks", tmp_path / "task.yaml"]
+        arguments += [
+            "--gen_kwargs",
+            "max_gen_toks=24,min_tokens=1",
+            "--log_samples",
+            "--output_path",
+            tmp_path / "out",
+        ]
+        subprocess.run([sys.executable, "-m", "lm_eval", *arguments], check=True)
+    theirs = read_samples(next(tmp_path.glob("out/*/samples_*.jsonl")))
+
+    def facts(evidence):
+        return {sample.id: (sample.prompt_hash, sample.completion.text, sample.correct) for sample in evidence.samples}
+
+    assert facts(ours) == facts(theirs)
+    assert {mark for sample in ours.samples for mark in sample.correct.values()} == {True, False}

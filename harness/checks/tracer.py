@@ -68,6 +68,7 @@ def run_tracer(
     def measure(server: Server, geometry: Geometry | None) -> Result:
         on_phase("checking the tracer")
         trace = replace(asyncio.run(check(server, geometry or Geometry())), notes=engine.notes)
+        trace = replace(trace, not_mirrored=tuple(lost))
         trace = with_kernels(trace, server, engine.command, engine.limits(geometry or Geometry()))
         if not trace.failures:
             return Result("measured", evidence=Evidence(geometry), trace=trace)

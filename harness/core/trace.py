@@ -110,6 +110,9 @@ class Trace:
     notes: tuple[str, ...] = ()
     interpreted: tuple[str, ...] = ()  # The Triton kernels that ran under its interpreter.
     stand_ins: tuple[str, ...] = ()  # What ran in the place of a GPU's compiled ops.
+    # What the cell or its model has and this tracer lacks, each as a short phrase: "ALiBi", "the draft model".
+    # A tracer that lacks something cannot stand for the cell, so the probes run too.
+    not_mirrored: tuple[str, ...] = ()
 
     @property
     def steps(self) -> int:

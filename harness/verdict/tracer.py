@@ -48,4 +48,6 @@ def judge_trace(trace: Trace) -> Comparison:
         reason = f"only {trace.prefill_steps} prefill and {trace.decode_steps} decode steps could be checked"
         return Comparison("tracer", "inconclusive", reason)
     reason = f"{trace.steps:,} steps are right, with errors up to {trace.largest_error / trace.bound:.0%} of the bound"
+    if trace.not_mirrored:
+        reason += f"; not tested: {', '.join(trace.not_mirrored)}"
     return Comparison("tracer", "pass", reason, ("tracer",))

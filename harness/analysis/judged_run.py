@@ -9,7 +9,8 @@ from harness.analysis.totals import Differences, Totals, differences, totals_of
 from harness.core.cell import Cell, KnownFailure, Result
 from harness.core.evidence import Evidence, QuestionSet
 from harness.core.gate import Gate
-from harness.core.settings import TRACER
+from harness.store.records import NO_QUESTIONS, Checks
+from harness.store.run import CellFolder
 from harness.store.snapshot import Snapshot
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 from harness.verdict.floor import Floor
@@ -39,9 +40,19 @@ class JudgedCell:
     gate: Gate | None = None  # The run's.
 
     @property
+    def checks(self) -> Checks:
+        """Says which checks the cell has. Without an evaluation, `result` is the tracer's and there is no baseline."""
+        evaluation = self.exam.dataset != NO_QUESTIONS
+        return Checks(tracer=self.tracer is not None or not evaluation, evaluation=evaluation)
+
+    @property
+    def tracer_folder(self) -> CellFolder:
+        folder = CellFolder(self.directory)
+        return folder.tracer if self.checks.evaluation else folder
+
+    @property
     def tracer_only(self) -> bool:
-        """Then `result` is the tracer's, and there is no baseline."""
-        return self.exam.dataset == TRACER
+        return not self.checks.evaluation
 
     @property
     def proofs(self) -> list[Proof]:
@@ -64,7 +75,7 @@ class JudgedCell:
 
     @property
     def is_baseline(self) -> bool:
-        return self.baseline_id is None and not self.tracer_only
+        return self.baseline_id is None and self.checks.evaluation
 
     @property
     def excused(self) -> bool:

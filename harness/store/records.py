@@ -4,12 +4,20 @@ from dataclasses import dataclass, field
 
 from harness.core.cell import Cell, KnownFailure
 from harness.core.gate import Gate
-from harness.core.settings import TRACER
 from harness.store.snapshot import Snapshot
 from harness.verdict.records import Rules
 
 FORMAT = 2
 READABLE_FORMATS = (1, 2)  # Format 1 is format 2 without tracers.
+NO_QUESTIONS = "tracer"  # The stored `exam_id` of an entry that has no evaluation.
+
+
+@dataclass(frozen=True)
+class Checks:
+    """Says which of the two checks a cell gets: the tracer, and the evaluation (lm-eval, probes and timings)."""
+
+    tracer: bool
+    evaluation: bool
 
 
 @dataclass(frozen=True)
@@ -28,14 +36,15 @@ class Twin:
 
 @dataclass(frozen=True)
 class Entry:
-    """`baseline_id` is None for a baseline, which alone has `floor_id` and `transformers_id`, and if `tracer_only`.
+    """Describes one cell of a run, and what it is compared with.
 
-    A `traced` entry of a sweep has the result of its tracer in a folder inside its own.
+    An entry without an `exam_id` has the tracer alone, and no baseline. One with an `exam_id` has the evaluation, and
+    the tracer too if it is `traced`. Only a baseline has `floor_id` and `transformers_id`.
     """
 
     id: str
     cell: Cell
-    exam_id: str
+    exam_id: str = NO_QUESTIONS
     overrides: tuple[str, ...] = ()
     baseline_id: str | None = None
     floor_id: str | None = None
@@ -51,12 +60,17 @@ class Entry:
     before: Snapshot | None = None  # The same cell in the `against` run, even if it is no reference.
 
     @property
+    def checks(self) -> Checks:
+        evaluation = self.exam_id != NO_QUESTIONS
+        return Checks(tracer=self.traced or not evaluation, evaluation=evaluation)
+
+    @property
     def tracer_only(self) -> bool:
-        return self.exam_id == TRACER
+        return not self.checks.evaluation
 
     @property
     def is_baseline(self) -> bool:
-        return self.baseline_id is None and not self.tracer_only
+        return self.baseline_id is None and self.checks.evaluation
 
     @property
     def twins(self) -> dict[str, Twin]:

@@ -12,8 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from harness.core.cell import Cell, Result
 from harness.core.evidence import Evidence, Geometry, ProbeBatchResult, QuestionSet, Sample, TimedBatch
-from harness.core.settings import TRACER
-from harness.store.records import FORMAT, READABLE_FORMATS, Entry, Manifest
+from harness.store.records import FORMAT, NO_QUESTIONS, READABLE_FORMATS, Entry, Manifest
 from harness.store.released import ReleasableEvidence
 from harness.store.validation import baseline_flaw, evidence_flaw, exam_flaw, manifest_flaw
 from harness.util.credentials import blank
@@ -203,6 +202,11 @@ class RunFolder:
     def cell(self, cell_id: str) -> CellFolder:
         return CellFolder(self.path / "cells" / cell_id)
 
+    def tracer(self, entry: Entry) -> CellFolder:
+        """Returns the folder of the entry's tracer. It is the cell's own folder if there is no evaluation."""
+        folder = self.cell(entry.id)
+        return folder.tracer if entry.checks.evaluation else folder
+
     def reference(self, reference_id: str) -> CellFolder:
         return CellFolder(self.path / "references" / reference_id)
 
@@ -301,8 +305,8 @@ class RunFolder:
         _write(self.path / "exams" / f"{exam_id}.json", exam)
 
     def exam(self, exam_id: str) -> QuestionSet:
-        if exam_id == TRACER:
-            return QuestionSet(TRACER, TRACER, 0, False, 0, 0, 0, (), ())
+        if exam_id == NO_QUESTIONS:
+            return QuestionSet(NO_QUESTIONS, NO_QUESTIONS, 0, False, 0, 0, 0, (), ())
         path = self.path / "exams" / f"{exam_id}.json"
         exam = _read(QuestionSet, path)
         _refuse(exam_flaw(exam), path)

@@ -1,7 +1,7 @@
 """Steps gathered by the run in which they began: one upgrade that breaks thirty cells is one event."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import get_args
@@ -9,7 +9,7 @@ from typing import get_args
 from harness.core.settings import TRACER
 from harness.history.findings import Shift, State, never_passed, steps_of
 from harness.history.runs import Loaded, Run
-from harness.history.series import Point, Series, series_of
+from harness.history.series import Point, Series, name_of, series_of
 from harness.store.records import Entry
 from harness.store.run import RunFolder
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
@@ -134,9 +134,15 @@ class History:
             series for series in self.series if series.current is not None and not series.points[-1].figures.excused
         ]
 
-    def _now(self, status: str) -> list[Series]:
-        """The series that have this status in the latest run."""
-        return [one for one in self.series if one.current is not None and one.points[-1].figures.status == status]
+    def _now(self, status: str) -> list[str]:
+        """Names the cells that have this status in the latest run, even those that no run has measured."""
+        latest = self.runs[-1]
+        names = []
+        for entry in latest.manifest.entries:
+            figures = latest.figures.get(entry.id)
+            if figures and figures.status == status:
+                names.append(f"{entry.cell.model} {name_of(entry)}")
+        return names
 
     @cached_property
     def always_broken(self) -> list[Series]:
@@ -145,7 +151,9 @@ class History:
 
     @cached_property
     def no_verdict(self) -> list[str]:
-        """Why the absence of a bad step is no pass."""
+        """Lists the reasons for exit code 3. A regression is a verdict, so beside one there are none."""
+        if self.having("standing") or self.always_broken:
+            return []
         reasons = [f"the newest run may be one that cannot be read ({reason})" for reason in self.skipped_newest]
         latest = self.runs[-1]
         statuses = Counter(figures.status for figures in latest.figures.values() if not figures.excused)
@@ -154,7 +162,7 @@ class History:
         if statuses["inconclusive"]:
             reasons.append(f"the latest run is inconclusive in {count(statuses['inconclusive'], 'cell')}")
         if unproven := [series for series in self._counted if not _has_passed(series)]:
-            reasons.append(f"no run has passed {_some(unproven)}")
+            reasons.append(f"no run has passed {_some(_names(unproven))}")
         if not reasons and not _tests_a_cell(latest):
             reasons.append("the latest run passed no cell other than a baseline")
         return reasons
@@ -162,7 +170,7 @@ class History:
     @property
     def further_reasons(self) -> list[str]:
         """Those of `no_verdict` that the headline does not give."""
-        return self.no_verdict if self.exit_code == EXIT_REGRESSION else self.no_verdict[1:]
+        return self.no_verdict[1:]
 
     @property
     def exit_code(self) -> int:
@@ -195,13 +203,15 @@ class History:
     def notes(self) -> list[str]:
         """What a history without steps must not be taken to cover."""
         kinds = {
-            "A regression from the first run on, so without a step": list(filter(never_passed, self.series)),
+            "A regression from the first run on, so without a step": _names(filter(never_passed, self.series)),
             "No measurement in the latest run": self._now("error"),
             "Inconclusive in the latest run": self._now("inconclusive"),
         }
         notes = [f"{title}: {_some(series)}." for title, series in kinds.items() if series]
         if self.skipped:
             notes.append(f"{count(len(self.skipped), 'run')} could not be read.")
+        if self.skipped_newest:
+            notes[-1] += " The newest run may be among them."
         return notes
 
 
@@ -217,9 +227,13 @@ def _tests_a_cell(run: Run) -> bool:
     return False
 
 
-def _some(series: Sequence[Series], most: int = 3) -> str:
-    names = "; ".join(f"{one.model} {one.name}" for one in series[:most])
-    return names + (f"; and {len(series) - most} more" if len(series) > most else "")
+def _names(series: Iterable[Series]) -> list[str]:
+    return [f"{one.model} {one.name}" for one in series]
+
+
+def _some(names: Sequence[str], most: int = 3) -> str:
+    listed = "; ".join(names[:most])
+    return listed + (f"; and {len(names) - most} more" if len(names) > most else "")
 
 
 def history_of(loaded: Loaded) -> History:

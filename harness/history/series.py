@@ -106,7 +106,7 @@ def series_of(runs: Sequence[Run]) -> list[Series]:
         for draft in group:
             varied = among_baselines if draft.is_baseline else among_cells
             named = [axis for axis in varied if axis not in SETTINGS and axis != "model"]
-            name = _name(draft, axes[draft], named + within_group)
+            name = name_of(draft.last.entry, named + within_group)
             points = tuple(sorted(draft.points, key=attrgetter("measured_at")))
             current = len(points) - 1 if draft.last_run == len(runs) - 1 else None
             series.append(Series(name, draft.last.figures.hardware, points, current))
@@ -149,7 +149,9 @@ def _continued(drafts: list[_Draft], points: list[Point], runs: int) -> list[_Dr
     return chosen
 
 
-def _name(draft: _Draft, axes: dict[str, str], varied: list[str]) -> str:
-    if draft.is_baseline:
+def name_of(entry: Entry, varied: Sequence[str] = ()) -> str:
+    """Names a cell by its main axes and by those in `varied`."""
+    axes = axes_of(entry.cell)
+    if entry.is_baseline:
         return " ".join(["baseline", *(f"{name}={axes[name]}" for name in varied)])
     return " ".join(f"{name}={axes[name]}" for name in dict.fromkeys([*ALWAYS_NAMED, *varied]))

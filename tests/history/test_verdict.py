@@ -131,3 +131,23 @@ def test_a_refused_history_leaves_no_green_page(cli):
     shutil.rmtree("runs/nightly")
     assert cli("history")[0] == 2
     assert "no stored run" in Path("reports/history/index.html").read_text()
+
+
+@pytest.mark.parametrize("nights", [[{}, BROKEN], [BROKEN], [BROKEN, BROKEN, GAP]])
+def test_a_regression_is_a_verdict(cli, nights):
+    cached_nights(*nights)
+    code, output, _ = cli("history")
+    assert code == 1
+    assert "No verdict" not in output + Path("reports/history/index.html").read_text()
+    assert history(cli)["no_verdict"] == []
+
+
+def test_what_was_not_measured_is_still_named_beside_a_regression(cli):
+    never_measured = GAP | {"cell": replace(CELL, block_size=32)}
+    cached_night(0, {}, never_measured)
+    cached_night(1, BROKEN, never_measured)
+    Path("runs/nightly/n2").mkdir()
+    Path("runs/nightly/n2/night.json").write_text(json.dumps({"started_at": started(2)}))
+    summary = history(cli)
+    assert (summary["exit_code"], summary["no_verdict"]) == (1, [])
+    assert "block_size=32" in summary["notes"][0] and "newest" in summary["notes"][1]

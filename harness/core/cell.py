@@ -96,6 +96,15 @@ class Cell:
     kv_connector: str = AUTO
     lora: str = AUTO
     flags: tuple[tuple[str, str], ...] = ()  # Any other of vLLM's flags under test, by name.
+    pp: int = 1
+    dcp: int = 1  # Decode context parallelism reuses the workers of `tp`.
+    # What the prefill server is given, where that differs from this cell.
+    prefill: "Cell | None" = None
+
+    @property
+    def workers(self) -> int:
+        """Counts the workers of one server."""
+        return self.tp * self.pp
 
     @property
     def faulty(self) -> bool:

@@ -2,8 +2,9 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from harness.analysis.judged_run import JudgedRun
 from harness.report.entry import CellView
-from harness.report.overview import Overview
+from harness.report.overview import Overview, as_overview
 from harness.util.text import log_end, one_line, printable
 
 OUTCOMES = {"regression": "failure", "error": "error", "inconclusive": "error", "unsupported": "skipped"}
@@ -11,7 +12,8 @@ TOTALS = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "sk
 LOG_CHARS = 4000
 
 
-def junit_xml(overview: Overview) -> str:
+def junit_xml(judged: JudgedRun | Overview) -> str:
+    overview = as_overview(judged)
     suite = Element("testsuite", name=overview.run.name)
     suite.extend([_case(view) for view in overview.entries])
     if overview.status != "pass" and not overview.troubled:

@@ -7,7 +7,7 @@ from harness.analysis.judged_run import JudgedRun
 from harness.analysis.scores import short_name
 from harness.report.entry import CellView, worst_first
 from harness.report.markdown_text import as_text, bullets, grid, shell_block, table_row
-from harness.report.overview import Overview
+from harness.report.overview import Overview, as_overview
 from harness.report.pull_request import pull_request_block
 from harness.util.text import GLYPHS, MISSING, change, count, number, percent
 
@@ -21,7 +21,8 @@ COLUMNS = ("cell", "status", "dataset", "n", "score", "change, points", "TTFT ms
 TRACER_COLUMNS = ("cell", "status", "steps checked", "error, of bound", "evidence")
 
 
-def summary_md(overview: Overview) -> str:
+def summary_md(judged: JudgedRun | Overview) -> str:
+    overview = as_overview(judged)
     run = overview.run
     facts = [
         overview.fault_warning,

@@ -23,6 +23,10 @@ FALSE_ALARM_BASIS = (
 )
 
 
+def as_overview(run: "JudgedRun | Overview") -> "Overview":
+    return run if isinstance(run, Overview) else Overview(run)
+
+
 @dataclass(frozen=True)
 class Overview:
     run: JudgedRun

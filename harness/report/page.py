@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from jinja2 import Environment
 
+from harness.analysis.judged_run import JudgedRun
 from harness.analysis.scores import short_name
 from harness.analysis.totals import KEPT_DIFFERENCES
 from harness.report.configuration import settings_of
 from harness.report.flips import differences_of, side_by_side
 from harness.report.grid import grid_of
-from harness.report.overview import FALSE_ALARM_BASIS, Overview
+from harness.report.overview import FALSE_ALARM_BASIS, Overview, as_overview
 from harness.report.plots import plots_of
 from harness.report.plotted import plotted_cells
 from harness.report.templating import templates_of
@@ -36,7 +37,8 @@ class Excerpts:
 LONGEST_FIRST = (Excerpts(KEPT_DIFFERENCES, 3, 600, 4000, True), Excerpts(4, 1, 400, 2000), Excerpts(1, 0, 160, 600))
 
 
-def index_html(overview: Overview) -> str:
+def index_html(judged: JudgedRun | Overview) -> str:
+    overview = as_overview(judged)
     families = overview.families
     context = {
         "overview": overview,

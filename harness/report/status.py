@@ -4,8 +4,9 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+from harness.analysis.judged_run import JudgedRun
 from harness.report.entry import CellView
-from harness.report.overview import Overview
+from harness.report.overview import Overview, as_overview
 
 FORMAT_VERSION = 1
 
@@ -17,7 +18,8 @@ def _tracer(view: CellView) -> dict[str, Any] | None:
     return {"status": comparison.status, "reason": comparison.reason, **(view.trace.as_json() if view.trace else {})}
 
 
-def status_json(overview: Overview) -> str:
+def status_json(judged: JudgedRun | Overview) -> str:
+    overview = as_overview(judged)
     run = overview.run
     cells = [
         {

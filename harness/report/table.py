@@ -5,9 +5,10 @@ from typing import Any
 
 import pandas as pd
 
+from harness.analysis.judged_run import JudgedRun
 from harness.core.cell import FEATURES, FLAG_PREFIX
 from harness.core.evidence import FLEXIBLE, STRICT
-from harness.report.entry import CellView
+from harness.report.entry import CellView, entries_of
 from harness.util.text import one_line
 
 REQUESTED = (
@@ -29,20 +30,25 @@ COUNTS = ("shots", "min_tokens", "max_tokens", "n", "failed", "empty", "cut", "t
 FLOATS = ("detectable_drop", "ttft_p50_ms", "output_tokens_per_s", "tracer_times_bound")
 
 
-def cells_frame(views: Sequence[CellView]) -> pd.DataFrame:
+def cells_frame(run: JudgedRun | Sequence[CellView]) -> pd.DataFrame:
     """The columns of cells.csv in pandas' nullable dtypes, with text as it is. Axes are text, since `auto` is one."""
+    views = entries_of(run) if isinstance(run, JudgedRun) else run
     frame = pd.DataFrame(_rows(views), dtype=object)
+    frame["canary"] = [view.judged.canary for view in views]
+    frame["directory"] = [str(view.judged.directory) for view in views]
+    frame["rerun"] = [view.rerun for view in views]
     return frame.astype({name: _dtype(name) for name in frame.columns})
 
 
-def cells_csv(entries: list[CellView]) -> str:
+def cells_csv(run: JudgedRun | list[CellView]) -> str:
+    entries = entries_of(run) if isinstance(run, JudgedRun) else run
     frame = pd.DataFrame(_rows(entries), dtype=object)
     fields = {name: pd.Series([_field(value) for value in frame[name]], dtype=object) for name in frame}
     return pd.DataFrame(fields).to_csv(index=False, lineterminator="\n")
 
 
 def _dtype(column: str) -> str:
-    if column in FLAGS:
+    if column in (*FLAGS, "canary"):
         return "boolean"
     if column in COUNTS or column.endswith(("_bytes", "_concurrency", "_block_size")):
         return "Int64"

@@ -1,5 +1,7 @@
 """The closing table of a sweep. Everything is printed as `Text`, so nothing is read as markup."""
 
+from pathlib import Path
+
 from rich import box
 from rich.console import Console
 from rich.padding import Padding
@@ -17,7 +19,7 @@ from harness.util.text import number, one_line, percent
 STYLES = {"pass": "green", "regression": "bold red", "error": "magenta", "inconclusive": "yellow"}
 
 
-def print_summary(run: JudgedRun, console: Console) -> None:
+def print_summary(run: JudgedRun, console: Console, report: Path | None = None) -> None:
     overview = Overview(run)
 
     def say(text: str, style: str = "", indent: int = 0) -> None:
@@ -61,6 +63,8 @@ def print_summary(run: JudgedRun, console: Console) -> None:
     say(f"{overview.headline} ({overview.tally}).", f"bold {STYLES[overview.status]}")
     if overview.status == "inconclusive":
         say(overview.next_step)
+    if report:
+        console.print(Text(f"Report: {report}"), soft_wrap=True)
     if overview.next_command:
         console.print(Text(f"Next: {overview.next_command}"), soft_wrap=True)
 

@@ -65,9 +65,14 @@ def serve_command(cell: Cell) -> ServeCommand:
     }
     unset = (None, AUTO, NONE)
     args = [str(part) for flag, value in flags.items() if value not in unset for part in (flag, value)]
-    args += ["--enforce-eager"] if on_cpu or cell.cuda_graphs == OFF else graph_args(cell)
-    args += feature_args(cell)
     env = dict(CPU_ENV) if on_cpu else gpu_env(cell)
+    if cell.cuda_graphs == OFF or (on_cpu and cell.cuda_graphs == AUTO):
+        args.append("--enforce-eager")
+    else:
+        args += graph_args(cell)
+        if on_cpu:
+            env[settings.BREAKABLE_GRAPHS] = "1"
+    args += feature_args(cell)
     env |= {name: str(value) for name, value in variables.items() if value not in unset}
     for extension in cell.extensions:
         args += extension.args

@@ -9,6 +9,7 @@ from harness.core.cell import AUTO, OFF, ON, Cell, Speculation
 SWITCHES = {"prefix_caching": "enable-prefix-caching", "async_scheduling": "async-scheduling", "lora": "enable-lora"}
 NGRAM_LOOKUP = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}  # vLLM's default of 5 seldom matches in short answers.
 ADAPTERS_IN_A_BATCH = 2
+LARGEST_EMULATED_GRAPH_TOKENS = 8  # Few graphs are quick to capture, and a wider batch falls back to eager.
 OFFLOADED_BYTES = {"cpu": 2**28, "gpu": 2**32}
 
 
@@ -44,6 +45,10 @@ def _of_features(cell: Cell) -> dict[str, Any]:
         flags["enable-chunked-prefill"] = cell.chunk_size != OFF
     if cell.cuda_graphs not in (AUTO, ON, OFF):
         flags["compilation-config"] = {"cudagraph_mode": cell.cuda_graphs.upper()}
+    if cell.platform == "cpu" and cell.cuda_graphs not in (AUTO, OFF):
+        flags["max-cudagraph-capture-size"] = LARGEST_EMULATED_GRAPH_TOKENS
+    if cell.platform == "cpu" and cell.async_scheduling == AUTO:
+        flags["async-scheduling"] = False
     if cell.speculation not in (AUTO, OFF) and (asked := Speculation.parse(cell.speculation)):
         flags["speculative-config"] = _speculative_config(asked)
     if cell.kv_connector not in (AUTO, OFF):

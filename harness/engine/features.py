@@ -28,10 +28,6 @@ def _method(cell: Cell) -> str | None:
 
 
 def _cpu_refusal(cell: Cell, has_v1_runner: bool) -> str | None:
-    if cell.cuda_graphs not in (AUTO, OFF):
-        return "CUDA graphs need a GPU"
-    if cell.async_scheduling == ON:
-        return "the CPU platform cannot schedule asynchronously: vLLM does that with CUDA streams"
     if cell.cascade_attention == ON:
         return "cascade attention needs FLASH_ATTN on a GPU"
     if _method(cell) and not has_v1_runner:

@@ -1,12 +1,13 @@
-"""Counts of what features did in the worker, where vLLM has no metric for it."""
+"""Counts what features do in the worker, where vLLM has no metric for it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 
 def start_counting(runner: Any) -> dict[str, int]:
-    """The counts go on growing. What this version has no place to count is left out."""
+    """Returns counts that go on growing. What this version has no place to count is left out."""
     counts = {"graph_replays": 0}
     replay = torch.cuda.CUDAGraph.replay
 
@@ -26,3 +27,31 @@ def start_counting(runner: Any) -> dict[str, int]:
 
         runner._compute_cascade_attn_prefix_lens = counted_prefixes
     return counts
+
+
+def watch_graphs(runner: Any) -> Callable[[], tuple[str, int] | None]:
+    """Returns a function that says which graph the runner has picked since it was last asked.
+
+    Its answer is `full`, `piecewise` or `none` with the padded batch's tokens, or None if the runner picked nothing.
+    """
+    picked: list[tuple[str, int]] = []
+    dispatcher = getattr(runner, "cudagraph_manager", None) or getattr(runner, "cudagraph_dispatcher", None)
+
+    def take() -> tuple[str, int] | None:
+        return picked.pop() if picked else None
+
+    if dispatcher is None:
+        return take
+    dispatch = dispatcher.dispatch
+
+    def dispatch_and_note(*args: Any, **kwargs: Any) -> Any:
+        choice = dispatch(*args, **kwargs)
+        if isinstance(choice, tuple):  # The V1 runner gives the mode beside the batch.
+            mode, batch = choice
+        else:
+            mode, batch = choice.cg_mode, choice
+        picked[:] = [(mode.name.lower(), batch.num_tokens)]
+        return choice
+
+    dispatcher.dispatch = dispatch_and_note
+    return take

@@ -1,5 +1,7 @@
 """The environment variables through which the harness configures the plugin. Imports no vLLM."""
 
+import os
+
 PLATFORM = "KVHARNESS_PLATFORM"
 BACKEND = "KVHARNESS_BACKEND"
 ALLOCATOR = "KVHARNESS_ALLOCATOR"
@@ -11,6 +13,8 @@ LENGTHS = "KVHARNESS_LENGTHS"
 HALF_THREADS = "KVHARNESS_HALF_THREADS"
 TRY_ANY_VLLM = "KVHARNESS_TRY_ANY_VLLM"
 INTERPRET = "TRITON_INTERPRET"
+# vLLM then captures graphs without torch.compile, which is the way that the CPU platform emulates.
+BREAKABLE_GRAPHS = "VLLM_USE_BREAKABLE_CUDAGRAPH"
 LOAD_ADAPTERS = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 # Read while an engine starts and never on import, so that engines which differ only in these
@@ -41,5 +45,9 @@ V1_RUNNER_FILE = "v1/worker/gpu_model_runner.py"
 
 
 def switched_on(value: str | None) -> bool:
-    """As Triton reads its variables."""
+    """Reads a switch as Triton reads its variables."""
     return (value or "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def emulates_graphs() -> bool:
+    return os.getenv(BREAKABLE_GRAPHS) == "1"

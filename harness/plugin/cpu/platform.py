@@ -61,8 +61,17 @@ class TorchCpuPlatform(CpuPlatform):
         pass
 
     @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return settings.emulates_graphs()
+
+    @classmethod
+    def graph_pool_handle(cls) -> tuple[int, int]:
+        return (0, 1)
+
+    @classmethod
     def opaque_attention_op(cls) -> bool:
-        return False
+        """Keeps attention a custom op under graphs, since piecewise graphs are split at those ops."""
+        return settings.emulates_graphs()
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
@@ -106,13 +115,9 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        if vllm_config.parallel_config.world_size > 1:
-            raise Unsupported("the CPU platform runs one worker; tensor parallelism needs GPUs")
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "harness.plugin.cpu.worker.TorchCpuWorker"
         if vllm_config.model_config is not None:
             vllm_config.model_config.disable_cascade_attn = True
-        vllm_config.scheduler_config.async_scheduling = False
         vllm_config.compilation_config.custom_ops = ["none"]
-        vllm_config.compilation_config.cudagraph_capture_sizes = []
         vllm_config.compilation_config.ir_enable_torch_wrap = False

@@ -26,6 +26,7 @@ class TracerSpec:
     model: str = ""
     shrunk: tuple[str, ...] = ()
     version: int = VERSION
+    not_mirrored: tuple[str, ...] = ()
 
     @property
     def tag(self) -> str:
@@ -50,4 +51,5 @@ def spec_from_json(text: str) -> TracerSpec:
         kind = LAYER_KINDS[layer.pop("kind")]
         layers.append(kind(**layer))
     values.update(layers=tuple(layers), shrunk=tuple(values["shrunk"]))
+    values["not_mirrored"] = tuple(values.get("not_mirrored", ()))
     return TracerSpec(**values)

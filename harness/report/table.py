@@ -35,8 +35,8 @@ def cells_frame(run: JudgedRun | Sequence[CellView]) -> pd.DataFrame:
     views = entries_of(run) if isinstance(run, JudgedRun) else run
     frame = pd.DataFrame(_rows(views), dtype=object)
     frame["canary"] = [view.judged.canary for view in views]
-    frame["directory"] = [str(view.judged.directory) for view in views]
-    frame["rerun"] = [view.rerun for view in views]
+    frame["directory"] = pd.Series([str(view.judged.directory) for view in views], dtype=object)
+    frame["rerun"] = pd.Series([view.rerun for view in views], dtype=object)
     return frame.astype({name: _dtype(name) for name in frame.columns})
 
 

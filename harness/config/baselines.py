@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from harness.config.compose import config_errors
 from harness.config.grid import Grid, GridPoint
 from harness.config.model_traits import has_mla
+from harness.config.quoting import escaped
 from harness.config.replaced import overruled
 from harness.config.schema import CellConfig
 from harness.config.validate import check_sweep, make_cell
@@ -26,6 +27,7 @@ STOCK = {
     "allocator": "stock",
     "fault": NONE,
     "kv_cache_dtype": AUTO,
+    "dcp": 1,
     **dict.fromkeys(FEATURES, AUTO),
 }
 # Cells share a baseline if they agree in these.
@@ -61,7 +63,12 @@ def _floor_overlay(baseline: Cell) -> dict[str, Any]:
 def _cell(grid: Grid, point: GridPoint, *overlays: dict[str, Any]) -> Cell:
     with config_errors():
         config = OmegaConf.to_object(OmegaConf.merge(point.config, *overlays))
-    return make_cell(cast(CellConfig, config), grid.config.device_kind, grid.folders)
+    cell = make_cell(cast(CellConfig, config), grid.config.device_kind, grid.folders)
+    prefill = escaped(cast(CellConfig, config).prefill)
+    if not prefill or overlays:
+        return cell
+    prefill_cell = _cell(grid, point, prefill)
+    return cell if prefill_cell == cell else replace(cell, prefill=prefill_cell)
 
 
 def _empty_group(grid: Grid, point: GridPoint, dataset: str) -> BaselineGroup:

@@ -31,7 +31,7 @@ from harness.util.installation import CONF, install_command
 
 MAX_EXPANSION = 1000
 # Hydra needs `++` to add a key under these.
-OPEN_KEYS = ("baseline", "floor", "engine.env", "flags", "hydra.launcher.ray.", *REQUEST_SECTIONS)
+OPEN_KEYS = ("baseline", "floor", "prefill", "engine.env", "flags", "hydra.launcher.ray.", *REQUEST_SECTIONS)
 _SUBMITIT = ("slurm", "hydra_submitit_launcher")
 LAUNCHER_PLUGINS = {  # Each launcher's extra, and the module that the extra installs.
     "ray": ("ray", "hydra_ray_launcher"),

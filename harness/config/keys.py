@@ -17,10 +17,10 @@ from harness.util.errors import UsageError, choose, unknown_key
 
 GROUPS = ("platform", "experiment", "accuracy", "timing", "launcher")
 LAUNCHER_KEYS = ("hydra/launcher", "hydra.launcher.")
-CELL_OVERLAYS = ("baseline.", "floor.")
+CELL_OVERLAYS = ("baseline.", "floor.", "prefill.")
 REQUEST_SECTIONS = ("accuracy.gen_kwargs", "accuracy.chat_template_args")  # Their keys are passed on to the server.
 # The schema lists no keys under these.
-OPEN_SECTIONS = ("baseline", "floor", "engine.env", "flags", "hydra", "hydra.sweeper", *REQUEST_SECTIONS)
+OPEN_SECTIONS = ("baseline", "floor", "prefill", "engine.env", "flags", "hydra", "hydra.sweeper", *REQUEST_SECTIONS)
 ENV = "engine.env."
 ARGS = "engine.args"
 DTYPES = (AUTO, "float32", "bfloat16", "float16")
@@ -63,6 +63,7 @@ MAY_BE_ZERO = ("accuracy.shots", "accuracy.seed", "accuracy.min_tokens", "probes
 
 
 def is_cell_key(key: str) -> bool:
+    key = key.removeprefix("prefill.")
     return key in CELL_KEYS or key.startswith((ENV, FLAG_PREFIX))
 
 
@@ -92,12 +93,12 @@ def _spelled_flag(section: str, name: str) -> str:
 
 def spelled(key: str) -> str:
     """A known key in lower case. The name of a variable, and what is passed on to a launcher, keep their case."""
-    if section := re.match(r"(baseline\.|floor\.)?flags\.", key, re.IGNORECASE):
+    if section := re.match(r"(baseline\.|floor\.|prefill\.)?flags\.", key, re.IGNORECASE):
         return _spelled_flag(section[0].lower(), key[section.end() :])
     section_name, _, name = key.rpartition(".")
     if section_name.lower() in REQUEST_SECTIONS and name.isidentifier():
         return f"{section_name.lower()}.{name}"
-    prefix = re.match(r"((baseline\.|floor\.)?engine\.env|hydra\.launcher)\.", key, re.IGNORECASE)
+    prefix = re.match(r"((baseline\.|floor\.|prefill\.)?engine\.env|hydra\.launcher)\.", key, re.IGNORECASE)
     key = prefix[0].lower() + key[prefix.end() :] if prefix else key.lower()
     cell_key = without_overlay(key)
     if cell_key.startswith(ENV) and not re.fullmatch(r"[A-Za-z_][\w-]*", cell_key.removeprefix(ENV), re.ASCII):

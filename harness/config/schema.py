@@ -27,6 +27,8 @@ class CellConfig:
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
     tp: int = 1
+    pp: int = 1
+    dcp: int = 1
     devices: Any = None
     backend: str = "auto"
     block_size: Any = "auto"
@@ -47,6 +49,7 @@ class CellConfig:
     kv_connector: str = field(default="auto", kw_only=True)
     lora: str = field(default="auto", kw_only=True)
     flags: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    prefill: dict[str, Any] = field(default_factory=dict)  # Keys of a cell, for its prefill server alone.
     engine: EngineConfig = field(default_factory=EngineConfig)
 
 

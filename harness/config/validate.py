@@ -139,6 +139,7 @@ def make_cell(config: CellConfig, platform: str, folders: Sequence[Path]) -> Cel
     _check_values(config)
     values = {field.name: getattr(config, field.name) for field in fields(CellConfig)}
     values |= vars(values.pop("engine"))
+    del values["prefill"]
     engine = config.engine
 
     if engine.python:

@@ -51,6 +51,7 @@ class Fault:
     hypothesis: str | None = None
     conditions: tuple[str, ...] = ()  # Those that held at every wrong step, and not at every step.
     nan: bool = False
+    mistake: str | None = None  # The hypothesis's kind: "foreign", "window edge", "truncated" or "other".
 
 
 @dataclass(frozen=True)

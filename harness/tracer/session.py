@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from harness.core.evidence import Geometry
@@ -86,6 +86,7 @@ class Session:
         self.false_hits: list[str] = []
         self.started = time.monotonic()
         self.seconds_to_alarm: float | None = None
+        self.on_round: Callable[[Round, list[Served]], None] = lambda drawn, served: None
 
     async def begin(self) -> None:
         """Starts the worker's recording."""
@@ -193,6 +194,7 @@ class Session:
         self.failure = self.failure or first_failure(tuple(self.history), answers, self.sender.tracer.bound)
         if self.seconds_to_alarm is None and (self.failure or self.false_hits):
             self.seconds_to_alarm = time.monotonic() - self.started
+        self.on_round(drawn, served)
         return served
 
     def _remember(self, drawn: Round) -> None:

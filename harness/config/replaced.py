@@ -10,6 +10,7 @@ from hydra.core.override_parser.types import Override
 from harness.config.engine_args import flags_of, words_of
 from harness.config.override_line import MAX_CELLS, axis_lines, value_of
 from harness.core.cell import Cell
+from harness.core.serve_command import adds_up
 from harness.engine.command import serve_command
 from harness.util.errors import UsageError
 
@@ -58,7 +59,7 @@ def overruled(cell: Cell) -> Iterator[str]:
     for flag, value in flags_of(command.args):
         if flag in SET_AT_LAUNCH:
             yield f"{flag} is ignored: the harness sets it for each server."
-        elif values.get(flag, value) != value and not flag.endswith("+"):  # With `+`, vLLM extends a list.
+        elif values.get(flag, value) != value and not adds_up(flag):
             yield f"{flag} is given twice: vLLM takes {value} and drops {values[flag]}."
         values[flag] = value
     for name, value in serve_command(replace(cell, env={})).env.items():

@@ -2,7 +2,10 @@
 
 import re
 import shlex
+import unicodedata
 from dataclasses import dataclass, field, replace
+
+from harness.util.errors import UsageError
 
 # A setting is keyed by its flag (with dashes) or its variable. A flag's value is its words, the flag included.
 Settings = dict[str, tuple[str, ...]]
@@ -20,16 +23,23 @@ LONG_NAMES = {
     "-cc": "--compilation-config",
     "-ac": "--attention-config",
 }
+REPEATABLE_FLAGS = ("--middleware",)
+
+_QUOTED_OR_COMMENT = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#.*""")
+_CURLY_QUOTE = re.compile(r"(?<!\w)([\u2018-\u201f])")
+_CURLY_QUOTE_IN_JSON = re.compile(r"\{\s*([\u2018-\u201f])")
+_DASH_IN_A_FLAG = re.compile(r"(?<!\S)(?:-[\w-]*)?([\u2010-\u2015\u2212])\S")
 
 
 @dataclass(frozen=True)
 class ServeCommand:
-    """`args` follow the model. Host, port and served name are added at launch."""
+    """Describes one server. `args` follow the model. Its address and served name are added at launch."""
 
     model: str
     args: tuple[str, ...] = ()
     env: dict[str, str] = field(default_factory=dict)
     python: str | None = None
+    prefill: "ServeCommand | None" = None  # The server that computes the prompts for this one.
 
     def shell(self) -> str:
         variables = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
@@ -41,16 +51,22 @@ def _key_of(flag: str) -> str:
     return LONG_NAMES.get(name, name) + dot + rest
 
 
+def adds_up(flag: str) -> bool:
+    """Says whether vLLM keeps every value of a flag that is given twice."""
+    return flag.endswith("+") or flag in REPEATABLE_FLAGS
+
+
 def settings_of(command: ServeCommand) -> Settings:
-    """Of a flag that is given twice, or with its `--no-` form, the last counts. `--flag.key+` adds up, as in vLLM."""
+    """Reads a command as vLLM does: of a flag given twice, or with its `--no-` form, the last counts."""
     settings: Settings = {name: (value,) for name, value in command.env.items()}
     key = "-"
     for word in command.args:
         if FLAG.match(word):
             key = _key_of(word)
-            name = key.removeprefix("--no-").removeprefix("--")
-            for spelling in () if key.endswith("+") else (key, f"--{name}", f"--no-{name}"):
-                settings.pop(spelling, None)
+            if not adds_up(key):
+                name = key.removeprefix("--no-").removeprefix("--")
+                for spelling in (key, f"--{name}", f"--no-{name}"):
+                    settings.pop(spelling, None)
         settings[key] = (*settings.get(key, ()), word)
     return settings
 
@@ -62,8 +78,19 @@ def with_settings(command: ServeCommand, found: Settings) -> ServeCommand:
 
 
 def flag_value(settings: Settings, flag: str) -> str | None:
-    """Of `--flag value` or `--flag=value`."""
+    """Returns the value of `--flag value` or `--flag=value`."""
     words = settings.get(flag)
     if not words:
         return None
     return words[1] if len(words) > 1 else words[0].partition("=")[2]
+
+
+def refuse_typography(text: str, where: str) -> None:
+    """Refuses the curly quotes and long dashes that editors and web pages put into a command."""
+    unquoted = _QUOTED_OR_COMMENT.sub("x", text)
+    quote = _CURLY_QUOTE.search(unquoted) or _CURLY_QUOTE_IN_JSON.search(text)
+    found = quote or _DASH_IN_A_FLAG.search(unquoted)
+    if found:
+        name = unicodedata.name(found[1]).lower()
+        plain = "straight quotes" if quote else "plain hyphens"
+        raise UsageError(f"{where} holds the character {found[1]} ({name}); type it with {plain}")

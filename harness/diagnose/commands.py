@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from harness.core.serve_command import ServeCommand, Settings, settings_of, with_settings
+from harness.core.serve_command import ServeCommand, Settings, refuse_typography, settings_of, with_settings
 from harness.diagnose.pasted.arguments import read_arguments
 from harness.diagnose.pasted.launch import FORM as FORM
 from harness.diagnose.pasted.launch import find_launch
@@ -83,6 +83,7 @@ def _print_note(note: str) -> None:
 
 def parse_command(line: str, on_note: Callable[[str], None] = _print_note) -> ServeCommand:
     """From shell text, which is never run. `on_note` is told where the result differs from what a shell would do."""
+    refuse_typography(line, "--serve")
     launch = find_launch(line, os.environ)
     model, flags = read_arguments(launch.args, (*ESSENTIAL, *OWN_FLAGS))
     settings: Settings = {}

@@ -9,7 +9,7 @@ from typing import Any
 from yaml import YAMLError
 from yaml.constructor import SafeConstructor
 
-from harness.core.serve_command import FLAG, ServeCommand, Settings, flag_value, settings_of
+from harness.core.serve_command import FLAG, ServeCommand, Settings, adds_up, flag_value, settings_of
 from harness.diagnose.pasted.launch import FORM
 from harness.diagnose.pasted.words import known
 from harness.util.errors import UsageError
@@ -68,7 +68,7 @@ def _take_late_model(settings: Settings) -> list[str]:
     spare = []
     for key, words in settings.items():
         takes = 1 if "=" in words[0] or SWITCH.fullmatch(key) else 2
-        if FLAG.match(key) and not key.endswith("+") and len(words) > takes:
+        if FLAG.match(key) and not adds_up(key) and len(words) > takes:
             spare.append(key)
     if len(spare) != 1:
         return []

@@ -257,7 +257,7 @@ class GroupGeometry:
 
 @dataclass(frozen=True)
 class Geometry:
-    """What the engine really used, read from its first worker."""
+    """Says what one worker really used. A deployment's is that of the first worker that decodes."""
 
     vllm_version: str | None = None
     torch_version: str | None = None
@@ -286,6 +286,17 @@ class Geometry:
     cascade_attention: bool | None = None
     kv_connector: str | None = None  # Its class, or `off`.
     max_loras: int | None = None  # In one batch. 0 without LoRA.
+    pp: int | None = None
+    dcp: int | None = None
+    graph_sizes: tuple[int, ...] = ()  # The batch sizes, in tokens, for which graphs were captured.
+    rank: int = 0
+    role: str = "server"  # Or `prefill` or `decode`.
+    peers: tuple["Geometry", ...] = ()  # Every other worker of the deployment.
+
+    @property
+    def workers(self) -> tuple["Geometry", ...]:
+        """Returns this worker and its peers."""
+        return (self, *self.peers)
 
     @property
     def features(self) -> dict[str, str | None]:

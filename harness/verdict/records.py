@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["pass", "regression", "inconclusive", "unsupported", "error"]
-Detector = Literal["accuracy", "divergence", "probes", "speed", "crash", "text", "noise floor", "tracer"]
+Detector = Literal["accuracy", "divergence", "probes", "speed", "crash", "text", "noise floor", "tracer", "threshold"]
 # What an inconclusive comparison lacks: logprobs of enough prompts, a noise floor, enough questions, logprobs where
 # the texts differ, a usable reference, or a third computation that says which of two engines is broken.
-Lack = Literal["logprobs", "floor", "questions", "text", "reference", "tiebreak"]
+# A tracer may lack enough checked steps, a condition that its settings call for, or the worker's counters.
+Lack = Literal["logprobs", "floor", "questions", "text", "reference", "tiebreak", "steps", "conditions", "counters"]
 
 SEVERITY: tuple[Status, ...] = ("regression", "error", "inconclusive", "pass", "unsupported")
 
@@ -104,6 +105,19 @@ class SpeedChange:
     slowdown: float
     interval: tuple[float, float] | None
     alarm: bool
+
+    @property
+    def ratio(self) -> float:
+        """Returns the cell's figure over the reference's."""
+        if self.metric == "throughput":
+            return 1 / self.slowdown
+        return self.slowdown
+
+    @property
+    def ratio_interval(self) -> tuple[float, float] | None:
+        if self.interval and self.metric == "throughput":
+            return 1 / self.interval[1], 1 / self.interval[0]
+        return self.interval
 
 
 @dataclass(frozen=True)

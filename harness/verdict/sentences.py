@@ -106,4 +106,8 @@ def text_alarm(text: TextAgreement) -> str:
 
 def speed_alarm(change: SpeedChange) -> str:
     metric = "TTFT" if change.metric == "ttft" else change.metric
-    return f"{metric} at concurrency {change.concurrency} is {change.slowdown:.2f} times worse"
+    sentence = f"{metric} at concurrency {change.concurrency} is {change.ratio:.2f} times the reference's"
+    if change.ratio_interval:
+        low, high = change.ratio_interval
+        sentence += f" (95%: {low:.2f} to {high:.2f})"
+    return sentence

@@ -23,8 +23,9 @@ from harness.core.settings import TimingSettings
 from harness.engine.build import hardware
 from harness.engine.checks import mismatches
 from harness.engine.command import serve_command
+from harness.engine.deployment import serve
 from harness.engine.launchers import Launchers
-from harness.engine.server import Timeouts, serve
+from harness.engine.server import Timeouts
 from harness.evals.timing import time_server
 from harness.evals.words import vocabulary
 from harness.verdict.disturbance import disturbance

@@ -19,8 +19,9 @@ from harness.client.http import Endpoint
 from harness.config.schema import SweepConfig
 from harness.core.evidence import Evidence, QuestionSet
 from harness.engine.command import serve_command
+from harness.engine.deployment import serve
 from harness.engine.launchers import Launchers
-from harness.engine.server import Timeouts, serve
+from harness.engine.server import Timeouts
 from harness.store.lm_eval_samples import read_samples
 
 

@@ -26,8 +26,9 @@ from harness.config.grid import expand
 from harness.core.cell import Cell
 from harness.core.settings import TimingSettings
 from harness.engine.command import serve_command
+from harness.engine.deployment import serve
 from harness.engine.launchers import Launchers
-from harness.engine.server import Timeouts, serve
+from harness.engine.server import Timeouts
 from harness.evals.timing import time_batch
 from harness.evals.words import vocabulary
 from harness.verdict.latency import figures

@@ -25,8 +25,9 @@ from harness.core.settings import TimingSettings
 from harness.engine.build import hardware
 from harness.engine.checks import mismatches
 from harness.engine.command import serve_command
+from harness.engine.deployment import serve
 from harness.engine.launchers import Launchers
-from harness.engine.server import Timeouts, serve
+from harness.engine.server import Timeouts
 from harness.evals.timing import cache_hit_error, cached_tokens, time_batch
 from harness.evals.words import vocabulary
 from harness.util.errors import EXIT_USAGE, UsageError

@@ -6,9 +6,10 @@ from pathlib import Path
 from harness.core.cell import Cell, Result
 from harness.core.evidence import Geometry
 from harness.engine.command import serve_command
-from harness.engine.deployment import run_engine
+from harness.engine.deployment import Deployment
 from harness.engine.launchers import Launchers
-from harness.engine.server import Server, Timeouts
+from harness.engine.run import run_engine
+from harness.engine.server import Timeouts
 from harness.evals.session import ShouldStop, Workload, measure
 
 
@@ -20,7 +21,7 @@ def run_cell(
     log: Path,
     timeouts: Timeouts,
 ) -> Result:
-    def take_measure(server: Server, geometry: Geometry | None) -> Result:
+    def take_measure(server: Deployment, geometry: Geometry | None) -> Result:
         evidence = asyncio.run(measure(server.endpoint, geometry, workload, should_stop))
         if evidence.failures and not evidence.stopped_early:
             crashed = not server.responsive

@@ -13,10 +13,11 @@ from harness.core.serve_command import ServeCommand, settings_of
 from harness.core.settings import TRACER, TracerSettings
 from harness.core.trace import Trace
 from harness.engine.command import serve_command
-from harness.engine.deployment import run_engine
+from harness.engine.deployment import Deployment
 from harness.engine.kernels_run import with_kernels
 from harness.engine.launchers import Launchers
-from harness.engine.server import Server, Timeouts
+from harness.engine.run import run_engine
+from harness.engine.server import Timeouts
 from harness.engine.tracer_model import tracer_engine
 from harness.store.run import CellFolder
 from harness.tracer.model.architectures import CannotMirror
@@ -59,13 +60,13 @@ def run_tracer(
         return Result("unsupported", f"the tracer cannot run with {', '.join(lost)}; a sweep tests the real model")
     engine.write_model()
 
-    async def check(server: Server, geometry: Geometry) -> Trace:
+    async def check(server: Deployment, geometry: Geometry) -> Trace:
         async with Client(server.endpoint) as client:
             sender = Sender(client, tracer_of(engine.spec), engine.limits(geometry, settings.preempt))
             session = Session(sender, geometry, settings.seed, engine.effort.scaled(settings.effort))
             return await verify_server(session, settings.minutes, engine.command, folder.replay)
 
-    def measure(server: Server, geometry: Geometry | None) -> Result:
+    def measure(server: Deployment, geometry: Geometry | None) -> Result:
         on_phase("checking the tracer")
         trace = replace(asyncio.run(check(server, geometry or Geometry())), notes=engine.notes)
         trace = replace(trace, not_mirrored=tuple(lost))

@@ -1,14 +1,14 @@
-"""A streaming client for an OpenAI-compatible server, and for vLLM's extra routes."""
+"""Sends requests to an OpenAI-compatible server, or through a prefill server to a decode server."""
 
 import asyncio
 import json
 import math
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
@@ -32,25 +32,51 @@ MAX_RETRIES = 4
 FIRST_RETRY_S = 0.25
 MAX_RETRY_AFTER_S = 30
 
-COUNTER_METRICS = {"vllm:num_preemptions_total": "preemptions", "vllm:prefix_cache_hits_total": "cached_tokens"}
+UNIX = "unix:"
+COUNTER_METRICS = {
+    "vllm:num_preemptions_total": "preemptions",
+    "vllm:prefix_cache_hits_total": "cached_tokens",
+    "vllm:external_prefix_cache_hits_total": "external_hit_tokens",
+    "vllm:spec_decode_num_draft_tokens_total": "draft_tokens",
+    "vllm:spec_decode_num_accepted_tokens_total": "accepted_tokens",
+    "vllm:nixl_bytes_transferred_sum": "transferred_bytes",
+    "vllm:kv_offload_load_bytes_total": "transferred_bytes",
+}
+# Long enough for a request to reach the scheduler, which then starts its transfer.
+CANCEL_AFTER_S = 0.02
 
 Messages = list[dict[str, str]]
+OnTime = Callable[[float], None]
+# What becomes of a prompt's KV cache on its way to the decode server:
+# `cancel` hangs up while it is under way, and `lose` makes the load fail.
+Transit = Literal["deliver", "cancel", "lose"]
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A server, and what it can do. `vllm`: it takes vLLM's own request fields. `dev_routes`: it may be reset."""
+    """Says where a server is and what it can do."""
 
-    url: str
+    url: str  # Starts with `http://`, `https://` or, before a socket's path, `unix:`.
     model: str
     api_key: str | None = field(default=None, repr=False)
     timeout_s: float = 600.0
     logprobs: bool = True
-    vllm: bool = True
-    dev_routes: bool = True
+    vllm: bool = True  # It takes vLLM's own request fields.
+    dev_routes: bool = True  # Its cache may be reset, and its workers called.
     pid: int | None = None  # Of a server on this machine that we started.
     gpu_uuids: tuple[str, ...] = ()  # The GPUs that such a server may use.
     chat_only: bool = False  # It has no /v1/completions that gives what /v1/chat/completions does.
+    takes_penalty: bool = True  # It accepts `repetition_penalty`.
+    prefill: "Endpoint | None" = None  # The server that computes the prompts for this one.
+
+    @property
+    def pids(self) -> tuple[int, ...]:
+        """Lists the processes of the servers that we started."""
+        if self.pid is None:
+            return ()
+        if self.prefill:
+            return (self.pid, *self.prefill.pids)
+        return (self.pid,)
 
 
 class ServerBusy(StreamError):
@@ -62,7 +88,7 @@ class ServerBusy(StreamError):
 async def _read_stream(
     response: aiohttp.ClientResponse,
     stream: Stream,
-    on_token: Callable[[float], None] | None,
+    on_token: OnTime | None,
     deadline: asyncio.Timeout,
     timeout_s: float,
 ) -> None:
@@ -107,32 +133,83 @@ def _counters_in(metrics: str) -> dict[str, int]:
     return counts
 
 
+def least_counts(workers: list[Any]) -> dict[str, int]:
+    """Merges the workers' counts, so that a condition is confirmed only if every worker has met it."""
+    if not workers or not all(isinstance(counts, dict) for counts in workers):
+        return {}
+    least = {}
+    for name in workers[0]:
+        if all(name in counts for counts in workers):
+            least[name] = min(counts[name] for counts in workers)
+    return least
+
+
 async def _tell_sent(_: aiohttp.ClientSession, context: SimpleNamespace, __: object) -> None:
     if on_sent := context.trace_request_ctx and context.trace_request_ctx["on_sent"]:
         on_sent(time.perf_counter())
 
 
 class Client:
+    """Talks to one server. With a prefill server, it does what a deployment's proxy would."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
+        self.base_url = endpoint.url
+        self.servers = [self]
+        self.prefill = None
+        if endpoint.prefill:
+            self.prefill = Client(replace(endpoint.prefill, timeout_s=endpoint.timeout_s))
+            self.servers.append(self.prefill)
 
     async def __aenter__(self) -> Self:
-        key = self.endpoint.api_key
-        trace = aiohttp.TraceConfig()
-        trace.on_request_chunk_sent.append(_tell_sent)
-        self.session = aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {key}"} if key else None,
-            timeout=aiohttp.ClientTimeout(
-                total=None, sock_connect=CONNECT_ONLY.sock_connect, sock_read=self.endpoint.timeout_s
-            ),
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-            read_bufsize=2**20,
-            trace_configs=[trace],
-        )
+        for server in self.servers:
+            server._open_session()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.session.close()
+        for server in self.servers:
+            await server.session.close()
+
+    def _open_session(self) -> None:
+        """Opens a session that uses no proxy, so that the key reaches only the server it was named for."""
+        connector: aiohttp.BaseConnector
+        if self.endpoint.url.startswith(UNIX):
+            self.base_url = "http://localhost"
+            connector = aiohttp.UnixConnector(self.endpoint.url.removeprefix(UNIX), limit=0, keepalive_timeout=2)
+        else:
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+        headers = {}
+        if self.endpoint.api_key:
+            headers["Authorization"] = f"Bearer {self.endpoint.api_key}"
+        trace = aiohttp.TraceConfig()
+        trace.on_request_chunk_sent.append(_tell_sent)
+        self.session = aiohttp.ClientSession(
+            headers=headers,
+            timeout=CONNECT_ONLY,
+            connector=connector,
+            read_bufsize=2**20,
+            trace_configs=[trace],
+            trust_env=False,
+        )
+
+    @asynccontextmanager
+    async def _open(
+        self, route: str, body: dict[str, Any] | None, on_sent: OnTime | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Posts the body, or gets the route if there is none. Any status but 200 raises a StreamError."""
+        method = "GET" if body is None else "POST"
+        async with self.session.request(
+            method, self.base_url + route, json=body, allow_redirects=False, trace_request_ctx={"on_sent": on_sent}
+        ) as response:
+            if response.status == 200:
+                yield response
+                return
+            message = f"HTTP {response.status}: {await _read_text(response)}"
+            if location := response.headers.get("Location"):
+                message = f"HTTP {response.status}: the server redirects to {location}; name that URL instead"
+            if response.status in BUSY_STATUSES:
+                raise ServerBusy(message, response.headers.get("Retry-After", ""))
+            raise StreamError(message)
 
     async def complete(
         self,
@@ -141,8 +218,8 @@ class Client:
         *,
         logprobs: bool = False,
         stop: tuple[str, ...] = (),
-        on_token: Callable[[float], None] | None = None,
-        on_sent: Callable[[float], None] | None = None,
+        on_token: OnTime | None = None,
+        on_sent: OnTime | None = None,
         retry: bool = True,
         think_end_token: str | None = None,
         fields: Mapping[str, Any] | None = None,
@@ -181,15 +258,21 @@ class Client:
         self,
         body: dict[str, Any],
         stream: Stream,
-        on_token: Callable[[float], None] | None = None,
-        on_sent: Callable[[float], None] | None = None,
+        on_token: OnTime | None = None,
+        on_sent: OnTime | None = None,
         retry: bool = True,
+        transit: Transit = "deliver",
     ) -> Completion:
-        """As `complete`, for a caller that writes the request and collects the events itself."""
+        """Sends a request that the caller has written, and feeds the answer to `stream`.
+
+        A request that is cancelled in transit gives an empty completion without an error.
+        """
+        if self.endpoint.takes_penalty:  # A model's own default would change its greedy answers.
+            body = {"repetition_penalty": 1.0} | body
         retries = 0
         while True:
             try:
-                return replace(await self._request(body, stream, on_token, on_sent), retries=retries)
+                return replace(await self._request(body, stream, on_token, on_sent, transit), retries=retries)
             except ServerBusy as busy:
                 if not retry or retries == MAX_RETRIES:
                     return self._failure(f"{busy} (after {retries} retries)", retries)
@@ -203,24 +286,35 @@ class Client:
                 return self._failure(f"malformed reply: {error!r}", retries)
 
     async def _request(
-        self,
-        body: dict[str, Any],
-        stream: Stream,
-        on_token: Callable[[float], None] | None,
-        on_sent: Callable[[float], None] | None,
+        self, body: dict[str, Any], stream: Stream, on_token: OnTime | None, on_sent: OnTime | None, transit: Transit
     ) -> Completion:
-        url = self.endpoint.url + ("/v1/chat/completions" if stream.chat else "/v1/completions")
-        async with (
-            asyncio.timeout(self.endpoint.timeout_s) as deadline,
-            self.session.post(url, json=body, timeout=CONNECT_ONLY, trace_request_ctx={"on_sent": on_sent}) as response,
-        ):
-            if response.status != 200:
-                message = f"HTTP {response.status}: {await _read_text(response)}"
-                if response.status in BUSY_STATUSES:
-                    raise ServerBusy(message, response.headers.get("Retry-After", ""))
-                raise StreamError(message)
-            await _read_stream(response, stream, on_token, deadline, self.endpoint.timeout_s)
+        route = "/v1/chat/completions" if stream.chat else "/v1/completions"
+        async with asyncio.timeout(self.endpoint.timeout_s) as deadline:
+            # The decode server computes an echoed prompt itself, since it needs every position's logits.
+            if self.prefill and not body.get("echo"):
+                handover = await self.prefill._compute_prompt(route, body, on_sent)
+                if transit == "lose":
+                    handover |= {"remote_engine_id": "no-such-engine"}
+                body = body | {"kv_transfer_params": handover}
+                on_sent = None
+            async with self._open(route, body, on_sent) as response:
+                if transit == "cancel":
+                    await asyncio.sleep(CANCEL_AFTER_S)
+                    response.close()
+                    return Completion()
+                await _read_stream(response, stream, on_token, deadline, self.endpoint.timeout_s)
         return stream.finish()
+
+    async def _compute_prompt(self, route: str, body: dict[str, Any], on_sent: OnTime | None) -> dict[str, Any]:
+        """Has this prefill server compute a prompt, and returns what tells the decode server where its cache is."""
+        body = body | {"max_tokens": 1, "stream": False, "kv_transfer_params": {"do_remote_decode": True}}
+        for name in ("stream_options", "min_tokens", "logprobs", "top_logprobs"):
+            body.pop(name, None)
+        try:
+            async with self._open(route, body, on_sent) as response:
+                return json.loads(await _read_text(response)).get("kv_transfer_params") or {}
+        except (StreamError, aiohttp.ClientError) as error:
+            raise StreamError(f"the prefill server failed: {str(error) or type(error).__name__}") from error
 
     def _failure(self, cause: str, retries: int) -> Completion:
         if self.endpoint.api_key:
@@ -228,15 +322,11 @@ class Client:
         return Completion(error=blank(cause[: 20 * MAX_ERROR_CHARS])[:MAX_ERROR_CHARS], retries=retries)
 
     async def fetch(self, path: str, body: dict[str, Any] | None = None) -> str | None:
-        """GET, or POST with a body. None if the server lacks the route or does not answer."""
-        method = "GET" if body is None else "POST"
+        """Gets a route, or posts a body to it. Returns None if the server lacks the route or does not answer."""
         try:
-            async with (
-                asyncio.timeout(self.endpoint.timeout_s),
-                self.session.request(method, self.endpoint.url + path, json=body) as response,
-            ):
-                return await _read_text(response) if response.status == 200 else None
-        except (TimeoutError, aiohttp.ClientError):
+            async with asyncio.timeout(self.endpoint.timeout_s), self._open(path, body) as response:
+                return await _read_text(response)
+        except (TimeoutError, StreamError, aiohttp.ClientError):
             return None
 
     async def fetch_field(self, path: str, body: dict[str, Any] | None, name: str, kind: Any) -> Any:
@@ -247,13 +337,19 @@ class Client:
         except (ValueError, LookupError, TypeError, RecursionError):
             return None
 
-    async def call_worker(self, method: str, *args: str) -> Any:
+    async def call_workers(self, method: str, *args: str) -> list[Any]:
+        """Returns the answer of each of this server's workers, by rank. The list is empty if the call failed."""
         if not self.endpoint.dev_routes:
-            return None
-        results = await self.fetch_field("/collective_rpc", {"method": method, "args": args}, "results", list)
-        return results[0] if results else None
+            return []
+        return await self.fetch_field("/collective_rpc", {"method": method, "args": args}, "results", list) or []
+
+    async def call_worker(self, method: str, *args: str) -> Any:
+        """Returns the first worker's answer, for a question that all workers answer alike."""
+        answers = await self.call_workers(method, *args)
+        return answers[0] if answers else None
 
     async def reset_prefix_cache(self, *, preempt: bool = False) -> None:
+        """Empties the answering server's cache. A prefill server keeps its own."""
         if self.endpoint.dev_routes:
             await self.fetch(f"/reset_prefix_cache?reset_running_requests={str(preempt).lower()}", {})
 
@@ -268,12 +364,12 @@ class Client:
         body = {"model": self.endpoint.model, "tokens": tokens}
         return await self.fetch_field("/detokenize", body, "prompt", str) or ""
 
+    async def metrics(self) -> dict[str, int]:
+        """Returns the counts that vLLM itself keeps in the answering server."""
+        if not self.endpoint.vllm:
+            return {}
+        return _counters_in(await self.fetch("/metrics") or "")
+
     async def counters(self) -> dict[str, int]:
-        """The engine's own counts: vLLM's metrics, and the worker's where our probe is in it."""
-        counts = {}
-        if self.endpoint.vllm:
-            counts = _counters_in(await self.fetch("/metrics") or "")
-        worker_counts = await self.call_worker("kvharness_counters")
-        if isinstance(worker_counts, dict):
-            counts |= worker_counts
-        return counts
+        """Returns the metrics, and the least that any worker of the answering server has counted."""
+        return await self.metrics() | least_counts(await self.call_workers("kvharness_counters"))

@@ -12,6 +12,7 @@ AUTO = "auto"
 NONE = "none"
 ON = "on"
 OFF = "off"
+NIXL = "NixlConnector"
 
 # The fields of a cell that switch one of vLLM's features. None of them reaches the cell's baseline.
 FEATURES = (
@@ -107,6 +108,20 @@ class Cell:
         return self.tp * self.pp
 
     @property
+    def prefill_side(self) -> "Cell | None":
+        """Returns the prefill server's settings, or None if one server does all the work."""
+        if self.kv_connector != NIXL and "." not in self.kv_connector:
+            return None
+        return self.prefill or self
+
+    @property
+    def gpus_needed(self) -> int:
+        """Counts the workers of all servers, each of which takes a GPU on that platform."""
+        if prefill := self.prefill_side:
+            return self.workers + prefill.workers
+        return self.workers
+
+    @property
     def faulty(self) -> bool:
         return self.fault != NONE
 
@@ -129,6 +144,13 @@ class Activity:
     cascade_steps: int | None = None
     adapter_steps: int | None = None
     flags: tuple[str, ...] = ()  # Those of the cell's flags that its resolved config confirms.
+    transferred_bytes: int | None = None  # What a connector loaded, if it keeps a count.
+    failed_loads: int | None = None
+    cancelled_loads: int | None = None  # Of requests that ended while their cache was in transit.
+    stand_ins: tuple[str, ...] = ()  # What replaced a compiled op or a device on the CPU platform.
+    workers: tuple["Activity", ...] = ()  # Each worker's own counts, with its role and rank.
+    role: str = "server"
+    rank: int = 0
 
 
 @dataclass(frozen=True)

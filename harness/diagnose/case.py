@@ -15,8 +15,9 @@ from harness.diagnose.commands import blend, describe, differences, without_secr
 from harness.diagnose.search.trials import NoEngine, Script, Setup
 from harness.engine import logs
 from harness.engine.command import serve_command
+from harness.engine.deployment import serve
 from harness.engine.launchers import Launchers
-from harness.engine.server import StartFailure, Timeouts, serve
+from harness.engine.server import StartFailure, Timeouts
 from harness.evals.session import planned_waves
 from harness.plugin.settings import FAULT
 from harness.store.run import locate_cell

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
 
-from harness.client.http import Client, Endpoint
+from harness.client.http import UNIX, Client, Endpoint
 from harness.core.evidence import Completion
 from harness.util.errors import UsageError
 
@@ -18,7 +18,9 @@ CONTEXT_KEYS = ("max_model_len", "context_length", "max_context_length", "contex
 
 
 class Unreachable(Exception):
-    pass
+    def __init__(self, message: str, refused: bool = False) -> None:
+        super().__init__(message)
+        self.refused = refused
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Attached:
 
 
 def base_url(url: str) -> str:
+    if url.startswith(UNIX):
+        return url
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -36,7 +40,7 @@ def base_url(url: str) -> str:
     if not valid:
         raise UsageError("a server's URL looks like http://127.0.0.1:8000")
     if parts.username or parts.password or parts.query:
-        raise UsageError("keep credentials out of the URL: the key is read from OPENAI_API_KEY")
+        raise UsageError("keep credentials out of the URL: the key is read from KVHARNESS_API_KEY")
     path = re.sub(r"(/v1)?((/chat)?/completions)?$", "", parts.path.rstrip("/"))
     return f"{parts.scheme}://{parts.netloc}{path}"
 
@@ -83,14 +87,24 @@ async def _attach(endpoint: Endpoint, exact_name: bool, chat: bool) -> Attached:
     model = _served_name(endpoint, served, exact_name)
     card = served.get(model, {})
     endpoint = replace(endpoint, model=model, vllm=card.get("owned_by") == "vllm")
+    try:
+        return await _try_routes(endpoint, card, chat)
+    except Unreachable as failure:
+        if endpoint.vllm or not failure.refused:
+            raise
+    # A server that refuses the field has no such penalty to switch off.
+    return await _try_routes(replace(endpoint, takes_penalty=False), card, chat)
+
+
+async def _try_routes(endpoint: Endpoint, card: dict[str, Any], chat: bool) -> Attached:
     async with Client(endpoint) as client:
         plain_reply = await _try_route(client, chat=False)
         lacks_route = (plain_reply.error or "").startswith(NO_SUCH_ROUTE)
         reply = await _try_route(client, chat=True) if chat or lacks_route else plain_reply
     if plain_reply.error and (reply.error or not lacks_route):
-        raise Unreachable(f"{endpoint.url} cannot complete a prompt: {plain_reply.error}")
+        raise Unreachable(f"{endpoint.url} cannot complete a prompt: {plain_reply.error}", refused=lacks_route)
     if reply.error:
-        raise Unreachable(f"{endpoint.url} cannot answer a chat: {reply.error}")
+        raise Unreachable(f"{endpoint.url} cannot answer a chat: {reply.error}", reply.error.startswith(NO_SUCH_ROUTE))
     has_logprobs = _has_logprobs(reply)
     chat_only = lacks_route or (has_logprobs and not _has_logprobs(plain_reply))
     return Attached(replace(endpoint, logprobs=has_logprobs, chat_only=chat_only), _context_tokens(card))

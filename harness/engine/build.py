@@ -32,6 +32,7 @@ print(json.dumps([spec and spec.origin, installed, sys.path]))
 class Build:
     folder: Path
     packages: dict[str, str]
+    import_folders: tuple[str, ...] = ()  # The `sys.path` of the engine's Python.
 
     @property
     def version(self) -> str:
@@ -66,8 +67,7 @@ class Build:
         return []
 
 
-def _describe(python: str | None, python_path: str) -> tuple[Build, list[str]]:
-    """The build, and the folders that its Python imports from."""
+def _describe(python: str | None, python_path: str) -> Build:
     env = os.environ | ({"PYTHONPATH": python_path} if python_path else {})
     try:
         run = subprocess.run([python or sys.executable, "-P", "-c", DESCRIBE], capture_output=True, env=env, timeout=60)
@@ -77,7 +77,7 @@ def _describe(python: str | None, python_path: str) -> tuple[Build, list[str]]:
     if not origin:
         remedy = "install it there" if python else f"set engine.python, or run: {install_command('vllm')}"
         raise UsageError(f"{python or 'this Python'} has no vLLM; {remedy}")
-    return Build(Path(origin).parent, packages), import_folders
+    return Build(Path(origin).parent, packages, tuple(import_folders))
 
 
 def _change_times(folders: Iterable[str]) -> dict[str, int | None]:
@@ -100,8 +100,8 @@ def find_build(python: str | None, python_path: str | None = None) -> Build:
         build, times = _described[key]
         if _change_times(times) == times:
             return build
-    build, import_folders = _describe(*key)
-    _described[key] = (build, _change_times(import_folders))
+    build = _describe(*key)
+    _described[key] = (build, _change_times(build.import_folders))
     return build
 
 

@@ -12,7 +12,7 @@ from harness.engine.interpreted import too_slow_for_questions
 from harness.plugin.settings import CPU_BACKENDS, INTERPRETED_BACKENDS, SUPPORTED_VLLM, TRY_ANY_VLLM
 
 if TYPE_CHECKING:  # A dry run does not wait for the HTTP client's imports.
-    from harness.engine.server import Server
+    from harness.engine.deployment import Deployment
 
 
 def version_refusal(cell: Cell, build: Build) -> str | None:
@@ -95,11 +95,13 @@ def mismatches(cell: Cell, geometry: Geometry | None) -> list[str]:
     ]
 
 
-def _unproven(extension: Extension, server: "Server", log_text: str) -> Iterator[str]:
+def _unproven(extension: Extension, server: "Deployment", log_text: str) -> Iterator[str]:
     def failing_in_worker(method: str, claims: Sequence[str]) -> Sequence[str]:
-        """All of them, if the worker does not answer."""
-        failing = server.call_worker(method, *claims) if claims else ()
-        return claims if failing is None else failing
+        """Returns the claims that fail in any worker, or all of them if none answers."""
+        if not claims:
+            return ()
+        answers = server.call_workers(method, *claims)
+        return [claim for claim in claims if not answers or any(claim in failing for failing in answers)]
 
     for pattern in extension.proof_log:
         if not re.search(pattern, log_text):
@@ -113,7 +115,7 @@ def _unproven(extension: Extension, server: "Server", log_text: str) -> Iterator
         yield f"{claim} does not hold in the worker"
 
 
-def missing_proofs(cell: Cell, server: "Server", log_text: str) -> list[str]:
+def missing_proofs(cell: Cell, server: "Deployment", log_text: str) -> list[str]:
     return [
         f"{extension.name} is not shown to be active: {why}"
         for extension in cell.extensions

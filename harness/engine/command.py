@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 
 from harness.core.cell import AUTO, NONE, OFF, ON, Cell
 from harness.core.serve_command import ServeCommand
@@ -37,6 +38,14 @@ def _runner(cell: Cell) -> str:
 
 
 def serve_command(cell: Cell) -> ServeCommand:
+    """Returns the command of the server that answers. It holds that of the prefill server, if the cell has one."""
+    command = _one_server(cell, "kv_consumer")
+    if cell.prefill_side is None:
+        return command
+    return replace(command, prefill=_one_server(cell.prefill_side, "kv_producer"))
+
+
+def _one_server(cell: Cell, kv_role: str) -> ServeCommand:
     on_cpu = cell.platform == "cpu"
     backend = backend_name(cell)
     plugin_loads_backend = on_cpu or "." in backend
@@ -45,6 +54,8 @@ def serve_command(cell: Cell) -> ServeCommand:
         "--dtype": cell.dtype,
         "--kv-cache-dtype": cell.kv_cache_dtype,
         "--tensor-parallel-size": cell.tp if cell.tp > 1 else None,
+        "--pipeline-parallel-size": cell.pp if cell.pp > 1 else None,
+        "--decode-context-parallel-size": cell.dcp if cell.dcp > 1 else None,
         "--block-size": cell.block_size,
         "--max-model-len": cell.max_model_len,
         "--max-num-batched-tokens": {AUTO: cell.chunk_tokens, OFF: None}.get(cell.chunk_size, cell.chunk_size),
@@ -72,7 +83,7 @@ def serve_command(cell: Cell) -> ServeCommand:
         args += graph_args(cell)
         if on_cpu:
             env[settings.BREAKABLE_GRAPHS] = "1"
-    args += feature_args(cell)
+    args += feature_args(cell, kv_role)
     env |= {name: str(value) for name, value in variables.items() if value not in unset}
     for extension in cell.extensions:
         args += extension.args

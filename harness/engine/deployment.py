@@ -1,93 +1,103 @@
-"""One cell: a fresh engine, checked against what was asked for, measured and stopped."""
+"""Starts the servers of one cell, and gives the checks one endpoint and every worker's geometry."""
 
-import re
-import time
-from collections.abc import Callable
-from dataclasses import replace
+import asyncio
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from harness.core.cell import Cell, Result
-from harness.core.evidence import Evidence, Geometry
-from harness.core.serve_command import ServeCommand
-from harness.engine import logs
-from harness.engine.build import find_build
-from harness.engine.checks import mismatches, missing_proofs, refusal_before_launch
-from harness.engine.features import check_flags, feature_mismatches, feature_refusal, read_activity, start_counting
+from pydantic import TypeAdapter
+
+from harness.client.http import Endpoint
+from harness.core.evidence import Geometry
+from harness.core.serve_command import ServeCommand, flag_value, settings_of
+from harness.engine.devices import VISIBLE, visible_gpus
 from harness.engine.launchers import Launchers
-from harness.engine.server import Server, StartFailure, Timeouts, serve
-from harness.engine.sources import sources_of
-from harness.util.credentials import blank
-from harness.util.text import last_lines
+from harness.engine.server import Server, Timeouts, launch
+from harness.plugin import settings
 
-VMSTAT = Path("/proc/vmstat")
-
-Measurement = Callable[[Server, Geometry | None], Result]
+GEOMETRY = TypeAdapter(Geometry)
 
 
-def _oom_kills() -> int:
-    """The kernel's count. A process that it kills leaves no word in its own log."""
-    match = VMSTAT.exists() and re.search(r"^oom_kill (\d+)", VMSTAT.read_text(), re.MULTILINE)
-    return int(match[1]) if match else 0
+@dataclass(frozen=True)
+class Deployment:
+    """Holds one server, or a decode server and then its prefill server."""
+
+    servers: tuple[Server, ...]
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """Returns the endpoint through which a client reaches all servers."""
+        answering, *others = self.servers
+        if not others:
+            return answering.endpoint
+        prefill = others[0].endpoint
+        return replace(answering.endpoint, prefill=prefill, gpu_uuids=answering.endpoint.gpu_uuids + prefill.gpu_uuids)
+
+    @property
+    def responsive(self) -> bool:
+        return all(server.responsive for server in self.servers)
+
+    def call_workers(self, method: str, *args: str) -> list[Any]:
+        """Returns the answers of all servers' workers."""
+        answers = []
+        for server in self.servers:
+            answers += server.call_workers(method, *args)
+        return answers
+
+    def geometry(self) -> Geometry | None:
+        """Returns the first worker's geometry, with the others' as its peers, or None if a server does not answer."""
+        workers = []
+        for server in self.servers:
+            answers = server.call_workers("kvharness_geometry")
+            if not answers or not all(answers):
+                return None
+            for rank, facts in enumerate(answers):
+                workers.append(GEOMETRY.validate_python(facts | {"role": server.role, "rank": rank}))
+        return replace(workers[0], peers=tuple(workers[1:]))
 
 
-def _measure_if_as_asked(cell: Cell, server: Server, take_measure: Measurement, log: Path) -> Result:
-    geometry = server.geometry()
-    problems = mismatches(cell, geometry) + feature_mismatches(cell, geometry)
-    problems += missing_proofs(cell, server, log.read_text(errors="replace"))
-    confirmed_flags, overridden_flags = check_flags(cell, server)
-    problems += overridden_flags
-    if problems:
-        return Result("error", "; ".join(problems), Evidence(geometry))
-    start_counting(cell, server)
-    result = take_measure(server, geometry)
-    if result.state != "measured" or not cell.features:
-        return result
-    return replace(result, activity=replace(read_activity(server, result.trace), flags=confirmed_flags))
+def prefill_log(log: Path) -> Path:
+    return log.with_stem(f"{log.stem}-prefill")
 
 
-def _explain_crash(result: Result, log_text: str, oom_killed: bool) -> Result:
-    """Neither a refusal by design nor a failure of the surroundings counts as a crash."""
-    refusal = logs.refusal(log_text)
-    if refusal and not result.evidence.geometry:
-        return Result("unsupported", refusal)
-    reason = result.reason
-    if cause := logs.cause(log_text):
-        reason += f" ({cause})"
-    if outside_cause := logs.outside_cause(log_text):
-        return replace(result, reason=f"{outside_cause}: {reason}", crashes=0)
-    if oom_killed:
-        reason += "; the system ran out of memory and killed a process"
-    return replace(result, reason=reason)
+def _workers(command: ServeCommand) -> int:
+    flags = settings_of(command)
+    tp = int(flag_value(flags, "--tensor-parallel-size") or 1)
+    pp = int(flag_value(flags, "--pipeline-parallel-size") or 1)
+    return tp * pp
 
 
-def run_engine(
-    cell: Cell,
-    command: ServeCommand,
-    take_measure: Measurement,
-    launchers: Launchers,
-    log: Path,
-    timeouts: Timeouts,
-    on_start: Callable[[], None],
-) -> Result:
-    """The engine that `command` starts has to use the settings of `cell`."""
-    started = time.monotonic()
-    build = find_build(cell.python, cell.env.get("PYTHONPATH"))
-    if reason := refusal_before_launch(cell, build) or feature_refusal(cell, build):
-        return Result("unsupported", reason, command=command.shell())
-    on_start()
-    sources = sources_of(cell, build)
-    oom_kills_before = _oom_kills()
-    try:
-        with serve(command, launchers, log, timeouts) as server:
-            result = _measure_if_as_asked(cell, server, take_measure, log)
-            log_text = logs.read_log(log)  # Even an orderly stop logs errors, which would only mislead.
-    except StartFailure as failure:
-        result = Result("error", str(failure), crashes=1)
-    if result.crashes:
-        log_text = logs.read_log(log)
-        result = _explain_crash(result, log_text, _oom_kills() > oom_kills_before)
-    seconds = time.monotonic() - started
-    result = replace(result, sources=sources)
-    return replace(
-        result, reason=blank(result.reason), command=command.shell(), log_tail=last_lines(log_text), seconds=seconds
-    )
+def on_own_gpus(command: ServeCommand) -> ServeCommand:
+    """Divides the visible GPUs between a decode and a prefill server, unless each already names its own."""
+    prefill = command.prefill
+    if prefill is None or command.env.get(settings.PLATFORM) == "cpu":
+        return command
+    if prefill.env.get(VISIBLE) != command.env.get(VISIBLE):
+        return command
+    gpus = [gpu.token for gpu in visible_gpus(command.env.get(VISIBLE))]
+    split = _workers(command)
+    prefill = replace(prefill, env=prefill.env | {VISIBLE: ",".join(gpus[split : split + _workers(prefill)])})
+    return replace(command, env=command.env | {VISIBLE: ",".join(gpus[:split])}, prefill=prefill)
+
+
+async def _await_all(servers: list[Server], start_s: float) -> None:
+    await asyncio.gather(*(server.await_completion(start_s) for server in servers))
+
+
+@contextmanager
+def serve(command: ServeCommand, launchers: Launchers, log: Path, timeouts: Timeouts) -> Iterator[Deployment]:
+    """Starts the command's servers side by side. Raises StartFailure unless each completes a prompt."""
+    command = on_own_gpus(command)
+    wanted = [("server", command, log)]
+    if command.prefill:
+        wanted = [("decode", command, log), ("prefill", command.prefill, prefill_log(log))]
+    name = f"kvharness-{uuid.uuid4().hex[:12]}"
+    with ExitStack() as running:
+        servers = []
+        for role, own_command, own_log in wanted:
+            servers.append(running.enter_context(launch(role, name, own_command, launchers, own_log, timeouts)))
+        asyncio.run(_await_all(servers, timeouts.start_s))
+        yield Deployment(tuple(servers))

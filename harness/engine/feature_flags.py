@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from harness.core.cell import AUTO, OFF, ON, Cell, Speculation
+from harness.core.cell import AUTO, NIXL, OFF, ON, Cell, Speculation
 
 SWITCHES = {"prefix_caching": "enable-prefix-caching", "async_scheduling": "async-scheduling", "lora": "enable-lora"}
 NGRAM_LOOKUP = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}  # vLLM's default of 5 seldom matches in short answers.
@@ -22,17 +22,21 @@ def _speculative_config(asked: Speculation) -> dict[str, Any]:
     return config
 
 
-def _transfer_config(cell: Cell) -> dict[str, Any]:
+def _transfer_config(cell: Cell, kv_role: str) -> dict[str, Any]:
     module, _, name = cell.kv_connector.rpartition(".")
     config: dict[str, Any] = {"kv_connector": name, "kv_role": "kv_both"}
     if module:
         config["kv_connector_module_path"] = module
     if name == "OffloadingConnector":
         config["kv_connector_extra_config"] = {"cpu_bytes_to_use": OFFLOADED_BYTES[cell.platform]}
+    if cell.prefill_side:
+        config["kv_load_failure_policy"] = "recompute"
+    if cell.kv_connector == NIXL:
+        config["kv_role"] = kv_role
     return config
 
 
-def _of_features(cell: Cell) -> dict[str, Any]:
+def _of_features(cell: Cell, kv_role: str) -> dict[str, Any]:
     flags: dict[str, Any] = {}
     for key, flag in SWITCHES.items():
         if getattr(cell, key) != AUTO:
@@ -52,7 +56,7 @@ def _of_features(cell: Cell) -> dict[str, Any]:
     if cell.speculation not in (AUTO, OFF) and (asked := Speculation.parse(cell.speculation)):
         flags["speculative-config"] = _speculative_config(asked)
     if cell.kv_connector not in (AUTO, OFF):
-        flags["kv-transfer-config"] = _transfer_config(cell)
+        flags["kv-transfer-config"] = _transfer_config(cell, kv_role)
     return flags
 
 
@@ -75,9 +79,9 @@ def _words(flag: str, value: Any) -> list[str]:
     return [f"--{flag}", str(value)]
 
 
-def feature_args(cell: Cell) -> list[str]:
+def feature_args(cell: Cell, kv_role: str) -> list[str]:
     """A dotted name in `cell.flags` goes into its flag's JSON, beside what a feature's key has put there."""
-    flags = _of_features(cell)
+    flags = _of_features(cell, kv_role)
     for name, text in cell.flags:
         *path, last = name.split(".")
         holder = flags

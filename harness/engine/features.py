@@ -1,25 +1,15 @@
 """Whether an engine can have the features that a cell asks for, whether it has them, and what they did."""
 
 import asyncio
-from contextlib import suppress
 
-from prometheus_client.parser import text_string_to_metric_families
-
-from harness.client.http import Client
-from harness.core.cell import AUTO, FEATURES, OFF, ON, Activity, Cell, Speculation
+from harness.client.http import Client, least_counts
+from harness.core.cell import AUTO, FEATURES, NIXL, OFF, ON, Activity, Cell, Speculation
 from harness.core.evidence import Geometry
 from harness.core.trace import Trace
 from harness.engine.build import Build
+from harness.engine.deployment import Deployment
 from harness.engine.feature_flags import typed
-from harness.engine.server import Server
 from harness.tracer.conditions import ADAPTER
-
-METRICS = {
-    "vllm:prefix_cache_hits_total": "prefix_hit_tokens",
-    "vllm:external_prefix_cache_hits_total": "external_hit_tokens",
-    "vllm:spec_decode_num_draft_tokens_total": "draft_tokens",
-    "vllm:spec_decode_num_accepted_tokens_total": "accepted_tokens",
-}
 
 
 def _method(cell: Cell) -> str | None:
@@ -34,8 +24,8 @@ def _cpu_refusal(cell: Cell, has_v1_runner: bool) -> str | None:
         return "this vLLM's CPU runner takes no draft tokens"
     if _method(cell) not in (None, "ngram"):
         return "the CPU platform speculates with ngram alone"
-    if cell.kv_connector not in (AUTO, OFF, "OffloadingConnector") and "." not in cell.kv_connector:
-        return "of vLLM's connectors, the CPU platform runs OffloadingConnector alone"
+    if cell.kv_connector not in (AUTO, OFF, NIXL, "OffloadingConnector") and "." not in cell.kv_connector:
+        return "of vLLM's connectors, the CPU platform runs NixlConnector and OffloadingConnector"
     return None
 
 
@@ -83,13 +73,14 @@ def _contradicts(asked: object, used: object) -> bool:
     return isinstance(asked, int | float) and isinstance(used, int | float)
 
 
-def check_flags(cell: Cell, server: Server) -> tuple[tuple[str, ...], list[str]]:
+def check_flags(cell: Cell, server: Deployment) -> tuple[tuple[str, ...], list[str]]:
     """The names in `cell.flags` that the worker's config confirms, and a problem for each that it contradicts."""
     asked = dict(cell.flags)
-    in_config = server.call_worker("kvharness_config_values", *asked) if asked else None
+    answers = server.servers[0].call_workers("kvharness_config_values", *asked) if asked else []
+    in_config = answers[0] if answers else {}
     confirmed = []
     problems = []
-    for name, used in (in_config or {}).items():
+    for name, used in in_config.items():
         value = typed(asked[name])
         if value == used or asked[name].lower() == str(used).lower():
             confirmed.append(name)
@@ -98,22 +89,34 @@ def check_flags(cell: Cell, server: Server) -> tuple[tuple[str, ...], list[str]]
     return tuple(confirmed), problems
 
 
-def start_counting(cell: Cell, server: Server) -> None:
-    if cell.features:
-        server.call_worker("kvharness_activity")
+def start_counting(cell: Cell, server: Deployment) -> None:
+    if cell.features or cell.workers > 1:
+        server.call_workers("kvharness_activity")
 
 
-def read_activity(server: Server, trace: Trace | None) -> Activity:
-    """vLLM's own metrics, the worker's counts since `start_counting`, and the scheduler's steps under a tracer."""
+def read_activity(deployment: Deployment, trace: Trace | None) -> Activity:
+    """Reads vLLM's metrics, each worker's counts since `start_counting`, and the adapter's steps under a tracer."""
 
-    async def fetch_metrics() -> str:
-        async with Client(server.endpoint) as client:
-            return await client.fetch("/metrics") or ""
+    async def fetch_metrics() -> dict[str, int]:
+        async with Client(deployment.endpoint) as client:
+            return await client.metrics()
 
-    counts = server.call_worker("kvharness_activity") or {}
-    with suppress(ValueError):
-        for family in text_string_to_metric_families(asyncio.run(fetch_metrics())):
-            for sample in family.samples:
-                if name := METRICS.get(sample.name):
-                    counts[name] = counts.get(name, 0) + int(sample.value)
-    return Activity(**counts, adapter_steps=trace.coverage.counts.get(ADAPTER) if trace else None)
+    metrics = asyncio.run(fetch_metrics())
+    counts = least_counts(deployment.servers[0].call_workers("kvharness_activity"))
+    workers = []
+    for server in deployment.servers:
+        for rank, own_counts in enumerate(server.call_workers("kvharness_activity")):
+            workers.append(Activity(**own_counts, role=server.role, rank=rank))
+    return Activity(
+        prefix_hit_tokens=metrics.get("cached_tokens"),
+        external_hit_tokens=metrics.get("external_hit_tokens"),
+        draft_tokens=metrics.get("draft_tokens"),
+        accepted_tokens=metrics.get("accepted_tokens"),
+        transferred_bytes=metrics.get("transferred_bytes"),
+        graph_replays=counts.get("graph_replays"),
+        cascade_steps=counts.get("cascade_steps"),
+        failed_loads=counts.get("failed_loads"),
+        cancelled_loads=counts.get("cancelled_loads"),
+        adapter_steps=trace.coverage.counts.get(ADAPTER) if trace else None,
+        workers=tuple(workers),
+    )

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from harness.core.serve_command import ServeCommand
 from harness.core.trace import Trace
+from harness.engine.deployment import Deployment
 from harness.engine.interpreted import interprets_model, is_interpreted
-from harness.engine.server import Server
 from harness.plugin import settings
 from harness.tracer.conditions import all_conditions
 from harness.tracer.limits import MAX_OPEN_REQUESTS, Limits
@@ -24,11 +24,14 @@ def _interpreter_note(command: ServeCommand, limits: Limits) -> str:
     )
 
 
-def with_kernels(trace: Trace, server: Server, command: ServeCommand, limits: Limits) -> Trace:
+def with_kernels(trace: Trace, server: Deployment, command: ServeCommand, limits: Limits) -> Trace:
     if command.env.get(settings.PLATFORM) != "cpu":
         return trace
     # An engine that died cannot say which they were.
-    ran = (None if trace.failures else server.call_worker("kvharness_kernels")) or {}
+    ran: dict[str, list[str]] = {"interpreted": [], "stand_ins": []}
+    if not trace.failures:
+        for kernels in server.call_workers("kvharness_kernels"):
+            ran = {kind: sorted({*ran[kind], *kernels[kind]}) for kind in ran}
     stand_ins = tuple(ran.get("stand_ins", ()))
     notes = list(trace.notes)
     if is_interpreted(command):

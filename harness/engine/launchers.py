@@ -23,12 +23,17 @@ from harness.util.credentials import is_secret
 HOUSE_ENV = {
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_NO_USAGE_STATS": "1",
+    # Workers and connectors talk to each other on loopback alone.
     "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "600",  # Or on a busy machine a request may go into a connection just closed.
 }
 HOUSE_CPU_ENV = {
     "CUDA_VISIBLE_DEVICES": "-1",  # With a GPU in sight, or an empty list, vLLM's CPU runner calls Triton kernels.
-    "GLOO_SOCKET_IFNAME": "lo",
+    "UCX_TLS": "tcp,self",
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # Or each start builds CUDA kernels in the background.
     # OpenMP's long default spin makes a step ten times slower once anything else wants a core.
@@ -40,6 +45,9 @@ HOUSE_CPU_ENV = {
 INTERPRETER_ENV = {settings.INTERPRET: "1", "CUDA_VISIBLE_DEVICES": ""}
 # Our own imports set these while the first launcher is already importing vLLM. They do not call for another one.
 SET_BY_IMPORTS = ("KMP_DUPLICATE_LIB_OK", "HF_XET_HIGH_PERFORMANCE")
+# The secrets with which an engine fetches a model. It inherits no others.
+HUB_VARIABLES = ("HF_", "HUGGING_FACE_", "MODELSCOPE_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
+STORAGE_VARIABLES = {"s3://": "AWS_", "gs://": "GOOGLE_", "az://": "AZURE_"}
 ENTRY_POINTS = """\
 [vllm.platform_plugins]
 kvharness = harness.plugin.entry:platform
@@ -55,9 +63,19 @@ def house_env(command: ServeCommand) -> dict[str, str]:
     return HOUSE_ENV | HOUSE_CPU_ENV | (INTERPRETER_ENV if is_interpreted(command) else {})
 
 
-def inherited_env() -> dict[str, str]:
-    """Our own variables never pass through: a fault left in a shell would go unmarked."""
-    return {k: v for k, v in os.environ.items() if not k.startswith("KVHARNESS_") and k != "VLLM_API_KEY"}
+def inherited_env(model: str = "") -> dict[str, str]:
+    """Returns the user's variables without secrets and without ours: a fault left in a shell would go unmarked."""
+    needed: tuple[str, ...] = HUB_VARIABLES
+    for scheme, prefix in STORAGE_VARIABLES.items():
+        if model.startswith(scheme):
+            needed += (prefix,)
+    env = {}
+    for name, value in os.environ.items():
+        if name.startswith("KVHARNESS_") or name == "VLLM_API_KEY":
+            continue
+        if name.upper().startswith(needed) or not is_secret(name, value):
+            env[name] = value
+    return env
 
 
 def vllm_variables() -> dict[str, str]:
@@ -134,7 +152,7 @@ class Launchers:
         self.scratch.cleanup()
 
     def environment(self, command: ServeCommand) -> dict[str, str]:
-        env = inherited_env() | house_env(command) | command.env
+        env = inherited_env(command.model) | house_env(command) | command.env
         env.setdefault("VLLM_RPC_BASE_PATH", self.scratch.name)  # vLLM leaves its sockets behind.
         folders = [str(self.plugin_path), command.env.get("PYTHONPATH"), os.getenv("PYTHONPATH")]
         # vLLM's JIT builds look for tools such as ninja beside their Python.

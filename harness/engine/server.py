@@ -1,4 +1,4 @@
-"""One vLLM server: started, shown to complete a prompt, and stopped with its whole process tree."""
+"""Starts one vLLM server on a private socket, and stops it with its whole process tree."""
 
 import asyncio
 import os
@@ -13,16 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from pydantic import TypeAdapter
 
-from harness.client.http import Client, Endpoint
-from harness.core.evidence import Geometry
+from harness.client.http import UNIX, Client, Endpoint
 from harness.core.serve_command import ServeCommand
 from harness.engine.devices import VISIBLE, visible_gpus
 from harness.engine.download import fetch_weights
 from harness.engine.launchers import Launchers
 from harness.engine.logs import read_log
-from harness.plugin.settings import PROBE
+from harness.plugin.settings import PROBE, SIDE_CHANNEL_PORT
 
 GRACE_S = 10
 LAST_CALL_S = 30
@@ -40,29 +38,48 @@ class Timeouts:
 
 @dataclass(frozen=True)
 class Server:
+    role: str  # `server` if it works alone, or else `prefill` or `decode`.
     endpoint: Endpoint
     process: psutil.Process
+    log: Path
+
+    @property
+    def title(self) -> str:
+        return "the server" if self.role == "server" else f"the {self.role} server"
 
     @property
     def alive(self) -> bool:
         return _running(self.process)
 
-    def call_worker(self, method: str, *args: str) -> Any:
-        async def call() -> Any:
+    @property
+    def responsive(self) -> bool:
+        """Says whether its engine still answers at all, after a request has failed."""
+        hurried = replace(self.endpoint, timeout_s=min(self.endpoint.timeout_s, LAST_CALL_S))
+        return self.alive and bool(replace(self, endpoint=hurried).call_workers("kvharness_geometry"))
+
+    def call_workers(self, method: str, *args: str) -> list[Any]:
+        """Returns each worker's answer, by rank. The list is empty if the call failed."""
+
+        async def call() -> list[Any]:
             async with Client(self.endpoint) as client:
-                return await client.call_worker(method, *args)
+                return await client.call_workers(method, *args)
 
         return asyncio.run(call())
 
-    @property
-    def responsive(self) -> bool:
-        """Whether its engine still answers at all, after a request has failed."""
-        hurried = replace(self.endpoint, timeout_s=min(self.endpoint.timeout_s, LAST_CALL_S))
-        return self.alive and replace(self, endpoint=hurried).geometry() is not None
-
-    def geometry(self) -> Geometry | None:
-        facts = self.call_worker("kvharness_geometry")
-        return TypeAdapter(Geometry).validate_python(facts) if facts else None
+    async def await_completion(self, start_s: float) -> None:
+        """Waits until the server has completed a prompt, since a dead engine can still answer 200."""
+        deadline = time.monotonic() + start_s
+        async with Client(replace(self.endpoint, timeout_s=5)) as client:
+            while await client.fetch("/v1/models") is None:
+                if not self.alive:
+                    raise StartFailure(f"{self.title} exited while starting")
+                if time.monotonic() > deadline:
+                    raise StartFailure(f"{self.title} did not start within {start_s:g} s")
+                await asyncio.sleep(0.1)
+        async with Client(self.endpoint) as client:
+            completion = await client.complete("Hello", 1)
+        if completion.error:
+            raise StartFailure(f"{self.title} cannot complete a prompt: {completion.error}")
 
 
 def _running(process: psutil.Process) -> bool:
@@ -75,21 +92,6 @@ def free_port() -> int:
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
-
-
-async def _await_completion(server: Server, start_s: float) -> None:
-    """A dead engine can still answer 200, so only a completion under our own served name counts."""
-    deadline = time.monotonic() + start_s
-    async with Client(replace(server.endpoint, timeout_s=5)) as client:
-        while server.endpoint.model not in (await client.fetch("/v1/models") or ""):
-            if not server.alive:
-                raise StartFailure("the server exited while starting")
-            if time.monotonic() > deadline:
-                raise StartFailure(f"the server did not start within {start_s:g} s")
-            await asyncio.sleep(0.1)
-    async with Client(server.endpoint) as client:
-        if error := (await client.complete("Hello", 1)).error:
-            raise StartFailure(f"the server cannot complete a prompt: {error}")
 
 
 def _stop(process: psutil.Process) -> None:
@@ -114,14 +116,18 @@ def _await_exit(tree: list[psutil.Process]) -> None:
 
 
 @contextmanager
-def serve(command: ServeCommand, launchers: Launchers, log: Path, timeouts: Timeouts) -> Iterator[Server]:
-    fetch_weights(command, launchers.environment(command))
-    port = free_port()
-    name = f"kvharness-{uuid.uuid4().hex[:12]}"
+def launch(
+    role: str, name: str, command: ServeCommand, launchers: Launchers, log: Path, timeouts: Timeouts
+) -> Iterator[Server]:
+    """Launches a server without waiting for it. Only this user can open the folder of its socket."""
+    environment = launchers.environment(command)
+    fetch_weights(command, environment)
+    socket_path = Path(launchers.scratch.name, f"{uuid.uuid4().hex[:12]}.sock")
     args = ["serve", command.model, "--worker-extension-cls", PROBE, *command.args]
-    args += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", name]
-    command = replace(command, env={key: value.replace("{server}", name) for key, value in command.env.items()})
-    launcher, server_env = launchers.launcher_for(command)
+    args += ["--uds", str(socket_path), "--served-model-name", name]
+    env = {key: value.replace("{server}", name) for key, value in command.env.items()}
+    env[SIDE_CHANNEL_PORT] = str(free_port())
+    launcher, server_env = launchers.launcher_for(replace(command, env=env))
     log.parent.mkdir(parents=True, exist_ok=True)
     pid = launcher.start(args, server_env, log, timeouts.start_s)
     if pid is None:
@@ -131,12 +137,10 @@ def serve(command: ServeCommand, launchers: Launchers, log: Path, timeouts: Time
     except psutil.NoSuchProcess as error:
         raise StartFailure("the server exited while starting") from error
     try:
-        url = f"http://127.0.0.1:{port}"
-        gpu_uuids = tuple(gpu.uuid for gpu in visible_gpus(launchers.environment(command).get(VISIBLE)))
-        server = Server(Endpoint(url, name, timeout_s=timeouts.request_s, pid=pid, gpu_uuids=gpu_uuids), process)
-        asyncio.run(_await_completion(server, timeouts.start_s))
-        yield server
+        gpu_uuids = tuple(gpu.uuid for gpu in visible_gpus(environment.get(VISIBLE)))
+        endpoint = Endpoint(f"{UNIX}{socket_path}", name, timeout_s=timeouts.request_s, pid=pid, gpu_uuids=gpu_uuids)
+        yield Server(role, endpoint, process, log)
     finally:
         _stop(process)
         launcher.forget(pid)
-        read_log(log)  # Blanks its secrets, after an interrupt too.
+        read_log(log)  # This blanks its secrets, after an interrupt too.

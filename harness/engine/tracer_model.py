@@ -189,4 +189,9 @@ def tracer_engine(command: ServeCommand, layers: int = FULL.layers) -> TracerEng
     if "--enable-lora" in settings:
         settings[plugin.LOAD_ADAPTERS] = ("1",)
     tracer_command = replace(with_settings(command, settings), model=str(cached_folder(spec)))
+    if command.prefill:
+        prefill = settings_of(tracer_engine(command.prefill, layers).command)
+        prefill |= {flag: (flag, value) for flag, value in cache_flags(spec).items()}
+        prefill_command = replace(with_settings(command.prefill, prefill), model=tracer_command.model)
+        tracer_command = replace(tracer_command, prefill=prefill_command)
     return TracerEngine(spec, tracer_command, budget.effort, tuple(notes))

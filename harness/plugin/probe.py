@@ -98,6 +98,15 @@ def _groups(worker: Any) -> list[Any]:
     return [group for group in worker.model_runner.kv_cache_config.kv_cache_groups if group.layer_names]
 
 
+def _layer_indices(worker: Any) -> list[int]:
+    from vllm.model_executor.models.utils import extract_layer_index
+
+    indices: set[int] = set()
+    for group in _groups(worker):
+        indices.update(map(extract_layer_index, group.layer_names))
+    return sorted(indices)
+
+
 def _allocator(worker: Any) -> str:
     ours = sys.modules.get("harness.plugin.allocator")
     owned = ours and all(ours.owns(_first_view(worker, group)) for group in _groups(worker))
@@ -116,6 +125,7 @@ def _features(config: Any) -> dict[str, Any]:
 
     return _known(
         cuda_graphs=cuda_graphs,
+        graph_sizes=lambda: [] if cuda_graphs() == "off" else sorted(config.compilation_config.cudagraph_capture_sizes),
         chunked_prefill=lambda: config.scheduler_config.enable_chunked_prefill,
         async_scheduling=lambda: bool(config.scheduler_config.async_scheduling),
         speculation=lambda: config.speculative_config.method if config.speculative_config else "off",
@@ -154,6 +164,9 @@ class Probe:
             dtype=lambda: str(config.model_config.dtype).removeprefix("torch."),
             kv_cache_dtype=lambda: config.cache_config.cache_dtype,
             tp=lambda: config.parallel_config.tensor_parallel_size,
+            pp=lambda: config.parallel_config.pipeline_parallel_size,
+            dcp=lambda: config.parallel_config.decode_context_parallel_size,
+            layer_indices=lambda: _layer_indices(self),
             blocks=lambda: self.model_runner.kv_cache_config.num_blocks,
             pool_bytes=lambda: _pool_bytes(self),
             chunk_tokens=lambda: config.scheduler_config.max_num_batched_tokens,

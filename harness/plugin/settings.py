@@ -15,6 +15,7 @@ TRY_ANY_VLLM = "KVHARNESS_TRY_ANY_VLLM"
 INTERPRET = "TRITON_INTERPRET"
 # vLLM then captures graphs without torch.compile, which is the way that the CPU platform emulates.
 BREAKABLE_GRAPHS = "VLLM_USE_BREAKABLE_CUDAGRAPH"
+SIDE_CHANNEL_PORT = "VLLM_NIXL_SIDE_CHANNEL_PORT"
 LOAD_ADAPTERS = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 # Read while an engine starts and never on import, so that engines which differ only in these
@@ -30,6 +31,7 @@ LATE_BOUND = (
     HALF_THREADS,
     "VLLM_KV_CACHE_LAYOUT",
     LOAD_ADAPTERS,
+    SIDE_CHANNEL_PORT,
 )
 
 SUPPORTED_VLLM = ("0.30", "0.35")

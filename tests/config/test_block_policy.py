@@ -10,7 +10,8 @@ from harness.core.evidence import GroupGeometry
 from harness.engine import checks, logs
 from harness.engine.build import find_build
 from harness.engine.command import serve_command
-from harness.engine.server import StartFailure, Timeouts, serve
+from harness.engine.deployment import serve
+from harness.engine.server import StartFailure, Timeouts
 from harness.report.markdown import summary_md
 from harness.report.overview import Overview
 from harness.util.errors import UsageError

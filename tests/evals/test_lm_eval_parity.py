@@ -12,7 +12,8 @@ import pytest
 from harness.core.cell import Cell
 from harness.core.settings import AccuracySettings, ProbeSettings
 from harness.engine.command import serve_command
-from harness.engine.server import Timeouts, serve
+from harness.engine.deployment import serve
+from harness.engine.server import Timeouts
 from harness.evals.session import Workload, measure
 from harness.evals.tasks import build_exam
 from harness.store.lm_eval_samples import read_samples

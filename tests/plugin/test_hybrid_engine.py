@@ -17,7 +17,8 @@ from harness.core.cell import Cell
 from harness.engine import logs
 from harness.engine.checks import mismatches, missing_proofs
 from harness.engine.command import serve_command
-from harness.engine.server import StartFailure, Timeouts, serve
+from harness.engine.deployment import serve
+from harness.engine.server import StartFailure, Timeouts
 from harness.kv import planner
 from harness.models import tiny
 from harness.models.config import load_config

@@ -12,7 +12,8 @@ from rich.console import Console
 from harness.config.baselines import families
 from harness.config.grid import expand, literal
 from harness.engine.command import serve_command
-from harness.engine.server import Timeouts, serve
+from harness.engine.deployment import serve
+from harness.engine.server import Timeouts
 from harness.sweep.main import run_sweep
 from tests.conftest import FIXTURES
 

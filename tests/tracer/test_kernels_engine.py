@@ -12,7 +12,8 @@ from harness.client.http import Client
 from harness.config.grid import literal
 from harness.core.cell import Cell
 from harness.engine.command import serve_command
-from harness.engine.server import Timeouts, serve
+from harness.engine.deployment import serve
+from harness.engine.server import Timeouts
 from harness.report.overview import Overview
 from harness.report.status import status_json
 

@@ -1,64 +1,59 @@
-"""What was asked of a tracer, and what the check of its answers came to."""
+"""Records what was asked of a tracer, and what the check of its answers came to."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 
 @dataclass(frozen=True)
 class TracerRequest:
-    """Greedy, by token ids. With `echo`, the logprobs of every prompt position come back too.
-
-    It is sent when the first request of its round has `after_tokens` tokens, and dropped at `cancel_after` of its own.
-    With `abandon_at` it is dropped when that first request has so many tokens, even if it has none of its own yet.
-    `reuse` says how its prompt relates to an earlier one, which is only counted.
-    `adapter` is a LoRA adapter's `NAME.VERSION`. That version is loaded under NAME before the round.
-    """
+    """Asks for a greedy answer to a prompt of token ids. The first request of a round is its lead."""
 
     prompt: tuple[int, ...]
     max_tokens: int
-    echo: bool = False
+    echo: bool = False  # The logprobs of every prompt position come back too.
     salt: str | None = None
-    after_tokens: int = 0
-    cancel_after: int | None = None
-    reuse: str | None = None
-    adapter: str | None = None
-    abandon_at: int | None = None
+    after_tokens: int = 0  # It is sent once the lead has this many tokens.
+    cancel_after: int | None = None  # It is dropped once it has this many tokens.
+    reuse: str | None = None  # How its prompt relates to an earlier one. This is only counted.
+    adapter: str | None = None  # `NAME.VERSION`: that LoRA adapter is loaded under NAME before the round.
+    abandon_at: int | None = None  # It is dropped once the lead has this many tokens.
+    # What becomes of its KV cache between a prefill server and a decode server.
+    transit: Literal["deliver", "cancel", "lose"] = "deliver"
 
 
 @dataclass(frozen=True)
 class Round:
-    """Requests in flight together. All are preempted when the first has `preempt_after` tokens."""
+    """Holds requests that are in flight together."""
 
     requests: tuple[TracerRequest, ...]
-    preempt_after: int | None = None
+    preempt_after: int | None = None  # All are preempted once the lead has this many tokens.
     reset_before: bool = False  # Empties the engine's own prefix cache, and leaves a connector's.
+    together: bool = False  # The scheduler is paused until every request has arrived.
 
 
 @dataclass(frozen=True)
 class Fault:
-    """Where the errors lie. Layers, KV heads, blocks and positions count from 0, and ranges include both ends.
-
-    `block` counts along the sequence, and `pool_block` is the id of the one that held it.
-    `hypothesis` is a mistake under which the oracle gives the server's logits.
-    """
+    """Says where the errors lie. Everything counts from 0, and ranges include both ends."""
 
     layers: tuple[int, ...]
     kv_heads: tuple[int, ...]
     phase: str
     contexts: tuple[int, int]
     tokens: tuple[int, int] | None = None
-    block: int | None = None
-    pool_block: int | None = None
-    hypothesis: str | None = None
+    block: int | None = None  # Along the sequence.
+    pool_block: int | None = None  # The id of the block that held it.
+    hypothesis: str | None = None  # A mistake under which the oracle gives the server's logits.
     conditions: tuple[str, ...] = ()  # Those that held at every wrong step, and not at every step.
     nan: bool = False
     mistake: str | None = None  # The hypothesis's kind: "foreign", "window edge", "truncated" or "other".
+    ranks: tuple[int, ...] = ()  # Of several workers, those whose caches the wrong logits read.
 
 
 @dataclass(frozen=True)
 class ErrorMap:
-    """The largest error by layer and KV head (rows) and by context length (columns, up to each of `contexts`).
+    """Holds the largest error by layer and KV head (rows) and by context length (columns).
 
-    None is a place that no step reached.
+    A column reaches up to its entry in `contexts`. None is a place that no step reached.
     """
 
     rows: tuple[tuple[int, int], ...]
@@ -69,12 +64,14 @@ class ErrorMap:
 
 @dataclass(frozen=True)
 class Coverage:
-    """How many checked steps met each condition. Unless `traced`, the scheduler's part in them is not known."""
+    """Counts the checked steps that met each condition."""
 
-    traced: bool
+    traced: bool  # Whether the worker reported every step. If not, the scheduler's part is unknown.
     counts: dict[str, int]
     pairs_seen: int = 0
     pairs_missing: tuple[tuple[str, str], ...] = ()
+    required: tuple[str, ...] = ()  # The conditions that the server's settings call for.
+    steps_lost: bool = False  # A worker that should report its steps did not.
 
     @property
     def missing(self) -> list[str]:
@@ -83,12 +80,9 @@ class Coverage:
 
 @dataclass(frozen=True)
 class Trace:
-    """One server, held against its tracer's oracle. Errors and `bound` are in units of the oracle's noise scale.
+    """Sums up the check of one server. Errors and `bound` are in units of the oracle's noise scale."""
 
-    `spec` is the tracer's JSON. `false_hits` are prefix-cache hits on tokens that no earlier request had.
-    """
-
-    spec: str
+    spec: str  # The tracer's JSON.
     seed: int
     bound: float
     shrunk: tuple[str, ...] = ()
@@ -103,7 +97,7 @@ class Trace:
     seconds_to_alarm: float | None = None
     complete: bool = False
     failures: tuple[str, ...] = ()
-    false_hits: tuple[str, ...] = ()
+    false_hits: tuple[str, ...] = ()  # Prefix-cache hits on tokens that no earlier request had.
     coverage: Coverage = field(default_factory=lambda: Coverage(False, {}))
     error_map: ErrorMap | None = None
     fault: Fault | None = None
@@ -111,9 +105,11 @@ class Trace:
     notes: tuple[str, ...] = ()
     interpreted: tuple[str, ...] = ()  # The Triton kernels that ran under its interpreter.
     stand_ins: tuple[str, ...] = ()  # What ran in the place of a GPU's compiled ops.
-    # What the cell or its model has and this tracer lacks, each as a short phrase: "ALiBi", "the draft model".
-    # A tracer that lacks something cannot stand for the cell, so the probes run too.
+    # What the cell or its model has and this tracer lacks, such as "ALiBi" or "speculation=mtp".
+    # Such a tracer cannot stand for the cell, so the probes run too.
     not_mirrored: tuple[str, ...] = ()
+    smallest_step: tuple[str, int] | None = None  # The phase and context length of its wrong step.
+    in_flight: tuple[str, ...] = ()  # The requests that were running when the engine crashed.
 
     @property
     def steps(self) -> int:

@@ -1,4 +1,4 @@
-"""The verdict on a tracer's answers. Its bound is fixed by the dtype, so there is no test of significance."""
+"""Judges a tracer's answers. The dtype fixes the bound, so there is no test of significance."""
 
 from harness.core.trace import Fault, Trace
 from harness.util.text import number
@@ -6,48 +6,81 @@ from harness.verdict.records import Comparison
 
 MIN_PREFILL_STEPS = 10
 MIN_DECODE_STEPS = 50
+LISTED_CONDITIONS = 6
 
 
 def _numbered(noun: str, numbers: tuple[int, ...]) -> str:
+    if len(numbers) == 1:
+        return f"{noun} {numbers[0]}"
     if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
         return f"{noun}s {numbers[0]}-{numbers[-1]}"
-    return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+    return f"{noun}s {', '.join(map(str, numbers))}"
 
 
 def place_in_words(fault: Fault) -> str:
-    parts = [_numbered("layer", fault.layers), _numbered("KV head", fault.kv_heads)] if fault.layers else []
+    parts = []
+    if fault.ranks:
+        parts.append(_numbered("rank", fault.ranks))
+    if fault.layers:
+        parts += [_numbered("layer", fault.layers), _numbered("KV head", fault.kv_heads)]
     shortest, longest = fault.contexts
-    lengths = f"contexts of {shortest} to {longest}" if shortest < longest else f"a context of {longest}"
-    parts.append(f"in {fault.phase}, at {lengths} tokens")
+    if shortest < longest:
+        parts.append(f"in {fault.phase}, at contexts of {shortest} to {longest} tokens")
+    else:
+        parts.append(f"in {fault.phase}, at a context of {longest} tokens")
     if fault.block is not None:
-        pool_block = f" (id {fault.pool_block} in the pool)" if fault.pool_block is not None else ""
-        parts.append(f"block {fault.block} of the sequence{pool_block}")
+        parts.append(f"block {fault.block} of the sequence")
+    if fault.pool_block is not None:
+        parts[-1] += f" (id {fault.pool_block} in the pool)"
     return ", ".join(parts)
 
 
 def _alarm(trace: Trace) -> str:
+    fault = trace.fault
     findings = []
+    if fault and fault.hypothesis:
+        findings.append(f"best explanation: {fault.hypothesis}")
     if trace.wrong_steps:
         size = f"by up to {number(trace.largest_error / trace.bound)} times the bound"
-        if trace.fault and trace.fault.nan:
+        if fault and fault.nan:
             size = "some with NaN"
-        where = f": {place_in_words(trace.fault)}" if trace.fault else ""
-        findings.append(f"{trace.wrong_steps:,} of {trace.steps:,} steps are wrong, {size}{where}")
-    if trace.fault and trace.fault.hypothesis:
-        findings.append(f"best explanation: {trace.fault.hypothesis}")
-    return "; ".join([*findings, *trace.false_hits[:1]])
+        findings.append(f"{trace.wrong_steps:,} of {trace.steps:,} steps are wrong, {size}")
+        if fault:
+            findings[-1] += f": {place_in_words(fault)}"
+    findings += trace.false_hits[:1]
+    return "; ".join(findings) or "an error is past the bound"
+
+
+def _too_little_tested(trace: Trace) -> Comparison | None:
+    """Refuses a pass to right answers unless all that the server's settings call for has happened."""
+    coverage = trace.coverage
+    if coverage.steps_lost:
+        reason = "the worker did not report its steps, so prefix-cache hits and conditions went unchecked"
+        return Comparison("tracer", "inconclusive", reason, lacks="counters")
+    missing = [condition for condition in coverage.required if not coverage.counts.get(condition)]
+    if missing:
+        reason = f"no step was wrong, but these never happened: {'; '.join(missing[:LISTED_CONDITIONS])}"
+        if len(missing) > LISTED_CONDITIONS:
+            reason += f"; and {len(missing) - LISTED_CONDITIONS} more"
+        return Comparison("tracer", "inconclusive", reason, lacks="conditions")
+    if trace.prefill_steps < MIN_PREFILL_STEPS or trace.decode_steps < MIN_DECODE_STEPS:
+        reason = f"only {trace.prefill_steps} prefill and {trace.decode_steps} decode steps could be checked"
+        return Comparison("tracer", "inconclusive", reason, lacks="steps")
+    return None
 
 
 def judge_trace(trace: Trace) -> Comparison:
-    """A wrong step stands even if the engine then failed."""
+    """Gives the verdict on a trace. A wrong step stands even if the engine then failed."""
     if trace.wrong_steps or trace.false_hits or not trace.largest_error <= trace.bound:
-        return Comparison("tracer", "regression", _alarm(trace) or "an error is past the bound", ("tracer",))
-    if trace.failures or not trace.complete:
-        return Comparison("tracer", "error", f"a request failed: {next(iter(trace.failures), 'the check did not end')}")
-    if trace.prefill_steps < MIN_PREFILL_STEPS or trace.decode_steps < MIN_DECODE_STEPS:
-        reason = f"only {trace.prefill_steps} prefill and {trace.decode_steps} decode steps could be checked"
-        return Comparison("tracer", "inconclusive", reason)
-    reason = f"{trace.steps:,} steps are right, with errors up to {trace.largest_error / trace.bound:.0%} of the bound"
+        return Comparison("tracer", "regression", _alarm(trace), ("tracer",))
+    if trace.failures:
+        return Comparison("tracer", "error", f"a request failed: {trace.failures[0]}")
+    if not trace.complete:
+        return Comparison("tracer", "error", "the check did not end")
+    if no_verdict := _too_little_tested(trace):
+        return no_verdict
+    share = trace.largest_error / trace.bound
+    reason = f"{trace.steps:,} steps are right, with errors up to {share:.0%} of the bound"
     if trace.not_mirrored:
         reason += f"; not tested: {', '.join(trace.not_mirrored)}"
     return Comparison("tracer", "pass", reason, ("tracer",))

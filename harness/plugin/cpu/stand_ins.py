@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
+from harness.plugin.cpu.graphs import as_one_kernel
+
 BACKENDS = "vllm.v1.attention.backends"
 TRITON_WRITER = "vllm.v1.attention.ops.triton_reshape_and_cache_flash"
 
@@ -23,7 +25,7 @@ def named(description: str, function: Callable[..., Any]) -> Callable[..., Any]:
         used.add(description)
         return function(*args, **kwargs)
 
-    return note_and_call
+    return as_one_kernel(note_and_call)
 
 
 def _triton_writer(replaced: str) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""The CPU worker."""
+"""Runs vLLM's CPU worker with the platform's stand-ins, and sizes its pool in tokens."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from harness.plugin import allocator, settings
-from harness.plugin.cpu import linear, ssm, stand_ins
+from harness.plugin.cpu import graph_capture, linear, ssm, stand_ins
 from harness.plugin.versions import adapter
 from harness.plugin.worker import KvWorker
 
@@ -35,19 +35,29 @@ class TorchCpuWorker(KvWorker, CPUWorker):
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def init_device(self) -> None:
+        if settings.emulates_graphs():
+            graph_capture.install()
+        super().init_device()
+
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         linear.pack(self.model_runner.get_model())
         ssm.install(self.vllm_config)
         version.prepare_cpu_runner(self.model_runner)
 
+    def compile_or_warm_up_model(self) -> Any:
+        if settings.emulates_graphs() and not self.model_config.enforce_eager:
+            graph_capture.capture_model(self.model_runner)
+        return super().compile_or_warm_up_model()
+
     def kvharness_kernels(self) -> dict[str, list[str]]:
-        """What has run so far. `/collective_rpc` calls it."""
+        """Names the kernels and stand-ins that have run so far. `/collective_rpc` calls it."""
         interpreter = sys.modules.get("harness.plugin.interpreter.setup")
         return {"interpreted": sorted(interpreter.launched if interpreter else ()), "stand_ins": sorted(stand_ins.used)}
 
     def determine_available_memory(self) -> int:
-        """A budget in unpadded pages, so that padding costs capacity as on a GPU. One sequence always fits."""
+        """Counts the budget in unpadded pages, so that padding costs capacity as on a GPU. One sequence always fits."""
         if self.cache_config.kv_cache_memory_bytes:
             return super().determine_available_memory()
         longest = self.model_config.max_model_len

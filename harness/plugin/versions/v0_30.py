@@ -19,7 +19,8 @@ from vllm.v1.kv_cache_interface import (
 from vllm.v1.sample import sampler
 from vllm.v1.worker import gpu_worker
 
-from harness.plugin.cpu import draft_ops, ops
+from harness.plugin import settings
+from harness.plugin.cpu import draft_ops, graph_capture, ops
 
 RUNNER_MODULES = ("vllm.v1.worker.gpu_model_runner", "vllm.v1.worker.gpu.attn_utils")
 GROUPING_MODULE = kv_cache_utils
@@ -82,6 +83,8 @@ def install_fault(inject: Callable[[], None]) -> None:
 
 def prepare_cpu_process() -> None:
     ops.install()
+    # vLLM's CPU runner makes each host buffer its own device buffer. That would hide a copy that is missing.
+    import_module("vllm.v1.worker.cpu_model_runner").CPUModelRunner._postprocess_tensors = lambda runner: None
     # Compiling it costs each engine most of a second, and gains nothing on a CPU.
     sampler.batched_count_greater_than = inspect.unwrap(sampler.batched_count_greater_than)
 
@@ -90,6 +93,8 @@ def prepare_cpu_runner(runner: Any) -> None:
     runner._zero_block_ids = partial(ops.zero_blocks, runner)
     if hasattr(runner, "discard_request_mask"):  # The V1 runner.
         ops.spare_seeded_generators(runner)
+        if settings.emulates_graphs():
+            graph_capture.wrap_model(runner)
     if runner.speculative_config and not HAS_TRITON:
         draft_ops.install(runner.speculative_config)
     if runner.vllm_config.kv_transfer_config:

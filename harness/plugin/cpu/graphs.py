@@ -53,7 +53,7 @@ def _frozen(values: Any) -> Any:
 
 def mark_as_host(tensor: torch.Tensor) -> None:
     """Says that this tensor would lie in host memory on a machine with a GPU."""
-    tensor.untyped_storage().lies_on_host = True  # type: ignore[attr-defined]
+    tensor.untyped_storage().lies_on_host = True
 
 
 def _is_on_host(tensor: torch.Tensor) -> bool:

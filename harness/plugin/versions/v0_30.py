@@ -1,4 +1,4 @@
-"""vLLM 0.30: two model runners, and a layer is a spec whose class says how its blocks are managed."""
+"""Adapts to vLLM 0.30. It has two runners, and a layer is a spec whose class says how blocks are managed."""
 
 import inspect
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from vllm.v1.sample import sampler
 from vllm.v1.worker import gpu_worker
 
 from harness.plugin import settings
-from harness.plugin.cpu import draft_ops, graph_capture, ops
+from harness.plugin.cpu import draft_ops, graph_capture, offloading, ops
 
 RUNNER_MODULES = ("vllm.v1.worker.gpu_model_runner", "vllm.v1.worker.gpu.attn_utils")
 GROUPING_MODULE = kv_cache_utils
@@ -98,4 +98,4 @@ def prepare_cpu_runner(runner: Any) -> None:
     if runner.speculative_config and not HAS_TRITON:
         draft_ops.install(runner.speculative_config)
     if runner.vllm_config.kv_transfer_config:
-        import_module("harness.plugin.cpu.offload_ops").install()
+        offloading.install()

@@ -1,9 +1,11 @@
-"""vLLM 0.35: the V1 runner is gone, and a layer is a spec together with the manager of its blocks."""
+"""Adapts to vLLM 0.35, 0.36 and any newer version.
+
+The V1 runner is gone, and a layer is a spec together with the manager of its blocks.
+"""
 
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -18,7 +20,7 @@ from vllm.v1.worker.utils import AttentionGroup, prepare_kernel_block_sizes
 
 from harness.kv.geometry import Unsupported
 from harness.plugin import settings
-from harness.plugin.cpu import batch_ops, ops, sampler_ops
+from harness.plugin.cpu import batch_ops, offloading, ops, sampler_ops
 
 RUNNER_MODULES = ("vllm.v1.worker.gpu.attn_utils", "vllm.v1.worker.cpu.attn_utils")
 GROUPING_MODULE = kv_cache_planning
@@ -127,4 +129,4 @@ def prepare_cpu_runner(runner: Any) -> None:
         if isinstance(layer, MambaBase):
             layer.get_cache_checkpoint_alignment = lambda: None
     if runner.vllm_config.kv_transfer_config:
-        import_module("harness.plugin.cpu.offload_ops").install()
+        offloading.install()

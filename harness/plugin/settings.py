@@ -34,7 +34,7 @@ LATE_BOUND = (
     SIDE_CHANNEL_PORT,
 )
 
-SUPPORTED_VLLM = ("0.30", "0.35")
+SUPPORTED_VLLM = ("0.30", "0.35", "0.36")
 GPU_WORKER = "harness.plugin.worker.KvWorker"
 PROBE = "harness.plugin.probe.Probe"
 CPU_BACKENDS = {

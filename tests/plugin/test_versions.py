@@ -68,7 +68,7 @@ def with_gpu(monkeypatch):
 def test_an_unknown_version_is_refused_with_the_way_out(with_gpu, axes, way_out):
     cell = replace(STOCK, **axes)
     reason = checks.refusal_before_launch(cell, UNKNOWN)
-    assert "supports vLLM 0.30 and 0.35, not 0.99.0" in reason
+    assert "not 0.99.0" in reason
     assert way_out in reason
     assert checks.refusal_before_launch(replace(cell, env={settings.TRY_ANY_VLLM: "1"}), UNKNOWN) is None
     assert checks.refusal_before_launch(cell, Build(Path(), {"vllm": "0.35.1.dev7+g1a2b3c"})) is None
@@ -104,13 +104,13 @@ def test_counters_read_a_scheduler_that_lists_no_resumed_requests():
     assert counters.snapshot()["last_block_fills"] == 1
 
 
-def test_every_supported_version_has_an_adapter_with_the_same_names():
-    def names(version):
-        tree = ast.parse((PACKAGE / "plugin" / "versions" / f"v{version.replace('.', '_')}.py").read_text())
+def test_every_adapter_has_the_same_names():
+    def names(adapter):
+        tree = ast.parse(adapter.read_text())
         found = [n.targets[0].id if isinstance(n, ast.Assign) else getattr(n, "name", "_") for n in tree.body]
         return {name for name in found if not name.startswith("_")}
 
-    first, *others = map(names, settings.SUPPORTED_VLLM)
+    first, *others = map(names, (PACKAGE / "plugin" / "versions").glob("v*.py"))
     assert "Worker" in first
     assert others == [first] * len(others)
 

@@ -75,7 +75,8 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
-        return True
+        """From vLLM 0.35, takes the GPU's own runner wherever its Triton kernels can be interpreted."""
+        return not INTERPRETING
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:

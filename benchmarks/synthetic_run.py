@@ -19,7 +19,7 @@ import numpy as np
 from omegaconf import OmegaConf
 
 from harness.client.http import TOP_LOGPROBS, Client
-from harness.core.cell import Cell, KnownFailure, Result
+from harness.core.cell import Cell, Result
 from harness.core.evidence import (
     FLEXIBLE,
     STRICT,
@@ -34,6 +34,7 @@ from harness.core.evidence import (
     TimedBatch,
     TimedRequest,
 )
+from harness.core.known_failure import KnownFailure
 from harness.core.settings import AccuracySettings, TimingSettings
 from harness.evals.conditions import confirm
 from harness.evals.probe_plan import calm_waves, plan_waves

@@ -1,6 +1,20 @@
-# Cells that are known to fail. They still run, do not fail a night, and are flagged once they pass again.
-# An entry matches every cell that has these values; a key takes one value or a list.
-#
-# - cell: {model: ibm-granite/granite-4.0-h-micro, backend: FLASHINFER, padding: [align, double]}
-#   reason: What is wrong, in a sentence.
-#   link: https://example.org/the-issue
+# Cells that are known to fail. They still run, and only a failure that fits the signature is excused.
+# docs/nightly.md explains the keys. `known_failures=builtin` names this file, and a night uses it by default.
+
+- cell: {model: Qwen/Qwen3-Next-80B-A3B-Instruct}
+  signature: {layers: recurrent, phase: decode, first_context: 1}
+  reason: >
+    vLLM 0.30 takes a prompt of one token for a decode, so a gated delta net starts from the state
+    that the block's last owner left.
+  link: https://github.com/vllm-project/vllm/blob/v0.30.0/vllm/v1/attention/backends/gdn_attn.py#L251
+
+- cell: {model: allenai/Olmo-3-1025-7B, backend: TRITON_ATTN}
+  signature: {phase: prefill, nan: true, conditions: context beyond the window}
+  reason: In vLLM 0.30, a tile that the window masks entirely pins the softmax's running maximum at 0.
+  link: https://github.com/vllm-project/vllm/blob/v0.30.0/vllm/v1/attention/ops/triton_attention_helpers.py#L471
+
+# This one needs a GPU, so its signature is inferred from the source.
+- cell: {backend: FLEX_ATTENTION, platform: gpu}
+  signature: {conditions: high block ids, log: illegal memory access}
+  reason: FlexAttention addresses the flattened cache with 32-bit offsets, which overflow in a large pool.
+  link: https://github.com/vllm-project/vllm/issues/50427

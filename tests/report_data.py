@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
-from harness.core.cell import Cell, KnownFailure, Result
+from harness.core.cell import Cell, Result
 from harness.core.evidence import (
     FLEXIBLE,
     STRICT,
@@ -23,6 +23,7 @@ from harness.core.evidence import (
     TimedBatch,
     TimedRequest,
 )
+from harness.core.known_failure import KnownFailure
 from harness.kv.geometry import padded_bytes
 from harness.verdict.paired import paired_score
 from harness.verdict.records import Comparison, Divergence, Outlier, PairedScore, Rules, SpeedChange, Verdict

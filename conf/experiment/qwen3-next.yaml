@@ -9,6 +9,7 @@ dataset: gsm8k
 tp: 4
 early_stop: false
 require: accuracy
+known_failures: builtin # With vLLM 0.30, the tracer of this model fails on a prompt of one token.
 engine:
   args:
     - --enable-expert-parallel

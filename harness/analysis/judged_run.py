@@ -6,9 +6,10 @@ from pathlib import Path
 
 from harness.analysis.proofs import Proof, proofs_of
 from harness.analysis.totals import Differences, Totals, differences, totals_of
-from harness.core.cell import Cell, KnownFailure, Result
+from harness.core.cell import Cell, Result
 from harness.core.evidence import Evidence, QuestionSet
 from harness.core.gate import Gate
+from harness.core.known_failure import KnownFailure
 from harness.store.records import NO_QUESTIONS, Checks
 from harness.store.run import CellFolder
 from harness.store.snapshot import Snapshot

@@ -1,23 +1,38 @@
-"""The list of cells that are known to fail, each with a reason and a link."""
+"""Reads the list of cells that are known to fail, each with a reason, a link and how the failure shows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
-from pydantic import Field, RootModel, field_validator
+from pydantic import Field, PositiveInt, RootModel, field_validator, model_validator
 
+from harness.config.extensions import named_files
+from harness.config.keys import checked
 from harness.config.yaml_model import Section, read_model
-from harness.core.cell import AUTO, Cell, KnownFailure
-from harness.util.errors import unknown_key
+from harness.core.cell import AUTO, Cell
+from harness.core.known_failure import KnownFailure, Signature
+from harness.engine.build import find_build
+from harness.kv.planner import POLICIES
+from harness.plugin.settings import CPU_BACKENDS
+from harness.util.errors import UsageError, choose, unknown_key
+from harness.util.installation import CONF
 
+BUILTIN = "builtin"  # As the value of `known_failures`, it names the shipped list.
 MAX_LISTED = 1000
-NOT_LISTED = ("args", "env", "extensions", "fault", "flags", "layers")
+NOT_LISTED = ("args", "env", "extensions", "fault", "flags", "layers", "prefill")
 KEYS = tuple(field.name for field in fields(Cell) if field.name not in NOT_LISTED)
+CONFIG_KEYS = {
+    "platform": "device_kind",
+    "max_model_len": "engine.max_model_len",
+    "chunk_tokens": "engine.chunk_tokens",
+    "pool_tokens": "engine.pool_tokens",
+}
 
 
 @dataclass(frozen=True)
-class Listed:
-    """`values` maps keys of a cell to the values that they may have, in lower case."""
+class ListedFailure:
+    """Maps keys of a cell to the values that they may have, in lower case."""
 
     values: dict[str, list[str]]
     failure: KnownFailure
@@ -28,32 +43,106 @@ class Listed:
         return all(str(getattr(cell, key) or AUTO).lower() in allowed for key, allowed in self.values.items())
 
 
+def _values(key: str, given: Any) -> list[str]:
+    """Reads one value, a list, or values with commas between them as on the command line."""
+    items = given if isinstance(given, list) else [given]
+    if not items or not all(isinstance(item, str) for item in items):
+        raise UsageError(f"{key} takes a value or a list of values")
+    values = []
+    for text in ",".join(items).split(","):
+        value = text.strip()
+        if not value:
+            raise UsageError(f"{key} has an empty value")
+        if value.lower() != AUTO or key == "padding":
+            value = checked(CONFIG_KEYS.get(key, key), value)
+        values.append(str(value).lower())
+    return values
+
+
+class _Signature(Section, str_strip_whitespace=True):
+    log: str | None = Field(None, min_length=1)
+    phase: Literal["prefill", "decode"] | None = None
+    layers: Literal["full", "windowed", "recurrent"] | None = None
+    first_context: PositiveInt | None = None
+    nan: bool | None = None
+    conditions: tuple[str, ...] = ()
+
+    @field_validator("phase", "layers", mode="before")
+    @classmethod
+    def _any_letter_case(cls, value: object) -> str:
+        return str(value).lower()
+
+    @field_validator("conditions", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: object) -> list[str]:
+        items = value if isinstance(value, list) else [value]
+        return [str(item).lower() for item in items]
+
+    @model_validator(mode="after")
+    def _not_empty(self) -> Self:
+        if Signature(**self.model_dump()) == Signature():
+            raise ValueError("a signature needs at least one key")
+        return self
+
+
 class _Entry(Section, str_strip_whitespace=True):
     cell: dict[str, Any] = Field(min_length=1)
     reason: str
     link: str = Field(pattern="^https?://")
+    signature: _Signature | None = None
 
     @field_validator("cell")
     @classmethod
-    def _lower_case_lists(cls, cell: dict[str, Any]) -> dict[str, list[str]]:
-        lowered = {}
-        for key, allowed in cell.items():
+    def _lists_of_valid_values(cls, cell: dict[str, Any]) -> dict[str, list[str]]:
+        lists = {}
+        for key, given in cell.items():
             if key.lower() not in KEYS:
                 raise ValueError(unknown_key(key, KEYS))
-            values = allowed if isinstance(allowed, list) else [allowed]
-            if not all(isinstance(value, str) for value in values):
-                raise ValueError(f"{key} takes a value or a list of values")
-            lowered[key.lower()] = [value.lower() for value in values]
-        return lowered
+            try:
+                lists[key.lower()] = _values(key.lower(), given)
+            except UsageError as error:
+                raise ValueError(error) from error
+        return lists
 
 
 class _File(RootModel[list[_Entry]]):
     root: list[_Entry] = Field([], max_length=MAX_LISTED)
 
 
-def read_known_failures(path: Path) -> list[Listed]:
+def _check_names(listed: Sequence[ListedFailure], cells: Sequence[Cell], config_dir: Path | None) -> None:
+    """Refuses a name that neither the engine, a YAML file nor a cell of the grid has."""
+    folders = [config_dir, CONF] if config_dir else [CONF]
+    build = find_build(cells[0].python if cells else None)
+    valid_names = {
+        "backend": [AUTO, *CPU_BACKENDS, *build.backend_names(), *named_files("backend", folders)],
+        "allocator": ["integrated", "stock", *named_files("allocator", folders)],
+        "kv_cache_dtype": [AUTO, *build.cache_dtypes()],
+        "block_policy": list(POLICIES),
+    }
+    for key, valid in valid_names.items():
+        valid += [getattr(cell, key) for cell in cells]
+        for known in listed:
+            for name in known.values.get(key, ()):
+                if "." not in name:  # Only importing it could check a class path.
+                    choose(key, name, valid)
+
+
+def read_known_failures(
+    place: str | None, cells: Sequence[Cell] = (), config_dir: Path | None = None
+) -> list[ListedFailure]:
+    """Reads the file that the key `known_failures` names."""
+    if not place:
+        return []
+    is_builtin = place.lower() == BUILTIN
+    path = CONF / "known_failures.yaml" if is_builtin else Path(place).expanduser()
     listed = []
-    for entry in read_model(path, _File, tuple(_Entry.model_fields)).root:
+    for entry in read_model(path, _File, (*_Entry.model_fields, *_Signature.model_fields)).root:
         reason = " ".join(entry.reason.split())
-        listed.append(Listed(entry.cell, KnownFailure(reason, entry.link)))
+        signature = Signature(**entry.signature.model_dump()) if entry.signature else None
+        listed.append(ListedFailure(entry.cell, KnownFailure(reason, entry.link, signature)))
+    if not is_builtin:  # The shipped list may name what another vLLM lacks.
+        try:
+            _check_names(listed, cells, config_dir)
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from error
     return listed

@@ -6,7 +6,6 @@ from pathlib import Path
 from harness.analysis.twins import AXES, KV_AXES
 from harness.config.answer_length import check_answer_length
 from harness.config.baselines import BaselineGroup
-from harness.config.known_failures import read_known_failures
 from harness.config.schema import SweepConfig
 from harness.config.vllm_gates.as_sweep import gate_of
 from harness.core.cell import AUTO, Cell
@@ -42,8 +41,6 @@ def check_named_inputs(config: SweepConfig, families: Sequence[BaselineGroup]) -
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         if not nearest.is_dir():
             raise UsageError(f"{key}={getattr(config, key)}: {nearest} is a file")
-    if config.known_failures:
-        read_known_failures(Path(config.known_failures).expanduser())
     gate_of(config)
     for key in ("against", "anchor"):
         if getattr(config, key):

@@ -154,12 +154,6 @@ class Activity:
 
 
 @dataclass(frozen=True)
-class KnownFailure:
-    reason: str
-    link: str
-
-
-@dataclass(frozen=True)
 class Result:
     """`evidence` may be partial under `error`. `crashes` counts launches in a row that the engine died in."""
 

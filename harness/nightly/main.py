@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from harness.config.baselines import families
-from harness.config.grid import CONF, expand, literal
+from harness.config.grid import expand, literal
 from harness.config.named_inputs import check_named_inputs
 from harness.config.parallelism import stays_local
 from harness.config.schema import SweepConfig
@@ -28,7 +28,6 @@ from harness.util.files import digest
 from harness.util.lock import FolderBusy
 
 FOLDER = "nightly"
-KNOWN_FAILURES = CONF / "known_failures.yaml"
 UNFINISHED = "The night was stopped before it finished. The same command carries on."
 
 
@@ -168,7 +167,7 @@ def _night(request: Request, folder: Path, console: Console, launchers: Launcher
             runs_dir=str(nights.folder(night).parent),
             reports_dir=str(folder),
             reuse_baselines=False,
-            known_failures=grid.config.known_failures or str(KNOWN_FAILURES),
+            known_failures=grid.config.known_failures or "builtin",
         )
         groups = families(grid)
         left_out: list[str] = []

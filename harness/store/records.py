@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from harness.core.cell import Cell, KnownFailure
+from harness.core.cell import Cell
 from harness.core.gate import Gate
+from harness.core.known_failure import KnownFailure
 from harness.store.snapshot import Snapshot
 from harness.verdict.records import Rules
 

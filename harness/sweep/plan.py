@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness.config.answer_length import check_answer_length
 from harness.config.baselines import BaselineGroup
-from harness.config.known_failures import Listed, read_known_failures
+from harness.config.known_failures import ListedFailure, read_known_failures
 from harness.config.schema import SweepConfig
 from harness.config.vllm_gates.as_sweep import gate_of
 from harness.core.cell import AUTO, Cell, Result
@@ -136,7 +136,7 @@ class _Draft:
                 f"{earlier.place} ran on other hardware ({earlier.judged.hardware}), so speed is not gated."
             )
 
-    def add_known_failures(self, listed: Sequence[Listed]) -> None:
+    def add_known_failures(self, listed: Sequence[ListedFailure]) -> None:
         for position, entry in enumerate(self.entries):
             failure = next((known.failure for known in listed if known.matches(entry.cell)), None)
             self.entries[position] = replace(entry, known_failure=failure)
@@ -159,7 +159,7 @@ def make_plan(
 ) -> SweepPlan:
     run = RunFolder(Path(config.runs_dir, config.name).expanduser())
     # The user's files come first: lm-eval takes seconds to load, and a mistake should show at once.
-    known_failures = read_known_failures(Path(config.known_failures).expanduser()) if config.known_failures else []
+    known_failures = read_known_failures(config.known_failures, [m.cell for g in families for m in g.members])
     earlier_runs = []
     for key, place in (("against", config.against), ("anchor", config.anchor)):
         if place:

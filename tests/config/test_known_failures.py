@@ -1,7 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
-from harness.config.known_failures import Listed, read_known_failures
-from harness.core.cell import KnownFailure
+from harness.config.known_failures import ListedFailure, read_known_failures
+from harness.core.cell import Result
+from harness.core.known_failure import KnownFailure
+from harness.core.trace import Fault, Trace
 from harness.util.errors import UsageError
 
 ENTRY = "- cell: {backend: Paged, block_size: [16, 48]}\n  reason: It  leaks.\n  link: https://example.org/1\n"
@@ -9,14 +13,16 @@ ENTRY = "- cell: {backend: Paged, block_size: [16, 48]}\n  reason: It  leaks.\n 
 
 def read(folder, text):
     (folder / "known.yaml").write_text(text, encoding="utf-8")
-    return read_known_failures(folder / "known.yaml")
+    return read_known_failures(str(folder / "known.yaml"))
 
 
 def test_a_list_however_it_was_saved(tmp_path):
     values = {"backend": ["paged"], "block_size": ["16", "48"]}
-    expected = [Listed(values, KnownFailure("It leaks.", "https://example.org/1"))]
+    expected = [ListedFailure(values, KnownFailure("It leaks.", "https://example.org/1"))]
     windows = "\ufeff" + ENTRY.replace("cell", "Cell").replace("backend", "BACKEND").replace("\n", "\r\n\r\n")
     assert read(tmp_path, ENTRY) == read(tmp_path, windows) == expected
+    commas = "- cell:\n    backend: paged\n    block_size: 16, 48\n" + ENTRY.partition("\n")[2]
+    assert read(tmp_path, commas) == expected
     assert read(tmp_path, "# None yet.") == read(tmp_path, "{}") == []
 
 
@@ -31,9 +37,45 @@ def test_a_list_however_it_was_saved(tmp_path):
         ("- cell: {}\n  reason: a\n  link: https://example.org", "cell: .*at least 1"),
         ("cell: a", "line 1: .*list"),
         (ENTRY * 1001, "at most 1000"),
+        (ENTRY.replace("backend: Paged", "padding: algin"), "line 1: .*Did you mean align"),
+        (ENTRY.replace("Paged", "FLASHINFR"), "Did you mean FLASHINFER"),
+        (ENTRY.replace("48", "large"), "block_size=large"),
+        (ENTRY + "  signature: {phase: prefil}", "line 4: .*phase"),
+        (ENTRY + "  signature: {}", "at least one key"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_a_bad_entry_is_refused_with_its_line(tmp_path, text, message):
     with pytest.raises(UsageError, match=message):
         read(tmp_path, text)
+
+
+SPEC = '{"layers": [{"conv_size": 4}, {"conv_size": 4}, {"window": null}]}'
+# These two are what vLLM 0.30 gives on a CPU.
+STALE_STATE = Fault((0, 1), (0, 1), "decode", (1, 36), conditions=("recycled blocks",))
+MASKED_TILE = Fault((), (), "prefill", (65, 289), conditions=("recycled blocks", "context beyond the window"), nan=True)
+
+
+def wrong(fault, **changes):
+    return Result("measured", trace=Trace(SPEC, 0, 1.0, wrong_steps=4, fault=fault, **changes))
+
+
+@pytest.mark.parametrize(
+    ("result", "explained_by"),
+    [
+        (wrong(STALE_STATE), [0]),
+        (wrong(MASKED_TILE), [1]),
+        (Result("error", "it died", log_tail="CUDA error: an illegal memory access", crashes=1), [2]),
+        (wrong(replace(STALE_STATE, layers=(0, 2))), []),
+        (wrong(replace(STALE_STATE, contexts=(17, 36))), []),
+        (wrong(replace(STALE_STATE, phase="prefill and decode")), []),
+        (wrong(STALE_STATE, false_hits=("a hit",)), []),
+        (wrong(replace(MASKED_TILE, conditions=())), []),
+        (wrong(replace(MASKED_TILE, nan=False)), []),
+        (Result("error", "it died", log_tail="AssertionError", crashes=1), []),
+        (Result("measured"), []),  # An evaluation that regressed.
+    ],
+)
+def test_a_shipped_signature_explains_its_own_bug_and_no_other(result, explained_by):
+    listed = read_known_failures("builtin")
+    assert [index for index, known in enumerate(listed) if known.failure.explains(result)] == explained_by

@@ -13,7 +13,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from harness.analysis.judging import judge_run
-from harness.core.cell import Cell, KnownFailure, Result
+from harness.core.cell import Cell, Result
+from harness.core.known_failure import KnownFailure
 from harness.history import runs as loading
 from harness.report import figures as recording
 from harness.store.figures import Figures, load_figures, save_figures

@@ -23,7 +23,7 @@ from harness.core.evidence import TimedBatch, TimedRequest
 from harness.engine import checks
 from harness.engine.build import find_build
 from harness.nightly import main, trial
-from harness.nightly.main import KNOWN_FAILURES, Request, run_night
+from harness.nightly.main import Request, run_night
 from harness.nightly.nights import Nights
 from harness.nightly.series import series_of
 from harness.report import write
@@ -273,7 +273,7 @@ def test_the_gpu_preset_asks_three_models_everything_and_verifies_large_ones():
     verified = [cell for cell in cells if cell not in asked]
     assert {(cell.dataset, cell.cuda_graphs) for cell in verified} == {("tracer", "on")}
     assert len({(cell.model, cell.runner) for cell in verified}) == 5 * 2
-    read_known_failures(KNOWN_FAILURES)
+    assert all(any(map(known.matches, cells)) for known in read_known_failures("builtin"))
 
 
 def test_a_vllm_unknown_to_the_plugin_keeps_its_stock_cells_and_the_canary(monkeypatch):

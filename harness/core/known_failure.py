@@ -1,0 +1,62 @@
+"""Describes a failure that is known, so that it is excused while any other failure of its cell is not."""
+
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from harness.core.trace import Trace
+
+if TYPE_CHECKING:
+    from harness.core.cell import Result
+
+
+def _layer_kind(layer: dict[str, object]) -> str:
+    if "conv_size" in layer:
+        return "recurrent"
+    return "windowed" if layer.get("window") else "full"
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Says how a failure shows: as a crash with `log` in its log, or as wrong steps that fit the other fields."""
+
+    log: str | None = None
+    phase: Literal["prefill", "decode"] | None = None
+    layers: Literal["full", "windowed", "recurrent"] | None = None  # The kind of every wrong layer.
+    first_context: int | None = None  # The shortest context that is wrong, in tokens.
+    nan: bool | None = None
+    conditions: tuple[str, ...] = ()  # These held at every wrong step.
+
+    def fits(self, result: "Result") -> bool:
+        trace = result.trace
+        if trace and (trace.wrong_steps or trace.false_hits):
+            return self._fits_wrong_steps(trace)
+        if not (result.crashes and self.log):
+            return False
+        return self.log in result.log_tail or self.log in result.reason
+
+    def _fits_wrong_steps(self, trace: Trace) -> bool:
+        fault = trace.fault
+        if fault is None or trace.false_hits or self == Signature(log=self.log):
+            return False
+        if self.layers:
+            layers = json.loads(trace.spec)["layers"]
+            if {_layer_kind(layers[index]) for index in fault.layers} != {self.layers}:
+                return False
+        return (
+            self.phase in (None, fault.phase)
+            and self.first_context in (None, fault.contexts[0])
+            and self.nan in (None, fault.nan)
+            and set(self.conditions) <= set(fault.conditions)
+        )
+
+
+@dataclass(frozen=True)
+class KnownFailure:
+    reason: str
+    link: str
+    signature: Signature | None = None
+
+    def explains(self, result: "Result") -> bool:
+        """Says whether this is what went wrong in one check of a cell. Without a signature, anything is."""
+        return self.signature is None or self.signature.fits(result)

@@ -95,15 +95,18 @@ def _conclusion(test: SelfTest, required: Sequence[str]) -> tuple[str, str]:
     return "pass", f"on {tested}, the healthy cell passes and the broken one is caught"
 
 
-def _unavailable(cells: Sequence[Cell]) -> dict[str, str]:
-    """Why this GPU or this installation does not have a backend."""
-    reasons = {}
+def _unavailable(cells: Sequence[Cell]) -> tuple[dict[str, str], dict[str, str]]:
+    """Says why backends cannot run: those that this GPU rules out, and those that the installation lacks."""
+    refused = {}
+    lacking = {}
     for cell, answer in zip(cells, ask_backends(cells, None), strict=True):
-        if answer.refusal or answer.lacks_library:
-            reasons[cell.backend] = answer.refusal or answer.unknown or ""
-        elif cell.backend.startswith("FLASHINFER") and (lacks := flashinfer_lacks(cell.python)):
-            reasons[cell.backend] = f"FlashInfer cannot compile its kernels without {', '.join(lacks)}"
-    return reasons
+        if answer.refusal:
+            refused[cell.backend] = answer.refusal
+        elif answer.lacks_library:
+            lacking[cell.backend] = answer.unknown or ""
+        elif cell.backend.startswith("FLASHINFER") and (tools := flashinfer_lacks(cell.python)):
+            lacking[cell.backend] = f"FlashInfer cannot compile its kernels without {', '.join(tools)}"
+    return refused, lacking
 
 
 def _outcome(cell: Cell, launchers: Launchers, scratch: Path) -> CellOutcome:
@@ -176,7 +179,9 @@ def self_test(
         engines = 1
         if platform == "gpu":
             say("Asking the engine which backends it has")
-            test.skipped |= _unavailable(cells)
+            refused, lacking = _unavailable(cells)
+            test.skipped |= refused | lacking
+            required += lacking
             cells = [cell for cell in cells if cell.backend not in test.skipped]
             engines = min(len(os.sched_getaffinity(0)) // CORES_PER_ENGINE, MAX_ENGINES, len(cells))
         for name, why in test.skipped.items():

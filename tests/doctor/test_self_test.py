@@ -58,21 +58,26 @@ def test_an_interrupt_or_a_mistake_leaves_no_earlier_pass(replayed, cli):
     assert cli("doctor", "--self-test", "--out", ".")[0] == cli("doctor", "--backend", "sdpa")[0] == 2
 
 
-def test_a_gpu_skips_what_it_lacks_and_has_to_replay_graphs(replayed, monkeypatch):
+def test_a_backend_that_the_installation_lacks_is_no_pass_but_one_that_the_gpu_rules_out_is(replayed, monkeypatch):
     def ask_backends(cells, _):
-        lacking = BackendAnswer(unknown="this machine lacks the library", lacks_library=True)
-        return [lacking if "MLA" in cell.backend else BackendAnswer() for cell in cells]
+        return [mla if "MLA" in cell.backend else BackendAnswer() for cell in cells]
 
+    mla = BackendAnswer(refusal="not on this GPU")
+    replaying = replace(RIGHT_TRACE, activity=Activity(graph_replays=9))
     monkeypatch.setattr(self_test, "gpus", lambda: ("a GPU",))
     monkeypatch.setattr(self_test, "ask_backends", ask_backends)
     monkeypatch.setattr(self_test, "flashinfer_lacks", lambda _: ["nvcc"])
     monkeypatch.setattr(self_test.os, "sched_getaffinity", lambda _: range(16))
-    code, stored = replayed(healthy=replace(RIGHT_TRACE, activity=Activity(graph_replays=9)))
+    code, stored = replayed(healthy=replaying)
     assert {cell["backend"] for cell in stored["cells"]} == {"TRITON_ATTN", "FLASH_ATTN", "FLEX_ATTENTION"}
-    assert (code, len(stored["cells"]), "nvcc" in stored["skipped"]["FLASHINFER"]) == (0, 6, True)
+    assert (code, len(stored["cells"]), "nvcc" in stored["skipped"]["FLASHINFER"]) == (3, 6, True)
+    monkeypatch.setattr(self_test, "flashinfer_lacks", lambda _: [])
+    assert replayed(healthy=replaying)[0] == 0
     assert replayed(healthy=replace(RIGHT_TRACE, activity=Activity(graph_replays=0)))[0] == 3
-    code, stored = replayed("--backend", "flashmla")
-    assert (code, stored["reason"]) == (3, "FLASHMLA could not be tested: this machine lacks the library")
+    assert replayed("--backend", "flashmla")[0] == 3
+    mla = BackendAnswer(unknown="this machine lacks the library", lacks_library=True)
+    code, stored = replayed(healthy=replaying)
+    assert (code, stored["reason"]) == (3, "TRITON_MLA could not be tested: this machine lacks the library")
 
 
 @pytest.mark.engine

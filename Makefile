@@ -5,8 +5,7 @@ ifneq ($(GSM8K_DIR),)
 export GSM8K_DIR
 endif
 
-.PHONY: setup kvcached pack sweep reproduce nightly test test-long lint pins simulate fuzz
-.PHONY: bench bench-tracer bench-bugs bench-timing bench-healthy bench-faults bench-allocator bench-turns bench-history bench-plan bench-versions
+.PHONY: setup kvcached pack sweep reproduce nightly test test-long lint pins fuzz bench results
 
 setup: .venv/installed
 
@@ -51,41 +50,11 @@ test-long: setup
 pins: | $(UV)
 	$(UV) pip compile --quiet pyproject.toml --extra vllm --extra ray --extra slurm --extra dev --no-annotate --no-header -o requirements.txt
 
-bench: setup
-	$(BIN)/python -m benchmarks.speed $(ARGS)
-
-bench-tracer: setup
-	$(BIN)/python -m benchmarks.tracer $(ARGS)
-
-bench-bugs: setup
-	$(BIN)/python -m benchmarks.bugs $(ARGS)
-
 fuzz: setup
 	$(BIN)/kvharness verify --config-dir benchmarks/conf experiment=fuzz name=fuzz $(ARGS)
 
-bench-timing: setup
-	$(BIN)/python -m benchmarks.timing $(ARGS)
+bench: setup
+	$(BIN)/python -m benchmarks $(ARGS)
 
-simulate: setup
-	$(BIN)/python -m benchmarks.simulate $(ARGS)
-
-bench-healthy: setup
-	$(BIN)/python -m benchmarks.healthy $(ARGS)
-
-bench-faults: setup
-	$(BIN)/python -m benchmarks.faults $(ARGS)
-
-bench-allocator: setup
-	$(BIN)/python -m benchmarks.allocator_speed $(ARGS)
-
-bench-turns: setup
-	$(BIN)/python -m benchmarks.turns $(ARGS)
-
-bench-history: setup
-	$(BIN)/python -m benchmarks.history $(ARGS)
-
-bench-plan: setup
-	$(BIN)/python -m benchmarks.plan $(ARGS)
-
-bench-versions: setup
-	$(BIN)/python -m benchmarks.versions $(ARGS)
+results: setup
+	$(BIN)/python -m benchmarks.results

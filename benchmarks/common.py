@@ -1,9 +1,15 @@
-"""Running sweeps from a benchmark, and printing its table."""
+"""Runs sweeps and commands from a benchmark."""
 
-from collections.abc import Iterable, Sequence
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
 
 from rich.console import Console
 
+from benchmarks.table import Table
 from harness.analysis.judged_run import JudgedRun
 from harness.config.baselines import families
 from harness.config.grid import expand
@@ -16,7 +22,11 @@ def sweep(overrides: Sequence[str], launchers: Launchers) -> JudgedRun:
     return run_sweep(grid.config, families(grid), overrides, Console(stderr=True), launchers)
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(map(str, row)), "|", flush=True)
-    print()
+def run_command(table: Table, folder: Path, words: Sequence[str], expected: int = 0) -> float:
+    """Runs `kvharness` as a user would, and returns its seconds. Another exit code than expected is a miss."""
+    places = [f"runs_dir={folder / 'runs'}", f"reports_dir={folder / 'reports'}"]
+    started = time.monotonic()
+    code = subprocess.run([sys.executable, "-m", "harness", *words, *places], stdout=sys.stderr).returncode
+    if code != expected:
+        table.misses.append(f"`kvharness {shlex.join(words)}` exited with {code}")
+    return time.monotonic() - started

@@ -1,25 +1,22 @@
 """Error rates and power of the accuracy verdict, by simulation through the production tests.
 
 Both runs of a healthy pair are drawn alike. A sweep's cells share one baseline, as real ones do.
-Arguments: stored runs, whose flip rates are simulated too.
 """
 
 import os
-import sys
 from collections.abc import Callable
 from functools import partial
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 
 import numpy as np
 from scipy import stats
 
-from benchmarks.common import print_table
-from harness.analysis.judging import judge_run
-from harness.store.run import RunFolder
+from benchmarks.table import Options, Table
+from harness.util.errors import UsageError
 from harness.util.files import read_jsonl
-from harness.verdict.budget import SHARES, alpha
-from harness.verdict.paired import first_call, raises_alarm
+from harness.verdict.budget import SHARES
+from harness.verdict.paired import raises_alarm
 from harness.verdict.records import Rules
 
 QUESTIONS = 1319
@@ -27,6 +24,7 @@ FILTERS = 2
 SWEEPS = 2000
 TRIALS = 1000
 STRICT_MISSES = 0.05  # Of the right answers, those that the strict filter does not find.
+TYPICAL = "score 0.8, 4% flips"
 rng = np.random.default_rng(0)
 
 Run = np.ndarray  # [filter, question], right or wrong
@@ -47,14 +45,6 @@ def _noisy_run(score: float, flips: float) -> Run:
     return np.stack([right, right & (place[1] > STRICT_MISSES)])
 
 
-def _measured(folder: Path) -> tuple[float, float]:
-    """The score and the flip rate of the noisiest comparison in a stored, healthy run."""
-    comparisons = [comparison for cell in judge_run(RunFolder(folder)).cells for comparison in cell.verdict.comparisons]
-    scores = [score for comparison in comparisons for score in comparison.scores]
-    noisiest = max(scores, key=lambda score: score.lost + score.gained)
-    return noisiest.reference_score, (noisiest.lost + noisiest.gained) / noisiest.n
-
-
 def _published() -> dict[str, np.ndarray]:
     rows = [row for _, row in read_jsonl(Path(os.environ["GSM8K_DIR"], "example_model_solutions.jsonl"))]
     models = [key for key, value in rows[0].items() if isinstance(value, dict)]
@@ -70,7 +60,7 @@ def _dropped(run: Run, score: float, drop: float) -> Run:
     return run & (rng.random(run.shape[1]) > drop / score)
 
 
-def _false_alarms(draw: Callable[[], Run], cells: int) -> tuple[str, bool]:
+def _false_alarms(draw: Callable[[], Run], cells: int) -> tuple[float, bool]:
     sweeps = 3 * SWEEPS if cells == 1 else SWEEPS
     alarms = 0
     for _ in range(sweeps):
@@ -78,7 +68,7 @@ def _false_alarms(draw: Callable[[], Run], cells: int) -> tuple[str, bool]:
         alarms += any(_alarm(baseline, draw(), cells) for _ in range(cells))
     allowed = Rules.false_alarm_rate * (SHARES["accuracy"] + SHARES["early accuracy"])
     exceeded = stats.binomtest(alarms, sweeps, allowed, alternative="greater").pvalue < 0.01
-    return f"{alarms / sweeps:.2%}", exceeded
+    return alarms / sweeps, exceeded
 
 
 def _drop_seen(draw: Callable[[], Run], cells: int) -> str:
@@ -95,42 +85,33 @@ def _drop_seen(draw: Callable[[], Run], cells: int) -> str:
     return f"{high / 10:.1f}"
 
 
-def _questions_to_call(score: float, cells: int) -> int:
-    """How many questions suffice for 95% of collapses to 2%."""
-    level = alpha(Rules(comparisons=cells), "early accuracy", FILTERS)
-    calls = []
-    for _ in range(10 * TRIALS):
-        before = rng.random(256) < score
-        after = rng.random(256) < 0.02
-        calls.append(first_call(np.cumsum(before & ~after), np.cumsum(~before & after), level) or QUESTIONS)
-    return int(np.percentile(calls, 95, method="higher"))
-
-
-def main() -> int:
+def measure(options: Options) -> Table:
     if not os.getenv("GSM8K_DIR"):
-        print("Set GSM8K_DIR to a folder with example_model_solutions.jsonl.", file=sys.stderr)
-        return 2
+        raise UsageError("set GSM8K_DIR to a folder with example_model_solutions.jsonl")
     sources = {f"score 0.8, {flips:.0%} flips": partial(_noisy_run, 0.8, flips) for flips in (0.01, 0.04, 0.08)}
-    for folder in sys.argv[1:]:
-        score, flips = _measured(Path(folder))
-        sources[f"as measured: score {score:.2f}, {flips:.1%} flips"] = partial(_noisy_run, score, flips)
     published = _published()
     for one, other in combinations(published, 2):
         if one.split("_")[1] == other.split("_")[1]:
             flips = np.mean(published[one] != published[other]) / 2
             sources[f"{one} / {other}, {flips:.0%} flips"] = partial(_mixed_run, published[one], published[other])
-    rows = []
-    exceeded = False
-    for name, draw in sources.items():
-        single_rate, single_exceeded = _false_alarms(draw, 1)
-        sweep_rate, sweep_exceeded = _false_alarms(draw, 12)
-        rows.append([name, single_rate, sweep_rate, _drop_seen(draw, 1), _drop_seen(draw, 12)])
-        exceeded |= single_exceeded or sweep_exceeded
-    print_table(["data", "false alarms, 1 cell", "12 cells", "drop seen, 1 cell", "12 cells"], rows)
-    calls = [[score, _questions_to_call(score, 1), _questions_to_call(score, 12)] for score in (0.8, 0.45)]
-    print_table(["baseline", "questions to call a collapse, 1 cell", "12 cells"], calls)
-    return int(exceeded)
 
-
-if __name__ == "__main__":
-    sys.exit(main())
+    table = Table("The accuracy verdict", ["data", "cells", "false alarms", "drop seen, in points"])
+    rates = []
+    drops = {}
+    for (name, draw), cells in product(sources.items(), (1, 12)):
+        rate, exceeded = _false_alarms(draw, cells)
+        rates.append(rate)
+        drops[name, cells] = _drop_seen(draw, cells)
+        table.rows.append([name, cells, f"{rate:.2%}", drops[name, cells]])
+        if exceeded:
+            table.misses.append(f"{name}: {rate:.2%} false alarms")
+    table.figures["False alarms a sweep, where 1% is allowed"] = f"{max(rates):.1%} or less"
+    table.figures["The drop that is seen 80% of the time, at 4% flips"] = (
+        f"{drops[TYPICAL, 1]} points; {drops[TYPICAL, 12]} in a sweep of 12 cells"
+    )
+    table.notes.append(
+        f"Simulated runs of {QUESTIONS:,} questions go through the product's own tests, with a look after every "
+        "question. Healthy pairs flip 1% to 15% of their answers; the noisiest mix the model solutions that gsm8k's "
+        "authors published. No flip rate has been measured on a GPU."
+    )
+    return table

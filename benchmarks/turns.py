@@ -4,25 +4,23 @@ A group's engines are all up at once, and one works at a time. A second copy of 
 Arguments are those of `kvharness sweep`, such as experiment=hybrid or timing.repeats=10.
 """
 
-import argparse
 import asyncio
 import random
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import print_table
+from benchmarks.table import Options, Table
 from harness.client.http import Client, Endpoint
 from harness.config.baselines import BaselineGroup, families
 from harness.config.grid import expand
 from harness.core.cell import Cell
 from harness.core.evidence import TimedBatch
 from harness.core.settings import TimingSettings
-from harness.engine.build import hardware
 from harness.engine.checks import mismatches
 from harness.engine.command import serve_command
 from harness.engine.deployment import serve
@@ -30,8 +28,7 @@ from harness.engine.launchers import Launchers
 from harness.engine.server import Timeouts
 from harness.evals.timing import cache_hit_error, cached_tokens, time_batch
 from harness.evals.words import vocabulary
-from harness.util.errors import EXIT_USAGE, UsageError
-from harness.verdict.disturbance import disturbance
+from harness.util.errors import UsageError
 from harness.verdict.latency import figures
 from harness.verdict.speed import half_interval
 
@@ -40,6 +37,8 @@ CONTROL = "baseline again"
 MAX_CONTROL_GAP = 0.03
 FIGURES = {"ttft_p50_ms": "TTFT", "output_tokens_per_s": "tokens/s"}
 WARM_UP = -1
+LAUNCHES = 5
+ALLOCATOR_ALONE = ("backend=auto", "block_size=auto", "padding=none", "timing.concurrency=[8]", "timing.repeats=15")
 
 Turn = Mapping[str, TimedBatch]  # The same requests on each engine, one after the other.
 
@@ -105,49 +104,33 @@ def change(launches: Sequence[Sequence[Turn]], label: str, concurrency: int, fig
     return float(np.expm1(np.mean(log_ratios))), float(np.expm1(half_interval(log_ratios)))
 
 
-def print_changes(launches: Sequence[Sequence[Turn]], labels: Sequence[str], levels: Sequence[int]) -> bool:
-    """Returns whether the two baselines agree."""
-    columns = [(level, figure) for figure in FIGURES for level in levels]
-    turns = [turn for launch in launches for turn in launch]
-    rows = [[BASELINE, *(f"{np.median(_values(turns, BASELINE, *column)):.1f}" for column in columns)]]
-    for label in labels:
-        if label != BASELINE:
-            rows.append([label, *("{:+.1%} ± {:.1%}".format(*change(launches, label, *column)) for column in columns)])
-    print_table(["engine", *(f"{FIGURES[figure]}, {level}" for level, figure in columns)], rows)
-
-    disturbed = sum(any(disturbance([batch]) for batch in turn.values()) for turn in turns)
-    control_gap = max(abs(change(launches, CONTROL, *column)[0]) for column in columns)
-    print(f"Other work disturbed {disturbed} of {len(turns)} turns.")
-    print(f"The two baselines differ by up to {control_gap:.1%}; {MAX_CONTROL_GAP:.0%} is allowed.\n", flush=True)
-    return control_gap <= MAX_CONTROL_GAP
+def add_changes(table: Table, model: str, launches: Sequence[Sequence[Turn]], levels: Sequence[int]) -> None:
+    for label, level in product(launches[0][0], levels):
+        if label == BASELINE:
+            continue
+        changes = {name: change(launches, label, level, figure) for figure, name in FIGURES.items()}
+        shown = ", ".join(f"{name} {mean:+.1%} ± {half:.1%}" for name, (mean, half) in changes.items())
+        table.rows.append([model, label, level, shown])
+        if label != CONTROL:
+            table.figures[f"{model}, {label}, {level} streams"] = shown
+        elif any(abs(mean) > MAX_CONTROL_GAP for mean, _ in changes.values()):
+            table.misses.append(f"{model}: the two baselines differ at {level} streams: {shown}")
 
 
-def measure(overrides: Sequence[str], launch_count: int) -> bool:
-    grid = expand(["platform=cpu", *overrides])
+def measure(options: Options) -> Table:
+    grid = expand(["platform=cpu", *(options.overrides or ALLOCATOR_ALONE)])
     settings = grid.config.timing
     if not settings.concurrency:
         raise UsageError("timing.concurrency is empty, so there is nothing to time")
-    agreements = []
+    table = Table("The cost of the integrated allocator", ["model", "engine", "streams", "against the baseline"])
     with Launchers() as launchers:
         for group in families(grid):
             cells = labelled_cells(group)
-            print(f"{Path(group.baseline.cell.model).name} on {hardware('cpu')}, {settings}\n", flush=True)
-            launches = [time_launch(cells, settings, launchers, seed) for seed in range(launch_count)]
-            agreements.append(print_changes(launches, list(cells), settings.concurrency))
-    return all(agreements)
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="bench-turns", description=__doc__)
-    parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--launches", type=int, choices=range(2, 101), default=5, metavar="N")
-    args = parser.parse_args()
-    try:
-        return int(not measure(args.overrides, args.launches))
-    except UsageError as error:
-        print(f"bench-turns: {error}", file=sys.stderr)
-        return EXIT_USAGE
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+            seeds = range(max(options.sample or LAUNCHES, 2))
+            launches = [time_launch(cells, settings, launchers, seed) for seed in seeds]
+            add_changes(table, Path(group.baseline.cell.model).name, launches, settings.concurrency)
+    table.notes.append(
+        "The engines are up together and get the same requests in turns, in shuffled order. A second stock engine "
+        f"is the control. The intervals are 95% ones, over {LAUNCHES} launches."
+    )
+    return table

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
+from benchmarks.table import Options, Table
 from benchmarks.tracer.cells import Cells, Outcome, Trial
 from benchmarks.tracer.injected.catalogue import FURTHER, NAMED, overrides_of
-from benchmarks.tracer.table import Table
 from harness.config.grid import trigger_overrides
 from harness.core.faults import FAULTS
 
@@ -35,7 +35,9 @@ def _result(outcome: Outcome) -> list[object]:
     return ["caught", ", ".join(margins), outcome.hypothesis or ""]
 
 
-def measure(cells: Cells, sample: int | None) -> Table:
+def measure(options: Options) -> Table:
+    cells = Cells(options.folder, options.overrides, options.lanes)
+    sample = options.sample
     header = ["fault", "group", "result", "times the bound", "hypothesis", "first try"]
     table = Table("Faults in bfloat16", header)
     first_try = json.loads(FIRST_TRY.read_text())
@@ -49,20 +51,19 @@ def measure(cells: Cells, sample: int | None) -> Table:
     trials = [Trial(name, faults[name]) for faults in groups.values() for name in list(faults)[:sample]]
     outcomes = dict(zip((trial.label for trial in trials), cells.verify(trials), strict=True))
     for group, faults in groups.items():
-        caught = []
         for name in list(faults)[:sample]:
             outcome = outcomes[name]
-            caught.append(outcome.caught)
             label = f"[`{name}`]({reports[name]})" if reports.get(name) else f"`{name}`"
             table.rows.append([label, group, *_result(outcome), first_results.get(name, "")])
             if miss := miss_of(outcome, 1 if group == "further" else MIN_MARGIN):
                 table.misses.append(f"{name}: {miss}")
-        table.notes.append(f"Caught {sum(caught)} of {len(caught)} {group} faults.")
 
     caught_at_first = sum(first_results[fault.__name__] == "caught" for fault in FURTHER)
+    table.figures["Faults from public reports, caught at first sight"] = f"{caught_at_first} of {len(FURTHER)}"
+    caught = sum(outcome.caught for outcome in outcomes.values())
+    table.figures["All injected faults, caught now"] = f"{caught} of {len(outcomes)}"
     table.notes.append(
-        f"At their first try, with the workload of commit {first_try['workload']}, {caught_at_first} of the "
-        f"{len(FURTHER)} further faults were caught. The targets are all faults, and {MIN_MARGIN} times the bound "
-        "for the known and the named ones."
+        "Each fault is one cell in bfloat16 with seed 0. Those from public reports were written after the workload "
+        f"was frozen at {first_try['workload']}, so their first try is the rate to expect for an unseen fault."
     )
     return table

@@ -3,9 +3,9 @@
 import random
 from itertools import product
 
+from benchmarks.table import Options, Table
 from benchmarks.tracer.cells import Cells, Outcome, Trial
 from benchmarks.tracer.injected.base import MODELS
-from benchmarks.tracer.table import Table
 
 RUNS = 300
 DTYPES = ("bfloat16", "float16", "float32")
@@ -75,7 +75,9 @@ def _row(layers: str, dtype: str, outcomes: list[Outcome]) -> list[object]:
     return [layers, dtype, *counts, f"{steps:,}", f"{largest:.1%}"]
 
 
-def measure(cells: Cells, sample: int | None) -> Table:
+def measure(options: Options) -> Table:
+    cells = Cells(options.folder, options.overrides, options.lanes)
+    sample = options.sample
     header = ["layers", "dtype", "runs", "passes", "alarms", "steps checked", "largest error, of the bound"]
     table = Table("Healthy runs", header)
     runs = sample or RUNS
@@ -89,6 +91,10 @@ def measure(cells: Cells, sample: int | None) -> Table:
             table.misses.append(f"`{' '.join(trial.overrides)}`: {outcome.status}: {outcome.reason}")
 
     table.rows = [_row(*row, outcomes) for row, outcomes in by_row.items()]
+    outcomes = [outcome for row in by_row.values() for outcome in row]
+    alarms = sum(outcome.status == "regression" for outcome in outcomes)
+    table.figures["The tracer's false alarms"] = f"{alarms} in {len(outcomes)} healthy runs"
+    table.figures["The largest error"] = f"{max(outcome.margin for outcome in outcomes):.0%} of the bound"
     table.notes.append(
         f"Each run is a new engine with its own seed. Both kernels, both allocators and {len(GEOMETRIES)} geometries "
         "take turns; block size, padding, chunk size and window are drawn. To save time, all but "

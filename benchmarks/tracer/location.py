@@ -2,9 +2,9 @@
 
 import random
 
+from benchmarks.table import Options, Table
 from benchmarks.tracer.cells import Cells, Outcome, Trial
 from benchmarks.tracer.injected.misread import KINDS, Place
-from benchmarks.tracer.table import Table
 
 TRIALS = 32
 MIN_SHARE = 0.9
@@ -45,7 +45,9 @@ def _row(kind: str, trials: list[tuple[Place, Outcome]]) -> list[object]:
     return [kind, len(trials), len(caught), right_heads, f"{located} ({located / len(trials):.0%})", wrong_blocks]
 
 
-def measure(cells: Cells, sample: int | None) -> Table:
+def measure(options: Options) -> Table:
+    cells = Cells(options.folder, options.overrides, options.lanes)
+    sample = options.sample
     header = ["the page is", "trials", "caught", "right KV heads", "right layer and block", "another block named"]
     table = Table("Where a single page's fault is put", header)
     places = [draw_place(trial) for trial in range(sample or TRIALS)]
@@ -58,7 +60,9 @@ def measure(cells: Cells, sample: int | None) -> Table:
     for kind in KINDS[: len(trials)]:
         table.rows.append(_row(kind, [trial for trial in trials if trial[0].kind == kind]))
     table.rows.append(_row("any of these", trials))
-    share = sum(is_located(*trial) for trial in trials) / len(trials)
+    located = sum(is_located(*trial) for trial in trials)
+    table.figures["The right layer and block are named"] = f"{located} of {len(trials)} trials"
+    share = located / len(trials)
     if share < MIN_SHARE:
         table.misses.append(f"the right layer and block in {share:.0%} of the trials")
     table.notes.append(

@@ -1,15 +1,14 @@
 """The smallest fault seen by context length: one token or one block that is lost in a single layer."""
 
 import random
-from collections.abc import Sequence
 
+from benchmarks.table import Options, Table
 from benchmarks.tracer.cells import Cells, Outcome, Trial
 from benchmarks.tracer.injected.base import MODELS
 from benchmarks.tracer.injected.misread import Place
-from benchmarks.tracer.table import Table
 
 LOST_BY_CONTEXT = {512: "token", 2048: "token", 8192: "token", 32_768: "block"}
-CONTEXTS = tuple(LOST_BY_CONTEXT)
+SHOWN_CONTEXTS = (8192, 32_768)
 POSITIONS = 3
 LAYERS = 4
 SIZES = {"token": 1, "block": 16}
@@ -39,9 +38,11 @@ def _trial(context: int, seed: int) -> Trial:
     return Trial.misread(draw_place(context, LOST_BY_CONTEXT[context], seed), overrides)
 
 
-def measure(cells: Cells, sample: int | None, contexts: Sequence[int] = CONTEXTS) -> Table:
+def measure(options: Options) -> Table:
+    cells = Cells(options.folder, options.overrides, options.lanes)
+    sample = options.sample
     table = Table("The smallest fault seen", ["context", "lost in one layer", "caught", "times the bound"])
-    longest_first = sorted(contexts, reverse=True)  # So that the lanes end together.
+    longest_first = sorted(LOST_BY_CONTEXT, reverse=True)  # So that the lanes end together.
     trials = [(context, _trial(context, seed)) for context in longest_first for seed in range(sample or POSITIONS)]
     by_context: dict[int, list[Outcome]] = {}
     for (context, trial), outcome in zip(trials, cells.verify([trial for _, trial in trials]), strict=True):
@@ -53,6 +54,8 @@ def measure(cells: Cells, sample: int | None, contexts: Sequence[int] = CONTEXTS
         caught = f"{sum(outcome.caught for outcome in outcomes)} of {len(outcomes)}"
         margins = ", ".join(f"{outcome.margin:.1f}" for outcome in outcomes)
         table.rows.append([f"{context:,}", f"one {LOST_BY_CONTEXT[context]}", caught, margins])
+        if context in SHOWN_CONTEXTS:
+            table.figures[f"One {LOST_BY_CONTEXT[context]} lost of {context:,}"] = f"caught in {caught} trials"
     table.notes.append(
         f"Each position is one cell in bfloat16 whose `max_model_len` is the context, with {LAYERS} layers of 2 heads "
         f"on 1 KV head of size 64, blocks of {SIZES['block']} and at most {MAX_SEQUENCES} sequences. The loss lies at "

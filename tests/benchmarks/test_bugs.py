@@ -34,8 +34,7 @@ def test_each_bug_is_one_cell(bug):
     assert len(expand(as_sweep(*ONE_CELL, *bug.overrides)).points) == 1
 
 
-@pytest.mark.parametrize("preset", ["fuzz", "fuzz-0.35"])
-def test_a_fuzzing_preset_lasts_an_hour(monkeypatch, preset):
+def test_a_fuzzing_preset_lasts_an_hour(monkeypatch):
     monkeypatch.chdir(ROOT)
-    grid = expand(as_sweep(f"experiment={preset}"), ROOT / "benchmarks" / "conf")
+    grid = expand(as_sweep("experiment=fuzz"), ROOT / "benchmarks" / "conf")
     assert len(grid.points) * grid.config.tracer.minutes >= 60

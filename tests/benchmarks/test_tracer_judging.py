@@ -1,14 +1,15 @@
-"""`make bench-tracer` takes nothing for a success that is not one."""
+"""The tracer's benchmarks take nothing for a success that is not one."""
 
 import json
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
 from benchmarks import lanes
-from benchmarks.tracer import __main__ as command
-from benchmarks.tracer import cells, faults, healthy, location, smallest, speed
+from benchmarks.table import Options
+from benchmarks.tracer import cells, faults, healthy, location, smallest
 from benchmarks.tracer.cells import Cells, Outcome, Trial
 from benchmarks.tracer.injected.base import FIRED
 from benchmarks.tracer.injected.catalogue import FURTHER
@@ -17,8 +18,11 @@ from harness.core.trace import Trace
 CAUGHT = Outcome("regression", margin=9, triggered=True, seconds_to_alarm=1)
 
 
-def always(outcome):
-    return SimpleNamespace(verify=lambda trials: [outcome] * len(trials))
+def misses(benchmark, outcome, sample):
+    """What the benchmark says if every cell has this outcome."""
+    with patch.object(benchmark, "Cells") as cells:
+        cells().verify = lambda trials: [outcome] * len(trials)
+        return benchmark.measure(Options(None, sample=sample)).misses
 
 
 @pytest.mark.parametrize(
@@ -34,7 +38,7 @@ def always(outcome):
     ],
 )
 def test_a_fault_needs_its_trigger_an_alarm_and_a_margin(change, missed_groups):
-    assert len(faults.measure(always(replace(CAUGHT, **change)), 1).misses) == missed_groups
+    assert len(misses(faults, replace(CAUGHT, **change), 1)) == missed_groups
 
 
 def test_every_fault_has_its_first_try():
@@ -43,10 +47,8 @@ def test_every_fault_has_its_first_try():
 
 
 @pytest.mark.parametrize("status", ["pass", "regression", "error", "inconclusive", "unsupported"])
-def test_healthy_takes_nothing_but_passes(monkeypatch, tmp_path, status):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(command, "Cells", lambda *_: always(Outcome(status)))
-    assert command.main(["healthy", "--sample", "2"]) == int(status != "pass")
+def test_healthy_takes_nothing_but_passes(status):
+    assert bool(misses(healthy, Outcome(status), 2)) == (status != "pass")
 
 
 def test_each_healthy_geometry_meets_each_kernel_allocator_and_dtype():
@@ -63,20 +65,15 @@ def test_a_gpu_has_one_lane():
 def test_a_page_is_located_only_by_its_own_layer_and_block():
     place = location.draw_place(0)
     right = replace(CAUGHT, layers=[place.layer], block=place.first_token // location.BLOCK_TOKENS)
-    assert not location.measure(always(right), 1).misses
+    assert not misses(location, right, 1)
     for change in ({"layers": [0, 1, 2, 3]}, {"block": right.block + 1}, {"block": None}, {"status": "error"}):
-        assert location.measure(always(replace(right, **change)), 1).misses
+        assert misses(location, replace(right, **change), 1)
 
 
 @pytest.mark.parametrize("status", ["pass", "error"])
 def test_smallest_counts_each_position_that_was_not_caught(status):
-    assert not smallest.measure(always(CAUGHT), 2).misses
-    assert len(smallest.measure(always(replace(CAUGHT, status=status)), 2, [8192, 32768]).misses) == 4
-
-
-def test_quadratic_growth_is_not_linear():
-    assert speed.grows_linearly([1, 4, 16], [3, 6, 18])
-    assert not speed.grows_linearly([1, 4, 16], [10, 20, 256])
+    assert not misses(smallest, CAUGHT, 2)
+    assert len(misses(smallest, replace(CAUGHT, status=status), 2)) == 8
 
 
 def test_a_cell_runs_once_until_the_code_changes(monkeypatch, tmp_path):

@@ -1,6 +1,7 @@
 import pytest
 
-from benchmarks.turns import BASELINE, CONTROL, change, labelled_cells, print_changes
+from benchmarks.table import Table
+from benchmarks.turns import BASELINE, CONTROL, add_changes, change, labelled_cells
 from harness.config.baselines import families
 from harness.config.grid import expand
 from harness.core.evidence import TimedBatch, TimedRequest
@@ -26,7 +27,9 @@ def test_drift_cancels_and_what_differs_between_launches_widens_the_interval():
 @pytest.mark.parametrize(("factor", "agree"), [(1.02, True), (1.04, False), (0.96, False)])
 def test_two_baselines_have_to_agree(factor, agree):
     launches = [drifting_launch({BASELINE: 1, CONTROL: factor})] * 2
-    assert print_changes(launches, [BASELINE, CONTROL], [1]) == agree
+    table = Table("Turns", [])
+    add_changes(table, "model", launches, [1])
+    assert bool(table.misses) != agree
 
 
 def test_cells_are_labelled_by_what_tells_them_apart():

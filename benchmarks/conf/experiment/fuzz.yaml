@@ -1,5 +1,5 @@
 # @package _global_
-# `make fuzz`: an hour over vLLM's kernels and features, on a CPU. It steers clear of the bugs in `make bench-bugs`,
+# `make fuzz`: an hour over vLLM's kernels and features, on a CPU. It steers clear of the bugs in benchmarks/bugs.py,
 # since a cell stops at its first wrong step. Paths are relative to the repository.
 defaults:
   - override /platform: cpu

@@ -21,9 +21,9 @@ from harness.config.grid import expand
 from harness.core.cell import Cell
 from harness.core.evidence import TimedBatch
 from harness.core.settings import TimingSettings
-from harness.engine.checks import mismatches
 from harness.engine.command import serve_command
 from harness.engine.deployment import serve
+from harness.engine.inspection import mismatches
 from harness.engine.launchers import Launchers
 from harness.engine.server import Timeouts
 from harness.evals.timing import cache_hit_error, cached_tokens, time_batch

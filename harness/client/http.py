@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import time
+import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -40,10 +41,10 @@ COUNTER_METRICS = {
     "vllm:spec_decode_num_draft_tokens_total": "draft_tokens",
     "vllm:spec_decode_num_accepted_tokens_total": "accepted_tokens",
     "vllm:nixl_bytes_transferred_sum": "transferred_bytes",
+    "vllm:nixl_num_failed_transfers_total": "failed_transfers",
     "vllm:kv_offload_load_bytes_total": "transferred_bytes",
 }
-# Long enough for a request to reach the scheduler, which then starts its transfer.
-CANCEL_AFTER_S = 0.02
+POLL_S = 0.02
 
 Messages = list[dict[str, str]]
 OnTime = Callable[[float], None]
@@ -194,13 +195,15 @@ class Client:
 
     @asynccontextmanager
     async def _open(
-        self, route: str, body: dict[str, Any] | None, on_sent: OnTime | None = None
+        self, route: str, body: dict[str, Any] | None, on_sent: OnTime | None = None, stream: Stream | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Posts the body, or gets the route if there is none. Any status but 200 raises a StreamError."""
         method = "GET" if body is None else "POST"
         async with self.session.request(
             method, self.base_url + route, json=body, allow_redirects=False, trace_request_ctx={"on_sent": on_sent}
         ) as response:
+            if stream:
+                stream.opened(response.status)
             if response.status == 200:
                 yield response
                 return
@@ -289,21 +292,43 @@ class Client:
         self, body: dict[str, Any], stream: Stream, on_token: OnTime | None, on_sent: OnTime | None, transit: Transit
     ) -> Completion:
         route = "/v1/chat/completions" if stream.chat else "/v1/completions"
+        handover: dict[str, Any] = {}
         async with asyncio.timeout(self.endpoint.timeout_s) as deadline:
             # The decode server computes an echoed prompt itself, since it needs every position's logits.
             if self.prefill and not body.get("echo"):
                 handover = await self.prefill._compute_prompt(route, body, on_sent)
-                if transit == "lose":
-                    handover |= {"remote_engine_id": "no-such-engine"}
                 body = body | {"kv_transfer_params": handover}
                 on_sent = None
-            async with self._open(route, body, on_sent) as response:
-                if transit == "cancel":
-                    await asyncio.sleep(CANCEL_AFTER_S)
-                    response.close()
-                    return Completion()
-                await _read_stream(response, stream, on_token, deadline, self.endpoint.timeout_s)
+            if transit == "lose":
+                body = body | {"kv_transfer_params": handover | {"remote_engine_id": "no-such-engine"}}
+            if transit == "cancel":
+                body = body | {"request_id": uuid.uuid4().hex}
+                await self.call_workers("kvharness_hold_load", body["request_id"])
+            try:
+                async with self._open(route, body, on_sent, stream) as response:
+                    if transit == "cancel":
+                        await self._hang_up_in_transit(response, body["request_id"])
+                        return Completion()
+                    await _read_stream(response, stream, on_token, deadline, self.endpoint.timeout_s)
+            finally:
+                # Such a request may never have told the prefill server that it is done with the blocks.
+                if handover and (transit == "lose" or not stream.token_events):
+                    await self._release(handover)
         return stream.finish()
+
+    async def _hang_up_in_transit(self, response: aiohttp.ClientResponse, request_id: str) -> None:
+        """Hangs up once the worker holds the request's load back, or at its first token if it needed no load."""
+        first_token = asyncio.ensure_future(response.content.readany())
+        try:
+            while not first_token.done() and not await self.call_worker("kvharness_hold_load", request_id):
+                await asyncio.sleep(POLL_S)
+        finally:
+            first_token.cancel()
+            response.close()
+
+    async def _release(self, handover: dict[str, Any]) -> None:
+        """Frees a prompt's blocks on the prefill server. vLLM does so when the decode server rejects the request."""
+        await self.fetch("/v1/completions", {"model": "no-such-model", "prompt": "-", "kv_transfer_params": handover})
 
     async def _compute_prompt(self, route: str, body: dict[str, Any], on_sent: OnTime | None) -> dict[str, Any]:
         """Has this prefill server compute a prompt, and returns what tells the decode server where its cache is."""

@@ -75,6 +75,9 @@ class Stream:
         self.done = False
         self.unfinished_line = b""
 
+    def opened(self, status: int) -> None:
+        """Is told the HTTP status as soon as the answering server's headers arrive."""
+
     def feed(self, received: bytes) -> int:
         """Returns how many events with a token these bytes completed."""
         *lines, self.unfinished_line = (self.unfinished_line + received).split(b"\n")

@@ -19,8 +19,7 @@ from harness.config.schema import CellConfig, SweepConfig
 from harness.core.cell import AUTO, NONE, Cell, Extension
 from harness.core.settings import MAX_TRACER_LAYERS, MAX_TRACER_MINUTES, OWN_DATASETS, TRACER
 from harness.engine.build import find_build
-from harness.engine.command import V2_RUNNER, serve_command
-from harness.engine.on_gpu import GPU_VARIABLES
+from harness.engine.command import OPTIONAL_VARIABLES, V2_RUNNER, serve_command
 from harness.models import tiny
 from harness.models.config import check_servable, layer_count
 from harness.plugin import settings
@@ -124,7 +123,7 @@ def _check_command(cell: Cell, variables: Sequence[str]) -> None:
             raise UsageError(f"engine.env.{name} would be ignored: the variable's name is {name.upper()}")
         if name == V2_RUNNER and name not in cell.env:
             continue  # A vLLM with one runner lacks it. The engine then says which runner it used.
-        if name in GPU_VARIABLES and name not in cell.env:
+        if name in OPTIONAL_VARIABLES and name not in cell.env:
             continue  # A vLLM that lacks one lacks what it switches off.
         if name.startswith("VLLM_") and variables and name not in variables:
             raise UsageError(f"this vLLM has no variable {name}, and would ignore it")

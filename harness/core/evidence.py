@@ -291,6 +291,8 @@ class Geometry:
     graph_sizes: tuple[int, ...] = ()  # The batch sizes, in tokens, for which graphs were captured.
     rank: int = 0
     role: str = "server"  # Or `prefill` or `decode`.
+    dcp_interleave: int | None = None  # How many tokens in a row one rank holds under dcp.
+    recomputes_failed_loads: bool | None = None
     peers: tuple["Geometry", ...] = ()  # Every other worker of the deployment.
 
     @property

@@ -82,21 +82,33 @@ def _has_logprobs(reply: Completion) -> bool:
     return reply.nan or any(len(step.top) > 1 for step in reply.steps)
 
 
-async def _attach(endpoint: Endpoint, exact_name: bool, chat: bool) -> Attached:
+async def _describe(endpoint: Endpoint, exact_name: bool) -> Attached:
     served = await _served_models(endpoint)
     model = _served_name(endpoint, served, exact_name)
     card = served.get(model, {})
-    endpoint = replace(endpoint, model=model, vllm=card.get("owned_by") == "vllm")
+    is_vllm = card.get("owned_by") == "vllm"
+    return Attached(replace(endpoint, model=model, vllm=is_vllm, takes_penalty=is_vllm), _context_tokens(card))
+
+
+def describe(url: str, model: str | None, api_key: str | None, dev_routes: bool, timeout_s: float) -> Attached:
+    """Reads what a server says of itself, without sending it a prompt."""
+    endpoint = Endpoint(base_url(url), model or "", api_key, timeout_s, dev_routes=dev_routes)
+    return asyncio.run(_describe(endpoint, exact_name=True))
+
+
+async def _attach(endpoint: Endpoint, exact_name: bool, chat: bool) -> Attached:
+    server = await _describe(endpoint, exact_name)
+    endpoint = server.endpoint
     try:
-        return await _try_routes(endpoint, card, chat)
+        return replace(server, endpoint=await _try_routes(replace(endpoint, takes_penalty=True), chat))
     except Unreachable as failure:
         if endpoint.vllm or not failure.refused:
             raise
     # A server that refuses the field has no such penalty to switch off.
-    return await _try_routes(replace(endpoint, takes_penalty=False), card, chat)
+    return replace(server, endpoint=await _try_routes(endpoint, chat))
 
 
-async def _try_routes(endpoint: Endpoint, card: dict[str, Any], chat: bool) -> Attached:
+async def _try_routes(endpoint: Endpoint, chat: bool) -> Endpoint:
     async with Client(endpoint) as client:
         plain_reply = await _try_route(client, chat=False)
         lacks_route = (plain_reply.error or "").startswith(NO_SUCH_ROUTE)
@@ -107,7 +119,7 @@ async def _try_routes(endpoint: Endpoint, card: dict[str, Any], chat: bool) -> A
         raise Unreachable(f"{endpoint.url} cannot answer a chat: {reply.error}", reply.error.startswith(NO_SUCH_ROUTE))
     has_logprobs = _has_logprobs(reply)
     chat_only = lacks_route or (has_logprobs and not _has_logprobs(plain_reply))
-    return Attached(replace(endpoint, logprobs=has_logprobs, chat_only=chat_only), _context_tokens(card))
+    return replace(endpoint, logprobs=has_logprobs, chat_only=chat_only)
 
 
 def attach(

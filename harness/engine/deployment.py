@@ -10,15 +10,16 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from harness.client.http import Endpoint
+from harness.client.http import Client, Endpoint
 from harness.core.evidence import Geometry
 from harness.core.serve_command import ServeCommand, flag_value, settings_of
 from harness.engine.devices import VISIBLE, visible_gpus
 from harness.engine.launchers import Launchers
-from harness.engine.server import Server, Timeouts, launch
+from harness.engine.server import Server, StartFailure, Timeouts, launch
 from harness.plugin import settings
 
 GEOMETRY = TypeAdapter(Geometry)
+HANDSHAKE_ATTEMPTS = 3  # NIXL gives each only five seconds.
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,19 @@ async def _await_all(servers: list[Server], start_s: float) -> None:
     await asyncio.gather(*(server.await_completion(start_s) for server in servers))
 
 
+async def _connect(endpoint: Endpoint) -> None:
+    """Sends a prompt through the pair. A failed load is recomputed, which would hide that no transfer can work."""
+    async with Client(endpoint) as client:
+        for attempt in range(HANDSHAKE_ATTEMPTS):
+            completion = await client.complete("Hello Hello Hello", 2, cache_salt=f"handshake-{attempt}")
+            if completion.error:
+                raise StartFailure(f"the two servers cannot complete a prompt together: {completion.error}")
+            metrics = await client.metrics()
+            if metrics.get("transferred_bytes") or not metrics.get("failed_transfers"):
+                return
+    raise StartFailure("the decode server cannot load a cache from the prefill server")
+
+
 @contextmanager
 def serve(command: ServeCommand, launchers: Launchers, log: Path, timeouts: Timeouts) -> Iterator[Deployment]:
     """Starts the command's servers side by side. Raises StartFailure unless each completes a prompt."""
@@ -100,4 +114,7 @@ def serve(command: ServeCommand, launchers: Launchers, log: Path, timeouts: Time
         for role, own_command, own_log in wanted:
             servers.append(running.enter_context(launch(role, name, own_command, launchers, own_log, timeouts)))
         asyncio.run(_await_all(servers, timeouts.start_s))
-        yield Deployment(tuple(servers))
+        deployment = Deployment(tuple(servers))
+        if command.prefill:
+            asyncio.run(_connect(deployment.endpoint))
+        yield deployment

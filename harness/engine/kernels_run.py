@@ -5,6 +5,7 @@ from dataclasses import replace
 from harness.core.serve_command import ServeCommand
 from harness.core.trace import Trace
 from harness.engine.deployment import Deployment
+from harness.engine.inspection import kernels_that_ran
 from harness.engine.interpreted import interprets_model, is_interpreted
 from harness.plugin import settings
 from harness.tracer.conditions import all_conditions
@@ -27,15 +28,14 @@ def _interpreter_note(command: ServeCommand, limits: Limits) -> str:
 def with_kernels(trace: Trace, server: Deployment, command: ServeCommand, limits: Limits) -> Trace:
     if command.env.get(settings.PLATFORM) != "cpu":
         return trace
-    # An engine that died cannot say which they were.
-    ran: dict[str, list[str]] = {"interpreted": [], "stand_ins": []}
-    if not trace.failures:
-        for kernels in server.call_workers("kvharness_kernels"):
-            ran = {kind: sorted({*ran[kind], *kernels[kind]}) for kind in ran}
-    stand_ins = tuple(ran.get("stand_ins", ()))
+    interpreted: tuple[str, ...] = ()
+    stand_ins: tuple[str, ...] = ()
+    if not trace.failures:  # An engine that died cannot say which they were.
+        interpreted = kernels_that_ran(server, "interpreted")
+        stand_ins = kernels_that_ran(server, "stand_ins")
     notes = list(trace.notes)
     if is_interpreted(command):
         notes.append(_interpreter_note(command, limits))
     if stand_ins:
         notes.append(f"Stand-ins: {'; '.join(stand_ins)}.")
-    return replace(trace, interpreted=tuple(ran.get("interpreted", ())), stand_ins=stand_ins, notes=tuple(notes))
+    return replace(trace, interpreted=interpreted, stand_ins=stand_ins, notes=tuple(notes))

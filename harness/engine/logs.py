@@ -18,6 +18,17 @@ VLLM_REFUSALS = (
     "async scheduling is only supported",
     "does not support HMA",
     "does not support LoRA yet",
+    "Pipeline parallelism is not supported",
+    "Decode Context Parallelism (DCP) requires",
+    "PD with decode_context_parallel_size",
+    # What NixlConnector does not transfer between.
+    "NIXL compatibility hash mismatch",
+    "is not divisible by remote block size",
+    "Heterogeneous TP expects same kv_cache_layout",
+    "Heterogeneous TP head-dimension splitting requires",
+    "block sizes are not supported",
+    "HMA does not support block size post processing",
+    "Prefix caching with heterogeneous physical_blocks_per_logical",
 )
 EXCEPTION = re.compile(r"\b([\w.]*(?:Error|Exception|Unsupported)|vllm(?: serve)?: error): (.+)")
 # What fails a start whatever the build is, and so never counts as its crash.
@@ -53,7 +64,15 @@ NOT_IMPORTED = re.compile(r"Reason: \[(ModuleNotFoundError|ImportError|OSError):
 LIBRARY_MISSING = re.compile(r"No module named '(?!vllm\.(?!\w*_C'))|cannot open shared object|_C is not available")
 WARNING_LINE = re.compile(r"^.*\bWARNING \d\d-\d\d .*$", re.MULTILINE)
 FAILED_ASSERTION = re.compile(r"\b(assert .+)\n(?:.*\^+\n)?.*\bAssertionError$", re.MULTILINE)
-CONSEQUENCES = ("Engine core initialization failed", "EngineCore encountered", "See stack trace")
+FAILED_WORKER = re.compile(r"^\((Worker_\w+) pid=\d+\) ERROR ", re.MULTILINE)
+# A server that is told to stop logs errors too, but only after this line.
+ORDERLY_STOP = re.compile(r"Shutting down|\[shutdown\]|KeyboardInterrupt")
+CONSEQUENCES = (
+    "Engine core initialization failed",
+    "EngineCore encountered",
+    "See stack trace",
+    "Connection closed by peer",
+)
 
 
 def read_log(log: Path) -> str:
@@ -63,6 +82,16 @@ def read_log(log: Path) -> str:
     if blanked != text:
         log.write_text(blanked)
     return blanked
+
+
+def has_failed(text: str) -> bool:
+    return cause(ORDERLY_STOP.split(text)[0]) is not None
+
+
+def failed_worker(text: str) -> str | None:
+    """Names the first of several workers that logged an error, as vLLM does: `Worker_PP1_TP0`."""
+    match = FAILED_WORKER.search(text)
+    return match[1] if match else None
 
 
 def _lacks_library(message: str) -> bool:

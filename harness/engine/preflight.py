@@ -13,11 +13,10 @@ from harness.core.serve_command import ServeCommand
 from harness.core.settings import TRACER
 from harness.engine import logs
 from harness.engine.build import find_build
-from harness.engine.checks import missing_package
-from harness.engine.command import serve_command
+from harness.engine.command import FLASHINFER_CUBINS, serve_command
 from harness.engine.launchers import Launchers
 from harness.engine.model_layers import layers_of
-from harness.engine.on_gpu import FLASHINFER_CUBINS
+from harness.engine.refusals import missing_package
 from harness.engine.tracer_model import tracer_engine
 from harness.models.layers import AttentionLayer, UnknownCache
 from harness.plugin import settings

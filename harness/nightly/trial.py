@@ -12,8 +12,7 @@ from urllib.parse import unquote
 from harness.config.baselines import BaselineGroup
 from harness.core.cell import Cell
 from harness.engine.build import PACKAGE, find_build
-from harness.engine.checks import refusal_before_launch
-from harness.engine.features import feature_refusal
+from harness.engine.refusals import feature_refusal, refusal_before_launch
 from harness.util.errors import UsageError
 from harness.util.files import write_atomic
 from harness.util.text import count

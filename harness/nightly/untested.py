@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from harness.engine.build import find_build
-from harness.engine.checks import machine_lack
+from harness.engine.refusals import machine_lack
 
 if TYPE_CHECKING:
     from harness.analysis.judged_run import JudgedCell, JudgedRun

@@ -17,6 +17,7 @@ import vllm
 from harness.plugin import activity, settings
 from harness.plugin.counters import Counters
 from harness.plugin.steps import StepRecorder
+from harness.plugin.transfers import LoadWatch
 
 
 def _known(**readers: Callable[[], Any]) -> dict[str, Any]:
@@ -133,6 +134,7 @@ def _features(config: Any) -> dict[str, Any]:
         lookup_tokens=lambda: config.speculative_config.prompt_lookup_max,
         cascade_attention=lambda: not config.model_config.disable_cascade_attn,
         kv_connector=lambda: (config.kv_transfer_config and config.kv_transfer_config.kv_connector) or "off",
+        recomputes_failed_loads=lambda: config.kv_transfer_config.kv_load_failure_policy == "recompute",
         max_loras=lambda: config.lora_config.max_loras if config.lora_config else 0,
     )
 
@@ -145,6 +147,12 @@ def _config_value(config: Any, flag: str) -> Any:
     for key in path:
         value = value[key] if isinstance(value, dict) else getattr(value, key)
     return value.name if isinstance(value, Enum) and not isinstance(value, int) else value
+
+
+def _connector() -> Any:
+    from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+
+    return get_kv_transfer_group() if has_kv_transfer_group() else None
 
 
 class Probe:
@@ -166,6 +174,7 @@ class Probe:
             tp=lambda: config.parallel_config.tensor_parallel_size,
             pp=lambda: config.parallel_config.pipeline_parallel_size,
             dcp=lambda: config.parallel_config.decode_context_parallel_size,
+            dcp_interleave=lambda: config.parallel_config.cp_kv_cache_interleave_size,
             layer_indices=lambda: _layer_indices(self),
             blocks=lambda: self.model_runner.kv_cache_config.num_blocks,
             pool_bytes=lambda: _pool_bytes(self),
@@ -185,7 +194,15 @@ class Probe:
         """Counts since the first call, which starts the counting."""
         if "kvharness_active" not in vars(self):
             self.kvharness_active = activity.start_counting(self.model_runner)
+            connector = _connector()
+            if hasattr(connector, "get_transfer_results"):
+                self.kvharness_loads = LoadWatch(connector, self.kvharness_active)
         return self.kvharness_active
+
+    def kvharness_hold_load(self: Any, request_id: str) -> list[str]:
+        """Makes a request's load last until the request is cancelled. The answer is empty until that load has begun."""
+        self.kvharness_activity()
+        return self.kvharness_loads.hold(request_id) if "kvharness_loads" in vars(self) else []
 
     def kvharness_missing_modules(self, *names: str) -> list[str]:
         return [name for name in names if name not in sys.modules]
@@ -214,7 +231,7 @@ class Probe:
                 return execute_model(scheduler_output, *args, **kwargs)
 
             self.execute_model = counted
-        return self.kvharness_counts.snapshot()
+        return self.kvharness_counts.snapshot() | self.kvharness_activity()
 
     def kvharness_steps(self: Any) -> list[Any] | None:
         """The scheduler's steps since the last call. The first call starts the recording."""

@@ -7,7 +7,7 @@ from harness.checks.evaluation import run_cell
 from harness.config.baselines import families
 from harness.config.grid import expand
 from harness.core.evidence import GroupGeometry
-from harness.engine import checks, logs
+from harness.engine import logs, refusals
 from harness.engine.build import find_build
 from harness.engine.command import serve_command
 from harness.engine.deployment import serve
@@ -57,9 +57,9 @@ def test_kvcached_is_unsupported_before_any_server_starts(tmp_path, monkeypatch)
     (cell,) = cells(*ONE_CELL, "allocator=kvcached")
     result = run_cell(cell, None, None, None, tmp_path / "log", Timeouts())
     assert (result.state, result.reason) == ("unsupported", "kvcached needs CUDA")
-    monkeypatch.setattr(checks, "gpus", lambda: ("H100",))
+    monkeypatch.setattr(refusals, "gpus", lambda: ("H100",))
     without_it = replace(find_build(None), packages={"vllm": "0.30.0"})
-    assert "needs the package kvcached" in checks.refusal_before_launch(replace(cell, platform="gpu"), without_it)
+    assert "needs the package kvcached" in refusals.refusal_before_launch(replace(cell, platform="gpu"), without_it)
 
 
 def test_each_kvcached_server_gets_a_name_of_its_own_and_not_our_allocator(tmp_path):

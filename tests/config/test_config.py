@@ -4,8 +4,9 @@ from harness.config.baselines import families
 from harness.config.grid import expand, literal
 from harness.core.evidence import Geometry, GroupGeometry
 from harness.engine.build import Build, find_build
-from harness.engine.checks import mismatches, refusal_before_launch
 from harness.engine.command import serve_command
+from harness.engine.inspection import mismatches
+from harness.engine.refusals import refusal_before_launch
 from harness.sweep.identity import folder_name
 from harness.util.errors import UsageError
 from tests.conftest import ONE_CELL

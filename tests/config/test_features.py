@@ -11,7 +11,8 @@ from harness.core.evidence import Geometry
 from harness.core.serve_command import flag_value, settings_of
 from harness.engine.build import find_build
 from harness.engine.command import serve_command
-from harness.engine.features import feature_mismatches, feature_refusal
+from harness.engine.inspection import feature_mismatches
+from harness.engine.refusals import feature_refusal
 from harness.store.run import RunFolder
 from harness.sweep.identity import label
 from tests.config.test_config import grid, one

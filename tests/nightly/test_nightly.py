@@ -20,7 +20,7 @@ from harness.config.grid import expand, literal
 from harness.config.known_failures import read_known_failures
 from harness.core.cell import Result
 from harness.core.evidence import TimedBatch, TimedRequest
-from harness.engine import checks
+from harness.engine import refusals
 from harness.engine.build import find_build
 from harness.nightly import main, trial
 from harness.nightly.main import Request, run_night
@@ -280,7 +280,7 @@ def test_a_vllm_unknown_to_the_plugin_keeps_its_stock_cells_and_the_canary(monke
     installed = find_build(None)
     unknown = replace(installed, packages=installed.packages | {"vllm": "9.9.0"})
     monkeypatch.setattr(trial, "find_build", lambda python, _: unknown if python else installed)
-    monkeypatch.setattr(checks, "gpus", lambda: ("a GPU",))
+    monkeypatch.setattr(refusals, "gpus", lambda: ("a GPU",))
     engine = literal("engine.python", sys.executable)
     grid, notes = trial.runnable(families(expand(["experiment=nightly", engine])))
     members = [member for family in grid for member in family.members]

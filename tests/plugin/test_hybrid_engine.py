@@ -15,9 +15,9 @@ from harness.config.extensions import read_extension
 from harness.config.grid import CONF
 from harness.core.cell import Cell
 from harness.engine import logs
-from harness.engine.checks import mismatches, missing_proofs
 from harness.engine.command import serve_command
 from harness.engine.deployment import serve
+from harness.engine.inspection import mismatches, missing_proofs
 from harness.engine.server import StartFailure, Timeouts
 from harness.kv import planner
 from harness.models import tiny
@@ -164,7 +164,9 @@ def test_a_server_without_kvcached_fails_each_of_its_proofs(launchers, tmp_path)
     kvcached = read_extension("allocator", CONF / "allocators" / "kvcached.yaml")
     true_claims = replace(kvcached, proof_log=(), proof_worker=("torch:get_num_threads", "vllm:__version__"))
     with serve(serve_command(cell), launchers, tmp_path / "log", Timeouts(300, 120)) as server:
-        failed = missing_proofs(replace(cell, extensions=(kvcached,)), server, "Failed to patch kv_cache_coordinator")
-        assert missing_proofs(replace(cell, extensions=(true_claims,)), server, "") == []
+        with (tmp_path / "log").open("a") as log:
+            print("Failed to patch kv_cache_coordinator", file=log)
+        failed = missing_proofs(replace(cell, extensions=(kvcached,)), server)
+        assert missing_proofs(replace(cell, extensions=(true_claims,)), server) == []
     assert len(failed) == 4
     assert "kv_tensors_created does not hold in the worker" in failed[-1]

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from harness.core.cell import Cell
 from harness.core.evidence import Geometry
-from harness.engine import checks
+from harness.engine import inspection, refusals
 from harness.engine.build import PACKAGE, Build
 from harness.engine.command import serve_command
 from harness.kv.geometry import Page, Stack, Unsupported, derive
@@ -53,7 +53,7 @@ print(json.dumps([replies, sorted(name for name in sys.modules if name.startswit
 
 @pytest.fixture
 def with_gpu(monkeypatch):
-    monkeypatch.setattr(checks, "gpus", lambda: ("H100",))
+    monkeypatch.setattr(refusals, "gpus", lambda: ("H100",))
 
 
 @pytest.mark.parametrize(
@@ -67,16 +67,16 @@ def with_gpu(monkeypatch):
 )
 def test_an_unknown_version_is_refused_with_the_way_out(with_gpu, axes, way_out):
     cell = replace(STOCK, **axes)
-    reason = checks.refusal_before_launch(cell, UNKNOWN)
+    reason = refusals.refusal_before_launch(cell, UNKNOWN)
     assert "not 0.99.0" in reason
     assert way_out in reason
-    assert checks.refusal_before_launch(replace(cell, env={settings.TRY_ANY_VLLM: "1"}), UNKNOWN) is None
-    assert checks.refusal_before_launch(cell, Build(Path(), {"vllm": "0.35.1.dev7+g1a2b3c"})) is None
+    assert refusals.refusal_before_launch(replace(cell, env={settings.TRY_ANY_VLLM: "1"}), UNKNOWN) is None
+    assert refusals.refusal_before_launch(cell, Build(Path(), {"vllm": "0.35.1.dev7+g1a2b3c"})) is None
 
 
 def test_an_unknown_version_runs_stock_on_a_gpu_without_code_of_any_version(with_gpu):
     command = serve_command(STOCK)
-    assert checks.refusal_before_launch(STOCK, UNKNOWN) is None
+    assert refusals.refusal_before_launch(STOCK, UNKNOWN) is None
     assert not any("harness" in word for word in command.args)
     run = subprocess.run(
         [sys.executable, "-c", UNKNOWN_ENGINE], env=command.env, cwd=PACKAGE.parent, capture_output=True, text=True
@@ -89,7 +89,7 @@ def test_an_unknown_version_runs_stock_on_a_gpu_without_code_of_any_version(with
     assert (blank[1:], partial[1]["blocks_taken"], partial[2:]) == ([{}, "new", {}], 0, ["new", {}])
     for facts in (blank[0], partial[0]):
         geometry = TypeAdapter(Geometry).validate_python(facts)
-        assert (geometry.vllm_version, checks.mismatches(STOCK, geometry)) == ("0.99.0", [])
+        assert (geometry.vllm_version, inspection.mismatches(STOCK, geometry)) == ("0.99.0", [])
     assert geometry.block_tokens == 32
 
 

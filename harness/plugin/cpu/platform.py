@@ -87,6 +87,11 @@ class TorchCpuPlatform(CpuPlatform):
         cache.user_specified_block_size = specified
 
     @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """Reports no nodes, or NixlConnector would pin the workers of both servers to one core."""
+        return []
+
+    @classmethod
     def inference_mode(cls) -> Any:
         return torch.inference_mode()
 

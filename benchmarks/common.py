@@ -11,7 +11,6 @@ from rich.console import Console
 
 from benchmarks.table import Table
 from harness.analysis.judged_run import JudgedRun
-from harness.config.baselines import families
 from harness.config.grid import expand
 from harness.engine.launchers import Launchers
 from harness.sweep.main import run_sweep
@@ -19,7 +18,7 @@ from harness.sweep.main import run_sweep
 
 def sweep(overrides: Sequence[str], launchers: Launchers) -> JudgedRun:
     grid = expand(overrides)
-    return run_sweep(grid.config, families(grid), overrides, Console(stderr=True), launchers)
+    return run_sweep(grid, Console(stderr=True), launchers)
 
 
 def run_command(table: Table, folder: Path, words: Sequence[str], expected: int = 0) -> float:

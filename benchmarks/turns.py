@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.table import Options, Table
 from harness.client.http import Client, Endpoint
-from harness.config.baselines import BaselineGroup, families
+from harness.config.baselines import BaselineGroup
 from harness.config.grid import expand
 from harness.core.cell import Cell
 from harness.core.evidence import TimedBatch
@@ -44,9 +44,9 @@ Turn = Mapping[str, TimedBatch]  # The same requests on each engine, one after t
 
 
 def labelled_cells(group: BaselineGroup) -> dict[str, Cell]:
-    shared = set.intersection(*(set(member.overrides) for member in group.members))
+    shared = set.intersection(*(set(member.overrides) for member in group.entries))
     cells = {BASELINE: group.baseline.cell, CONTROL: group.baseline.cell}
-    for member in group.members:
+    for member in group.entries:
         own = [override for override in member.overrides if override not in shared]
         cells[" ".join(own) or f"allocator={member.cell.allocator}"] = member.cell
     return cells
@@ -124,7 +124,7 @@ def measure(options: Options) -> Table:
         raise UsageError("timing.concurrency is empty, so there is nothing to time")
     table = Table("The cost of the integrated allocator", ["model", "engine", "streams", "against the baseline"])
     with Launchers() as launchers:
-        for group in families(grid):
+        for group in grid.groups:
             cells = labelled_cells(group)
             seeds = range(max(options.sample or LAUNCHES, 2))
             launches = [time_launch(cells, settings, launchers, seed) for seed in seeds]

@@ -10,7 +10,6 @@ from hypothesis import settings
 from rich.console import Console
 
 from harness.cli.main import main
-from harness.config.baselines import families
 from harness.config.grid import expand, literal
 from harness.engine.launchers import HOUSE_ENV, Launchers
 from harness.sweep import runner
@@ -103,8 +102,7 @@ def sweep(launchers, quick):
     """A real sweep: by default that one cell."""
 
     def run(*overrides):
-        lines = [*quick, *overrides]
-        grid = expand(lines)
-        return run_sweep(grid.config, families(grid), lines, Console(file=io.StringIO()), launchers)
+        grid = expand(overrides, implied=quick)
+        return run_sweep(grid, Console(file=io.StringIO()), launchers)
 
     return run

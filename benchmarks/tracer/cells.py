@@ -91,7 +91,7 @@ class Cells:
     """Each cell's run and report stay in `folder`. One that failed is kept too: a second try would hide it."""
 
     def __init__(self, folder: Path, overrides: Sequence[str] = (), max_lanes: int = 1) -> None:
-        if len(expand(as_sweep(*ONE_CELL, *overrides)).points) != 1:
+        if len(expand(as_sweep(*ONE_CELL, *overrides)).entries) != 1:
             raise UsageError("an override may have only one value here")
         self.folder = folder.absolute()
         self.overrides = overrides

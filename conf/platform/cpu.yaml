@@ -1,7 +1,7 @@
 # @package _global_
 device_kind: cpu
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-dtype: float32
+evaluation_dtype: float32
 limit: 16
 engine:
   max_model_len: 2048
@@ -15,6 +15,12 @@ timing:
   concurrency: [1, 4, 8]
   input_tokens: 32
   output_tokens: 12
+verify_parts:
+  - {backend: sdpa, block_size: 16, padding: none}
+  - {backend: sdpa, block_size: 48, padding: align}
+  - {backend: paged, block_size: 128, padding: align} # Split into kernel blocks.
+  # As a GPU server is configured by default.
+  - {backend: TRITON_ATTN, block_size: 16, padding: none, runner: v2, cuda_graphs: "on", async_scheduling: "on"}
 hydra:
   sweeper:
     params:

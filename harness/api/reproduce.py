@@ -36,8 +36,8 @@ def reproduce(name: str, overrides: Sequence[str]) -> RunResult:
     from harness.sweep.destination import Destination, expand_for_sweep
 
     grid = expand_for_sweep(lines)
-    if len(grid.points) != 2:
+    if len(grid.entries) != 2:
         refusal = UsageError("reproduce runs one configuration, broken and fixed; use sweep for a grid")
         Destination.of(grid.config).withdraw(refusal)
         raise refusal
-    return run_grid(grid, lines, quiet=False)
+    return run_grid(grid, quiet=False)

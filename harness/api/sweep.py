@@ -1,5 +1,6 @@
 """`sweep`."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,7 +16,6 @@ from harness.api.runs import RunResult, run_result
 from harness.util.errors import UsageError
 
 if TYPE_CHECKING:
-    from harness.config.baselines import BaselineGroup
     from harness.config.grid import Grid
 
 
@@ -39,20 +39,19 @@ def refuse_sweep(overrides: Sequence[str], keys: dict[str, Any], config_dir: Pat
     withdraw_refused(readable, config_dir, error)
 
 
-def checked_groups(grid: "Grid") -> Sequence["BaselineGroup"]:
-    """The grid's cells by baseline, after every check that needs no engine."""
-    from harness.config.baselines import families
+def check_grid(grid: "Grid") -> None:
+    """Makes every check that needs no engine."""
     from harness.config.named_inputs import check_named_inputs
     from harness.config.parallelism import needs_workers
 
-    groups = families(grid)
+    for note in grid.notes:
+        print(f"kvharness: {note}", file=sys.stderr)
     needs_workers(grid.config)  # Refuses settings that no worker could serve.
-    check_named_inputs(grid.config, groups)
-    return groups
+    check_named_inputs(grid)
 
 
-def run_grid(grid: "Grid", typed: Sequence[str], quiet: bool) -> RunResult:
-    """Measures, judges and reports a grid. `typed` is stored as the run's command line."""
+def run_grid(grid: "Grid", quiet: bool) -> RunResult:
+    """Measures, judges and reports a grid."""
     from harness.config.parallelism import needs_workers
     from harness.engine.command import serve_command
     from harness.engine.launchers import Launchers
@@ -61,14 +60,14 @@ def run_grid(grid: "Grid", typed: Sequence[str], quiet: bool) -> RunResult:
     destination = Destination.of(grid.config)
     console = Console(quiet=quiet, force_jupyter=False)  # In a notebook, rich's live line would need ipywidgets.
     with report_withdrawn(destination):
-        groups = checked_groups(grid)
+        check_grid(grid)
         with Launchers(grid.config.fork) as launchers:
             if not needs_workers(grid.config):  # vLLM's imports then overlap ours.
-                launchers.launcher_for(serve_command(groups[0].baseline.cell))
+                launchers.launcher_for(serve_command(grid.cells[0]))
 
             from harness.sweep.main import run_sweep
 
-            judged = run_sweep(grid.config, groups, typed, console, launchers)
+            judged = run_sweep(grid, console, launchers)
     return run_result(judged, destination.run, destination.report / "index.html")
 
 
@@ -89,10 +88,10 @@ class _Request:
             from harness.api.dry_run import list_cells
 
             grid = expand(lines, self.config_dir)
-            return list_cells(grid.config, checked_groups(grid), with_refusals=self.check)
+            check_grid(grid)
+            return list_cells(grid, with_refusals=self.check)
         grid = expand_for_sweep(lines, self.config_dir)
-        typed = [*lines, f"--config-dir={self.config_dir}"] if self.config_dir else lines
-        return run_grid(grid, typed, self.quiet)
+        return run_grid(grid, self.quiet)
 
 
 def _sweep_file(path: Path, user_lines: Sequence[str], request: _Request) -> Result:

@@ -1,9 +1,6 @@
-"""From overrides and presets to checked cells.
+"""Turns overrides and presets into checked cells. Start at `grid.expand`.
 
-`grid.expand` has Hydra compose one SweepConfig (compose.py), and gives a CellConfig for each point of its axes.
-`baselines.families` turns those into Cells (validate.py), and groups them by baseline.
-
-A new key of a cell is a field of `schema.CellConfig`, and one of the same name in `core.cell.Cell`. Named values go
-into `keys.CHOICES`. If the baseline must not inherit it, add it to `baselines.STOCK`; if each value needs a baseline of
-its own, to `baselines.SHARED_WITH_BASELINE`.
+A new key of a cell is a field of `schema.CellConfig`, and one of the same name in `core.cell.Cell`.
+Its named values go into `keys.CHOICES`, and what it needs in order to have an effect into
+`effects.why_unused`. If the baseline must not inherit it, add it to `baselines.STOCK`.
 """

@@ -1,4 +1,4 @@
-"""`engine.args` as words: split as a shell would, except that JSON keeps its quotes."""
+"""Splits `engine.args` into words as a shell would, except that JSON keeps its quotes."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from harness.core.serve_command import FLAG
+from harness.core.serve_command import FLAG, flag_name
 from harness.util.errors import UsageError
 
 # What a shell quotes, or a bracket at the start of a value.
@@ -34,7 +34,7 @@ def _split(text: str) -> list[str]:
 
 
 def words_of(value: Any) -> tuple[str, ...]:
-    """From a list or one string. An item of a list is one word, unless it is a flag, a space and more."""
+    """Takes a list or one string. An item of a list is one word, unless it is a flag, a space and more."""
     if not isinstance(value, list | dict):
         return () if value is None else tuple(_split(str(value)))
     if isinstance(value, dict) or any(isinstance(item, dict | list) for item in value):
@@ -59,13 +59,23 @@ def check_words(words: Sequence[str]) -> None:
 
 
 def flags_of(words: Sequence[str]) -> list[tuple[str, str]]:
-    """Each flag, spelled with dashes as vLLM reads it, and its values as one text."""
+    """Returns each flag as vLLM spells it, with its values as one text."""
     flags: list[tuple[str, str]] = []
     for word in words:
         if FLAG.match(word):
-            flag, _, value = word.partition("=")
-            flags.append((flag.replace("_", "-"), value))
+            flags.append((flag_name(word), word.partition("=")[2]))
         elif flags:
             flag, value = flags[-1]
             flags[-1] = (flag, f"{value} {word}".lstrip())
     return flags
+
+
+def dropped_flags(before: Sequence[Sequence[str]], after: Sequence[Sequence[str]]) -> list[str]:
+    """Lists the flags that some value of `engine.args` had before, and that some value after lacks."""
+    flags_after = [dict(flags_of(words)) for words in after]
+    dropped = []
+    for words in before:
+        for flag, value in flags_of(words):
+            if not all(flag in flags for flags in flags_after):
+                dropped.append(f"{flag} {value}".strip())
+    return list(dict.fromkeys(dropped))

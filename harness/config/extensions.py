@@ -1,4 +1,4 @@
-"""Allocators and backends described in YAML."""
+"""Finds the YAML files of the config folders, and reads those that describe an allocator or a backend."""
 
 import re
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from harness.core.cell import Extension
 from harness.util.credentials import refuse_secrets
 from harness.util.errors import UsageError
 from harness.util.files import find_file
+from harness.util.installation import CONF
 from harness.util.yaml_file import YAML_SUFFIXES
 
 
@@ -34,23 +35,17 @@ class _File(Section):
 
 
 KEYS = (
-    "env",
-    "args",
-    "python_path",
-    "class",
-    "needs_cuda",
-    "packages",
-    *(f"proof.{key}" for key in _Proof.model_fields),
+    *(field.alias or name for name, field in _File.model_fields.items()),
+    *(f"proof.{name}" for name in _Proof.model_fields),
 )
 
 
-def named_files(kind: str, folders: Sequence[Path]) -> dict[str, Path]:
-    """The YAML files under `allocators/` or `backends/`. The first folder wins."""
-    return yaml_files(f"{kind}s", folders)
+def config_folders(config_dir: Path | None) -> list[Path]:
+    return [config_dir, CONF] if config_dir else [CONF]
 
 
 def yaml_files(group: str, folders: Sequence[Path]) -> dict[str, Path]:
-    """By name, the YAML files in each folder's subfolder `group`, whatever their letter case. The first folder wins."""
+    """Returns the YAML files in each folder's subfolder `group`, by name. The first folder wins."""
     files = {}
     for folder in reversed(folders):
         subfolder = find_file(folder, group)

@@ -1,56 +1,73 @@
-"""A sweep's axes, expanded into one config per point of the grid."""
+"""Expands overrides and presets into a grid of checked cells, with their baselines."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from copy import deepcopy
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import chain, product
+from itertools import product
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from hydra.core.override_parser.types import Override
-from omegaconf import DictConfig, OmegaConf
 
+from harness.config.baselines import SHARED_WITH_BASELINE, BaselineGroup, baseline_and_floor
+from harness.config.cells import Values, make_cell
 from harness.config.compose import CommandLine, Composed, compose, config_errors, read_command_line
-from harness.config.keys import ARGS, CELL_KEYS
-from harness.config.override_line import MAX_CELLS, args_line, axis_lines, literal, parse_axis, value_of
+from harness.config.effects import overruled_notes, refuse_unused, why_unused
+from harness.config.engine_args import dropped_flags, words_of
+from harness.config.keys import ARGS, CELL_KEYS, checked, dotted, is_cell_key, is_section, spelled, without_overlay
+from harness.config.override_line import MAX_CELLS, axis_values, literal, literal_text, parse_axis, parse_override
 from harness.config.presets import AXES
-from harness.config.quoting import escaped
-from harness.config.replaced import combined_args
-from harness.config.schema import CellConfig, SweepConfig
-from harness.config.validate import check_sweep, make_cell
-from harness.core.cell import NONE
+from harness.config.schema import SweepConfig
+from harness.core.cell import NONE, Cell
 from harness.core.faults import FAULTS
+from harness.core.settings import TRACER
+from harness.store.records import NO_QUESTIONS, Entry
 from harness.util.errors import UsageError
 from harness.util.installation import CONF
 
-__all__ = ["CONF", "Grid", "GridPoint", "expand", "literal", "trigger_overrides"]
+__all__ = ["CONF", "Grid", "expand", "literal", "trigger_overrides"]
 
-FEW_CELLS = 50
 ONE_CELL = ("backend=auto", "block_size=auto", "padding=none")
+# Its own name keeps verify from replacing a sweep's run. Nothing is reused, so that any edit is tested.
+VERIFY_DEFAULTS = ("name=verify", "remeasure=true")
+# These say what to verify, and leave the choice of cells to the platform's `verify_parts`.
+KEEP_VERIFY_PARTS = ("model", "dataset", "devices", "engine.python", "engine.env.")
 
-Axes = dict[str, list[str]]  # For each key, one override per value.
-
-
-@dataclass(frozen=True)
-class GridPoint:
-    """One point of the grid, and the overrides that give just this point."""
-
-    config: DictConfig
-    overrides: tuple[str, ...]
-    canary: bool = False
+Axis = dict[str, Values]  # Each override of one value, and the values that it sets.
 
 
 @dataclass(frozen=True)
 class Grid:
+    """Holds the cells that a command line asks for.
+
+    An entry has no `id` yet, and its `exam_id` names its dataset. `entries` has no baselines, and an entry
+    that has only the tracer is in no group.
+    """
+
     config: SweepConfig
-    points: tuple[GridPoint, ...]
-    folders: tuple[Path, ...]
-    notes: tuple[str, ...] = ()  # The flags that an override has dropped.
+    entries: tuple[Entry, ...]
+    groups: tuple[BaselineGroup, ...]
+    lines: tuple[str, ...]
+    typed_keys: tuple[str, ...]
+    config_dir: Path | None = None
+    verify: bool = False
+    notes: tuple[str, ...] = ()  # The flags and variables that will not reach an engine.
+
+    @property
+    def cells(self) -> list[Cell]:
+        """Lists every engine's configuration, the baselines and noise floors first."""
+        references = [cell for group in self.groups for cell in (group.baseline.cell, group.floor)]
+        return references + [entry.cell for entry in self.entries]
+
+    @property
+    def command(self) -> str:
+        folder = [f"--config-dir={self.config_dir}"] if self.config_dir else []
+        return shlex.join(["kvharness", "verify" if self.verify else "sweep", *self.lines, *folder])
 
 
 def trigger_overrides(name: str, platform: str) -> list[str]:
-    """One cell in which this fault's trigger can occur."""
+    """Returns the overrides of one cell in which this fault's trigger can occur."""
     kind = FAULTS[name]
     return [*ONE_CELL, *(kind.gpu if platform == "gpu" else kind.cpu)]
 
@@ -58,102 +75,157 @@ def trigger_overrides(name: str, platform: str) -> list[str]:
 def _parse_axes(values: Any, where: str) -> dict[str, Override]:
     if not isinstance(values, Mapping):
         raise UsageError(f"{where}: expected keys of a cell with their values, such as block_size: 16,48")
-    if OmegaConf.is_dict(values):
-        values = OmegaConf.to_container(values, resolve=True)
-    axes = [parse_axis(key, value, where) for key, value in values.items() if value not in (None, "")]
+    axes = [parse_axis(key, value, where) for key, value in dotted(values) if value not in (None, "")]
     return {axis.key_or_group: axis for axis in axes}
 
 
-def _part_axes(part: object, composed: Composed, typed: CommandLine) -> Axes:
-    """A part's axes replace the preset's, and the command line's replace both. Adds to `composed.notes`."""
-    overrides = _parse_axes(composed.preset_axes, AXES) | _parse_axes(part, "parts") | typed.overrides
-    axes = {}
-    for key, override in overrides.items():
-        if override.is_sweep_override() or key not in typed.overrides:
-            axes[key] = axis_lines(override)
-    args_axis = [overrides[ARGS]] if ARGS in axes else []
-    args, dropped = combined_args(composed.preset_args, args_axis + typed.args_overrides.get(ARGS, []))
-    composed.notes.extend(dropped)
-    if args_axis or len(args) > 1:
-        axes[ARGS] = [args_line(ARGS, value) for value in args]
-    order = [*(key for key in overrides if key not in typed.keys), *typed.keys]
-    return {key: axes[key] for key in order if key in axes}
+class _Expansion:
+    """Lays each combination of the axes over the composed config."""
+
+    def __init__(self, given: CommandLine, composed: Composed, config_dir: Path | None) -> None:
+        self.given = given
+        self.composed = composed
+        self.config = composed.config
+        self.config_dir = config_dir
+        self.notes: list[str] = []
+        sections = (*CELL_KEYS, "baseline", "floor")
+        self.shared_values = dict(dotted({key: value for key, value in asdict(self.config).items() if key in sections}))
+        self.shared_lines = [str(each.input_line) for each in given.overrides.values() if not each.is_sweep_override()]
+        # A cell's own overrides leave out the other parts and the canary.
+        if self.config.parts:
+            self.shared_lines.append("parts=[]")
+        if self.config.canary != NONE:
+            self.shared_lines.append("canary=none")
+        if config_dir:
+            self.shared_lines.append(f"--config-dir={config_dir}")
+
+    def _axis(self, override: Override) -> Axis:
+        axis: Axis = {}
+        for line, value in axis_values(override).items():
+            values = {}
+            for key, inner in dotted({override.key_or_group: self.composed.resolved(value)}):
+                if is_section(key):
+                    raise UsageError(f"{line}: expected a mapping, such as {key}={{NAME: value}}")
+                values[spelled(key)] = checked(spelled(key), inner)
+            axis[line] = values
+        return axis
+
+    def _args_axis(self, key: str, overrides: Sequence[Override]) -> Axis:
+        """Applies the overrides of `engine.args` in turn: `+` adds to the flags so far, and any other replaces them."""
+        choices = [words_of(self.shared_values.get(key))]
+        for override in overrides:
+            given = [words_of(self.composed.resolved(value)) for value in axis_values(override).values()]
+            if override.is_add():
+                _check_size(len(choices) * len(given))
+                given = [first + added for first, added in product(choices, given)]
+            elif dropped := dropped_flags(choices, given):
+                self.notes.append(f"{key}= drops the flags set before it: {', '.join(dropped)}. +{key}= adds to them.")
+            choices = given
+        return {f"{key}=[{','.join(map(literal_text, words))}]": {key: list(words)} for words in choices}
+
+    def _axes(self, part: object) -> list[Axis]:
+        """Lets a part's axes replace the preset's, and the command line's replace both."""
+        overrides = _parse_axes(self.composed.preset_axes, AXES) | _parse_axes(part, "parts")
+        order = [key for key in overrides if key not in self.given.keys] + self.given.keys
+        overrides |= self.given.overrides
+        axes = []
+        for key in dict.fromkeys(order):
+            override = overrides.get(key)
+            if override and key in self.given.overrides and not override.is_sweep_override():
+                override = None  # Hydra has applied it.
+            applied = ([override] if override else []) + self.given.args_overrides.get(key, [])
+            if applied and without_overlay(key) == ARGS:
+                axes.append(self._args_axis(key, applied))
+            elif override:
+                axes.append(self._axis(override))
+        return axes
+
+    def _parts(self) -> list[Any]:
+        chooses_cells = any(
+            key == "experiment" or (is_cell_key(key) and not key.startswith(KEEP_VERIFY_PARTS))
+            for key in self.given.keys
+        )
+        if self.config.dataset.lower() == TRACER and not chooses_cells:
+            return self.config.parts or self.config.verify_parts or [{}]
+        return self.config.parts or [{}]
+
+    def _entry(self, chosen: Sequence[tuple[str, Values]], canary: bool = False) -> tuple[Entry, Values]:
+        values = dict(self.shared_values)
+        lines = {line.lstrip("+").partition("=")[0]: line for line in self.shared_lines}
+        for line, values_of_line in chosen:
+            values |= values_of_line
+            lines[line.lstrip("+").partition("=")[0]] = line
+        cell = make_cell(values, self.config, self.config_dir)
+        overrides = tuple(line for line in lines.values() if not why_unused(line, self.config, cell))
+        if cell.dataset == TRACER:
+            return Entry("", cell, NO_QUESTIONS, overrides, canary=canary), values
+        traced = self.config.tracer.enabled
+        return Entry("", cell, cell.dataset, overrides, "baseline", canary=canary, traced=traced), values
+
+    def entries(self) -> Iterator[tuple[Entry, Values]]:
+        """Yields each entry with the values of its keys. The canary is the first cell with a fault and its trigger."""
+        parts = [self._axes(part) for part in self._parts()]
+        _check_size(sum(math.prod(map(len, axes)) for axes in parts))
+        first, *others = [chosen for axes in parts for chosen in product(*(axis.items() for axis in axes))]
+        yield self._entry(first)
+        if (fault := str(self.config.canary)) != NONE:
+            lines = trigger_overrides(fault, self.config.device_kind)
+            lines += ["allocator=integrated", "layout=auto", f"fault={fault}"]
+            trigger = [item for line in lines for item in self._axis(parse_override(line)).items()]
+            yield self._entry([*first, *trigger], canary=True)
+        yield from map(self._entry, others)
 
 
-def _origin(composed: Composed, config_dir: Path | None) -> GridPoint:
-    """What all points have in common. Its overrides leave out the other parts and the canary."""
-    config = composed.config
-    lines = list(composed.shared_lines)
-    if config.parts:
-        lines.append("parts=[]")
-    if config.canary != NONE:
-        lines.append("canary=none")
-    if config_dir:
-        lines.append(f"--config-dir={config_dir}")
-    cell_values = {key: value for key, value in asdict(config).items() if key in CELL_KEYS}
-    return GridPoint(cast(DictConfig, OmegaConf.merge(CellConfig, escaped(cell_values))), tuple(lines))
+def _check_size(cells: int) -> None:
+    if not 0 < cells <= MAX_CELLS:
+        raise UsageError(f"the grid has {cells} cells; the limits are 1 and {MAX_CELLS}")
 
 
-def _point(start: GridPoint, lines: Iterable[str], values: Mapping[str, Any]) -> GridPoint:
-    """`start` with these overrides. `values` holds what each line parses to."""
-    config = deepcopy(start.config)
-    overrides = {line.partition("=")[0]: line for line in start.overrides}
-    for line in lines:
-        key = line.partition("=")[0]
-        OmegaConf.update(config, key.lstrip("+"), values[line], merge=isinstance(values[line], dict))
-        overrides[key] = line
-    return GridPoint(config, tuple(overrides.values()))
+def _groups(entries: Sequence[tuple[Entry, Values]], expansion: _Expansion) -> Iterator[BaselineGroup]:
+    alike: dict[object, list[tuple[Entry, Values]]] = {}
+    for entry, values in entries:
+        if entry.checks.evaluation:
+            alike.setdefault(SHARED_WITH_BASELINE(entry.cell), []).append((entry, values))
+    for members in alike.values():
+        first, values = members[0]
+        baseline, floor = baseline_and_floor(values, first.cell.dataset, expansion.config, expansion.config_dir)
+        baseline_entry = replace(first, cell=baseline, baseline_id=None, canary=False)
+        yield BaselineGroup(baseline_entry, floor, tuple(entry for entry, _ in members))
 
 
-def _canary(first: GridPoint, name: str, platform: str) -> GridPoint:
-    """The grid's first model and engine, with a fault and its trigger."""
-    lines = [*trigger_overrides(name, platform), "allocator=integrated", "layout=auto", f"fault={name}"]
-    values = {line: value_of(line) for line in lines}
-    return replace(_point(first, lines, values), canary=True)
+@config_errors()
+def expand(
+    lines: Sequence[str], config_dir: Path | None = None, verify: bool = False, implied: Sequence[str] = ()
+) -> Grid:
+    """Returns the grid that the user's overrides describe, or refuses them.
 
-
-def _one_axis_at_a_time(axes: Axes) -> Iterable[Iterable[str]]:
-    """The first point, with each of the first values of each axis in turn."""
-    first = {key: lines[0] for key, lines in axes.items() if lines}
-    for key, lines in axes.items():
-        for line in lines[:FEW_CELLS]:
-            yield (first | {key: line}).values()
-
-
-def _points(composed: Composed, parts: Sequence[Axes], folders: Sequence[Path]) -> list[GridPoint]:
-    config = composed.config
-    size = sum(math.prod(map(len, axes.values())) for axes in parts)
-    if not 0 < size <= MAX_CELLS:
-        raise UsageError(f"the grid has {size} cells; the limits are 1 and {MAX_CELLS}")
-    origin = _origin(composed, folders[0] if len(folders) > 1 else None)
-    values = {line: value_of(line) for axes in parts for line in chain(*axes.values())}
-    if size > FEW_CELLS:  # Building every point takes seconds, which a typo should not have to wait for.
-        check_sweep(config)
-        for axes in parts:
-            for lines in _one_axis_at_a_time(axes):
-                cell_config = OmegaConf.to_object(_point(origin, lines, values).config)
-                make_cell(cast(CellConfig, cell_config), config.device_kind, folders)
-    points = [_point(origin, lines, values) for axes in parts for lines in product(*axes.values())]
-    if config.canary and config.canary != NONE:
-        points.insert(1, _canary(points[0], config.canary, config.device_kind))
-    return points
-
-
-def expand(lines: Sequence[str], config_dir: Path | None = None) -> Grid:
-    """The grid that these overrides describe. `config_dir` is a user's own folder of presets."""
-    folders: tuple[Path, ...] = (CONF,)
-    if config_dir:
-        config_dir = config_dir.expanduser()
-        if not config_dir.is_dir():
-            raise UsageError(f"--config-dir {config_dir}: no such folder")
-        folders = (config_dir.absolute(), CONF)
+    `config_dir` is the user's folder of presets. With `verify`, each cell gets only the tracer.
+    `implied` are a command's own overrides: the user's win over them, and they need not have an effect.
+    """
     typed = read_command_line(lines)
-    with config_errors():
-        composed = compose(typed, folders)
-        config = composed.config
-        parts = [_part_axes(part, composed, typed) for part in config.parts or [{}]]
-        points = _points(composed, parts, folders)
-    # These two are resolved already, and go through OmegaConf again with each baseline.
-    config.baseline = escaped(config.baseline)
-    config.floor = escaped(config.floor)
-    return Grid(config, tuple(points), folders, tuple(dict.fromkeys(composed.notes)))
+    all_lines = [*implied, *lines]
+    if verify:
+        if "dataset" in typed.keys and str(typed.overrides["dataset"].value()).lower() != TRACER:
+            raise UsageError("dataset would have no effect: verify asks no questions; `kvharness sweep` does")
+        all_lines = [*VERIFY_DEFAULTS, *all_lines, f"dataset={TRACER}"]
+    config_dir = config_dir and config_dir.expanduser().absolute()
+    given = read_command_line(all_lines)
+    expansion = _Expansion(given, compose(given, config_dir), config_dir)
+    config = expansion.config
+
+    distinct: dict[str, tuple[Entry, Values]] = {}
+    for entry, values in expansion.entries():
+        if entry.canary or repr(entry.cell) not in distinct:  # The canary takes the place of an equal cell.
+            distinct[repr(entry.cell)] = (entry, values)
+    entries = tuple(entry for entry, _ in distinct.values())
+    cells = [entry.cell for entry in entries]
+    typed_lines = [str(override.input_line) for override in typed.overrides.values()]
+    refuse_unused([*typed_lines, *typed.args_overrides], config, cells)
+    groups = tuple(_groups(list(distinct.values()), expansion))
+
+    notes = expansion.notes + overruled_notes(cells, typed.keys)
+    notes += overruled_notes([cell for group in groups for cell in (group.baseline.cell, group.floor)], ())
+    useful = [line for line in implied if not all(why_unused(line, config, cell) for cell in cells)]
+    return Grid(
+        config, entries, groups, (*useful, *lines), tuple(typed.keys), config_dir, verify, tuple(dict.fromkeys(notes))
+    )

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, RootModel, field_validator, model_validator
 
-from harness.config.extensions import named_files
+from harness.config.extensions import config_folders, yaml_files
 from harness.config.keys import checked
 from harness.config.yaml_model import Section, read_model
 from harness.core.cell import AUTO, Cell
@@ -69,8 +69,8 @@ class _Signature(Section, str_strip_whitespace=True):
 
     @field_validator("phase", "layers", mode="before")
     @classmethod
-    def _any_letter_case(cls, value: object) -> str:
-        return str(value).lower()
+    def _any_letter_case(cls, value: object) -> str | None:
+        return None if value is None else str(value).lower()
 
     @field_validator("conditions", mode="before")
     @classmethod
@@ -111,11 +111,11 @@ class _File(RootModel[list[_Entry]]):
 
 def _check_names(listed: Sequence[ListedFailure], cells: Sequence[Cell], config_dir: Path | None) -> None:
     """Refuses a name that neither the engine, a YAML file nor a cell of the grid has."""
-    folders = [config_dir, CONF] if config_dir else [CONF]
+    folders = config_folders(config_dir)
     build = find_build(cells[0].python if cells else None)
     valid_names = {
-        "backend": [AUTO, *CPU_BACKENDS, *build.backend_names(), *named_files("backend", folders)],
-        "allocator": ["integrated", "stock", *named_files("allocator", folders)],
+        "backend": [AUTO, *CPU_BACKENDS, *build.backend_names(), *yaml_files("backends", folders)],
+        "allocator": ["integrated", "stock", *yaml_files("allocators", folders)],
         "kv_cache_dtype": [AUTO, *build.cache_dtypes()],
         "block_policy": list(POLICIES),
     }

@@ -1,41 +1,51 @@
-"""The datasets, runs and lists that a config names, checked before anything slow is imported."""
+"""Checks the folders, runs, datasets and lists that a grid names, before anything slow is imported."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from harness.analysis.twins import AXES, KV_AXES
-from harness.config.answer_length import check_answer_length
+from harness.analysis.twins import same_axes
 from harness.config.baselines import BaselineGroup
-from harness.config.schema import SweepConfig
+from harness.config.grid import Grid
 from harness.config.vllm_gates.as_sweep import gate_of
-from harness.core.cell import AUTO, Cell
-from harness.core.settings import BUILTIN, GSM8K, TRACER
+from harness.core.cell import Cell
+from harness.core.serve_command import flag_value, settings_of
+from harness.engine.command import serve_command
 from harness.evals.tasks import check_dataset, check_protocol
 from harness.util.errors import UsageError
 
 
-def _axes(cell: Cell, dataset: str) -> tuple[object, ...]:
-    return (*(getattr(cell, axis) for axis in AXES + KV_AXES if axis != "dataset"), Path(dataset).name.lower())
+def check_answer_length(group: BaselineGroup, max_tokens: int | None, source: str = "") -> None:
+    """Refuses an answer that fills the context. `source` says where the number comes from, if not from the user."""
+    for cell in group.cells:
+        limit = flag_value(settings_of(serve_command(cell)), "--max-model-len") or ""
+        if max_tokens and limit.isdecimal() and max_tokens >= int(limit):
+            raise UsageError(
+                f"accuracy.max_tokens={max_tokens}{source} leaves no room for a prompt within "
+                f"engine.max_model_len={limit}. Lower the first, or raise the second"
+            )
 
 
-def _check_earlier_run(key: str, config: SweepConfig, groups: Sequence[BaselineGroup]) -> None:
-    """The run under `against` or `anchor` has to hold a twin of some cell."""
+def _by_dataset_name(cell: Cell) -> Cell:
+    return replace(cell, dataset=Path(cell.dataset).name.lower())
+
+
+def _check_earlier_run(key: str, grid: Grid) -> None:
+    """Refuses a run under `against` or `anchor` that holds the twin of no cell."""
     from harness.store.run import RunFolder
 
-    folder = Path(getattr(config, key)).expanduser()
-    if folder.resolve() == Path(config.runs_dir, config.name).expanduser().resolve():
+    folder = Path(getattr(grid.config, key)).expanduser()
+    if folder.resolve() == Path(grid.config.runs_dir, grid.config.name).expanduser().resolve():
         raise UsageError(f"{key}={folder} is this run's own folder; give the new run another name=")
-    stored = {_axes(entry.cell, entry.cell.dataset) for entry in RunFolder(folder).manifest().entries}
-    auto_datasets = [GSM8K] if config.gsm8k_dir else [GSM8K, BUILTIN]
-    for group in groups:
-        for member in (group.baseline, *group.members):
-            datasets = auto_datasets if member.cell.dataset == AUTO else [member.cell.dataset]
-            if any(_axes(member.cell, dataset) in stored for dataset in datasets):
-                return
+    stored = [_by_dataset_name(entry.cell) for entry in RunFolder(folder).manifest().entries]
+    for entry in (*grid.entries, *(group.baseline for group in grid.groups)):
+        cell = _by_dataset_name(entry.cell)
+        if any(same_axes(cell, other) for other in stored):
+            return
     raise UsageError(f"{key}={folder} has no healthy cell with the axes of any cell of this grid")
 
 
-def check_named_inputs(config: SweepConfig, families: Sequence[BaselineGroup]) -> None:
+def check_named_inputs(grid: Grid) -> None:
+    config = grid.config
     for key in ("runs_dir", "reports_dir"):
         folder = Path(getattr(config, key), config.name).expanduser().absolute()
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
@@ -44,11 +54,10 @@ def check_named_inputs(config: SweepConfig, families: Sequence[BaselineGroup]) -
     gate_of(config)
     for key in ("against", "anchor"):
         if getattr(config, key):
-            _check_earlier_run(key, config, families)
+            _check_earlier_run(key, grid)
     gsm8k_dir = Path(config.gsm8k_dir).expanduser() if config.gsm8k_dir else None
-    for dataset in dict.fromkeys(group.baseline.cell.dataset for group in families):
-        if dataset != TRACER:
-            check_dataset(dataset, gsm8k_dir, config.accuracy.shots)
-            check_protocol(dataset, config.accuracy)
-    for group in families:
+    for dataset in dict.fromkeys(group.baseline.cell.dataset for group in grid.groups):
+        check_dataset(dataset, gsm8k_dir, config.accuracy.shots)
+        check_protocol(dataset, config.accuracy)
+    for group in grid.groups:
         check_answer_length(group, config.accuracy.max_tokens)

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from harness.config.grid import expand, trigger_overrides
+from harness.config.compose import sweep_config
+from harness.config.grid import trigger_overrides
 from harness.util.errors import UsageError
 
 __all__ = ["reproduction_overrides", "trigger_overrides"]
@@ -13,7 +14,7 @@ def reproduction_overrides(name: str, given: Sequence[str]) -> list[str]:
     keys = [line.lstrip("+~").partition("=")[0] for line in given]
     if "fault" in keys:
         raise UsageError("reproduce sets fault= itself")
-    platform = expand(given).config.device_kind
+    platform = sweep_config(given).device_kind
     own_cell = [f"name=reproduce-{name}", *trigger_overrides(name, platform), "timing=none", "probes.enabled=true"]
     if "experiment" in keys:
         own_cell = []

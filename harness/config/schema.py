@@ -1,4 +1,4 @@
-"""The typed schema behind conf/."""
+"""Declares every config key, with its type and default."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,11 +20,11 @@ class EngineConfig:
 
 @dataclass
 class CellConfig:
-    """The keys that describe a cell. Any of them can be swept."""
+    """Holds the keys that describe a cell. Any of them can be swept."""
 
     model: str = MISSING
-    dataset: str = "auto"
-    dtype: str = "auto"
+    dataset: str = "gsm8k"
+    dtype: str | None = None  # None is `evaluation_dtype`, or the model's own where only the tracer runs.
     kv_cache_dtype: str = "auto"
     tp: int = 1
     pp: int = 1
@@ -38,17 +38,17 @@ class CellConfig:
     allocator: str = "integrated"
     fault: str | None = "none"
     window: int | None = None
-    window_layers: str = field(default="all", kw_only=True)
-    runner: str = field(default="auto", kw_only=True)
-    prefix_caching: str = field(default="auto", kw_only=True)
-    cuda_graphs: str = field(default="auto", kw_only=True)
-    chunk_size: str = field(default="auto", kw_only=True)
-    async_scheduling: str = field(default="auto", kw_only=True)
-    speculation: str = field(default="auto", kw_only=True)
-    cascade_attention: str = field(default="auto", kw_only=True)
-    kv_connector: str = field(default="auto", kw_only=True)
-    lora: str = field(default="auto", kw_only=True)
-    flags: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    window_layers: str = "all"
+    runner: str = "auto"
+    prefix_caching: str = "auto"
+    cuda_graphs: str = "auto"
+    chunk_size: str = "auto"
+    async_scheduling: str = "auto"
+    speculation: str = "auto"
+    cascade_attention: str = "auto"
+    kv_connector: str = "auto"
+    lora: str = "auto"
+    flags: dict[str, Any] = field(default_factory=dict)
     prefill: dict[str, Any] = field(default_factory=dict)  # Keys of a cell, for its prefill server alone.
     engine: EngineConfig = field(default_factory=EngineConfig)
 
@@ -59,6 +59,8 @@ class SweepConfig(CellConfig):
     runs_dir: str = "runs"
     reports_dir: str = "reports"
     device_kind: str = MISSING
+    evaluation_dtype: str = "auto"  # The platform sets this and `verify_parts`.
+    verify_parts: list[Any] = field(default_factory=list)
     gsm8k_dir: str | None = "${oc.env:GSM8K_DIR,null}"
     limit: int | None = None
     against: str | None = None

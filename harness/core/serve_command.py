@@ -46,7 +46,8 @@ class ServeCommand:
         return " ".join([*variables, shlex.join(["vllm", "serve", self.model, *self.args])])
 
 
-def _key_of(flag: str) -> str:
+def flag_name(flag: str) -> str:
+    """Spells a flag in full and with dashes, as vLLM reads it."""
     name, dot, rest = flag.partition("=")[0].replace("_", "-").partition(".")
     return LONG_NAMES.get(name, name) + dot + rest
 
@@ -62,7 +63,7 @@ def settings_of(command: ServeCommand) -> Settings:
     key = "-"
     for word in command.args:
         if FLAG.match(word):
-            key = _key_of(word)
+            key = flag_name(word)
             if not adds_up(key):
                 name = key.removeprefix("--no-").removeprefix("--")
                 for spelling in (key, f"--{name}", f"--no-{name}"):

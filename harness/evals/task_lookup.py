@@ -9,7 +9,7 @@ from typing import Any
 
 from harness.core.settings import BUILTIN, GSM8K, VLLM_GSM8K
 from harness.util.errors import UsageError, unknown
-from harness.util.yaml_file import YAML_SUFFIXES, compose_yaml
+from harness.util.yaml_file import YAML_SUFFIXES, read_yaml
 
 METRIC = "exact_match"
 # A name is declared under one of these keys, or as an item of a list of tags.
@@ -32,7 +32,7 @@ def task_name(dataset: str) -> str:
     """lm-eval's spelling of a task. Its own index takes far longer than this search of its files."""
     if dataset.lower().endswith(YAML_SUFFIXES):
         path = Path(dataset).expanduser()
-        compose_yaml(path)
+        read_yaml(path)
         return str(path)
     wanted = dataset.lower().encode(errors="replace")
     declared = re.compile(DECLARATION % re.escape(wanted), re.I | re.M)

@@ -8,7 +8,6 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from harness.config.baselines import families
 from harness.config.grid import expand, literal
 from harness.config.named_inputs import check_named_inputs
 from harness.config.parallelism import stays_local
@@ -139,9 +138,8 @@ def _night(request: Request, folder: Path, console: Console, launchers: Launcher
     grid = expand(lines, request.config_dir)
     requirement = trial.requirement_of(request.vllm) if request.vllm else None
     _check_request(request, grid.config)
-    groups = families(grid)
-    series = series_of(grid.config, groups, hardware(grid.config.device_kind))
-    check_named_inputs(grid.config, groups)
+    series = series_of(grid.config, grid.groups, hardware(grid.config.device_kind))
+    check_named_inputs(grid)
 
     from harness.report.terminal import print_summary
     from harness.sweep.main import run_sweep
@@ -169,13 +167,10 @@ def _night(request: Request, folder: Path, console: Console, launchers: Launcher
             reuse_baselines=False,
             known_failures=grid.config.known_failures or "builtin",
         )
-        groups = families(grid)
         left_out: list[str] = []
         if requirement:
-            groups, left_out = trial.runnable(groups)
-        if request.config_dir:
-            lines.append(f"--config-dir={request.config_dir}")
-        judged = run_sweep(config, groups, lines, console, launchers)
+            grid, left_out = trial.runnable(grid)
+        judged = run_sweep(replace(grid, config=config), console, launchers)
         print_summary(judged, console)
 
         conclusion = conclude(judged)

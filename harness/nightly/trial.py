@@ -4,12 +4,11 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote
 
-from harness.config.baselines import BaselineGroup
+from harness.config.grid import Grid
 from harness.core.cell import Cell
 from harness.engine.build import PACKAGE, find_build
 from harness.engine.refusals import feature_refusal, refusal_before_launch
@@ -79,26 +78,27 @@ def _refusal(cell: Cell) -> str | None:
     return refusal_before_launch(cell, tried_build) or feature_refusal(cell, tried_build)
 
 
-def runnable(families: Sequence[BaselineGroup]) -> tuple[list[BaselineGroup], list[str]]:
+def runnable(grid: Grid) -> tuple[Grid, list[str]]:
     """The grid without the cells that the tried build cannot run, which are no regression; and notes on those."""
-    kept = []
     refusals = []
     notes = []
-    for group in families:
+    kept = {}
+    for group in grid.groups:
         if reason := _refusal(group.baseline.cell):
             raise UsageError(f"the baseline cannot run: {reason}")
-        members = []
-        for member in group.members:
-            reason = _refusal(member.cell)
-            if not reason:
-                members.append(member)
-            elif member.canary:
-                overrides = tuple(line for line in member.overrides if not line.startswith("engine.python="))
-                members.append(replace(member, cell=replace(member.cell, python=None), overrides=overrides))
-                notes.append("No fault can be injected into this build, so the canary ran on the installed vLLM.")
-            else:
-                refusals.append(reason)
-        kept.append(replace(group, members=tuple(members)))
+    for entry in grid.entries:
+        reason = _refusal(entry.cell)
+        if not reason:
+            kept[id(entry)] = entry
+        elif entry.canary:
+            overrides = tuple(line for line in entry.overrides if not line.startswith("engine.python="))
+            kept[id(entry)] = replace(entry, cell=replace(entry.cell, python=None), overrides=overrides)
+            notes.append("No fault can be injected into this build, so the canary ran on the installed vLLM.")
+        else:
+            refusals.append(reason)
+    groups = []
+    for group in grid.groups:
+        groups.append(replace(group, entries=tuple(kept[id(entry)] for entry in group.entries if id(entry) in kept)))
     if refusals:
         notes.insert(0, f"{count(len(refusals), 'cell')} left out. The first: {refusals[0]}")
-    return kept, notes
+    return replace(grid, entries=tuple(kept.values()), groups=tuple(groups)), notes

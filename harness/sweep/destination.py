@@ -6,10 +6,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.config.compose import sweep_config
 from harness.config.extensions import yaml_files
 from harness.config.grid import Grid, expand
 from harness.config.schema import SweepConfig
-from harness.config.validate import check_sweep
 from harness.report.unfinished import HEADLINE, holds_report, holds_verdict, write_placeholder
 from harness.util.credentials import blank
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_USAGE, UsageError
@@ -105,7 +105,7 @@ def folder_config(lines: Sequence[str], config_dir: Path | None) -> SweepConfig 
     ]
     for attempt, folder in attempts:
         with suppress(UsageError):
-            return expand(attempt, folder).config
+            return sweep_config(attempt, folder)
     return None
 
 
@@ -124,7 +124,6 @@ def expand_for_sweep(lines: Sequence[str], config_dir: Path | None = None) -> Gr
     """`expand`, for overrides that are to be run: a refusal reaches their report."""
     try:
         grid = expand(lines, config_dir)
-        check_sweep(grid.config)
     except BaseException as error:
         withdraw_refused(lines, config_dir, error)
         raise

@@ -1,6 +1,6 @@
 """A whole sweep, from overrides to its report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from rich.text import Text
 
 from harness.analysis.judged_run import JudgedRun
 from harness.analysis.judging import judge_run
-from harness.config.baselines import BaselineGroup
+from harness.config.grid import Grid
 from harness.config.parallelism import needs_workers, width
 from harness.config.schema import SweepConfig
 from harness.engine.launchers import Launchers
@@ -82,20 +82,19 @@ def _measure(plan: SweepPlan, console: Console, launchers: Launchers | None, say
 
 
 def run_sweep(
-    config: SweepConfig,
-    families: Sequence[BaselineGroup],
-    overrides: Sequence[str],
+    grid: Grid,
     console: Console,
     launchers: Launchers | None = None,
 ) -> JudgedRun:
     """Pass `launchers` to share vLLM's imports between several sweeps of one build."""
+    config = grid.config
 
     def say(phase: str) -> None:
         console.print(Text(phase, style="dim"), soft_wrap=True)  # Flushes, also into a pipe.
 
     with report_withdrawn(Destination.of(config)):
         with stamps_remembered():
-            plan = make_plan(config, families, overrides, say)
+            plan = make_plan(grid, say)
         for note in plan.manifest.notes:
             console.print(Text(note, style="yellow"))
         with plan.run.locked():

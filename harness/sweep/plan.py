@@ -1,14 +1,14 @@
 """From a grid's cells to a manifest: questions loaded, folders named, twins found."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from harness.config.answer_length import check_answer_length
 from harness.config.baselines import BaselineGroup
+from harness.config.grid import Grid
 from harness.config.known_failures import ListedFailure, read_known_failures
+from harness.config.named_inputs import check_answer_length
 from harness.config.schema import SweepConfig
 from harness.config.vllm_gates.as_sweep import gate_of
 from harness.core.cell import AUTO, Cell, Result
@@ -62,7 +62,7 @@ def now() -> str:
 
 
 def _workloads_by_dataset(config: SweepConfig, groups: Sequence[BaselineGroup], say: Say) -> dict[str, Workload]:
-    cells = [member.cell for group in groups for member in (group.baseline, *group.members)]
+    cells = [member.cell for group in groups for member in (group.baseline, *group.entries)]
     block_sizes = tuple(boundaries(cell.block_size for cell in cells if cell.block_size))
     folder = Path(config.gsm8k_dir).expanduser() if config.gsm8k_dir else None
     workloads = {}
@@ -86,9 +86,9 @@ class _Draft:
     twin_hardware: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def add_tracers(self, group: BaselineGroup) -> None:
+    def add_tracers(self, entries: Sequence[Entry]) -> None:
         """Cells that serve only their tracer need no baseline."""
-        for member in group.members:
+        for member in entries:
             cell_id = folder_name(label(member.cell), member.cell, asdict(self.config.tracer))
             self.entries.append(Entry(cell_id, member.cell, TRACER, member.overrides, canary=member.canary))
 
@@ -113,7 +113,7 @@ class _Draft:
         if self.config.transformers_reference:
             entry = replace(entry, transformers_id=baseline_id.replace("baseline", "transformers"))
         self.entries.append(entry)
-        for member in group.members:
+        for member in group.entries:
             cell = replace(member.cell, dataset=dataset)
             cell_id = folder_name(label(cell), cell, baseline_id)
             entry = Entry(cell_id, cell, exam_id, member.overrides, baseline_id, canary=member.canary, traced=traced)
@@ -154,27 +154,24 @@ def _comparisons(entry: Entry) -> int:
     return 1 + len(entry.twins)
 
 
-def make_plan(
-    config: SweepConfig, families: Sequence[BaselineGroup], overrides: Sequence[str], say: Say = quiet
-) -> SweepPlan:
+def make_plan(grid: Grid, say: Say = quiet) -> SweepPlan:
+    config = grid.config
     run = RunFolder(Path(config.runs_dir, config.name).expanduser())
     # The user's files come first: lm-eval takes seconds to load, and a mistake should show at once.
-    known_failures = read_known_failures(config.known_failures, [m.cell for g in families for m in g.members])
+    known_failures = read_known_failures(config.known_failures, grid.cells, grid.config_dir)
     earlier_runs = []
     for key, place in (("against", config.against), ("anchor", config.anchor)):
         if place:
             say(f"Reading {key}={place}")
             earlier_runs.append(EarlierRun(key, place, run))
-    workloads = _workloads_by_dataset(config, families, say)
+    workloads = _workloads_by_dataset(config, grid.groups, say)
 
     draft = _Draft(config, hardware(config.device_kind))
     if AUTO in workloads and workloads[AUTO].exam.dataset == BUILTIN:
         draft.notes.append(FALLBACK_NOTE)
-    for group in families:
-        if group.baseline.cell.dataset == TRACER:
-            draft.add_tracers(group)
-        else:
-            draft.add_group(group, workloads[group.baseline.cell.dataset])
+    for group in grid.groups:
+        draft.add_group(group, workloads[group.baseline.cell.dataset])
+    draft.add_tracers([entry for entry in grid.entries if not entry.checks.evaluation])
     for earlier in earlier_runs:
         draft.add_twins(earlier)
     draft.add_known_failures(known_failures)
@@ -190,7 +187,7 @@ def make_plan(
         name=config.name,
         started_at=now(),
         hardware=draft.hardware,
-        command=shlex.join(["kvharness", "verify" if f"dataset={TRACER}" in overrides else "sweep", *overrides]),
+        command=grid.command,
         rules=rules,
         entries=tuple(replace(entry, fingerprints=fingerprints(entry.cell)) for entry in draft.entries),
         against=config.against,

@@ -68,6 +68,16 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         raise _not_utf8(path, number) from error
 
 
+def usable_path(key: str, value: str) -> Path:
+    """Expands `~`, and refuses a name that is too long or a user who is not known."""
+    try:
+        path = Path(value).expanduser()
+        path.exists()
+    except (OSError, RuntimeError) as error:
+        raise UsageError(f"{key}={value[:200]}: {getattr(error, 'strerror', error)}") from error
+    return path
+
+
 def find_file(folder: Path, *names: str) -> Path:
     """The file with one of these names in any letter case. If there is none, the first name's path."""
     exact = folder / names[0]

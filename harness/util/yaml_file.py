@@ -1,8 +1,6 @@
-"""Users' YAML files, within stated limits, as PyYAML's nodes: each node knows its line."""
+"""Reads a user's YAML file within stated limits, and keeps the line of each key and value."""
 
-from collections.abc import Callable, Sequence
-from itertools import chain
-from operator import attrgetter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,34 +19,88 @@ BAD_ESCAPE = "an escape that stands for no character"
 NOT_A_MAPPING = "expected lines of the form `key: value`"
 
 
-def refusal(path: Path, node: yaml.Node, cause: object) -> UsageError:
-    return UsageError(f"{path}, line {node.start_mark.line + 1}: {cause}")
+class Scalar(str):
+    """Holds a key or value as it was typed, so `010` and `on` stay what they are. `value` is YAML's reading."""
+
+    line: int
+    value: Any
 
 
-def _check_limits(path: Path, root: yaml.Node, max_values: int) -> None:
-    """An alias counts as all that it stands for, so the limits hold for whoever walks the nodes next."""
-    values = chars = 0
-    pending = [(root, 1)]
-    while pending:
-        node, depth = pending.pop()
-        values += 1
+def refusal(path: Path, place: object, cause: object) -> UsageError:
+    """Names the line of `place` if that is a Scalar, and else the first line."""
+    return UsageError(f"{path}, line {getattr(place, 'line', 1)}: {cause}")
+
+
+def plain(data: Any, as_text: bool = False) -> Any:
+    """Replaces each Scalar by YAML's reading of it, or by its text."""
+    if isinstance(data, dict):
+        return {str(key): plain(value, as_text) for key, value in data.items()}
+    if isinstance(data, list):
+        return [plain(item, as_text) for item in data]
+    if isinstance(data, Scalar):
+        return str(data) if as_text else data.value
+    return data
+
+
+class _Reader:
+    """Turns PyYAML's nodes into data. An alias counts as all that it stands for."""
+
+    def __init__(self, path: Path, max_values: int) -> None:
+        self.path = path
+        self.max_values = max_values
+        self.values = 0
+        self.chars = 0
+
+    def read(self, node: yaml.Node, depth: int) -> Any:
+        self.values += 1
+        if self.values > self.max_values or self.chars > MAX_YAML_BYTES:
+            limits = f"{self.max_values:,} values or {MAX_YAML_BYTES // 2**10} KiB"
+            raise UsageError(f"{self.path}: more than the limit of {limits}, with aliases written out")
         if depth > MAX_YAML_DEPTH:
-            raise refusal(path, node, f"{TOO_DEEP}, or an alias inside its own anchor")
+            raise self._error(node, f"{TOO_DEEP}, or an alias inside its own anchor")
+        if isinstance(node, yaml.SequenceNode):
+            return [self.read(item, depth + 1) for item in node.value]
         if isinstance(node, yaml.MappingNode):
-            pending += [(child, depth + 1) for child in chain(*node.value)]
-        elif isinstance(node, yaml.SequenceNode):
-            pending += [(child, depth + 1) for child in node.value]
-        elif is_c_string(node.value):
-            chars += len(node.value)
-        else:
-            raise refusal(path, node, BAD_ESCAPE)
-        if values > max_values or chars > MAX_YAML_BYTES:
-            limits = f"{max_values:,} values or {MAX_YAML_BYTES // 2**10} KiB"
-            raise UsageError(f"{path}: more than the limit of {limits}, with aliases written out")
+            return self._mapping(node, depth + 1)
+        return None if node.tag.endswith(":null") else self._scalar(node)
+
+    def _scalar(self, node: yaml.Node) -> Scalar:
+        if not is_c_string(node.value):
+            raise self._error(node, BAD_ESCAPE)
+        self.chars += len(node.value)
+        scalar = Scalar(node.value)
+        scalar.line = node.start_mark.line + 1
+        scalar.value = node.value
+        if node.tag.endswith((":bool", ":int", ":float")):
+            with suppress(ValueError, LookupError):
+                scalar.value = yaml.constructor.SafeConstructor().construct_object(node)
+        return scalar
+
+    def _mapping(self, node: yaml.Node, depth: int) -> dict[Scalar, Any]:
+        merged: dict[Scalar, Any] = {}
+        own: dict[Scalar, Any] = {}
+        for key_node, value_node in node.value:
+            key = self.read(key_node, depth)
+            value = self.read(value_node, depth)
+            if not isinstance(key, Scalar):
+                raise self._error(key_node, "a key must be plain text")
+            if key in own:
+                raise self._error(key_node, f"{key} is set twice")
+            if key != "<<":
+                own[key] = value
+                continue
+            for source in value if isinstance(value, list) else [value]:
+                if not isinstance(source, dict):
+                    raise self._error(value_node, NOT_A_MAPPING)
+                merged = source | merged
+        return merged | own
+
+    def _error(self, node: yaml.Node, cause: str) -> UsageError:
+        return UsageError(f"{self.path}, line {node.start_mark.line + 1}: {cause}")
 
 
-def compose_yaml(path: Path, max_values: int = MAX_YAML_VALUES) -> yaml.Node | None:
-    """The file's one document. None if it is empty."""
+def read_yaml(path: Path, max_values: int = MAX_YAML_VALUES) -> Any:
+    """Returns the file's one document as dicts, lists and Scalars. An empty file or value is None."""
     text = read_text(path, MAX_YAML_BYTES)
     try:
         root = yaml.compose(text, yaml.SafeLoader)
@@ -63,60 +115,4 @@ def compose_yaml(path: Path, max_values: int = MAX_YAML_VALUES) -> yaml.Node | N
         raise UsageError(f"{path}: {TOO_DEEP}") from error
     except (ValueError, OverflowError) as error:
         raise UsageError(f"{path}: {BAD_ESCAPE}") from error
-    if root:
-        _check_limits(path, root, max_values)
-    return root
-
-
-def is_null(node: yaml.Node) -> bool:
-    return isinstance(node, yaml.ScalarNode) and node.tag.endswith(":null")
-
-
-def items(node: yaml.Node) -> list[yaml.Node]:
-    """A list's items. Any other value counts as a list of one."""
-    if isinstance(node, yaml.SequenceNode):
-        return list(node.value)
-    return [] if is_null(node) else [node]
-
-
-def entries(path: Path, node: yaml.Node) -> list[tuple[yaml.ScalarNode, yaml.Node]]:
-    """A mapping's keys and values, with those that `<<` brings in. A repeated key is refused."""
-    if is_null(node):
-        return []
-    if not isinstance(node, yaml.MappingNode):
-        raise refusal(path, node, NOT_A_MAPPING)
-    merged: dict[str, tuple[yaml.ScalarNode, yaml.Node]] = {}
-    own: dict[str, tuple[yaml.ScalarNode, yaml.Node]] = {}
-    for key, value in node.value:
-        if not isinstance(key, yaml.ScalarNode):
-            raise refusal(path, key, "a key must be plain text")
-        if key.value in own:
-            earlier, _ = own[key.value]
-            raise refusal(path, key, f"{key.value} is already set on line {earlier.start_mark.line + 1}")
-        if key.tag.endswith(":merge"):
-            for source in reversed(items(value)):
-                merged |= {name.value: (name, inner) for name, inner in entries(path, source)}
-        else:
-            own[key.value] = (key, value)
-    return list((merged | own).values())
-
-
-def as_typed(path: Path, node: yaml.Node, read_scalar: Callable[[yaml.Node], Any] = attrgetter("value")) -> Any:
-    """Plain lists and mappings. By default a scalar is the text that was typed: `010` and `on` stay what they are."""
-    if isinstance(node, yaml.MappingNode):
-        return {key.value: as_typed(path, value, read_scalar) for key, value in entries(path, node)}
-    if isinstance(node, yaml.SequenceNode):
-        return [as_typed(path, item, read_scalar) for item in node.value]
-    return read_scalar(node)
-
-
-def node_at(node: yaml.Node, place: Sequence[str | int]) -> yaml.Node:
-    """The innermost key or item on the way to `place`, whatever the letter case of its keys."""
-    innermost = node
-    for step in place:
-        if isinstance(node, yaml.SequenceNode) and isinstance(step, int):
-            innermost = node = node.value[step]
-        elif isinstance(node, yaml.MappingNode):
-            by_name = {str(key.value).lower(): (key, value) for key, value in node.value}
-            innermost, node = by_name.get(str(step).lower(), (innermost, node))
-    return innermost
+    return root and _Reader(path, max_values).read(root, 1)

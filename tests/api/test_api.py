@@ -13,7 +13,6 @@ import kvharness
 from harness.api.isolation import isolated
 from harness.api.overrides import override_lines
 from harness.api.verdicts import verdict_result
-from harness.config.baselines import families
 from harness.config.grid import expand
 from harness.verdict.records import Verdict
 from tests.conftest import FIXTURES
@@ -25,8 +24,8 @@ QWEN = FIXTURES.parents[1] / "benchmarks" / "shapes" / "qwen3-next-80b-a3b.json"
 
 
 def cells_of(**keys):
-    (group,) = families(expand([*ONE_CELL, *override_lines(keys)]))
-    return [member.cell for member in group.members]
+    (group,) = expand([*ONE_CELL, *override_lines(keys)]).groups
+    return [member.cell for member in group.entries]
 
 
 def test_type_checkers_the_docs_and_the_package_know_the_same_names():

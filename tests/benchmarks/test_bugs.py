@@ -31,10 +31,10 @@ def test_only_the_bugs_own_failure_counts_as_a_catch(bug, outcome, is_caught):
 
 @pytest.mark.parametrize("bug", BUGS, ids=lambda bug: bug.name)
 def test_each_bug_is_one_cell(bug):
-    assert len(expand(as_sweep(*ONE_CELL, *bug.overrides)).points) == 1
+    assert len(expand(as_sweep(*ONE_CELL, *bug.overrides)).entries) == 1
 
 
 def test_a_fuzzing_preset_lasts_an_hour(monkeypatch):
     monkeypatch.chdir(ROOT)
     grid = expand(as_sweep("experiment=fuzz"), ROOT / "benchmarks" / "conf")
-    assert len(grid.points) * grid.config.tracer.minutes >= 60
+    assert len(grid.entries) * grid.config.tracer.minutes >= 60

@@ -2,7 +2,6 @@ import pytest
 
 from benchmarks.table import Table
 from benchmarks.turns import BASELINE, CONTROL, add_changes, change, labelled_cells
-from harness.config.baselines import families
 from harness.config.grid import expand
 from harness.core.evidence import TimedBatch, TimedRequest
 
@@ -33,5 +32,5 @@ def test_two_baselines_have_to_agree(factor, agree):
 
 
 def test_cells_are_labelled_by_what_tells_them_apart():
-    (group,) = families(expand(["platform=cpu", "backend=sdpa", "block_size=16", "padding=none,align"]))
+    (group,) = expand(["platform=cpu", "backend=sdpa", "block_size=16", "padding=none,align"]).groups
     assert list(labelled_cells(group)) == [BASELINE, CONTROL, "padding=none", "padding=align"]

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 import pytest
 
 from harness.checks.evaluation import run_cell
-from harness.config.baselines import families
 from harness.config.grid import expand
 from harness.core.evidence import GroupGeometry
 from harness.engine import logs, refusals
@@ -21,7 +20,7 @@ ONE_CELL = ("platform=cpu", "backend=auto", "block_size=auto", "padding=none")
 
 
 def cells(*overrides):
-    return [member.cell for family in families(expand(overrides)) for member in family.members]
+    return [member.cell for family in expand(overrides).groups for member in family.entries]
 
 
 def test_the_policy_and_a_manual_size_reach_the_server():

@@ -1,6 +1,5 @@
 import pytest
 
-from harness.config.baselines import families
 from harness.config.grid import expand, literal
 from harness.core.evidence import Geometry, GroupGeometry
 from harness.engine.build import Build, find_build
@@ -13,23 +12,23 @@ from tests.conftest import ONE_CELL
 
 
 def grid(*overrides, config_dir=None):
-    return families(expand(["platform=cpu", *overrides], config_dir))
+    return expand(["platform=cpu", *overrides], config_dir).groups
 
 
 def one(*overrides):
-    return grid(*ONE_CELL, *overrides)[0].members[0].cell
+    return grid(*ONE_CELL, *overrides)[0].entries[0].cell
 
 
 def test_the_default_grid_and_its_stock_baseline():
     (family,) = grid()
-    axes = {(m.cell.backend, m.cell.block_size, m.cell.padding) for m in family.members}
+    axes = {(m.cell.backend, m.cell.block_size, m.cell.padding) for m in family.entries}
     assert axes == {(b, s, p) for b in ("sdpa", "paged") for s in (16, 128) for p in ("none", "align")}
     assert (family.baseline.cell.allocator, family.baseline.cell.block_size) == ("stock", None)
 
 
 def test_each_dtype_gets_its_own_baseline_and_floor():
     found = grid(*ONE_CELL, "dtype=float32,bfloat16", "block_size=range(16,49,16)", "baseline.block_size=32")
-    assert [(f.baseline.cell.dtype, f.baseline.cell.block_size, len(f.members)) for f in found] == [
+    assert [(f.baseline.cell.dtype, f.baseline.cell.block_size, len(f.entries)) for f in found] == [
         ("float32", 32, 3),
         ("bfloat16", 32, 3),
     ]
@@ -37,8 +36,8 @@ def test_each_dtype_gets_its_own_baseline_and_floor():
 
 
 def test_a_cells_overrides_give_that_cell_again():
-    for member in grid("engine.env.MODE=a,b", "engine.args='--max-num-seqs 4'", "backend=paged")[0].members:
-        assert [again.cell for again in families(expand(member.overrides))[0].members] == [member.cell]
+    for member in grid("engine.env.MODE=a,b", "engine.args='--max-num-seqs 4'", "backend=paged")[0].entries:
+        assert [again.cell for again in expand(member.overrides).groups[0].entries] == [member.cell]
 
 
 def test_letter_case_does_not_matter():
@@ -94,7 +93,7 @@ def test_a_users_folder_adds_experiments_and_allocators(tmp_path):
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).write_text(text)
     (family,) = grid("experiment=mine", config_dir=tmp_path)
-    command = serve_command(family.members[0].cell)
+    command = serve_command(family.entries[0].cell)
     assert (command.env["POOLED"], command.args[-2:]) == ("true", ("--seed", "1"))
     assert "POOLED" not in serve_command(family.baseline.cell).env
 
@@ -133,22 +132,22 @@ def test_a_changed_setting_or_build_never_reuses_a_stored_cell(tmp_path):
 def test_parts_give_each_model_its_own_axes_and_the_command_line_wins():
     parts = "parts=[{model: a/dense, block_size: '16,32'},{model: a/hybrid, block_size: auto}]"
     dense, hybrid = grid(parts, "backend=paged", "padding=none")
-    assert [(m.cell.model, m.cell.block_size) for m in dense.members + hybrid.members] == [
+    assert [(m.cell.model, m.cell.block_size) for m in dense.entries + hybrid.entries] == [
         ("a/dense", 16),
         ("a/dense", 32),
         ("a/hybrid", None),
     ]
-    for member in dense.members + hybrid.members:
-        assert [again.cell for again in families(expand(member.overrides))[0].members] == [member.cell]
-    assert {m.cell.block_size for family in grid(parts, "block_size=64") for m in family.members} == {64}
+    for member in dense.entries + hybrid.entries:
+        assert [again.cell for again in expand(member.overrides).groups[0].entries] == [member.cell]
+    assert {m.cell.block_size for family in grid(parts, "block_size=64") for m in family.entries} == {64}
 
 
 def test_the_canary_is_one_more_cell_with_its_faults_trigger():
     (family,) = grid(*ONE_CELL, "canary=Padded-Page-Stride")
-    healthy, canary = family.members
+    healthy, canary = family.entries
     assert (healthy.canary, canary.canary) == (False, True)
     assert (canary.cell.fault, canary.cell.padding) == ("padded-page-stride", "align")
-    assert [again.cell for again in families(expand(family.baseline.overrides))[0].members] == [healthy.cell]
+    assert [again.cell for again in expand(family.baseline.overrides).groups[0].entries] == [healthy.cell]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import unicodedata
 
 import pytest
 
-from harness.config.baselines import families
 from harness.config.grid import expand
 from harness.util.errors import UsageError
 from tests.conftest import ONE_CELL
@@ -16,12 +15,12 @@ JSON = '{"cudagraph_mode": "NONE", "custom_ops": ["+rms_norm", "a\\\\b"], "debug
 
 def cells(*overrides, folder=None):
     """Each is also checked against its own stored overrides."""
-    (family,) = families(expand(["platform=cpu", *ONE_CELL, *overrides], folder))
-    for member in family.members:
+    (family,) = expand(["platform=cpu", *ONE_CELL, *overrides], folder).groups
+    for member in family.entries:
         stored = [line for line in member.overrides if not line.startswith("--config-dir")]
-        (again,) = families(expand(stored, folder))
-        assert [each.cell for each in again.members] == [member.cell]
-    return [member.cell for member in family.members]
+        (again,) = expand(stored, folder).groups
+        assert [each.cell for each in again.entries] == [member.cell]
+    return [member.cell for member in family.entries]
 
 
 def flags(*overrides, folder=None):
@@ -112,8 +111,8 @@ def test_plus_adds_to_a_presets_flags_and_axes(preset):
     folder = preset("baseline.engine.args: [--x]\nparts:\n- engine.args: --a,--b\n- {}")
     added = ["experiment=mine", "+engine.args=--c", "+baseline.engine.args=--y"]
     assert flags(*added, folder=folder) == ["--a --c", "--b --c", "--c"]
-    assert families(expand(added, folder))[0].baseline.cell.args == ("--x", "--y")
-    (cell, *_) = families(expand(["experiment=hybrid-falcon", "+engine.args=--c"]))[0].members
+    assert expand(added, folder).groups[0].baseline.cell.args == ("--x", "--y")
+    (cell, *_) = expand(["experiment=hybrid-falcon", "+engine.args=--c"]).groups[0].entries
     assert (cell.cell.args[0], cell.cell.args[-1]) == ("--no-enable-prefix-caching", "--c")
 
 
@@ -127,11 +126,9 @@ def test_plus_adds_to_a_presets_flags_and_axes(preset):
         (["engine.args=--a", "engine.args=--b"], "drops the flags set before it: --a."),
         (
             ["platform=cpu", "engine.args='--block-size 128'"],
-            "given twice: vLLM takes 128 and drops 16",
+            "given twice: vLLM takes --block-size 128 and drops --block-size 16",
         ),
-        (["engine.args='--port 1'"], "--port is ignored"),
-        (["devices=0", "engine.env.CUDA_VISIBLE_DEVICES=1"], "replaces the cell's own CUDA_VISIBLE_DEVICES=0"),
-        (["platform=gpu", "engine.pool_tokens=4096"], "ignored on a GPU"),
+        (["platform=cpu", "engine.env.KVHARNESS_PADDING=double"], "replaces the cell's own KVHARNESS_PADDING=align"),
     ],
 )
 def test_what_is_dropped_is_named(cli, overrides, note):
@@ -142,4 +139,4 @@ def test_what_is_dropped_is_named(cli, overrides, note):
 @pytest.mark.parametrize("name", [unicodedata.normalize("NFD", "été-việt"), "परीक्षण", "ทดสอบที่", "نیم\u200cشب"])
 def test_a_name_may_hold_combining_marks(name):
     grid = expand([*ONE_CELL, f"name={name}"])
-    assert (grid.config.name, len(families(grid))) == (name, 1)
+    assert (grid.config.name, len(grid.groups)) == (name, 1)

@@ -5,7 +5,6 @@ import pytest
 
 from harness.analysis.twins import same_axes
 from harness.api.overrides import override_lines
-from harness.config.baselines import families
 from harness.config.grid import expand
 from harness.core.evidence import Geometry
 from harness.core.serve_command import flag_value, settings_of
@@ -30,7 +29,7 @@ def flag_of(cell, flag):
 
 def test_the_runner_is_an_axis():
     (group,) = grid(*ONE_CELL, "runner=V1,v2")
-    cells = [group.baseline.cell, *(member.cell for member in group.members)]
+    cells = [group.baseline.cell, *(member.cell for member in group.entries)]
     assert [serve_command(cell).env.get("VLLM_USE_V2_MODEL_RUNNER") for cell in cells] == [None, "0", "1"]
 
 
@@ -38,7 +37,7 @@ def test_what_is_under_test_stays_out_of_the_baseline_even_with_one_value():
     (plain,) = grid(*ONE_CELL)
     (group,) = grid(*ONE_CELL, *EVERY_FEATURE, "flags.max-num-seqs=4", "kv_cache_dtype=fp8")
     assert (group.baseline.cell, group.floor) == (plain.baseline.cell, plain.floor)
-    assert len(group.members[0].cell.features) == len(EVERY_FEATURE) + 1
+    assert len(group.entries[0].cell.features) == len(EVERY_FEATURE) + 1
 
 
 def test_the_baseline_can_be_given_a_feature_and_still_shares_the_released_keys():
@@ -46,12 +45,12 @@ def test_the_baseline_can_be_given_a_feature_and_still_shares_the_released_keys(
     (group,) = grid(*ONE_CELL, *overrides, "flags.max-num-seqs=4", "engine.args='--seed 3'")
     flags = ("--max-num-batched-tokens", "--max-num-seqs", "--max-loras", "--seed")
     assert [flag_of(group.baseline.cell, flag) for flag in flags] == ["128", "8", "2", "3"]
-    assert [flag_of(group.members[0].cell, flag) for flag in flags] == ["32", "4", None, "3"]
+    assert [flag_of(group.entries[0].cell, flag) for flag in flags] == ["32", "4", None, "3"]
 
 
 def test_each_cell_has_its_own_name_and_overrides_and_is_no_twin_of_another():
     (group,) = grid(*ONE_CELL, "prefix_caching=on,off", "flags.max-num-seqs=auto,4")
-    first, *others = cells = [member.cell for member in group.members]
+    first, *others = cells = [member.cell for member in group.entries]
     assert [label(cell).partition("integrated-")[2] for cell in cells] == [
         "prefix_caching",
         "prefix_caching-max-num-seqs_4",
@@ -59,7 +58,7 @@ def test_each_cell_has_its_own_name_and_overrides_and_is_no_twin_of_another():
         "no_prefix_caching-max-num-seqs_4",
     ]
     assert not any(same_axes(first, other) for other in others)
-    assert [families(expand(member.overrides))[0].members[0].cell for member in group.members] == cells
+    assert [expand(member.overrides).groups[0].entries[0].cell for member in group.entries] == cells
 
 
 def test_a_cell_that_the_release_stored_is_the_twin_of_one_without_features():
@@ -78,7 +77,7 @@ def test_other_spellings_give_the_same_cell(tmp_path):
     (tmp_path / "experiment").mkdir()
     preset = "prefix_caching: off\nlora: true\ncuda_graphs: no\nspeculation: ngram\nflags:\n  max_num_seqs: 4\n"
     (tmp_path / "experiment" / "mine.yaml").write_text("# @package _global_\n" + preset)
-    assert grid(*ONE_CELL, "experiment=mine", config_dir=tmp_path)[0].members[0].cell == expected
+    assert grid(*ONE_CELL, "experiment=mine", config_dir=tmp_path)[0].entries[0].cell == expected
 
 
 def test_a_dotted_flag_joins_the_json_of_a_feature():
@@ -128,7 +127,7 @@ def test_an_engine_that_resolved_other_features_or_does_not_say_is_not_measured(
     assert len(feature_mismatches(cell, None)) == len(EVERY_FEATURE)
 
 
-@pytest.mark.parametrize("feature", ["cuda_graphs=on", "cascade_attention=on", "speculation=mtp"])
+@pytest.mark.parametrize("feature", ["cascade_attention=on", "speculation=mtp"])
 def test_what_needs_a_gpu_is_unsupported_on_a_cpu(feature):
     cell = one(feature)
     assert feature_refusal(cell, find_build(None))

@@ -11,11 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.cli import plan
-from harness.config.baselines import families
 from harness.config.extensions import read_extension
 from harness.config.grid import expand, literal
-from harness.config.keys import ALL_KEYS
-from harness.config.override_line import axis_lines, parse_override, value_of
+from harness.config.keys import ALL_KEYS, checked
+from harness.config.override_line import axis_values, parse_override
 from harness.config.presets import GLOBAL, read_preset
 from harness.engine import model_layers
 from harness.evals.tasks import read_split
@@ -138,8 +137,8 @@ OVERRIDES = st.builds(
 @given(OVERRIDES)
 def test_an_override_is_read_or_refused(line):
     with suppress(UsageError):
-        for each in axis_lines(parse_override(line)):
-            value_of(each)
+        for each, value in axis_values(parse_override(line)).items():
+            checked(parse_override(line).key_or_group, value)
             assert parse_override(each).input_line == each
 
 
@@ -147,7 +146,7 @@ def test_an_override_is_read_or_refused(line):
 @given(OVERRIDES)
 def test_an_override_gives_a_grid_or_is_refused(line):
     with suppress(UsageError):
-        assert families(expand(["platform=cpu", *ONE_CELL, line]))
+        assert expand(["platform=cpu", *ONE_CELL, line]).groups
 
 
 @settings(max_examples=5 * SCALE)

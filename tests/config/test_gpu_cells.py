@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from harness.config.baselines import families
 from harness.config.grid import expand, literal
 from harness.core.serve_command import flag_value, settings_of
 from harness.engine.command import serve_command
@@ -15,7 +14,7 @@ FULL = "full_attention"
 
 
 def group_of(model, *overrides):
-    (group,) = families(expand(["platform=gpu", literal("model", model), *ONE_CELL, *overrides]))
+    (group,) = expand(["platform=gpu", literal("model", model), *ONE_CELL, *overrides]).groups
     return group
 
 
@@ -30,7 +29,7 @@ def group_of(model, *overrides):
 )
 def test_a_window_reaches_a_model_that_goes_by_its_layer_types(tmp_path, stated, layer_types):
     (tmp_path / "config.json").write_text(json.dumps(stated | {"num_hidden_layers": 2}))
-    command = serve_command(group_of(tmp_path, "window=120").members[0].cell)
+    command = serve_command(group_of(tmp_path, "window=120").entries[0].cell)
     overrides = json.loads(flag_value(settings_of(command), "--hf-overrides"))
     assert (overrides["sliding_window"], overrides.get("layer_types")) == (120, layer_types)
 
@@ -44,7 +43,7 @@ def test_the_noise_floor_of_an_mla_model_is_an_mla_backend():
 
 def test_faults_keep_their_graphs_and_no_sampler_is_compiled():
     group = group_of(FIXTURES / "configs" / "bamba-9b", "fault=offset-wrap,dirty-tail")
-    replayable, per_step = (serve_command(member.cell) for member in group.members)
+    replayable, per_step = (serve_command(member.cell) for member in group.entries)
     assert set(per_step.args) - set(replayable.args) == {"--compilation-config.cudagraph_mode=PIECEWISE"}
     assert "--enforce-eager" not in per_step.args + replayable.args
     assert replayable.env["VLLM_USE_FLASHINFER_SAMPLER"] == "0"

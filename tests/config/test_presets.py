@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from harness.config.baselines import families
 from harness.config.grid import expand, literal
 from harness.config.named_inputs import check_named_inputs
 from harness.config.override_line import parse_override
@@ -39,7 +38,7 @@ def with_files(folder, files, *overrides):
 
 
 def cells(grid):
-    return [member.cell for family in families(grid) for member in family.members]
+    return [member.cell for family in grid.groups for member in family.entries]
 
 
 @pytest.mark.parametrize(
@@ -149,9 +148,9 @@ def test_odd_paths_reach_the_cell_and_its_own_command(tmp_path):
     model = tmp_path / ODD
     write_jsonl(model / "config.json", [{}])
     grid = expand(["platform=cpu", *ONE_CELL, f"model={model}", f"baseline.model={model}", literal("runs_dir", model)])
-    (family,) = families(grid)
-    assert {family.baseline.cell.model, family.members[0].cell.model, grid.config.runs_dir} == {str(model)}
-    assert cells(expand(family.members[0].overrides)) == cells(grid)
+    (family,) = grid.groups
+    assert {family.baseline.cell.model, family.entries[0].cell.model, grid.config.runs_dir} == {str(model)}
+    assert cells(expand(family.entries[0].overrides)) == cells(grid)
 
 
 def test_a_config_json_that_the_engine_cannot_read(tmp_path):
@@ -166,7 +165,6 @@ def test_a_config_json_that_the_engine_cannot_read(tmp_path):
         ("gsm8k_dir=data", r"train.jsonl, line 1: needs the text fields"),
         ("dataset=gsm8kk", "unknown dataset"),
         ("dataset=bomb.yaml", "more than the limit"),
-        ("known_failures=bomb.yaml", "more than the limit"),
         ("against=data", "not a stored run"),
         ("anchor=runs/stored", "no healthy cell with the axes"),
         ("reports_dir=bomb.yaml", "is a file"),
@@ -178,14 +176,14 @@ def test_what_a_config_names_is_checked_up_front(tmp_path, stored_run, monkeypat
     (tmp_path / "bomb.yaml").write_text(BOMB)
     grid = expand(["platform=cpu", *ONE_CELL, "model=some/model", line])
     with pytest.raises(UsageError, match=message):
-        check_named_inputs(grid.config, families(grid))
+        check_named_inputs(grid)
 
 
 def test_a_run_with_a_twin_and_a_task_in_another_case_pass_that_check(stored_run):
-    grid = expand(["platform=cpu", *ONE_CELL, "gsm8k_dir=null", "dataset=auto,GSM8K_CoT", f"against={stored_run}"])
-    check_named_inputs(grid.config, found := families(grid))
+    lines = ["platform=cpu", *ONE_CELL, f"against={stored_run}"]
+    check_named_inputs(expand([*lines, "dataset=builtin-word-problems,GSM8K_CoT"]))
     with pytest.raises(UsageError, match="no healthy cell"):
-        check_named_inputs(grid.config, found[1:])
+        check_named_inputs(expand([*lines, "dataset=GSM8K_CoT"]))
 
 
 def test_a_refusal_imports_nothing_slow(tmp_path):

@@ -15,7 +15,6 @@ import pytest
 from rich.console import Console
 
 from harness.analysis.judging import judge_run
-from harness.config.baselines import families
 from harness.config.grid import expand, literal
 from harness.config.known_failures import read_known_failures
 from harness.core.cell import Result
@@ -261,12 +260,12 @@ def test_what_the_grid_asks_for_and_cannot_run_is_infrastructure(machine, tmp_pa
 @pytest.mark.parametrize(("preset", "released"), [("nightly-cpu", "bb645a6b0c05283d"), ("nightly", "ed3d69b5a3937c9a")])
 def test_the_nights_of_the_release_are_of_the_same_series(preset, released):
     grid = expand([f"experiment={preset}"])
-    assert series_of(grid.config, families(grid), "a machine")[0] == released
+    assert series_of(grid.config, grid.groups, "a machine")[0] == released
 
 
 def test_the_gpu_preset_asks_three_models_everything_and_verifies_large_ones():
     grid = expand(["experiment=nightly"])
-    cells = [member.cell for family in families(grid) for member in family.members]
+    cells = [entry.cell for entry in grid.entries]
     asked = [cell for cell in cells if cell.dataset == "gsm8k"]
     assert (grid.config.limit, grid.config.require, len({cell.model for cell in asked})) == (None, "accuracy", 3)
     assert sum(cell.faulty for cell in asked) == 1 and not any(cell.window for cell in cells)
@@ -282,15 +281,15 @@ def test_a_vllm_unknown_to_the_plugin_keeps_its_stock_cells_and_the_canary(monke
     monkeypatch.setattr(trial, "find_build", lambda python, _: unknown if python else installed)
     monkeypatch.setattr(refusals, "gpus", lambda: ("a GPU",))
     engine = literal("engine.python", sys.executable)
-    grid, notes = trial.runnable(families(expand(["experiment=nightly", engine])))
-    members = [member for family in grid for member in family.members]
-    assert all(family.members for family in grid if family.baseline.cell.dataset == "gsm8k") and "9.9.0" in notes[0]
+    grid, notes = trial.runnable(expand(["experiment=nightly", engine]))
+    members = grid.entries
+    assert all(group.entries for group in grid.groups) and "9.9.0" in notes[0]
     kept = {(m.cell.allocator, m.cell.padding, m.cell.python) for m in members if not m.canary}
     lacking_anyway = {("kvcached", padding, sys.executable) for padding in ("none", "align")}
     assert kept == {("stock", "none", sys.executable), *lacking_anyway}
     assert [member.cell.python for member in members if member.canary] == [None]
     with pytest.raises(UsageError, match=r"the baseline cannot run.*9\.9\.0"):
-        trial.runnable(families(expand(["experiment=nightly-cpu", engine])))
+        trial.runnable(expand(["experiment=nightly-cpu", engine]))
 
 
 def test_a_wheel_gets_an_environment_of_its_own(tmp_path):

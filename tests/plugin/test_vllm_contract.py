@@ -15,9 +15,8 @@ from vllm.v1.core.kv_cache_utils import get_kv_cache_config_from_groups
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheGroupSpec, KVCacheLayout, SlidingWindowSpec
 from vllm.v1.worker.utils import allocate_kv_cache as stock_allocate
 
-from harness.config.baselines import families
-from harness.config.features import GRAPH_MODES
 from harness.config.grid import CONF, expand
+from harness.config.keys import GRAPH_MODES
 from harness.config.reproduction import trigger_overrides
 from harness.core.faults import FAULTS
 from harness.doctor.self_test_cells import healthy_cell
@@ -116,9 +115,8 @@ def test_every_gpu_command_line_parses(tmp_path):
         ["flags.cudagraph-capture-sizes=[1,2]", "flags.disable-hybrid-kv-cache-manager=on,off", *ONE_CELL],
     ]
     for overrides in ([], ["backend=my.own.Backend", "tp=2", "kv_cache_dtype=fp8"], *presets, *faults, *features):
-        for family in families(expand(["platform=gpu", *overrides])):
-            for cell in (family.baseline.cell, family.floor, *(member.cell for member in family.members)):
-                lines.add("\t".join([cell.model, *serve_command(cell).args, "--worker-extension-cls", settings.PROBE]))
+        for cell in expand(["platform=gpu", *overrides]).cells:
+            lines.add("\t".join([cell.model, *serve_command(cell).args, "--worker-extension-cls", settings.PROBE]))
     env = {settings.PLATFORM: "cpu", "HF_HUB_OFFLINE": "1"}  # The parser needs some platform for its defaults.
     parsed = subprocess.run(
         [sys.executable, "-c", PARSE], input="\n".join(lines), env=env, text=True, capture_output=True

@@ -120,7 +120,7 @@ def test_a_run_of_unsupported_cells_is_told_of_one_that_runs(sweep):
 def test_each_lack_has_its_setting(questions, right, lacks, reference, supplied):
     following = shlex.split(inconclusive(questions, right, lacks, reference).next_command)[2:]
     assert supplied in following
-    assert len(expand(["platform=cpu", *following]).points) == 1
+    assert len(expand(["platform=cpu", *following]).entries) == 1
 
 
 def test_more_questions_are_not_advised_to_a_model_that_cannot_score():

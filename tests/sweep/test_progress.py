@@ -8,7 +8,6 @@ import pytest
 from rich.console import Console
 
 from harness.analysis.judging import Judge
-from harness.config.baselines import families
 from harness.config.grid import expand
 from harness.store.run import CellFolder
 from harness.sweep import main
@@ -35,7 +34,7 @@ def test_a_phase_reaches_a_pipe_before_its_work_starts(replayed, monkeypatch):
     monkeypatch.setattr("harness.sweep.plan.build_exam", stop_with_what_was_printed)
     grid = expand(ONE_CELL)
     with os.fdopen(reader), os.fdopen(writer, "w") as pipe, pytest.raises(RuntimeError, match="Loading the questions"):
-        main.run_sweep(grid.config, families(grid), ONE_CELL, Console(file=pipe))
+        main.run_sweep(grid, Console(file=pipe))
 
 
 @pytest.mark.parametrize("with_workers", [False, True])

@@ -9,7 +9,6 @@ import psutil
 import pytest
 from rich.console import Console
 
-from harness.config.baselines import families
 from harness.config.grid import expand, literal
 from harness.engine.command import serve_command
 from harness.engine.deployment import serve
@@ -80,7 +79,7 @@ def test_each_phase_is_printed_in_order(quick, launchers):
     lines = [*quick, "name=phases", *TIMED]
     expanded = expand(lines)
     printed = io.StringIO()
-    run = run_sweep(expanded.config, families(expanded), lines, Console(file=printed), launchers)
+    run = run_sweep(expanded, Console(file=printed), launchers)
     cell = f"{run.cells[1].id}: "
     phases = [line.removeprefix(cell) for line in printed.getvalue().splitlines() if line.startswith(cell)]
     assert phases == ["starting the engine", "asking 4 question(s)", "sending probes", "timing"]

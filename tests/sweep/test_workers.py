@@ -11,7 +11,6 @@ import pytest
 import submitit
 from rich.console import Console
 
-from harness.config.baselines import families
 from harness.config.grid import expand, literal
 from harness.config.parallelism import needs_workers, width
 from harness.core.cell import Result
@@ -41,7 +40,7 @@ def five_gpus(tmp_path, monkeypatch):
 
 def configured(*overrides):
     grid = expand(["platform=gpu", *ONE_CELL, *overrides])
-    return grid.config, families(grid)[0].members[0].cell
+    return grid.config, grid.groups[0].entries[0].cell
 
 
 def test_only_visible_gpus_count(five_gpus, monkeypatch):
@@ -119,7 +118,7 @@ def test_what_the_backends_refuse_is_never_launched(five_gpus, tmp_path, monkeyp
     monkeypatch.setattr("harness.sweep.workers.dispatch.run_job", None)
     folders = [literal("runs_dir", tmp_path / "runs"), literal("reports_dir", tmp_path / "reports")]
     grid = expand([*ONE_CELL, "dataset=builtin-word-problems", "limit=1", "accuracy=shared", *folders])
-    run = run_sweep(grid.config, families(grid), [], Console(file=io.StringIO()))
+    run = run_sweep(grid, Console(file=io.StringIO()))
     assert [(cell.verdict.status, cell.verdict.reason) for cell in run.cells] == [("unsupported", "declared")] * 2
     assert (run.exit_code, run.hardware) == (3, "NVIDIA H100")
 

@@ -5,7 +5,6 @@ import shlex
 
 import pytest
 
-from harness.config.baselines import families
 from harness.config.grid import expand, literal
 from harness.diagnose.commands import parse_command
 from harness.engine.build import find_build
@@ -55,7 +54,7 @@ def test_nor_may_a_file_hold_one(tmp_path):
         expand(["experiment=mine"], tmp_path)
     (tmp_path / "pool.yaml").write_text("env: {POOL: 'redis://:hush@127.0.0.1'}\nproof: {log: [a]}")
     with pytest.raises(UsageError, match=r"pool.yaml: env.POOL holds a password in a URL"):
-        families(expand([f"allocator={tmp_path}/pool.yaml"]))
+        expand([f"allocator={tmp_path}/pool.yaml"])
 
 
 def test_what_only_resembles_a_secret_is_let_through(monkeypatch):
@@ -111,7 +110,7 @@ def test_every_command_and_log_knows_the_same_secrets(monkeypatch, name, value):
 def test_an_ordinary_variable_changes_and_refuses_nothing(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     monkeypatch.setenv("ANY_OTHER_KEY", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert families(expand(["platform=cpu", f"engine.args=[--revision,{value}]", f"engine.env.{name}={value}"]))
+    assert expand(["platform=cpu", f"engine.args=[--revision,{value}]", f"engine.env.{name}={value}"]).groups
     assert blank(f"loading {value}") == f"loading {value}"
     assert parse_command(f"{name}={value} vllm serve m").env == {name: value}
 

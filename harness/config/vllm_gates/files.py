@@ -1,73 +1,40 @@
-"""Reading a config file, and the lists that name several."""
+"""Reads one of vLLM's config files, and the lists that name several."""
 
 import re
 from pathlib import Path
 from typing import Any
 
-import yaml
-from pydantic import ValidationError
-
 from harness.config.vllm_gates.formats import GateFile, Gsm8kFile, LmEvalFile
-from harness.config.yaml_model import validation_refusal
+from harness.config.yaml_model import validated
 from harness.util.errors import UsageError
-from harness.util.files import read_text
-from harness.util.yaml_file import (
-    MAX_YAML_BYTES,
-    NOT_A_MAPPING,
-    YAML_SUFFIXES,
-    as_typed,
-    compose_yaml,
-    is_null,
-    refusal,
-)
+from harness.util.files import lower_keys, read_text
+from harness.util.yaml_file import MAX_YAML_BYTES, NOT_A_MAPPING, YAML_SUFFIXES, read_yaml, refusal
 
 MAX_LISTED_FILES = 500
 SECTION = re.compile(r"common|cuda|rocm|cpu|xpu|cdna\d+")
 SECTIONS_RUN = ("common", "cuda")
 
 
-def _root(path: Path) -> yaml.MappingNode:
-    root = compose_yaml(path)
-    if root is None or is_null(root):
+def _read_mapping(path: Path) -> dict[str, Any]:
+    values = read_yaml(path)
+    if not values:
         raise UsageError(f"{path}: the file sets nothing")
-    if not isinstance(root, yaml.MappingNode):
-        raise refusal(path, root, NOT_A_MAPPING)
-    return root
-
-
-def _scalar(node: yaml.Node) -> Any:
-    """Numbers and switches keep their type: inside `gen_kwargs`, nothing else says what it is."""
-    if node.tag.endswith((":null", ":bool", ":int", ":float")):
-        return yaml.safe_load(node.value)
-    return node.value
-
-
-def _values(path: Path, root: yaml.Node) -> dict[str, Any]:
-    return {key.lower(): value for key, value in as_typed(path, root, _scalar).items()}
+    if not isinstance(values, dict):
+        raise refusal(path, values, NOT_A_MAPPING)
+    return values
 
 
 def read_gate_file(path: Path) -> GateFile:
-    root = _root(path)
-    values = _values(path, root)
-    kind = LmEvalFile if "tasks" in values else Gsm8kFile
-    given = {key: value for key, value in values.items() if value is not None or key in ("seed", "limit")}
-    try:
-        gate_file = kind.model_validate(given)
-        gate_file.protocol()
-        gate_file.server_words()
-        gate_file.minimums()
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from error
-    except ValidationError as error:
-        raise validation_refusal(path, root, error, tuple(kind.model_fields)) from error
-    return gate_file
+    values = _read_mapping(path)
+    kind = LmEvalFile if "tasks" in lower_keys(values) else Gsm8kFile
+    return validated(path, values, kind, tuple(kind.model_fields))
 
 
 def _listed_names(path: Path) -> list[str] | None:
     if path.suffix.lower() not in YAML_SUFFIXES:
         lines = [line.strip() for line in read_text(path, MAX_YAML_BYTES).splitlines()]
         return [line for line in lines if line and not line.startswith("#")]
-    sections = _values(path, _root(path))
+    sections = lower_keys(_read_mapping(path))
     if not all(SECTION.fullmatch(name) for name in sections):
         return None
     listed = [sections.get(name) or [] for name in SECTIONS_RUN]
@@ -77,7 +44,7 @@ def _listed_names(path: Path) -> list[str] | None:
 
 
 def listed_files(path: Path) -> list[Path] | None:
-    """The files that a list names. None if `path` is a config file itself."""
+    """Returns the files that a list names, or None if `path` is a config file itself."""
     names = _listed_names(path)
     if names is None:
         return None

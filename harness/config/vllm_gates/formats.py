@@ -1,31 +1,40 @@
-"""The two formats, `tests/evals/gsm8k` and `.buildkite/lm-eval-harness`, and what each says in our keys."""
+"""Declares the formats of `tests/evals/gsm8k` and `.buildkite/lm-eval-harness`, and puts each into our keys."""
 
 import json
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from harness.config.engine_args import words_of
+from harness.config.yaml_model import Section
 from harness.core.settings import VLLM_GSM8K
 from harness.evals.generation import parse_kwargs
 from harness.evals.gsm8k import VLLM_FILTER
 from harness.evals.task_lookup import METRIC
 from harness.util.errors import UsageError
+from harness.util.yaml_file import plain
 
 Share = Annotated[float, Field(ge=0, le=1)]
+TextOrMapping = Annotated[str | dict[str, Any], BeforeValidator(plain)]
 
 
-class GateFile(BaseModel, extra="forbid"):
-    """The defaults are those of vLLM's test. Its conditions that we do not check are named in `UNCHECKED`."""
+class GateFile(Section):
+    """Has the defaults of vLLM's test. `UNCHECKED` names the conditions of that test that we do not check."""
 
-    model_config = ConfigDict(protected_namespaces=(), coerce_numbers_to_str=True)
     UNCHECKED: ClassVar[tuple[str, ...]] = ()
 
     model_name: str
     num_fewshot: Annotated[int, Field(ge=0)]
 
+    @model_validator(mode="after")
+    def _can_be_run(self) -> Self:
+        self.protocol()
+        self.server_words()
+        self.minimums()
+        return self
+
     def protocol(self) -> dict[str, Any]:
-        """The keys that decide what is asked. The thresholds hold for these values alone."""
+        """Returns the keys that decide what is asked. The thresholds hold for these values alone."""
         raise NotImplementedError
 
     def engine_keys(self) -> dict[str, Any]:
@@ -46,8 +55,6 @@ class GateFile(BaseModel, extra="forbid"):
             "accuracy.shots": self.num_fewshot,
             "accuracy.shared_shots": False,
             "accuracy.min_tokens": 0,
-            "accuracy.max_tokens": None,
-            "accuracy.default_max_tokens": 256,
             "accuracy.system_instruction": None,
         }
 
@@ -59,7 +66,7 @@ class Gsm8kFile(GateFile):
     tolerance: Share = 0.08
     num_questions: PositiveInt
     server_args: str = ""
-    env: dict[str, str] = {}
+    env: dict[str, str] = Field({})
     max_tokens: PositiveInt = 256
     gen_prefix: str = ""
     temperature: Annotated[float, Field(ge=0)] = 0.0
@@ -97,18 +104,18 @@ class Gsm8kFile(GateFile):
         return {key: value for key, value in keys.items() if value}
 
     def server_words(self) -> list[str]:
-        return [*words_of(self.server_args), "--trust-remote-code"]
+        return list(words_of(self.server_args))
 
     def minimums(self) -> dict[str, float]:
         return {VLLM_FILTER: self.accuracy_threshold - self.tolerance}
 
 
-class Metric(BaseModel, extra="forbid"):
+class Metric(Section):
     name: str  # As in `exact_match,strict-match`.
     value: Share
 
 
-class Task(BaseModel, extra="forbid"):
+class Task(Section):
     name: str
     metrics: Annotated[list[Metric], Field(min_length=1)]
 
@@ -120,17 +127,17 @@ class LmEvalFile(GateFile):
     backend: str = "vllm"
     apply_chat_template: bool = False
     fewshot_as_multiturn: bool = False
-    gen_kwargs: str | dict[str, Any] = ""
+    gen_kwargs: TextOrMapping = ""
     max_model_len: PositiveInt = 4096
     enforce_eager: bool = True
     trust_remote_code: bool = False
     kv_cache_dtype: str = "auto"
     moe_backend: str | None = None
     tokenizer_mode: str | None = None
-    hf_overrides: str | dict[str, Any] | None = None
-    env_vars: dict[str, str] = {}
+    hf_overrides: TextOrMapping | None = None
+    env_vars: dict[str, str] = Field({})
     batch_size: Any = None  # A server batches by itself.
-    required_gpu_arch: list[str] = []  # These two count on ROCm alone.
+    required_gpu_arch: list[str] = Field([])  # These two count on ROCm alone.
     rocm_safetensors_load_strategy: str | None = None
 
     def _task(self) -> Task:
@@ -147,6 +154,8 @@ class LmEvalFile(GateFile):
         return self._lm_eval_defaults() | {
             "dataset": self._task().name,
             "accuracy.first_per_task": self.limit,
+            "accuracy.max_tokens": None,
+            "accuracy.default_max_tokens": 256,
             "accuracy.gen_kwargs": gen_kwargs,
             "accuracy.apply_chat_template": self.apply_chat_template,
             "accuracy.fewshot_as_multiturn": self.fewshot_as_multiturn,

@@ -6,14 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from yaml import YAMLError
-from yaml.constructor import SafeConstructor
-
 from harness.core.serve_command import FLAG, ServeCommand, Settings, adds_up, flag_value, settings_of
 from harness.diagnose.pasted.launch import FORM
 from harness.diagnose.pasted.words import known
 from harness.util.errors import UsageError
-from harness.util.yaml_file import as_typed, compose_yaml, entries, refusal
+from harness.util.yaml_file import NOT_A_MAPPING, plain, read_yaml, refusal
 
 # vLLM has a `--no-` form of every other switch.
 ONLY_ON = (
@@ -38,16 +35,15 @@ def _flag_words(flag: str, value: Any) -> list[str]:
 
 
 def _config_words(path: Path) -> list[str]:
-    root = compose_yaml(path)
+    values = read_yaml(path) or {}
+    if not isinstance(values, dict):
+        raise refusal(path, values, NOT_A_MAPPING)
     words = []
-    for key, node in entries(path, root) if root else ():
-        flag = "--" + key.value.lower().replace("_", "-")
+    for key, value in values.items():
+        flag = "--" + key.lower().replace("_", "-")
         if not re.fullmatch(r"--[a-z][\w.+-]*", flag):
             raise refusal(path, key, "expected the name of a flag, without its dashes")
-        try:
-            words += _flag_words(flag, as_typed(path, node, SafeConstructor().construct_object))
-        except (YAMLError, ValueError, LookupError, AttributeError) as error:
-            raise refusal(path, node, f"the value of {key.value} cannot be read") from error
+        words += _flag_words(flag, plain(value))
     return words
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.core.cell import Result
 from harness.core.trace import Trace
 from harness.engine.launchers import Launchers
-from harness.models.layers import AttentionLayer
+from harness.kinds.attention import AttentionLayer
 from harness.report import write
 from harness.store.run import CellFolder
 from harness.sweep import plan, runner

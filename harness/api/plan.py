@@ -9,11 +9,11 @@ from harness.api.arguments import StrPath, checked
 from harness.api.isolation import isolated
 from harness.api.result import Result
 from harness.engine.model_layers import Question, cache_of
+from harness.kinds.base import CannotSplit
 from harness.kv import planner
 from harness.kv.packing import Lengths
 from harness.models.config import read_model
-from harness.models.layers import UnknownCache
-from harness.models.shapes import CACHE_DTYPE_BYTES, DTYPE_BYTES, ModelCache, Serving
+from harness.models.shapes import CACHE_DTYPE_BYTES, DTYPE_BYTES, ModelCache, Serving, UnknownCache
 from harness.util.errors import EXIT_OK, UsageError, choose
 
 GIB = 2**30
@@ -142,7 +142,7 @@ def plan(
         policies = {policy: _figures(each, spans, budget_bytes) for policy, each in plans.items()}
     except UnknownCache as error:
         raise UsageError(f"cannot size the cache of {os.fspath(model)}: {error}") from error
-    except ValueError as error:
+    except (ValueError, CannotSplit) as error:
         raise UsageError(str(error)) from error
 
     shape = cache.stock.shape

@@ -47,12 +47,12 @@ def tracer(
 
     from harness.engine.model_layers import layers_of
     from harness.engine.tracer_model import cache_flags
-    from harness.models.layers import UnknownCache
+    from harness.kinds.base import CannotMirror
+    from harness.kinds.rounding import CACHE_DTYPES
+    from harness.models.shapes import UnknownCache
     from harness.tracer.folder import write_folder
     from harness.tracer.mirror import FULL, ON_CPU, mirror
-    from harness.tracer.model.architectures import CannotMirror
     from harness.tracer.model.oracle import tracer_of
-    from harness.tracer.model.rounding import CACHE_DTYPES
 
     kv_cache_dtype = choose("--kv-cache-dtype", kv_cache_dtype, list(CACHE_DTYPES))
     size = replace(FULL if all_heads else ON_CPU, layers=layers)

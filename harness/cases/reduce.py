@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from harness.core.trace import Round, TracerRequest
-from harness.tracer.model.tokens import VOCABULARY_SIZE
+from harness.kinds.tokens import VOCABULARY_SIZE
 from harness.tracer.sending import Sender
 from harness.tracer.session import Failure, first_failure
 from harness.util.minimise import minimise

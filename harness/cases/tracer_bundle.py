@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from harness import kinds
 from harness.cases import replay, tracer_replay
 from harness.cases.readme import readme
 from harness.cases.reduce import Rounds
@@ -16,7 +17,6 @@ from harness.client.http import Endpoint
 from harness.core.serve_command import ServeCommand
 from harness.engine.build import PACKAGE
 from harness.engine.launchers import house_env
-from harness.models import layers
 from harness.tracer import model
 from harness.tracer.limits import Limits
 from harness.tracer.model.spec import TracerSpec
@@ -33,10 +33,14 @@ HOW_TO_REPLAY = (
 
 def _oracle_zip() -> bytes:
     """The modules that replay.py imports, in packages that are otherwise empty."""
-    files = [*Path(model.__file__).parent.glob("*.py"), Path(layers.__file__), Path(replay.__file__)]
+    files = [
+        *Path(model.__file__).parent.glob("*.py"),
+        *Path(kinds.__file__).parent.glob("*.py"),
+        Path(replay.__file__),
+    ]
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
-        for package in ("harness", "harness/cases", "harness/models", "harness/tracer"):
+        for package in ("harness", "harness/cases", "harness/tracer"):
             archive.writestr(f"{package}/__init__.py", "")
         for file in files:
             archive.write(file, file.relative_to(PACKAGE.parent).as_posix())

@@ -19,8 +19,8 @@ from harness.engine.launchers import Launchers
 from harness.engine.run import run_engine
 from harness.engine.server import Timeouts
 from harness.engine.tracer_model import tracer_engine
+from harness.kinds.base import CannotMirror
 from harness.store.run import CellFolder
-from harness.tracer.model.architectures import CannotMirror
 from harness.tracer.model.oracle import tracer_of
 from harness.tracer.sending import Sender
 from harness.tracer.session import Session

@@ -14,7 +14,7 @@ from harness.diagnose.changes import changed, with_pool
 from harness.diagnose.search.tracer_trials import TracerServer
 from harness.diagnose.search.trials import NoEngine, Setup
 from harness.engine.tracer_model import TracerEngine, tracer_engine
-from harness.tracer.model.architectures import CannotMirror
+from harness.kinds.base import CannotMirror
 from harness.tracer.model.oracle import tracer_of
 from harness.util.errors import UsageError
 from harness.util.files import parse_json, read_text

@@ -13,9 +13,9 @@ from harness.diagnose.search.needs import needed, needs_in_words
 from harness.diagnose.search.tracer_investigate import TracerDiagnosis
 from harness.diagnose.search.tracer_trials import Sighting, Symptom
 from harness.diagnose.tracer_case import TracerCase
+from harness.kinds.tokens import BANK_SIZE
 from harness.plugin import settings
 from harness.tracer.model.checkpoint import token_name
-from harness.tracer.model.tokens import BANK_SIZE
 from harness.verdict.tracer import judge_trace
 
 SHOWN_LOGPROBS = 5

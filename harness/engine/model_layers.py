@@ -1,4 +1,4 @@
-"""A model's cache, from its config.json alone: by our table of the commonest models, or else by asking vLLM."""
+"""Asks vLLM what it would cache for a config.json, and keeps the answer."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +14,30 @@ from harness.core.serve_command import ServeCommand
 from harness.engine import logs
 from harness.engine.build import PACKAGE, Build, find_build, source_stamp
 from harness.engine.launchers import Launchers
+from harness.kinds.base import CannotSplit, ModelLayers, Workers
 from harness.kv.planner import KERNEL_BLOCK_TOKENS
 from harness.models.answer import Answer, cache_in, layers_in
-from harness.models.common import common_layers
 from harness.models.config import ModelFile, is_listed, read_model
-from harness.models.layers import ModelLayers, UnknownCache
-from harness.models.shapes import BY_DEFAULT, ModelCache, Serving, common_cache
-from harness.models.unconfirmed import UNCONFIRMED, unconfirmed_layers
+from harness.models.shapes import ModelCache, Serving, UnknownCache
+from harness.models.without_vllm import cache_without_vllm
 from harness.util.errors import UsageError
 from harness.util.files import digest, write_atomic
 from harness.util.installation import install_command
 
 TIMEOUT_S = 600  # For each question.
+ASKING_ENV = {
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "HF_HUB_OFFLINE": "1",
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # Importing that library would start compilers in the background.
+}
 
 
 @dataclass(frozen=True)
 class Question:
     file: ModelFile
-    serving: Serving = BY_DEFAULT
+    serving: Serving = field(default_factory=Serving)
     kernel_block_tokens: int = KERNEL_BLOCK_TOKENS
+    hf_overrides: dict[str, Any] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         options = {
@@ -40,22 +45,22 @@ class Question:
             "kv_cache_dtype": self.serving.kv_cache_dtype,
             "mamba_ssm_cache_dtype": self.serving.state_dtype,
             "tensor_parallel_size": self.serving.tp,
+            "hf_overrides": self.hf_overrides,
         }
         return {"values": self.file.for_vllm(), "options": options, "kernel_block_tokens": self.kernel_block_tokens}
 
 
 def _run(questions: list[dict[str, Any]], python: str | None) -> tuple[list[Answer], str]:
-    """The answers that came, and why no more did."""
+    """Returns the answers that came, and why no more did."""
     with Launchers() as launchers:
         env = launchers.environment(ServeCommand("", python=python))
         # The answer is for vLLM's defaults, and what vLLM learns on the meta device stays out of its own cache.
         env = {name: value for name, value in env.items() if not name.startswith("VLLM_")}
-        env |= {"VLLM_CACHE_ROOT": launchers.scratch.name, "CUDA_VISIBLE_DEVICES": "-1", "HF_HUB_OFFLINE": "1"}
         try:
             run = subprocess.run(
                 [python or sys.executable, "-P", "-m", "harness.plugin.sizing"],
                 input=json.dumps(questions),
-                env=env,
+                env=env | ASKING_ENV | {"VLLM_CACHE_ROOT": launchers.scratch.name},
                 capture_output=True,
                 text=True,
                 timeout=TIMEOUT_S * len(questions),
@@ -66,34 +71,37 @@ def _run(questions: list[dict[str, Any]], python: str | None) -> tuple[list[Answ
     return answers, logs.cause(run.stderr) or f"its Python ended with code {run.returncode}"
 
 
-def _kept(path: Path) -> Answer | None:
-    try:
-        return dict(json.loads(path.read_text()))
-    except (OSError, ValueError, TypeError):
-        return None
+def _answer_path(build: Build, question: Question) -> Path:
+    """Names an answer after the config, the options, the installed packages and the code that asks."""
+    asking_code = [file.read_text() for file in sorted((PACKAGE / "plugin" / "sizing").glob("*.py"))]
+    name = digest([build.packages, source_stamp(build.folder), asking_code, question.as_json()])
+    return Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "kvharness", "model-caches", f"{name}.json")
 
 
 def ask_vllm(questions: Sequence[Question], python: str | None = None) -> list[Answer]:
-    """One process for all. An answer is kept until the config, the options, vLLM or the asking code changes."""
+    """Starts one process for all the questions that have no kept answer."""
     build = find_build(python)
-    stamp = [build.packages, source_stamp(build.folder), source_stamp(PACKAGE / "plugin")]
-    folder = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "kvharness", "model-caches")
-    paths = [folder / f"{digest([stamp, question.as_json()])}.json" for question in questions]
-    answers = {path: answer for path in paths if (answer := _kept(path))}
-    unanswered = {path: question for path, question in zip(paths, questions, strict=True) if path not in answers}
-    if not unanswered:
-        return [answers[path] for path in paths]
-    new_answers, why_no_more = _run([question.as_json() for question in unanswered.values()], python)
-    for path, answer in zip(unanswered, new_answers, strict=False):
-        answers[path] = answer | {"vllm": build.version}
-        with suppress(OSError):  # A home folder may be read-only.
-            write_atomic(path, json.dumps(answers[path]))
-    no_answer = {"refusal": f"vLLM {build.version} could not be asked ({why_no_more})"}
-    return [answers.get(path, no_answer) for path in paths]
+    paths = [_answer_path(build, question) for question in questions]
+    answers: dict[Path, Answer] = {}
+    unanswered = {}
+    for path, question in zip(paths, questions, strict=True):
+        try:
+            answers[path] = dict(json.loads(path.read_text()))
+        except (OSError, ValueError, TypeError):
+            unanswered[path] = question.as_json()
+    if unanswered:
+        new_answers, why_no_more = _run(list(unanswered.values()), python)
+        for path in unanswered:
+            answers[path] = {"refusal": f"vLLM {build.version} could not be asked ({why_no_more})"}
+        for path, answer in zip(unanswered, new_answers, strict=False):
+            answers[path] = answer | {"vllm": build.version}
+            with suppress(OSError):  # A home folder may be read-only.
+                write_atomic(path, json.dumps(answers[path]))
+    return [answers[path] for path in paths]
 
 
 def _refuse_unlisted_names(build: Build, file: ModelFile) -> None:
-    """Spares a mistyped name the start of vLLM. A model with code of its own may have any."""
+    """Spares a mistyped name the start of vLLM. A model with code of its own may have any name."""
     if file.values.get("auto_map"):
         return
     packages = build.folder.parent
@@ -107,57 +115,42 @@ def _refuse_unlisted_names(build: Build, file: ModelFile) -> None:
         raise UnknownCache(f"vLLM does not know the model_type {model_type!r}, and neither does transformers")
 
 
-def _installed_build(python: str | None) -> Build | None:
-    """None if this Python has no vLLM. Another one that was named has to have it."""
-    try:
-        return find_build(python)
-    except UsageError:
-        if python:
-            raise
-        return None
-
-
-def _needs_vllm(unknown: UnknownCache) -> UnknownCache:
-    return UnknownCache(f"only vLLM can size it, since {unknown}. It is missing: {install_command('vllm')}")
-
-
-def _ask(build: Build, question: Question, python: str | None) -> Answer:
-    _refuse_unlisted_names(build, question.file)
+def _ask(question: Question, python: str | None) -> Answer:
+    _refuse_unlisted_names(find_build(python), question.file)
     return ask_vllm([question], python)[0]
 
 
-def _cache_of_layers(question: Question, layers: ModelLayers) -> ModelCache:
-    return common_cache(question.file.values["model_type"], layers, question.serving, question.kernel_block_tokens)
-
-
-def _unconfirmed_cache(question: Question) -> ModelCache:
-    try:
-        layers = unconfirmed_layers(question.file, cache_dtype_given=question.serving.kv_cache_dtype != "auto")
-    except UnknownCache as unknown:
-        raise _needs_vllm(unknown) from unknown
-    return replace(_cache_of_layers(question, layers), notes=(UNCONFIRMED,))
-
-
-def layers_of(model: str, python: str | None = None) -> ModelLayers:
-    """`model` is a hub name, a folder or a config.json, and `python` the one that has vLLM.
+def layers_of(model: str, python: str | None = None, hf_overrides: dict[str, Any] | None = None) -> ModelLayers:
+    """Returns the layers of a hub name, a folder or a config.json. `python` is the one that has vLLM.
 
     Raises UsageError for bad input, and UnknownCache if the cache of a sound config cannot be determined.
     """
-    file = read_model(model)
+    return layers_in(_ask(Question(read_model(model), hf_overrides=hf_overrides or {}), python))
+
+
+def check_workers(model: str, workers: Workers, python: str | None = None) -> None:
+    """Raises CannotSplit if vLLM would refuse to divide the model so. Otherwise it raises as `layers_of` does."""
+    if workers.tp % workers.dcp:
+        raise CannotSplit(f"dcp={workers.dcp} does not divide tp={workers.tp}")
+    answer = _ask(Question(read_model(model)), python)
+    layers = layers_in(answer).layers
+    for layer in layers:
+        layer.check_workers(workers)
+    layer_count = answer["config"].get("num_hidden_layers") or len(layers)
+    if workers.pp > 1 and not answer["takes_pipelines"]:
+        raise CannotSplit(f"pp={workers.pp} needs a model that vLLM can run as a pipeline, and this is none")
+    if workers.pp > layer_count:
+        raise CannotSplit(f"pp={workers.pp} is more than the model's {layer_count} layers")
+
+
+def cache_of(question: Question) -> ModelCache:
+    """Returns the bytes on one device. Without vLLM, it still sizes common models, with a note."""
     try:
-        return common_layers(file)
-    except UnknownCache as unknown:
-        build = _installed_build(python)
-        if build is None:
-            raise _needs_vllm(unknown) from unknown
-    return layers_in(_ask(build, Question(file), python))
-
-
-def cache_of(question: Question, python: str | None = None) -> ModelCache:
-    """As `layers_of`, in bytes on one device. Without vLLM, plain attention is still sized, with a note."""
-    with suppress(UnknownCache):
-        return _cache_of_layers(question, common_layers(question.file))
-    build = _installed_build(python)
-    if build is None:
-        return _unconfirmed_cache(question)
-    return cache_in(_ask(build, question, python), question.serving.tp)
+        find_build(None)
+    except UsageError:
+        try:
+            return cache_without_vllm(question.file, question.serving, question.kernel_block_tokens)
+        except UnknownCache as unknown:
+            missing = f"It is missing: {install_command('vllm')}"
+            raise UnknownCache(f"only vLLM can size it, since {unknown}. {missing}") from unknown
+    return cache_in(_ask(question, None), question.serving.tp)

@@ -18,9 +18,10 @@ from harness.engine.launchers import Launchers
 from harness.engine.model_layers import layers_of
 from harness.engine.refusals import missing_package
 from harness.engine.tracer_model import tracer_engine
-from harness.models.layers import AttentionLayer, UnknownCache
+from harness.kinds.attention import AttentionLayer
+from harness.kinds.base import CannotMirror
+from harness.models.shapes import UnknownCache
 from harness.plugin import settings
-from harness.tracer.model.architectures import CannotMirror
 from harness.util.errors import UsageError
 
 TIMEOUT_S = 600

@@ -5,7 +5,7 @@ from harness.engine.build import Build, gpus
 from harness.engine.command import backend_name, needs_plugin, speculation_of
 from harness.engine.interpreted import too_slow_for_questions
 from harness.engine.model_layers import layers_of
-from harness.models.layers import UnknownCache
+from harness.models.shapes import UnknownCache
 from harness.plugin.settings import CPU_BACKENDS, INTERPRETED_BACKENDS, SUPPORTED_VLLM, TRY_ANY_VLLM, V1_RUNNER_FILE
 from harness.util.errors import UsageError
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from harness.core.serve_command import ServeCommand, flag_value, settings_of
 from harness.engine.interpreted import interprets_model, interprets_runner
-from harness.models.layers import MlaLayer, ModelLayers
+from harness.kinds.base import ModelLayers
+from harness.kinds.mla import MlaLayer
 from harness.plugin import settings
 from harness.tracer.limits import Effort
 from harness.tracer.mirror import FULL, INTERPRETED, ON_CPU, Size

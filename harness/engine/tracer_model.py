@@ -1,6 +1,7 @@
-"""The tracer of a `vllm serve` command: its model folder, and the command that serves it with the same cache."""
+"""Turns a `vllm serve` command into one that serves the model's tracer with the same cache."""
 
 import json
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,12 +12,12 @@ from harness.core.serve_command import ServeCommand, Settings, flag_value, setti
 from harness.engine.interpreted import backend_of, interprets_model
 from harness.engine.model_layers import layers_of
 from harness.engine.tracer_budget import Budget, block_size_of, budget_for
-from harness.models.layers import AttentionLayer, DeltaNetLayer, Mamba2Layer, MlaLayer, ModelLayers, UnknownCache
+from harness.kinds.base import CannotMirror, ModelLayers, OnCpu, Workers
+from harness.models.shapes import UnknownCache
 from harness.plugin import settings as plugin
 from harness.tracer.folder import cached_folder, write_folder
 from harness.tracer.limits import Effort, Limits
 from harness.tracer.mirror import FULL, mirror, with_window
-from harness.tracer.model.architectures import CannotMirror
 from harness.tracer.model.spec import SPEC_FILE, TracerSpec
 
 LARGEST_USUAL_BLOCK = 128
@@ -30,6 +31,15 @@ REAL_MODEL_FLAGS = (
     *("--reasoning-", "--tool-", "--enable-auto-tool", "--generation-config", "--override-generation-config"),
     *("--max-logprobs", "--logprobs-mode", "--logits-processors", "--lora-target-modules", "--max-lora-rank"),
 )
+# Those of the dropped flags that do concern the cache, with what the tracer then lacks.
+CACHE_FLAGS_LEFT_OUT = {
+    "--speculative-config": "the draft model",
+    "--kv-cache-dtype-skip-layers": "the layers that are left out of the cache's quantisation",
+    "--hf-config-path": "the config of --hf-config-path",
+    "--revision": "the config of --revision",
+    "--model-impl": "the model code that --model-impl chooses",
+}
+WINDOW_KEYS = ("sliding_window", "layer_types", "use_sliding_window")
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,7 @@ def _survives_preemption(geometry: Geometry) -> bool:
 
 
 def _json_flag(settings: Settings, flag: str) -> dict[str, Any]:
-    """With the keys that are given one by one, as in `--flag.key value`."""
+    """Reads a flag's JSON object, with the keys that are given one by one as in `--flag.key value`."""
     values = {}
     with suppress(ValueError, TypeError):
         values.update(json.loads(flag_value(settings, flag) or "{}"))
@@ -79,20 +89,36 @@ def _json_flag(settings: Settings, flag: str) -> dict[str, Any]:
     return values
 
 
-def _served_layers(command: ServeCommand, settings: Settings) -> ModelLayers:
-    """The model's, as the command changes them."""
+def _served_layers(command: ServeCommand) -> ModelLayers:
+    """Returns the model's layers, as the command changes them."""
+    settings = settings_of(command)
+    overrides = _json_flag(settings, "--hf-overrides")
+    window = overrides.get("sliding_window")
+    layer_types = overrides.get("layer_types")
+    has_window = str(window).isdecimal()
+    if has_window:  # One answer of vLLM's then serves every window.
+        overrides = {key: value for key, value in overrides.items() if key not in WINDOW_KEYS}
     try:
-        model = layers_of(command.model, command.python)
+        model = layers_of(command.model, command.python, overrides)
     except UnknownCache as error:
         raise CannotMirror(str(error)) from error
-    overrides = _json_flag(settings, "--hf-overrides")
-    if str(overrides.get("sliding_window")).isdecimal():
-        model = with_window(model, int(overrides["sliding_window"]), overrides.get("layer_types"))
+    if has_window:
+        model = with_window(model, int(str(window)), layer_types)
     if "--disable-sliding-window" in settings:
-        layers = (replace(each, window=None) if isinstance(each, AttentionLayer) else each for each in model.layers)
-        model = replace(model, layers=tuple(layers))
+        model = with_window(model, None)
     state_dtype = flag_value(settings, "--mamba-ssm-cache-dtype") or flag_value(settings, "--mamba-cache-dtype")
-    return replace(model, state_dtype=state_dtype) if state_dtype not in (None, "auto") else model
+    if state_dtype and state_dtype != "auto":
+        model = replace(model, state_dtype=state_dtype)
+    return model
+
+
+def _workers(servers: list[ServeCommand]) -> Workers:
+    """Returns counts that every server's own counts divide."""
+    counts = []
+    for flag in ("--tensor-parallel-size", "--pipeline-parallel-size", "--decode-context-parallel-size"):
+        values = [flag_value(settings_of(server), flag) or "1" for server in servers]
+        counts.append(math.lcm(*(int(value) for value in values if value.isdecimal())))
+    return Workers(*counts)
 
 
 def _max_tokens(settings: Settings) -> int | None:
@@ -109,26 +135,31 @@ def _drafts_with_a_model(settings: Settings) -> bool:
     return bool(speculation) and speculation.get("method") not in ("ngram", "ngram_gpu", "suffix")
 
 
+def _needs_on_cpu(command: ServeCommand, model: ModelLayers) -> list[OnCpu]:
+    speculates = bool(_json_flag(settings_of(command), "--speculative-config"))
+    return [layer.on_cpu(speculates) for layer in model.layers]
+
+
 def _with_cpu_kernels(command: ServeCommand, model: ModelLayers) -> ServeCommand:
-    """For the layers that the CPU platform has no kernels of its own for, it interprets vLLM's."""
+    """Interprets vLLM's Triton kernels for the layers that the CPU platform has no kernels of its own for."""
     if command.env.get(plugin.PLATFORM) != "cpu":
         return command
     env = dict(command.env)
-    speculates = bool(_json_flag(settings_of(command), "--speculative-config"))
-    for layer in model.layers:
-        if isinstance(layer, DeltaNetLayer) or (isinstance(layer, Mamba2Layer) and speculates):
+    for needs in _needs_on_cpu(command, model):
+        if needs.interpreted:
             env.setdefault(plugin.INTERPRET, "1")
-        elif isinstance(layer, MlaLayer) and not backend_of(command):
-            env[plugin.BACKEND] = "TRITON_MLA"
-        elif isinstance(layer, AttentionLayer) and layer.value_size != layer.head_size and not backend_of(command):
-            env[plugin.BACKEND] = "TRITON_ATTN_DIFFKV"
+        if needs.backend and not backend_of(command):
+            env[plugin.BACKEND] = needs.backend
     return replace(command, env=env)
 
 
-def _needs_half_precision(command: ServeCommand, model: ModelLayers) -> bool:
-    """These kernels refuse float32, which is the CPU platform's default."""
-    has_delta_net = any(isinstance(layer, DeltaNetLayer) for layer in model.layers)
-    return interprets_model(command) and (has_delta_net or backend_of(command) in ("TRITON_MLA", "TRITON_ATTN_DIFFKV"))
+def _takes_float32(command: ServeCommand, model: ModelLayers) -> bool:
+    if not interprets_model(command):
+        return True
+    for needs in _needs_on_cpu(command, model):
+        if not needs.takes_float32 and needs.backend in (None, backend_of(command)):
+            return False
+    return True
 
 
 def _budget_settings(budget: Budget, spec: TracerSpec, command: ServeCommand) -> Settings:
@@ -147,7 +178,7 @@ def _budget_settings(budget: Budget, spec: TracerSpec, command: ServeCommand) ->
 
 
 def cache_flags(spec: TracerSpec) -> dict[str, str]:
-    """What vLLM must be told so that it caches as the oracle assumes."""
+    """Returns what vLLM must be told so that it caches as the oracle assumes."""
     flags = {
         "--dtype": spec.dtype,
         "--max-model-len": str(spec.max_tokens),
@@ -157,41 +188,54 @@ def cache_flags(spec: TracerSpec) -> dict[str, str]:
     return {flag: value for flag, value in flags.items() if value != "auto"}
 
 
-def tracer_engine(command: ServeCommand, layers: int = FULL.layers) -> TracerEngine:
-    """Raises CannotMirror, with the reason."""
-    model = _served_layers(command, settings_of(command))
-    command = _with_cpu_kernels(command, model)
+def _dropped_flags(command: ServeCommand) -> list[str]:
     settings = settings_of(command)
-    budget = budget_for(command, model, layers)
-    dtype = flag_value(settings, "--dtype") or "auto"
-    dtype = DTYPE_NAMES.get(dtype, dtype)
-    notes = []
-    if dtype == "float32" and _needs_half_precision(command, model):
-        dtype = "bfloat16"
-        notes.append("The tracer ran in bfloat16, since these kernels take no float32.")
-    kv_cache_dtype = flag_value(settings, "--kv-cache-dtype") or "auto"
-    spec = mirror(model, command.model, budget.size, dtype, kv_cache_dtype, _max_tokens(settings))
+    dropped = [key for key in settings if key.startswith(REAL_MODEL_FLAGS)]
+    if _drafts_with_a_model(settings):
+        dropped += [key for key in settings if key.startswith("--speculative-config")]
+    return dropped
 
-    unwanted = REAL_MODEL_FLAGS + ("--speculative-config",) * _drafts_with_a_model(settings)
-    dropped = [key for key in settings if key.startswith(unwanted)]
-    settings = {key: words for key, words in settings.items() if key not in dropped}
-    if set(_json_flag(settings_of(command), "--hf-overrides")) <= {
-        "sliding_window",
-        "layer_types",
-        "use_sliding_window",
-    }:
-        dropped = [key for key in dropped if not key.startswith("--hf-overrides")]  # The tracer has that window.
-    if dropped:
-        notes.append(f"The tracer ran without {', '.join(dropped)}, which need the real model.")
 
-    settings |= {flag: (flag, value) for flag, value in cache_flags(spec).items()}
+def _serving(spec: TracerSpec, command: ServeCommand, budget: Budget) -> ServeCommand:
+    """Turns the real model's command into the tracer's."""
+    settings = settings_of(command)
+    for flag in _dropped_flags(command):
+        del settings[flag]
+    for flag, value in cache_flags(spec).items():
+        settings[flag] = (flag, value)
     settings |= _budget_settings(budget, spec, command)
     if "--enable-lora" in settings:
         settings[plugin.LOAD_ADAPTERS] = ("1",)
-    tracer_command = replace(with_settings(command, settings), model=str(cached_folder(spec)))
-    if command.prefill:
-        prefill = settings_of(tracer_engine(command.prefill, layers).command)
-        prefill |= {flag: (flag, value) for flag, value in cache_flags(spec).items()}
-        prefill_command = replace(with_settings(command.prefill, prefill), model=tracer_command.model)
-        tracer_command = replace(tracer_command, prefill=prefill_command)
+    return replace(with_settings(command, settings), model=str(cached_folder(spec)))
+
+
+def tracer_engine(command: ServeCommand, layers: int = FULL.layers) -> TracerEngine:
+    """Makes one tracer that both sides of a prefill/decode pair can serve. Raises CannotMirror, with the reason."""
+    settings = settings_of(command)
+    model = _served_layers(command)
+    servers = [_with_cpu_kernels(server, model) for server in (command, command.prefill) if server]
+    budget = budget_for(max(servers, key=interprets_model), model, layers)
+
+    notes = []
+    dtype = flag_value(settings, "--dtype") or "auto"
+    dtype = DTYPE_NAMES.get(dtype, dtype)
+    if dtype == "float32" and not all(_takes_float32(server, model) for server in servers):
+        dtype = "bfloat16"
+        notes.append("The tracer ran in bfloat16, since these kernels take no float32.")
+    dropped = []
+    for flag in _dropped_flags(command):
+        name = flag.partition(".")[0]
+        if name in CACHE_FLAGS_LEFT_OUT:
+            model = replace(model, not_mirrored=(*model.not_mirrored, CACHE_FLAGS_LEFT_OUT[name]))
+        if name != "--hf-overrides":  # They are in the tracer's layers.
+            dropped.append(flag)
+    if dropped:
+        notes.append(f"The tracer ran without {', '.join(dropped)}, which need the real model.")
+
+    size = replace(budget.size, workers=_workers(servers))
+    kv_cache_dtype = flag_value(settings, "--kv-cache-dtype") or "auto"
+    spec = mirror(model, command.model, size, dtype, kv_cache_dtype, _max_tokens(settings))
+    tracer_command, *prefill = (_serving(spec, server, budget) for server in servers)
+    if prefill:
+        tracer_command = replace(tracer_command, prefill=prefill[0])
     return TracerEngine(spec, tracer_command, budget.effort, tuple(notes))

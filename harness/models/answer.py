@@ -1,75 +1,120 @@
-"""Reads what vLLM answered about a model's cache (harness.plugin.sizing.describe)."""
+"""Reads what vLLM answered about a model's caches (harness.plugin.sizing.describe)."""
 
 from collections import defaultdict
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
+from harness.kinds import registry
+from harness.kinds.base import Built, Layer, ModelLayers, OtherLayer
 from harness.kv import packing, planner
-from harness.models import layers
-from harness.models.layers import Layer, ModelLayers, OtherLayer, UnknownCache
-from harness.models.shapes import ModelCache, Serving
+from harness.models.shapes import ModelCache, Serving, UnknownCache
 
 Answer = dict[str, Any]
+Cache = dict[str, Any]
+
+# These name the caches that no kind recognises, by a part of their class's name.
+OTHER_NAMES = {
+    "Index": "sparse-attention index",
+    "Kimi": "Kimi delta attention",
+    "ShortConv": "short convolution",
+    "MambaMixer": "Mamba-1",
+    "MLAAttention": "MLA",
+}
+SPARSE_MLA = "sparse MLA"
+SPARSE_FP8_NOTE = "These are plain fp8 pages. FLASHMLA_SPARSE keeps fp8_ds_mla instead, whose tokens are larger."
 
 
-def _layers_in(answer: Answer) -> list[dict[str, Any]]:
+def _as_object(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return SimpleNamespace(**{name: _as_object(item) for name, item in value.items()})
+
+
+def _built(answer: Answer) -> list[tuple[Cache, Built]]:
     if "refusal" in answer:
         raise UnknownCache(answer["refusal"])
-    return list(answer["layers"])
+    config = _as_object(answer["config"])
+    pairs = []
+    for cache in answer["caches"]:
+        modules = (_as_object(cache["module"]), _as_object(cache["parent"]))
+        reach = (cache["size"].get("window_tokens"), cache["size"].get("chunk_tokens"))
+        pairs.append((cache, Built(*modules, config, cache["spec"], *reach)))
+    return pairs
 
 
-def _record(layer: dict[str, Any]) -> Layer:
-    if layer["geometry"] is None:
-        return OtherLayer(f"{layer['name']} layers")
-    fields = dict(layer["geometry"])
-    record: Layer = getattr(layers, fields.pop("record"))(**fields)
-    return record
+def _name(built: Built) -> str:
+    """Names a cache's kind for people."""
+    if layer := registry.recognise(built):
+        return layer.NAME
+    if getattr(built.module, "use_sparse", False):
+        return SPARSE_MLA
+    class_name: str = built.module.classes[0]
+    for part, name in OTHER_NAMES.items():
+        if part in class_name:
+            return name
+    return class_name
 
 
 def layers_in(answer: Answer) -> ModelLayers:
-    """The answer has to be one for vLLM's defaults."""
+    """Recognises the layers in an answer for one device and vLLM's default dtypes."""
+    layers: list[Layer] = []
+    index_of = {}
+    left_out = []
+    for cache, built in _built(answer):
+        if registry.is_part_of_a_layer(built):
+            continue
+        layer = registry.recognise(built) or OtherLayer(_name(built))
+        left_out += layer.leaves_out(built)
+        index_of[cache["name"]] = len(layers)
+        layers.append(replace(layer, reads=index_of.get(cache["reads"])))
     return ModelLayers(
-        layers=tuple(map(_record, _layers_in(answer))),
+        layers=tuple(layers),
         dtype=answer["dtype"],
-        max_tokens=answer["max_tokens"],
         kv_cache_dtype=answer["kv_cache_dtype"],
         state_dtype=answer["state_dtype_setting"],
-        shared_layers=answer["shared_layers"],
+        max_tokens=answer["max_tokens"],
+        not_mirrored=tuple(dict.fromkeys(left_out)),
     )
 
 
-def _share_of_block(layer: dict[str, Any]) -> packing.Layer:
-    size = layer["size"]
+def _share_of_block(cache: Cache) -> packing.Layer:
+    size = cache["size"]
     if "state_bytes" in size:
-        return packing.Layer(layer["page_bytes"])
-    return packing.Layer(layer["page_bytes"], layer["block_tokens"], size["window_tokens"], size["chunk_tokens"])
+        return packing.Layer(cache["page_bytes"])
+    return packing.Layer(cache["page_bytes"], cache["block_tokens"], size["window_tokens"], size["chunk_tokens"])
 
 
 def cache_in(answer: Answer, tp: int) -> ModelCache:
-    paged = [layer for layer in _layers_in(answer) if "token_bytes" in layer["size"]]
-    states = [layer for layer in _layers_in(answer) if "state_bytes" in layer["size"]]
-    ordered = paged + states
-    shape = planner.CacheShape(
-        attention=tuple(planner.Attention(**layer["size"]) for layer in paged),
-        states_bytes=tuple(layer["size"]["state_bytes"] for layer in states),
-    )
+    kept = [(cache, built) for cache, built in _built(answer) if not cache["reads"]]
+    kept.sort(key=lambda pair: "state_bytes" in pair[0]["size"])  # A plan lists the paged layers first.
+    attention = []
+    states_bytes = []
     groups = defaultdict(list)
-    for index, layer in enumerate(ordered):
-        groups[layer["group"]].append(index)
+    for index, (cache, _) in enumerate(kept):
+        groups[cache["group"]].append(index)
+        if "state_bytes" in cache["size"]:
+            states_bytes.append(cache["size"]["state_bytes"])
+        else:
+            attention.append(planner.Attention(**cache["size"]))
     stock = planner.Plan(
-        shape=shape,
+        shape=planner.CacheShape(tuple(attention), tuple(states_bytes)),
         block_tokens=answer["block_tokens"],
-        layers=tuple(map(_share_of_block, ordered)),
+        layers=tuple(_share_of_block(cache) for cache, _ in kept),
         groups=list(groups.values()),
         stated_block_bytes=answer["block_bytes"],
     )
-    served = Serving(answer["dtype"], answer["kv_cache_dtype"], answer["state_dtype"], tp)
+    names = tuple(_name(built) for _, built in kept)
+    notes = tuple(answer["notes"])
+    if SPARSE_MLA in names and answer["kv_cache_dtype"] in ("fp8", "fp8_e4m3"):
+        notes += (SPARSE_FP8_NOTE,)
     return ModelCache(
         model_type=answer["model_type"],
-        serving=served.resolved("auto", "auto", "auto"),
+        serving=Serving(answer["dtype"], answer["kv_cache_dtype"], answer["state_dtype"], tp).resolved(),
         stock=stock,
-        names=tuple(layer["name"] for layer in ordered),
+        names=names,
         is_plain=answer["is_plain"],
         max_tokens=answer["max_tokens"],
         source=f"vLLM {answer['vllm']}",
-        notes=tuple(answer["notes"]),
+        notes=notes,
     )

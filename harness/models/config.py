@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.models import tiny
+from harness.models.shapes import UnknownCache
 from harness.util.errors import UsageError
 from harness.util.files import find_file, lower_keys, parse_json, read_text
 from harness.util.installation import install_command
@@ -74,6 +75,8 @@ def _tidy(values: dict[str, Any], path: Path) -> dict[str, Any]:
             values[key] = _lower(value)
         elif re.search("layers?$", key) and isinstance(value, int | float) and value > MAX_LAYERS:
             raise _refusal(path, key, f"{key} is over the limit of {MAX_LAYERS}")
+        elif key.endswith("_heads") and isinstance(value, str):
+            raise _refusal(path, key, f"{key} must be a number, not {value!r}")
         elif SIZE_KEY.search(key) and isinstance(value, int | float) and value > MAX_SIZE:
             raise _refusal(path, key, f"{key} is over the limit of {MAX_SIZE:,}")
     return values
@@ -202,33 +205,25 @@ def has_task(model_type: str, task: str) -> bool:
     return f'"{model_type}"' in table
 
 
-def known_spelling(model_type: str) -> str | None:
-    """transformers' own, of a model_type in lower case."""
-    if not is_listed(model_type, _transformers_folder().parent):
-        return None
+def load_config(file: ModelFile) -> Any:
+    """Returns transformers' configuration of the language model, which fills in what the file leaves out."""
+    name = file.values["model_type"]
+    unknown = UnknownCache(f"transformers does not know the model_type {name!r}")
+    if not is_listed(name, _transformers_folder().parent):
+        raise unknown
 
     from transformers import CONFIG_MAPPING
 
-    return next((name for name in CONFIG_MAPPING if name.lower() == model_type), None)
-
-
-def load_config(model: str) -> Any:
-    """The text model's configuration, with what the file leaves out filled in by transformers."""
-    path = _locate(model)
-    values = _read(path)
-    model_type = known_spelling(values["model_type"])
-    if model_type is None:
-        raise _refusal(path, "model_type", f"transformers does not know the model_type '{values['model_type']}'")
-
-    from transformers import CONFIG_MAPPING
-
-    values["model_type"] = model_type
-    values.pop("time_step_limit", None)  # Irrelevant here, and its infinity has several spellings.
+    spellings = {known.lower(): known for known in CONFIG_MAPPING}
+    if name not in spellings:
+        raise unknown
+    values = file.values | {"model_type": spellings[name]}
+    values.pop("time_step_limit", None)  # It shapes no cache, and its infinity has several spellings.
     try:
-        config = CONFIG_MAPPING[values["model_type"]](**values).get_text_config()
+        config = CONFIG_MAPPING[spellings[name]](**values).get_text_config()
     except Exception as error:  # Each configuration class validates in its own way.
         cause = " ".join(str(error).split())
-        raise _refusal(path, cause.partition("field '")[2].partition("'")[0], cause) from error
+        raise file.refusal(cause.partition("field '")[2].partition("'")[0], cause) from error
     if not hasattr(config, "model_type"):
-        raise _refusal(path, "text_config", f"a {values['model_type']} model has no such nested configuration")
+        raise file.refusal("text_config", f"a {name} model has no such nested configuration")
     return config

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from harness.client.http import Client
 from harness.core.trace import Round, TracerRequest
+from harness.kinds.tokens import BANK_SIZE, VOCABULARY_SIZE
 from harness.tracer.limits import Limits
 from harness.tracer.model.oracle import Tracer
-from harness.tracer.model.tokens import BANK_SIZE, VOCABULARY_SIZE
 from harness.tracer.sending import Answer, Sender
 from harness.util.errors import UsageError
 

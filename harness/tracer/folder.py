@@ -5,9 +5,9 @@ import os
 from functools import lru_cache
 from pathlib import Path
 
+from harness.kinds.base import CannotMirror
 from harness.tracer.mirror import check_spec
 from harness.tracer.model.adapter import adapter_files
-from harness.tracer.model.architectures import CannotMirror
 from harness.tracer.model.checkpoint import checkpoint_files
 from harness.tracer.model.oracle import Tracer, tracer_of
 from harness.tracer.model.spec import SPEC_FILE, VERSION, TracerSpec, spec_from_json

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.tracer.model.attention import Attention
+from harness.kinds.attention import Attention
 from harness.tracer.model.errors import Errors
 from harness.tracer.model.oracle import LOGIT_NOISE, Readout, Tracer
 
@@ -55,15 +55,15 @@ class Reads:
         self.reported = self.exact + errors.residuals[rows, slots]
         self.noise = tracer.bound * np.hypot(errors.scales[rows, slots], LOGIT_NOISE * self.reported)
 
-        keys = mixer.keys(sequence)
-        kv_heads = heads * len(keys) // mixer.heads
-        queries = mixer.queries(sequence, self.positions)[heads]
-        self.scores = (queries @ keys[kv_heads].transpose(0, 2, 1)).transpose(1, 0, 2).astype(np.float64)
+        distinct_positions, row_of_logit = np.unique(self.positions, return_inverse=True)
+        scores = mixer.scores(sequence, distinct_positions, mixer.keys(sequence))[heads]
+        self.scores = scores.transpose(1, 0, 2)[row_of_logit].astype(np.float64)
         terms = mixer.term_table[heads][:, sequence].transpose(2, 0, 1)
         self.terms = terms[np.searchsorted(readout.columns, columns[rows, slots])] * signs[rows, slots, None, None]
         self.age = self.positions[:, None, None] - np.arange(len(sequence))
         self.visible = (self.age >= 0) & (self.age < (self.window or len(sequence)))
-        self.sinks = np.full(len(queries), -np.inf) if mixer.sinks is None else mixer.sinks[readout.heads]
+        self.visible &= np.isfinite(self.scores).any(axis=1, keepdims=True)
+        self.sinks = np.full(len(heads), -np.inf) if mixer.sinks is None else mixer.sinks[readout.heads]
 
         self.peak = np.where(self.visible, self.scores, -np.inf).max(axis=-1, keepdims=True)
         self.any_weight = np.exp(np.minimum(self.scores - self.peak, 200))  # Also of tokens out of sight.

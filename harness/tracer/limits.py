@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from harness.tracer.model.tokens import BANK_SIZE
+from harness.kinds.tokens import BANK_SIZE
 
 COMMON_BLOCK_TOKENS = (16, 32, 64, 128)
 MAX_OPEN_REQUESTS = 512  # Half of the usual limit on open files.

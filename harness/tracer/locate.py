@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from harness.core.trace import Fault
+from harness.kinds.attention import Attention
 from harness.tracer.hypotheses import Fit, Reads, exact_fit, foreign_block_evidence
 from harness.tracer.limits import COMMON_BLOCK_TOKENS
 from harness.tracer.model.adapter import adapted
-from harness.tracer.model.attention import Attention
 from harness.tracer.model.oracle import Readout
 from harness.tracer.tally import Tally, Victim
 

@@ -1,144 +1,77 @@
-"""From a model's layers to those of its tracer: the same cache geometry, with less to compute."""
+"""Derives a tracer's layers from a model's: the same cache geometry, with less to compute."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 
-from harness.models.layers import AttentionLayer, DeltaNetLayer, Layer, Mamba2Layer, MlaLayer, ModelLayers, OtherLayer
-from harness.tracer.model.architectures import CannotMirror, architecture
-from harness.tracer.model.rounding import CACHE_DTYPES, ROUNDOFF
-from harness.tracer.model.spec import TracerLayer, TracerSpec
+from harness.kinds.attention import AttentionLayer
+from harness.kinds.base import CannotMirror, Layer, ModelLayers, Size
+from harness.kinds.registry import architecture_for
+from harness.kinds.rounding import CACHE_DTYPES, ROUNDOFF, SCALED_CACHE_DTYPES
+from harness.tracer.model.spec import TracerSpec
 
-MIN_HEAD_SIZE = 8
-MAX_HEAD_SIZE = 1024
-MAX_HEADS = 256
 MAX_LAYERS = 64
 DEFAULT_MAX_TOKENS = 32_768
 MAX_TOKENS = 2**20
-
-
-@dataclass(frozen=True)
-class Size:
-    """How much of a model a tracer keeps. None keeps all."""
-
-    layers: int = 4
-    query_width: int | None = None  # Query heads times their size.
-    kv_heads: int | None = None
-    state_elements: int | None = None
-    window: int | None = None
-    max_tokens: int | None = None
-
 
 FULL = Size()
 ON_CPU = Size(query_width=8192, state_elements=2**17)
 INTERPRETED = Size(query_width=384, kv_heads=2, state_elements=2**15)
 
 
-def _pattern(layers: list[TracerLayer], least: int) -> list[TracerLayer]:
-    """The first layers, with runs of one kind cut to two, until there are enough and each kind has come twice."""
+def _pattern(layers: list[Layer], least: int) -> list[Layer]:
+    """Takes the first layers, with runs of one kind cut to two, until there are enough and each kind came twice."""
     if len(set(layers)) == 1:
         return layers[:least]
     longest_run = 2 if least > 2 else 1
-    shortened = [layer for _, run in groupby(layers) for layer in list(run)[:longest_run]]
-    wanted = Counter({layer: min(count, longest_run) for layer, count in Counter(shortened).items()})
+    shortened: list[Layer] = []
+    for _, run in groupby(layers):
+        shortened += list(run)[:longest_run]
+    wanted = Counter(shortened) & Counter(list(set(shortened)) * longest_run)
     for count in range(least, len(shortened)):
         if Counter(shortened[:count]) >= wanted:
             return shortened[:count]
     return shortened
 
 
-def _state_elements(layer: TracerLayer) -> int:
-    if isinstance(layer, Mamba2Layer):
-        return layer.heads * layer.head_size * layer.state_size
-    if isinstance(layer, DeltaNetLayer):
-        return layer.heads * layer.key_size * layer.value_size
-    return 0
+def _kept_layers(real: Sequence[Layer], size: Size) -> list[Layer]:
+    """Gives every stage of a pipeline the same layers. Then it adds one of each kind that reads another's cache."""
+    stages = size.workers.pp
+    with_own_cache = [layer for layer in real if layer.reads is None]
+    kept = _pattern(with_own_cache, math.ceil(size.layers / stages)) * stages
+    last_index = {layer: index for index, layer in enumerate(kept)}
+    for layer in real:
+        if layer.reads is not None and stages == 1:  # A reader and its source might fall into different stages.
+            reader = replace(layer, reads=last_index[real[layer.reads]])
+            if reader not in kept:
+                kept.append(reader)
+    return kept
 
 
-def _divided(layer: TracerLayer, by: int) -> TracerLayer:
-    """With a share of its heads, as under tensor parallelism. One of each stays."""
-
-    def share(heads: int) -> int:
-        return heads // math.gcd(heads, by)
-
-    if isinstance(layer, AttentionLayer):
-        kv_heads = share(layer.kv_heads)
-        return replace(layer, kv_heads=kv_heads, heads=layer.heads // layer.kv_heads * kv_heads)
-    if isinstance(layer, Mamba2Layer):
-        return replace(layer, heads=share(layer.heads), groups=share(layer.groups))
-    if isinstance(layer, DeltaNetLayer):
-        key_heads = share(layer.key_heads)
-        return replace(layer, key_heads=key_heads, heads=layer.heads // layer.key_heads * key_heads)
-    return layer
+def _smaller(layers: list[Layer], size: Size) -> list[Layer]:
+    """Lets attention lose heads in step with the states, so that vLLM makes blocks of about the same size."""
+    elements = max(layer.state_elements for layer in layers)
+    factor = 1
+    if size.state_elements and elements > size.state_elements:
+        factor = 2 ** math.ceil(math.log2(elements / size.state_elements))
+    return [layer.divided(factor, size.workers).narrowed(size) for layer in layers]
 
 
-def _smaller_states(layers: list[TracerLayer], most_elements: int) -> list[TracerLayer]:
-    """Attention loses heads in step with the states, so that vLLM makes blocks of about the same size."""
-    elements = max(map(_state_elements, layers))
-    if elements <= most_elements:
-        return layers
-    factor = 2 ** math.ceil(math.log2(elements / most_elements))
-    return [_divided(layer, factor) for layer in layers]
-
-
-def _narrower(layer: TracerLayer, size: Size) -> TracerLayer:
-    if isinstance(layer, MlaLayer) and size.query_width:
-        return replace(layer, heads=min(layer.heads, max(size.query_width // layer.latent_size, 2)))
-    if not isinstance(layer, AttentionLayer):
-        return layer
-    group = layer.heads // layer.kv_heads
-    kv_heads = min(layer.kv_heads, size.kv_heads or layer.kv_heads)
-    if size.query_width:
-        group = min(group, max(size.query_width // (kv_heads * layer.head_size), 2))
-    window = layer.window and min(layer.window, size.window or layer.window)
-    return replace(layer, heads=group * kv_heads, kv_heads=kv_heads, window=window, soft_cap=None)
-
-
-def _checked(layer: Layer) -> TracerLayer:
-    if isinstance(layer, OtherLayer):
-        raise CannotMirror(f"it has {layer.kind}")
-    if layer.heads > MAX_HEADS:
-        raise CannotMirror(f"it has {layer.heads} heads, over the limit of {MAX_HEADS}")
-    if isinstance(layer, AttentionLayer):
-        if layer.head_size % 2 or not MIN_HEAD_SIZE <= layer.head_size <= MAX_HEAD_SIZE:
-            raise CannotMirror(
-                f"its head size is {layer.head_size}, not even and from {MIN_HEAD_SIZE} to {MAX_HEAD_SIZE}"
-            )
-        if layer.heads % layer.kv_heads:
-            raise CannotMirror(f"its {layer.heads} query heads do not divide among {layer.kv_heads} KV heads")
-    return layer
-
-
-def _differences(real: list[TracerLayer], kept: list[TracerLayer], small: list[TracerLayer]) -> tuple[str, ...]:
-    notes = [f"{len(kept)} of {len(real)} layers"] if len(kept) < len(real) else []
-    for before, after in zip(kept, small, strict=True):
-        recurrent = isinstance(before, Mamba2Layer | DeltaNetLayer)
-        names = {"heads": "state heads" if recurrent else "query heads", "kv_heads": "KV heads"}
-        for field, name in names.items():
-            if getattr(before, field, None) != getattr(after, field, None):
-                notes.append(f"{getattr(after, field)} of {getattr(before, field)} {name}")
-        if isinstance(before, AttentionLayer) and isinstance(after, AttentionLayer):
-            if before.window != after.window:
-                notes.append(f"a window of {after.window} for {before.window}, so that contexts pass it")
-            if before.soft_cap:
-                notes.append("no soft cap on scores")
-    return tuple(dict.fromkeys(notes))
-
-
-def with_window(model: ModelLayers, window: int, layer_types: Sequence[str] | None = None) -> ModelLayers:
-    """On the layers that `layer_types` names. Otherwise it resizes the model's own windows, or goes on all."""
-    has_windows = any(isinstance(layer, AttentionLayer) and layer.window for layer in model.layers)
-    if not any(isinstance(layer, AttentionLayer) for layer in model.layers):
+def with_window(model: ModelLayers, window: int | None, layer_types: Sequence[str] | None = None) -> ModelLayers:
+    """Puts the window on the layers that `layer_types` names, or else on those that have one, or else on all."""
+    attention = model.of_kind(AttentionLayer)
+    if window and not attention:
         raise CannotMirror("it has no layer that could take a window")
+    has_windows = any(layer.window for layer in attention)
     layers = list(model.layers)
-    for at, layer in enumerate(layers):
+    for index, layer in enumerate(layers):
         if isinstance(layer, AttentionLayer):
             windowed = bool(layer.window) or not has_windows
             if isinstance(layer_types, list) and len(layer_types) == len(layers):
-                windowed = layer_types[at] == "sliding_attention"
-            layers[at] = replace(layer, window=window if windowed else None)
+                windowed = layer_types[index] == "sliding_attention"
+            layers[index] = replace(layer, window=window if windowed else None)
     return replace(model, layers=tuple(layers))
 
 
@@ -151,8 +84,9 @@ def check_spec(spec: TracerSpec) -> None:
     if len(spec.layers) > MAX_LAYERS:
         raise CannotMirror(f"it would take {len(spec.layers)} layers, over the limit of {MAX_LAYERS}")
     for layer in spec.layers:
-        _checked(layer)
-    architecture(spec)
+        layer.check()
+    if architecture_for(spec).reduced(spec) != spec:
+        raise CannotMirror(f"no architecture has all of {', '.join(spec.traits())}")
 
 
 def mirror(
@@ -163,25 +97,39 @@ def mirror(
     kv_cache_dtype: str = "auto",
     max_tokens: int | None = None,
 ) -> TracerSpec:
-    """Raises CannotMirror, with the reason."""
-    dtype = model.dtype if dtype == "auto" else dtype
-    kv_cache_dtype = model.kv_cache_dtype if kv_cache_dtype == "auto" else kv_cache_dtype
-    if not model.layers:
-        raise CannotMirror("it keeps no cache")
-    max_tokens = max_tokens or min(model.max_tokens or DEFAULT_MAX_TOKENS, DEFAULT_MAX_TOKENS)
-    shorter: tuple[str, ...] = ()
-    if size.max_tokens and size.max_tokens < max_tokens:
-        shorter = (f"contexts of {size.max_tokens:,} for {max_tokens:,} tokens",)
-        max_tokens = size.max_tokens
+    """Returns the model's tracer, which names whatever it lacks. Raises CannotMirror, with the reason."""
+    if dtype != "auto":
+        model = replace(model, dtype=dtype)
+    if kv_cache_dtype != "auto":
+        model = replace(model, kv_cache_dtype=kv_cache_dtype)
+    model = replace(model, scaled=model.kv_cache_dtype in SCALED_CACHE_DTYPES)
+    for layer in model.layers:
+        layer.check()
 
-    real = [_checked(layer) for layer in model.layers]
-    kept = _pattern(real, size.layers)
-    small = _smaller_states(kept, size.state_elements) if size.state_elements else kept
-    size = replace(size, window=size.window or max_tokens * 3 // 4)
-    small = [_narrower(layer, size) for layer in small]
-    differences = _differences(real, kept, small) + shorter
-    if model.shared_layers:
-        differences += (f"none of the {model.shared_layers} layers that read another layer's cache",)
-    spec = TracerSpec(tuple(small), dtype, kv_cache_dtype, model.state_dtype, max_tokens, name, differences)
+    wanted_tokens = max_tokens or min(model.max_tokens, DEFAULT_MAX_TOKENS)
+    max_tokens = min(wanted_tokens, size.max_tokens or wanted_tokens)
+    kept = _kept_layers(model.layers, size)
+    small = _smaller(kept, replace(size, window=size.window or max_tokens * 3 // 4))
+    spec = TracerSpec(
+        layers=tuple(small),
+        dtype=model.dtype,
+        kv_cache_dtype=model.kv_cache_dtype,
+        state_dtype=model.state_dtype,
+        max_tokens=max_tokens,
+        model=name,
+        scaled=model.scaled,
+        tp=size.workers.tp,
+    )
+    spec = architecture_for(spec).reduced(spec)
     check_spec(spec)
-    return spec
+
+    shrunk = []
+    if len(spec.layers) < len(model.layers):
+        shrunk.append(f"{len(spec.layers)} of {len(model.layers)} layers")
+    for before, after in zip(kept, small, strict=True):
+        shrunk += before.differences(after)
+    if max_tokens < wanted_tokens:
+        shrunk.append(f"contexts of {max_tokens:,} for {wanted_tokens:,} tokens")
+    lacking = [trait for trait in model.traits() if trait not in spec.traits()]
+    lacking += model.not_mirrored
+    return replace(spec, shrunk=tuple(dict.fromkeys(shrunk)), not_mirrored=tuple(dict.fromkeys(lacking)))

@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from harness.core.trace import Round, TracerRequest
+from harness.kinds.attention import Attention
+from harness.kinds.tokens import VOCABULARY_SIZE, next_bank
 from harness.tracer.hypotheses import Reads
 from harness.tracer.model.adapter import adapted
-from harness.tracer.model.attention import Attention
 from harness.tracer.model.errors import Errors
 from harness.tracer.model.oracle import Readout, Tracer
-from harness.tracer.model.tokens import VOCABULARY_SIZE, next_bank
 
 MIN_CONTEXT = 1200  # In shorter ones, the usual steps show a lost token by themselves.
 MIN_STEPS = 32

@@ -4,8 +4,8 @@ import random
 
 import numpy as np
 
+from harness.kinds.tokens import BANK_SIZE, VOCABULARY_SIZE
 from harness.tracer.model.oracle import Tracer
-from harness.tracer.model.tokens import BANK_SIZE, VOCABULARY_SIZE
 
 MAX_ORACLE_STEPS = 100
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from harness.core.trace import Round, TracerRequest
+from harness.kinds.tokens import VOCABULARY_SIZE
 from harness.tracer import conditions as c
 from harness.tracer.limits import COMMON_BLOCK_TOKENS, Effort, Limits
-from harness.tracer.model.tokens import VOCABULARY_SIZE
 
 CANDIDATES = 24
 LAP_REQUESTS = 2000  # About how many it takes to fill a large pool.

@@ -18,7 +18,7 @@ from harness.config.override_line import axis_values, parse_override
 from harness.config.presets import GLOBAL, read_preset
 from harness.engine import model_layers
 from harness.evals.tasks import read_split
-from harness.models.config import load_config
+from harness.models.config import load_config, read_model
 from harness.store.lm_eval_samples import read_samples
 from harness.util.errors import UsageError
 from harness.util.files import MAX_LINES, read_text
@@ -32,9 +32,9 @@ QWEN = json.loads((Path(__file__).parents[2] / "benchmarks" / "shapes" / "qwen3-
 def planned(path):
     parser = argparse.ArgumentParser()
     plan.add_arguments(parser)
-    with patch.object(model_layers, "_installed_build", return_value=None):  # Asking vLLM takes seconds a file.
+    with patch.object(model_layers, "find_build", side_effect=UsageError):  # Asking vLLM takes seconds a file.
         plan.run(parser.parse_args([str(path), "--json", "--lengths", "1000"]))
-    return load_config(str(path)).to_dict()
+    return load_config(read_model(str(path))).to_dict()
 
 
 # A reader, a sound file, and the names in it whose letter case must not matter.

@@ -12,10 +12,10 @@ import numpy as np
 from harness.client.http import Endpoint
 from harness.core.evidence import Geometry, GroupGeometry
 from harness.core.serve_command import ServeCommand, flag_value, settings_of
+from harness.kinds.tokens import BANK_SIZE
 from harness.tracer.folder import read_folder
 from harness.tracer.model.adapter import LOAD_ROUTE, adapted
 from harness.tracer.model.checkpoint import token_name
-from harness.tracer.model.tokens import BANK_SIZE
 from tests.mock_server import mock_server
 from tests.tracer.server import with_mistake
 

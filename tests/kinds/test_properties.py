@@ -6,11 +6,14 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.models.layers import AttentionLayer, DeltaNetLayer, Mamba2Layer, MlaLayer
+from harness.kinds.attention import AttentionLayer
+from harness.kinds.delta_net import DeltaNetLayer
+from harness.kinds.mamba2 import Mamba2Layer
+from harness.kinds.mla import MlaLayer
+from harness.kinds.tokens import BANK_SIZE, QUERY, VOCABULARY_SIZE, embedding
 from harness.tracer.model.errors import Labels, measure_errors
 from harness.tracer.model.oracle import Tracer
 from harness.tracer.model.spec import TracerSpec, spec_from_json
-from harness.tracer.model.tokens import BANK_SIZE, QUERY, VOCABULARY_SIZE, embedding
 
 quick = settings(max_examples=25)
 seeds = st.integers(0, 2**31)

@@ -1,14 +1,22 @@
 import argparse
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from harness.cli import plan
+from harness.engine import model_layers
 from harness.util.errors import UsageError
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 QWEN = SHAPES / "qwen3-next-80b-a3b.json"
+
+
+@pytest.fixture(autouse=True)
+def without_vllm(monkeypatch):
+    """Spares each file the start of vLLM. test_real_configs.py holds the two ways of sizing equal."""
+    monkeypatch.setattr(model_layers, "find_build", Mock(side_effect=UsageError("this Python has no vLLM")))
 
 
 def run(*argv):
@@ -66,7 +74,6 @@ def test_the_table_shows_manual_and_its_warning(capsys):
         ('{"model_type": ""}', [], "no model_type"),
         ('{"model_type": "novel"}', [], "does not know"),
         ('{"model_type": "llama", "architectures": "Llama"}', [], "architectures must be a list"),
-        ('{"model_type": "llama", "architectures": ["LamaForCausalLM"]}', [], "does not know the architecture"),
         ('{"model_type": "gemma3", "text_config": 3}', [], "text_config must be"),
         ('{"model_type": "qwen3_next", "num_hidden_layers": 1, "layer_types": ["conv"]}', [], "kind 'conv'"),
         ('{"model_type": "deepseek_v3"}', ["--block-size", 40], "multiple of 16"),

@@ -17,10 +17,10 @@ from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec, SlidingWindowSpec
 
-from harness.engine.model_layers import Question, cache_of
 from harness.kv import planner
 from harness.models.config import read_model
 from harness.models.shapes import Serving
+from harness.models.without_vllm import cache_without_vllm
 from harness.plugin.block_policy import packed_groups, shape_of
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
@@ -68,7 +68,7 @@ def test_stock_is_what_vllm_computes(model_config, name, tp, kv_cache_dtype, sta
     )
 
     serving = Serving("auto", kv_cache_dtype, state_dtype, tp)
-    plan = cache_of(Question(read_model(str(SHAPES / f"{name}.json")), serving)).stock
+    plan = cache_without_vllm(read_model(str(SHAPES / f"{name}.json")), serving, 16).stock
     assert set(plan.shape.states_bytes) == {state.page_size_bytes}
     assert plan.block_tokens == config.cache_config.block_size
     assert plan.layers[0].page_bytes == (config.cache_config.mamba_page_size_padded or state.page_size_bytes)

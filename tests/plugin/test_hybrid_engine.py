@@ -21,8 +21,9 @@ from harness.engine.inspection import mismatches, missing_proofs
 from harness.engine.server import StartFailure, Timeouts
 from harness.kv import planner
 from harness.models import tiny
-from harness.models.config import load_config
-from harness.models.shapes import Serving, cache_shape
+from harness.models.config import read_model
+from harness.models.shapes import Serving
+from harness.models.without_vllm import cache_without_vllm
 from harness.report.policies import held_plan
 
 pytestmark = pytest.mark.engine
@@ -41,7 +42,7 @@ def cell_of(model, policy, *args, **axes):
 
 
 def planned(cell):
-    shape = cache_shape(load_config(cell.model), Serving("float32", "float32", "float32"))
+    shape = cache_without_vllm(read_model(cell.model), Serving("float32", "float32", "float32"), 16).stock.shape
     return {
         "stock": lambda: planner.stock(shape),
         "aggregate": lambda: planner.aggregate(shape),

@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 
+from harness.kinds.tokens import BANK_SIZE
 from harness.tracer.model.checkpoint import token_name
 from harness.tracer.model.oracle import Tracer
-from harness.tracer.model.tokens import BANK_SIZE
 
 
 def with_mistake(spec, layer, change):

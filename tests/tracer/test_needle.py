@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from harness.core.trace import TracerRequest
-from harness.models.layers import AttentionLayer
+from harness.kinds.attention import AttentionLayer
+from harness.kinds.tokens import VOCABULARY_SIZE
 from harness.tracer.hypotheses import Reads, exact_fit
 from harness.tracer.model.errors import Errors
 from harness.tracer.model.oracle import Tracer
 from harness.tracer.model.spec import TracerSpec
-from harness.tracer.model.tokens import VOCABULARY_SIZE
 from harness.tracer.needle import needle_round
 from tests.tracer.server import with_mistake
 

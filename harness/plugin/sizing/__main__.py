@@ -34,9 +34,9 @@ def answer(values: dict[str, Any], options: dict[str, Any], kernel_block_tokens:
     CacheConfig.DEFAULT_BLOCK_SIZE = kernel_block_tokens  # It differs between versions.
     try:
         with platform.first_device(options["tensor_parallel_size"]):
-            config, notes = build.build(values, options)
+            config, model, notes = build.build(values, options)
         with set_current_vllm_config(config):
-            return describe.describe(config, notes)
+            return describe.describe(config, model, notes)
     except configs.Refused as refusal:
         return {"refusal": str(refusal)}
     except Exception as error:  # A model's code fails in any way on a config that it does not expect.
@@ -50,7 +50,7 @@ def main() -> None:
     questions = json.load(sys.stdin)
     platform.install()
     for question in questions:
-        print(json.dumps(answer(**question)), file=replies)
+        print(json.dumps(answer(**question), default=str), file=replies)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Attention backends that take every layer, keep what it was built with, and ask nothing of its cache."""
+"""Defines attention backends that take every layer, keep what it was built with, and ask nothing of its cache."""
 
 from typing import Any
 
@@ -23,11 +23,14 @@ class Impl:
         logits_soft_cap: float | None = None,
         *_: Any,
         sinks: Any = None,
-        **__: Any,
+        use_alibi_sqrt: bool = False,
+        **options: Any,
     ) -> None:
         self.scale = scale
         self.logits_soft_cap = logits_soft_cap
         self.sinks = sinks
+        self.alibi_slopes = alibi_slopes
+        self.other_options = [name for name, value in options.items() if value is not None]
 
 
 class SparseImpl(Impl):
@@ -47,6 +50,10 @@ class Backend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type:
         return AttentionMetadataBuilder
+
+    @classmethod
+    def supports_alibi_sqrt(cls) -> bool:
+        return True
 
     @staticmethod
     def get_supported_kernel_block_sizes(*_: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""From a config.json to vLLM's configuration, with the model's layers in its forward context."""
+"""Builds a model from its config.json, without weights."""
 
 import json
 import re
@@ -27,7 +27,6 @@ WEIGHTS_ONLY = {
     "hidden_act": "silu",
     "layer_norm_epsilon": 1e-5,
     "layernorm_epsilon": 1e-5,
-    "moe_intermediate_size": 1024,
     "n_group": 1,
     "norm_topk_prob": False,
     "num_experts_per_tok": 1,
@@ -71,12 +70,13 @@ def _drop_weight_quantization(config: Any) -> None:
 
 def _fill_in(model_config: Any) -> None:
     has_states = model_config.is_hybrid or model_config.is_attention_free
+    model_config.hf_text_config.moe_intermediate_size = 1024  # A class's default may not divide among devices.
     for key, value in (WEIGHTS_ONLY if has_states else WEIGHTS_ONLY | WITHOUT_STATES).items():
         if getattr(model_config.hf_text_config, key, None) is None:
             setattr(model_config.hf_text_config, key, value)
 
 
-def _build_once(values: dict[str, Any], options: dict[str, Any], fill_in: bool) -> Any:
+def _build_once(values: dict[str, Any], options: dict[str, Any], fill_in: bool) -> tuple[Any, Any]:
     with TemporaryDirectory(prefix="kvharness-") as folder:
         Path(folder, "config.json").write_text(json.dumps(without_own_code(values)))
         config = _engine_config(folder, options)
@@ -86,11 +86,11 @@ def _build_once(values: dict[str, Any], options: dict[str, Any], fill_in: bool) 
         if fill_in:
             _fill_in(config.model_config)
         with set_default_torch_dtype(config.model_config.dtype), set_current_vllm_config(config):
-            initialize_model(config)
-    return config
+            model = initialize_model(config)
+    return config, model
 
 
-def _build(values: dict[str, Any], options: dict[str, Any]) -> Any:
+def _build(values: dict[str, Any], options: dict[str, Any]) -> tuple[Any, Any]:
     with suppress(Exception):  # The second try fails in the same way, unless a key was missing.
         return _build_once(values, options, fill_in=False)
     return _build_once(values, options, fill_in=True)
@@ -105,15 +105,15 @@ def _known_cause(error: Exception, values: dict[str, Any]) -> str | None:
     return None
 
 
-def build(values: dict[str, Any], options: dict[str, Any]) -> tuple[Any, list[str]]:
-    """The configuration, and notes for people. `options` are vLLM's engine arguments."""
+def build(values: dict[str, Any], options: dict[str, Any]) -> tuple[Any, Any, list[str]]:
+    """Returns the configuration, the model and notes for people. `options` are vLLM's engine arguments."""
     try:
-        config = _build(values, options)
+        config, model = _build(values, options)
     except Exception as error:  # A model's code fails in any way on a config that it does not expect.
         if text_values := text_model(values):
             with suppress(Exception):
-                return _build(text_values, options), [TEXT_ONLY_NOTE]
+                return *_build(text_values, options), [TEXT_ONLY_NOTE]
         if cause := _known_cause(error, values):
             raise Refused(cause) from error
         raise
-    return config, [OWN_CODE_NOTE] if isinstance(config.model_config.hf_config, StatedConfig) else []
+    return config, model, [OWN_CODE_NOTE] if isinstance(config.model_config.hf_config, StatedConfig) else []

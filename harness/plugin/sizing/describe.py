@@ -1,23 +1,56 @@
-"""A built model's cache as plain data. harness.models.answer reads it."""
+"""Describes a built model's caches as plain data, which harness.models.answer reads."""
 
 import re
+from enum import Enum
 from typing import Any
 
-from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+import torch
+from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, resolve_kv_cache_layout
 from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.worker.gpu import attn_utils
 
-from harness.plugin.sizing import pool
 from harness.plugin.sizing.configs import Refused
-from harness.plugin.versions import adapter
+from harness.plugin.versions import HAS_V1_RUNNER, adapter
 
 version = adapter()
 
-STATE_NAMES = {"MAMBA1": "Mamba-1", "MAMBA2": "Mamba-2", "SHORT_CONV": "short convolution"}
-# By the class of a spec (0.30) or of its manager (0.35).
+# These match the class of a spec (0.30) or of its manager (later versions).
 GROWS_WITH_TOKENS = re.compile(r"(Sink)?FullAttention|MLAAttention|SlidingWindow(MLA)?|ChunkedLocalAttention")
-CACHE_SCHEME = re.compile(r"'kv_cache_(scheme|quant_algo)': (?!None)")
 ONE_BLOCK = re.compile(r"Mamba|CircularBuffer|KpoolTail")
+CACHE_SCHEME = re.compile(r"'kv_cache_(scheme|quant_algo)': (?!None)")
+SUBMODULE_DEPTH = 2
+ROPE_PARAMETERS = 4  # Their place in the key under which vLLM keeps a rotary embedding.
+Scalar = bool | int | float | str | None
+
+
+def _declared_layers(config: Any) -> dict[str, Any]:
+    """Returns, by name, what each layer declares of its cache, once vLLM has chosen the block size."""
+    current_platform.update_block_size_for_backend(config)
+    if HAS_V1_RUNNER:
+        return attn_utils.get_kv_cache_spec(config)
+    return attn_utils.get_kv_cache_layer_configs(config)
+
+
+def _chunk_tokens(layer: Any) -> int | None:
+    return getattr(layer if HAS_V1_RUNNER else layer.manager_config.params, "attention_chunk_size", None)
+
+
+def _cache_groups(config: Any, layers: dict[str, Any]) -> tuple[list[dict[str, Any]], int]:
+    """Returns each group's specs by layer name, and the bytes of one block of the pool."""
+    modules = config.compilation_config.static_forward_context
+    backends = dict.fromkeys(modules[name].get_attn_backend() for name in layers)
+    layouts = [layout.name for layout in get_supported_kv_cache_layouts(backends)]
+    resolve_kv_cache_layout(config, [layouts], list(layers.values()))
+    planning = version.GROUPING_MODULE
+    if HAS_V1_RUNNER:
+        groups = planning.get_kv_cache_groups(config, dict(layers))
+        block_bytes = planning._pool_bytes_per_block(groups)
+    else:
+        groups = planning.get_global_kv_cache_groups(config, [layers])
+        block_bytes = planning._pool_bytes_per_block(config, groups)
+    return [version.layer_specs(group) for group in groups], block_bytes
 
 
 def _management(layer: Any) -> str:
@@ -28,75 +61,37 @@ def _dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _is_mla(module: Any) -> bool:
-    return hasattr(module, "kv_lora_rank") and hasattr(module, "qk_rope_head_dim")
+def _copy(module: Any, depth: int = SUBMODULE_DEPTH) -> dict[str, Any]:
+    """Copies a module as harness.kinds.base.Built describes it."""
+    attributes = dict(vars(module))
+    for registry in ("_modules", "_parameters", "_buffers"):
+        attributes |= attributes.pop(registry, {})
+    copied: dict[str, Any] = {}
+    for name, value in attributes.items():
+        is_plain_list = isinstance(value, list | tuple) and all(isinstance(item, Scalar) for item in value)
+        if isinstance(value, Enum):
+            copied[name] = value.name
+        elif isinstance(value, Scalar) or is_plain_list:
+            copied[name] = value
+        elif isinstance(value, torch.dtype):
+            copied[name] = _dtype_name(value)
+        elif isinstance(value, torch.Tensor):
+            copied[name] = list(value.shape)
+        elif depth and (isinstance(value, torch.nn.Module) or name == "impl"):
+            copied[name] = _copy(value, depth - 1)
+    for key, rotary in _ROPE_DICT.items():
+        if rotary is module:
+            copied["rope_parameters"] = dict(key[ROPE_PARAMETERS] or ())
+    return copied | {"classes": [base.__name__ for base in type(module).__mro__]}
 
 
-def _is_delta_net(module: Any) -> bool:
-    return hasattr(module, "num_k_heads") and hasattr(module, "num_v_heads")
-
-
-def _name(module: Any, layer: Any) -> str:
-    """The layer's kind, for people."""
-    spec = version.spec_of(layer)
-    class_name = type(module).__name__
-    if isinstance(spec, MambaSpec):
-        if spec.mamba_type.name in STATE_NAMES:
-            return STATE_NAMES[spec.mamba_type.name]
-        if class_name.startswith("Kimi"):
-            return "Kimi delta attention"
-        return "gated delta net" if _is_delta_net(module) else class_name
-    if "Index" in class_name:
-        return "sparse-attention index"
-    if _is_mla(module):
-        return "sparse MLA" if getattr(module, "use_sparse", False) else "MLA"
-    return "attention" if isinstance(module, Attention) else class_name
-
-
-def _geometry(module: Any, layer: Any) -> dict[str, Any] | None:
-    """The name and fields of a record in harness.models.layers, if one describes the layer."""
-    window = version.window_tokens(layer)
-    chunk = pool.chunk_tokens(layer)
-    if isinstance(module, Attention) and (version.is_plain_attention(layer) or chunk):
-        return {
-            "record": "AttentionLayer",
-            "heads": module.num_heads,
-            "kv_heads": module.num_kv_heads,
-            "head_size": module.head_size,
-            "value_size": module.head_size_v,
-            "window": window,
-            "sinks": getattr(module.impl, "sinks", None) is not None,
-            "soft_cap": getattr(module.impl, "logits_soft_cap", None) or None,
-            "chunk": chunk,
-        }
-    if _name(module, layer) == "MLA" and not window:
-        return {
-            "record": "MlaLayer",
-            "heads": module.num_heads,
-            "latent_size": module.kv_lora_rank,
-            "rope_size": module.qk_rope_head_dim,
-            "nope_size": module.qk_nope_head_dim,
-            "value_size": module.v_head_dim,
-        }
-    if isinstance(module, MambaMixer2):
-        return {
-            "record": "Mamba2Layer",
-            "heads": module.num_heads,
-            "head_size": module.head_dim,
-            "state_size": module.ssm_state_size,
-            "groups": module.n_groups,
-            "conv_size": module.conv_kernel_size,
-        }
-    if _is_delta_net(module):
-        return {
-            "record": "DeltaNetLayer",
-            "key_heads": module.num_k_heads,
-            "heads": module.num_v_heads,
-            "key_size": module.head_k_dim,
-            "value_size": module.head_v_dim,
-            "conv_size": module.conv_kernel_size,
-        }
-    return None
+def _parents(model: Any) -> dict[Any, Any]:
+    """Maps each module to the innermost one that holds it."""
+    parents = {}
+    for _, parent in model.named_modules(remove_duplicate=False):
+        for child in parent.children():
+            parents[child] = parent
+    return parents
 
 
 def _size(layer: Any) -> dict[str, Any]:
@@ -112,50 +107,66 @@ def _size(layer: Any) -> dict[str, Any]:
     return {
         "token_bytes": spec.unpadded_page_size_bytes * entry_tokens // spec.block_size,
         "window_tokens": version.window_tokens(layer),
-        "chunk_tokens": pool.chunk_tokens(layer),
+        "chunk_tokens": _chunk_tokens(layer),
         "entry_tokens": entry_tokens,
     }
 
 
-def _notes(config: Any, names: set[str]) -> list[str]:
-    notes = []
-    quantization = str(getattr(config.model_config.hf_config, "quantization_config", ""))
-    if config.cache_config.cache_dtype == "auto" and CACHE_SCHEME.search(quantization):
-        notes.append("Its quantization_config names a scheme for the cache, which vLLM does not take up by itself.")
-    if "sparse MLA" in names and config.cache_config.cache_dtype in ("fp8", "fp8_e4m3"):
-        notes.append("These are plain fp8 pages. FLASHMLA_SPARSE keeps fp8_ds_mla instead, whose tokens are larger.")
-    return notes
+def _caches(config: Any, model: Any, declared: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Describes, by name, each layer that keeps a cache or reads another's."""
+    parents = _parents(model)
+    caches = {}
+    for name, module in config.compilation_config.static_forward_context.items():
+        source = getattr(module, "kv_sharing_target_layer_name", None)
+        layer = declared.get(source or name)
+        if layer is None:
+            continue
+        caches[name] = {
+            "name": name,
+            "reads": source,
+            "module": _copy(module),
+            "parent": _copy(parents.get(module, module)),
+            "spec": _management(layer),
+            "size": _size(layer),
+        }
+    return caches
 
 
-def describe(config: Any, notes: list[str]) -> dict[str, Any]:
-    modules = config.compilation_config.static_forward_context
-    declared = pool.declared_layers(config)
+def describe(config: Any, model: Any, notes: list[str]) -> dict[str, Any]:
+    declared = _declared_layers(config)
     if not declared:
         raise Refused("it keeps no cache")
-    layers: dict[str, dict[str, Any]] = {}
-    state_dtypes = []
-    for name, layer in declared.items():
-        module = modules[name]
-        layers[name] = {"name": _name(module, layer), "geometry": _geometry(module, layer), "size": _size(layer)}
-        if isinstance(version.spec_of(layer), MambaSpec):
-            state_dtypes += version.spec_of(layer).dtypes
-    groups, block_bytes = pool.cache_groups(config, declared)
+    caches = _caches(config, model, declared)
+    state_dtype = "auto"
+    is_plain = True
+    for layer in declared.values():
+        spec = version.spec_of(layer)
+        if isinstance(spec, MambaSpec):
+            state_dtype = _dtype_name(spec.dtypes[-1])
+        elif not version.is_plain_attention(layer):
+            is_plain = False
+    groups, block_bytes = _cache_groups(config, declared)
     for group, specs in enumerate(groups):
         for name, spec in specs.items():
-            layers[name].update(group=group, page_bytes=spec.page_size_bytes, block_tokens=spec.block_size)
-    is_plain = [isinstance(version.spec_of(x), MambaSpec) or version.is_plain_attention(x) for x in declared.values()]
-    cache = config.cache_config
+            caches[name].update(group=group, page_bytes=spec.page_size_bytes, block_tokens=spec.block_size)
+
+    cache_config = config.cache_config
+    model_config = config.model_config
+    quantization = str(getattr(model_config.hf_config, "quantization_config", ""))
+    if cache_config.cache_dtype == "auto" and CACHE_SCHEME.search(quantization):
+        notes.append("Its quantization_config names a scheme for the cache, which vLLM does not take up by itself.")
     return {
-        "layers": list(layers.values()),
-        "shared_layers": sum(bool(getattr(x, "kv_sharing_target_layer_name", None)) for x in modules.values()),
-        "is_plain": all(is_plain),
-        "block_tokens": cache.block_size,
+        "caches": list(caches.values()),
+        "config": model_config.hf_text_config.to_dict(),
+        "model_type": model_config.hf_text_config.model_type,
+        "is_plain": is_plain,
+        "block_tokens": cache_config.block_size,
         "block_bytes": block_bytes,
-        "model_type": config.model_config.hf_text_config.model_type,
-        "max_tokens": config.model_config.max_model_len,
-        "dtype": _dtype_name(config.model_config.dtype),
-        "kv_cache_dtype": cache.cache_dtype,
-        "state_dtype": _dtype_name(state_dtypes[-1]) if state_dtypes else "auto",
-        "state_dtype_setting": cache.mamba_ssm_cache_dtype,
-        "notes": notes + _notes(config, {layer["name"] for layer in layers.values()}),
+        "max_tokens": model_config.max_model_len,
+        "dtype": _dtype_name(model_config.dtype),
+        "kv_cache_dtype": cache_config.cache_dtype,
+        "state_dtype": state_dtype,
+        "state_dtype_setting": cache_config.mamba_ssm_cache_dtype,
+        "takes_pipelines": model_config._model_info.supports_pp,
+        "notes": notes,
     }

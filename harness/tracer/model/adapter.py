@@ -12,10 +12,10 @@ from functools import lru_cache
 import numpy as np
 from safetensors.numpy import load, save
 
-from harness.tracer.model.attention import Attention
+from harness.kinds.attention import Attention, AttentionLayer
+from harness.kinds.tokens import CONTENT, READ_SIZE, sparse_signs
 from harness.tracer.model.checkpoint import checkpoint_files
 from harness.tracer.model.oracle import Tracer
-from harness.tracer.model.tokens import CONTENT, READ_SIZE, sparse_signs
 
 RANK = 8
 # Four signs times this are as large as a value itself. The sums are halves up to 6, which bfloat16 holds exactly.
@@ -29,9 +29,12 @@ def served_name(adapter: str) -> str:
 
 
 def adaptable_layers(tracer: Tracer) -> dict[int, Attention]:
-    """MLA has no projection of values alone."""
-    layers = enumerate(tracer.mixers)
-    return {at: mixer for at, mixer in layers if isinstance(mixer, Attention) and mixer.latent is None}
+    """Returns the layers that have a projection of values alone, which MLA has not."""
+    layers = {}
+    for index, mixer in enumerate(tracer.mixers):
+        if isinstance(mixer, Attention) and isinstance(tracer.spec.layers[index], AttentionLayer):
+            layers[index] = mixer
+    return layers
 
 
 def _factors(adapter: str, layer: int, mixer: Attention) -> tuple[np.ndarray, np.ndarray]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from harness.kinds.tokens import BANK_SIZE, BANKS, VOCABULARY_SIZE, next_bank
 from harness.tracer.model.oracle import Tracer
-from harness.tracer.model.tokens import BANK_SIZE, BANKS, VOCABULARY_SIZE, next_bank
 
 GROSS_ERROR = 100.0  # Stands for an error that has no size, such as NaN.
 MIN_LISTED = 2

@@ -1,4 +1,4 @@
-"""A whole tracer, and the logits that it has to give. Nothing here comes from an engine.
+"""Builds a whole tracer, and computes the logits that it has to give. Nothing here comes from an engine.
 
 Each logit reads one group of heads (for attention, one KV head) of one layer. So a wrong logit says where the fault is.
 """
@@ -9,16 +9,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from harness.models.layers import AttentionLayer, DeltaNetLayer, Mamba2Layer, MlaLayer
-from harness.tracer.model import tokens
-from harness.tracer.model.attention import Attention, attention_weights, mla_weights
-from harness.tracer.model.recurrent import DeltaNet, Mamba2, delta_net_weights, mamba2_weights
-from harness.tracer.model.rounding import ROUNDOFF, error_bound
-from harness.tracer.model.spec import TracerLayer, TracerSpec
-from harness.tracer.model.tokens import BANK_SIZE, BANKS, READ_SIZE
+from harness.kinds import tokens
+from harness.kinds.base import Mixer
+from harness.kinds.registry import architecture_for
+from harness.kinds.rounding import error_bound
+from harness.kinds.tokens import BANK_SIZE, BANKS, READ_SIZE
+from harness.tracer.model.spec import TracerSpec
 
-Mixer = Attention | Mamba2 | DeltaNet
-
+MLP_SIZE = 16  # Its weights are zero.
 MIN_WRITE_SIZE = 192
 MIN_DIMENSIONS_PER_GROUP = 4
 LOGIT_SPREAD = 2.0  # With one token in the context. Longer ones average it down.
@@ -40,7 +38,7 @@ class Readout:
 
 @dataclass(frozen=True)
 class Exact:
-    """Per row, the next bank's logits, and the scale of each one's rounding noise. Both are [rows, BANK_SIZE].
+    """Holds the next bank's logits and the scales of their rounding noise, both as [rows, BANK_SIZE].
 
     They are made from `written`, the written part of the hidden state, and the `variance` of its rounding noise.
     """
@@ -56,9 +54,9 @@ def _noise_scales(variance: np.ndarray, logit_sizes: np.ndarray) -> np.ndarray:
     return np.sqrt(variance + (LOGIT_NOISE * logit_sizes) ** 2 + MIN_NOISE_SCALE**2)
 
 
-def _readout_weights(rng: np.random.RandomState, mixer: Mixer, logits: int) -> np.ndarray:
-    """Signs times a power of two."""
-    inputs = mixer.heads // mixer.head_groups * mixer.output_size
+def _readout_weights(rng: np.random.RandomState, mixer: Mixer, head_groups: int, logits: int) -> np.ndarray:
+    """Draws signs times a power of two."""
+    inputs = mixer.heads // head_groups * mixer.output_size
     size = 2.0 ** round(math.log2(LOGIT_SPREAD / mixer.typical_output / math.sqrt(inputs)))
     return rng.choice([-size, size], (mixer.heads, mixer.output_size, logits)).astype(np.float32)
 
@@ -67,45 +65,36 @@ class Tracer:
     def __init__(self, spec: TracerSpec) -> None:
         self.spec = spec
         self.bound = error_bound(spec.dtype, spec.kv_cache_dtype)
-        rng = np.random.RandomState(1)
-        self.mixers = [self._mixer(rng, layer) for layer in spec.layers]
-
-        # Groups in an order that passes through all layers before it returns to one.
-        groups = sorted((group, at) for at, mixer in enumerate(self.mixers) for group in range(mixer.head_groups))
+        groups = []
+        for index, layer in enumerate(spec.layers):
+            groups += [(group, index) for group in range(layer.head_groups)]
+        groups.sort()  # This order passes through all layers before it returns to one.
         write_size = max(MIN_WRITE_SIZE, MIN_DIMENSIONS_PER_GROUP * len(groups))
-        multiple = math.lcm(8, *(mixer.heads for mixer in self.mixers if isinstance(mixer, Attention)))
-        self.hidden_size = -(-(READ_SIZE + write_size) // multiple) * multiple
+        self.architecture = architecture_for(spec)(spec, READ_SIZE + write_size, math.lcm(MLP_SIZE, spec.tp))
+        self.hidden_size = self.architecture.hidden_size
         self.write_size = write_size // len(groups) * len(groups)
+
+        rng = np.random.RandomState(1)
+        self.mixers: list[Mixer] = []
+        for layer in spec.layers:
+            self.mixers.append(layer.mixer(rng, self.architecture, self.mixers))
+        for layer, mixer in zip(spec.layers, self.mixers, strict=True):
+            mixer.readout = _readout_weights(rng, mixer, layer.head_groups, self.write_size // len(groups))
+
         self.readout_of_column = np.arange(self.write_size) % len(groups)
         self.readouts = []
-        for at, (group, layer) in enumerate(groups):
-            heads = self.mixers[layer].heads // self.mixers[layer].head_groups
+        for at, (group, index) in enumerate(groups):
+            heads = self.mixers[index].heads // spec.layers[index].head_groups
             own_heads = slice(group * heads, (group + 1) * heads)
-            self.readouts.append(Readout(layer, group, own_heads, np.flatnonzero(self.readout_of_column == at)))
-        for mixer in self.mixers:
-            mixer.readout = _readout_weights(rng, mixer, self.write_size // len(groups))
+            self.readouts.append(Readout(index, group, own_heads, np.flatnonzero(self.readout_of_column == at)))
 
         # A bank's first token has the logit 0. That gives the others' logits from their logprobs.
         live_tokens = np.arange(BANKS * (BANK_SIZE - 1)).reshape(BANKS, -1)
         self.columns = np.pad(live_tokens % self.write_size, ((0, 0), (1, 0)))
         self.signs = np.pad(rng.choice([-1.0, 1.0], live_tokens.shape), ((0, 0), (1, 0)))
 
-    def _mixer(self, rng: np.random.RandomState, layer: TracerLayer) -> Mixer:
-        spec = self.spec
-        state_dtype = spec.dtype if spec.state_dtype == "auto" else spec.state_dtype
-        state_noise = 0.0 if state_dtype == "float32" else ROUNDOFF[state_dtype] / ROUNDOFF[spec.dtype]
-        if isinstance(layer, Mamba2Layer):
-            return mamba2_weights(rng, layer, state_noise)
-        if isinstance(layer, DeltaNetLayer):
-            return delta_net_weights(rng, layer, state_noise)
-        if isinstance(layer, MlaLayer):
-            return mla_weights(rng, layer, spec.kv_cache_dtype)
-        assert isinstance(layer, AttentionLayer)
-        rotates = not any(isinstance(other, Mamba2Layer) for other in spec.layers)  # Its checkpoint has no RoPE.
-        return attention_weights(rng, layer, rotates, spec.kv_cache_dtype)
-
     def _written(self, sequence: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The written part of the hidden state, and the variance of its rounding noise."""
+        """Returns the written part of the hidden state, and the variance of its rounding noise."""
         by_layer = [mixer.written(sequence[: positions[-1] + 1], positions) for mixer in self.mixers]
         written = np.empty((len(positions), self.write_size))
         variance = np.empty_like(written)
@@ -116,7 +105,7 @@ class Tracer:
         return written, variance
 
     def exact(self, sequence: np.ndarray, positions: np.ndarray) -> Exact:
-        """The logits after the tokens at `positions`, which ascend."""
+        """Returns the logits after the tokens at `positions`, which ascend."""
         written, variance = self._written(sequence, positions)
         banks = tokens.next_bank(sequence[positions])
         logits = np.take_along_axis(written, self.columns[banks], axis=1) * self.signs[banks]
@@ -124,7 +113,7 @@ class Tracer:
         return Exact(banks, logits, _noise_scales(logit_variance, logits), written, variance)
 
     def of_all_banks(self, exact: Exact, rows: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """These rows' logits and their scales for the whole vocabulary. Both are [rows, VOCABULARY_SIZE]."""
+        """Returns these rows' logits and their scales for the whole vocabulary, as [rows, VOCABULARY_SIZE]."""
         columns = self.columns.ravel()
         signs = self.signs.ravel()
         differing_bits = tokens.bits_apart(exact.banks[rows], np.arange(BANKS))

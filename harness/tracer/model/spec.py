@@ -1,55 +1,66 @@
-"""All that determines a tracer. Its weights follow from this, so only this is stored and passed around."""
+"""Describes a tracer. Its weights follow from this description, so only that is stored and passed around."""
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from harness.models.layers import AttentionLayer, DeltaNetLayer, Mamba2Layer, MlaLayer
+from harness.kinds.base import Layer, ModelLayers, added
+from harness.kinds.registry import LAYER_CLASSES
+from harness.kinds.rope import frozen
 
 VERSION = 1  # Of the recipe that turns a spec into weights.
 SPEC_FILE = "tracer.json"
 
-TracerLayer = AttentionLayer | MlaLayer | Mamba2Layer | DeltaNetLayer
-LAYER_KINDS = {kind.__name__: kind for kind in (AttentionLayer, MlaLayer, Mamba2Layer, DeltaNetLayer)}
-
 
 @dataclass(frozen=True)
-class TracerSpec:
-    """`model` is the one that it mirrors, and `shrunk` says in what it differs from that."""
+class TracerSpec(ModelLayers):
+    """`model` is the one that it mirrors, and `shrunk` says in what it is smaller."""
 
-    layers: tuple[TracerLayer, ...]
-    dtype: str = "bfloat16"
-    kv_cache_dtype: str = "auto"
-    state_dtype: str = "auto"
-    max_tokens: int = 8192
     model: str = ""
     shrunk: tuple[str, ...] = ()
     version: int = VERSION
-    not_mirrored: tuple[str, ...] = ()
+    tp: int = added(1)  # The vocabulary and the MLP are padded so that they divide among this many workers.
 
     @property
     def tag(self) -> str:
         """Starts the name of every token, so that a server's answers show which weights it serves."""
         weights = repr((self.version, self.layers, self.dtype))
+        for index, layer in enumerate(self.layers):
+            for name, value in _added_fields(layer).items():
+                weights += repr((index, name, value))
+        if self.scaled:
+            weights += self.kv_cache_dtype
         return hashlib.sha256(weights.encode()).hexdigest()[:4]
 
     @property
     def window(self) -> int | None:
-        windows = [layer.window for layer in self.layers if isinstance(layer, AttentionLayer) and layer.window]
-        return min(windows, default=None)
+        """Returns the smallest window."""
+        windows = [getattr(layer, "window", None) for layer in self.layers]
+        return min(filter(None, windows), default=None)
 
     def to_json(self) -> str:
         layers = [{"kind": type(layer).__name__, **asdict(layer)} for layer in self.layers]
         return json.dumps(asdict(self) | {"layers": layers}, indent=1)
 
 
+def _added_fields(layer: Layer) -> dict[str, Any]:
+    """Returns the fields that `repr` leaves out, where they are not at their default."""
+    values = {}
+    for field in fields(layer):
+        if not field.repr and getattr(layer, field.name) != field.default:
+            values[field.name] = getattr(layer, field.name)
+    return values
+
+
+def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: frozen(value) for name, value in values.items()}
+
+
 def spec_from_json(text: str) -> TracerSpec:
-    values: dict[str, Any] = json.loads(text)
+    values = json.loads(text)
     layers = []
     for layer in values["layers"]:
-        kind = LAYER_KINDS[layer.pop("kind")]
-        layers.append(kind(**layer))
-    values.update(layers=tuple(layers), shrunk=tuple(values["shrunk"]))
-    values["not_mirrored"] = tuple(values.get("not_mirrored", ()))
-    return TracerSpec(**values)
+        layer_class = LAYER_CLASSES[layer.pop("kind")]
+        layers.append(layer_class(**_with_tuples(layer)))
+    return TracerSpec(**_with_tuples(values | {"layers": layers}))

@@ -9,6 +9,7 @@ BOUND_IN_ROUNDOFFS = 6.0
 # Mantissa bits, the exponent of the smallest normal number, and the largest number.
 FLOAT8 = {"fp8": (3, -6, 448), "fp8_e4m3": (3, -6, 448), "fp8_e5m2": (2, -14, 57344)}
 INT8_PER_TOKEN_HEAD = "int8_per_token_head"
+SCALED_CACHE_DTYPES = ("fp8", "fp8_e4m3")  # A checkpoint can give these scales.
 CACHE_DTYPES = ("auto", "bfloat16", "float16", *FLOAT8, INT8_PER_TOKEN_HEAD)
 # Kernels for an fp8 cache also round queries and attention weights to fp8, which the oracle cannot follow.
 CACHE_ROUNDOFF = dict.fromkeys(FLOAT8, 2.0**-4) | {"fp8_e5m2": 2.0**-3, INT8_PER_TOKEN_HEAD: 2.0**-8}

@@ -5,14 +5,17 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from harness.models.layers import AttentionLayer, DeltaNetLayer, Mamba2Layer, MlaLayer
-from harness.tracer.model.architectures import NORM_EPSILON
+from harness.kinds.attention import AttentionLayer
+from harness.kinds.base import NORM_EPSILON
+from harness.kinds.delta_net import DeltaNetLayer
+from harness.kinds.mamba2 import Mamba2Layer
+from harness.kinds.mla import MlaLayer
+from harness.kinds.rounding import as_cached
+from harness.kinds.tokens import BANK_SIZE, BANKS, VOCABULARY_SIZE, next_bank
 from harness.tracer.model.checkpoint import write_checkpoint
 from harness.tracer.model.errors import Labels, measure_errors
 from harness.tracer.model.oracle import Tracer
-from harness.tracer.model.rounding import as_cached
 from harness.tracer.model.spec import TracerSpec
-from harness.tracer.model.tokens import BANK_SIZE, BANKS, VOCABULARY_SIZE, next_bank
 
 FULL = AttentionLayer(4, 2, 32, 32)
 LAYERS = {

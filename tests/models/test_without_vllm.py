@@ -75,3 +75,17 @@ def test_what_may_change_the_cache_is_refused(config_of, values, cause):
 def test_current_models_with_other_caches_are_refused(config_of, name):
     with pytest.raises(UsageError, match="only vLLM can size it"):
         kvharness.plan(CONFIGS / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "block_tokens", "page_bytes"),
+    [
+        ("llama-3.1-8b-fp8-kv", 16, 32_768),
+        ("llama-3.1-70b-modelopt", 16, 32_768),
+        ("nemotron-3-nano-30b", 2096, 2_146_304),
+        ("deepseek-v2-lite", 16, 18_432),
+    ],
+)
+def test_common_models_get_the_pages_that_vllm_gives_them(config_of, name, block_tokens, page_bytes):
+    stock = kvharness.plan(CONFIGS / name).details["policies"]["stock"]
+    assert (stock["block_size"], stock["page_bytes"]) == (block_tokens, page_bytes)

@@ -1,0 +1,305 @@
+"""Mirrors attention over cached keys and values. decoders.py has the architectures that serve it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, Self
+
+import numpy as np
+
+from harness.kinds.base import (
+    Architecture,
+    Built,
+    CannotMirror,
+    CannotSplit,
+    Layer,
+    Mixer,
+    OnCpu,
+    Size,
+    Tensors,
+    Workers,
+    added,
+    check_split,
+    fewer,
+    share,
+)
+from harness.kinds.rope import RopeParameters, Rotary, plain_rotary, rope_name, scaled_rope_of
+from harness.kinds.rounding import as_cached
+from harness.kinds.tokens import CONTENT, OFFSET, ONE, QUERY, READ_SIZE, embedding, sparse_signs
+
+MIN_HEAD_SIZE = 8
+MAX_HEAD_SIZE = 1024
+UNIT = 0.25  # Sixteen signs times this have a variance of 1.
+SCORE_SPREAD = 2.0  # Of a query whose sharpness is 1.
+KEY_CONSTANT = 4.0
+SCORE_OFFSET = 112.0  # exp() of it overflows float32, and exp() of its negative underflows.
+# The noise of a score, per unit of the scores' spread. It allows for a kernel that rounds scores to the dtype.
+SCORE_NOISE = 2.0
+SCORES_AT_ONCE = 2**19
+PLAIN_SPECS = ("FullAttention", "SlidingWindow", "ChunkedLocalAttention")
+
+
+@dataclass(frozen=True)
+class AttentionLayer(Layer):
+    """`window` counts the current token. With `chunk`, a token sees only its own stretch of that many."""
+
+    NAME = "attention"
+    COUNTS: ClassVar = {"heads": "query heads", "kv_heads": "KV heads"}
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    window: int | None = None
+    sinks: bool = False
+    soft_cap: float | None = None
+    chunk: int | None = None
+    alibi: str | None = added(None)  # The bias is "linear" in the distance, or in its "sqrt".
+    rope: RopeParameters | None = added(None)  # The model's own, if it is scaled.
+
+    @classmethod
+    def recognise(cls, built: Built) -> Self | None:
+        module = built.module
+        if "Attention" not in module.classes or built.spec not in PLAIN_SPECS:
+            return None
+        alibi = None
+        if getattr(module.impl, "alibi_slopes", None) is not None:
+            alibi = "sqrt" if module.use_alibi_sqrt else "linear"
+        return cls(
+            heads=module.num_heads,
+            kv_heads=module.num_kv_heads,
+            head_size=module.head_size,
+            value_size=module.head_size_v,
+            window=built.window,
+            sinks=getattr(module.impl, "sinks", None) is not None,
+            soft_cap=getattr(module.impl, "logits_soft_cap", None) or None,
+            chunk=built.chunk,
+            alibi=alibi,
+            rope=scaled_rope_of(built.parent),
+        )
+
+    def leaves_out(self, built: Built) -> list[str]:
+        module = built.module
+        names = [f"the attention option {option}" for option in getattr(module.impl, "other_options", ())]
+        if module.classes[0] not in ("Attention", "ChunkedLocalAttention"):
+            names.append(f"what {module.classes[0]} adds to attention")
+        if getattr(module, "use_mm_prefix", False):
+            names.append("attention in both directions over an image")
+        return names
+
+    @property
+    def head_groups(self) -> int:
+        return self.kv_heads
+
+    @property
+    def group_size(self) -> int:
+        """Counts the query heads of one KV head."""
+        return self.heads // self.kv_heads
+
+    def check(self) -> None:
+        super().check()
+        if self.head_size % 2 or not MIN_HEAD_SIZE <= self.head_size <= MAX_HEAD_SIZE:
+            limits = f"from {MIN_HEAD_SIZE} to {MAX_HEAD_SIZE}"
+            raise CannotMirror(f"its head size is {self.head_size}, not even and {limits}")
+        if self.heads % self.kv_heads:
+            raise CannotMirror(f"its {self.heads} query heads do not divide among {self.kv_heads} KV heads")
+
+    def check_workers(self, workers: Workers) -> None:
+        check_split(self.heads, "query heads", workers.tp)
+        check_split(self.kv_heads, "KV heads", workers.tp, replicable=True)
+        if workers.dcp == 1:
+            return
+        least_tp = workers.dcp * self.kv_heads
+        if workers.tp < least_tp:
+            raise CannotSplit(f"dcp={workers.dcp} needs tp={least_tp} or more for the model's {self.kv_heads} KV heads")
+        if self.group_size % workers.dcp:
+            raise CannotSplit(f"dcp={workers.dcp} does not divide the {self.group_size} query heads of a KV head")
+
+    def divided(self, factor: int, workers: Workers) -> Self:
+        kv_heads = share(self.kv_heads, factor, workers.tp)
+        return replace(self, kv_heads=kv_heads, heads=self.group_size * kv_heads)
+
+    def narrowed(self, size: Size) -> Self:
+        workers = size.workers
+        kv_heads = fewer(self.kv_heads, size.kv_heads or self.kv_heads, workers.tp)
+        group_size = self.group_size
+        if size.query_width:
+            most = max(size.query_width // (kv_heads * self.head_size), 2)
+            workers_per_kv_head = workers.tp // math.gcd(kv_heads, workers.tp)
+            group_size = fewer(group_size, most, math.lcm(workers_per_kv_head, workers.dcp))
+        window = self.window and min(self.window, size.window or self.window)
+        return replace(self, heads=group_size * kv_heads, kv_heads=kv_heads, window=window)
+
+    def differences(self, small: Self) -> list[str]:
+        notes = super().differences(small)
+        if small.window != self.window:
+            notes.append(f"a window of {small.window} for {self.window}, so that contexts pass it")
+        return notes
+
+    def traits(self) -> dict[str, str]:
+        traits = {}
+        if self.soft_cap:
+            traits["soft_cap"] = "the soft cap on scores"
+        if self.chunk:
+            traits["chunk"] = "chunked local attention"
+        if self.alibi:
+            traits["alibi"] = "ALiBi"
+        if self.rope:
+            traits["rope"] = rope_name(self.rope)
+        return traits
+
+    def on_cpu(self, speculates: bool) -> OnCpu:
+        if self.value_size != self.head_size:
+            return OnCpu("TRITON_ATTN_DIFFKV", takes_float32=False)
+        return OnCpu()
+
+    def mixer(self, rng: np.random.RandomState, architecture: Architecture, earlier: Sequence[Mixer]) -> Mixer:
+        query = projection(rng, self.heads, self.head_size, QUERY, UNIT * SCORE_SPREAD)
+        key = projection(rng, self.kv_heads, self.head_size, CONTENT, UNIT)
+        value = projection(rng, self.kv_heads, self.value_size, CONTENT, UNIT)
+        add_offset(query, key, [self.head_size // 2 - 1, self.head_size - 1])
+        rotary = plain_rotary(self.head_size, self.head_size * architecture.rotates, interleaved=False)
+        mixer = Attention(query, key, value, rotary, architecture.model.kv_cache_dtype, self.window)
+        if self.sinks:
+            mixer.sinks = rng.randint(2, 10, self.heads).astype(np.float32)
+        return mixer
+
+
+def projection(rng: np.random.RandomState, heads: int, size: int, columns: slice, gain: float) -> np.ndarray:
+    """Draws weights of [heads, size, READ_SIZE] that read these columns of the embedding."""
+    return gain * sparse_signs(rng, heads * size, columns, READ_SIZE).reshape(heads, size, READ_SIZE)
+
+
+def add_offset(query: np.ndarray, key: np.ndarray, pair: list[int]) -> None:
+    """Gives a pair of dimensions that does not turn to a term of the score that is the same for all keys."""
+    query[:, pair] = 0
+    key[:, pair] = 0
+    key[:, pair[0], ONE] = KEY_CONSTANT
+    least = SCORE_OFFSET * math.sqrt(query.shape[1]) / KEY_CONSTANT
+    query[:, pair[0], OFFSET] = 2.0 ** math.ceil(math.log2(least))
+
+
+@dataclass
+class Attention(Mixer):
+    """The projections are [heads, size, READ_SIZE]. A subclass changes `cached_keys`, `cached_values` or `adjust`."""
+
+    query: np.ndarray
+    key: np.ndarray
+    value: np.ndarray
+    rotary: Rotary
+    kv_cache_dtype: str = "auto"
+    window: int | None = None
+    sinks: np.ndarray | None = None
+
+    @property
+    def heads(self) -> int:
+        return len(self.query)
+
+    @property
+    def output_size(self) -> int:
+        return self.value.shape[1]
+
+    def tensors(self, architecture: Architecture, output: np.ndarray) -> Tensors:
+        tensors = {
+            "self_attn.q_proj.weight": architecture.reading(self.query),
+            "self_attn.k_proj.weight": architecture.reading(self.key),
+            "self_attn.v_proj.weight": architecture.reading(self.value),
+            "self_attn.o_proj.weight": output,
+        }
+        if self.sinks is not None:
+            tensors["self_attn.sinks"] = self.sinks
+        return tensors
+
+    def cached_keys(self, keys: np.ndarray) -> np.ndarray:
+        """Rounds rotated keys as the cache does."""
+        return as_cached(keys, self.kv_cache_dtype)
+
+    def cached_values(self, values: np.ndarray) -> np.ndarray:
+        return as_cached(values, self.kv_cache_dtype)
+
+    def adjust(self, scores: np.ndarray, sequence: np.ndarray, positions: np.ndarray, first: int) -> None:
+        """Changes [heads, positions, tokens from `first` on] in place. Minus infinity hides a token."""
+
+    @cached_property
+    def _key_table(self) -> np.ndarray:
+        return embedding() @ self.key[:, self.rotary.order].transpose(0, 2, 1)
+
+    @cached_property
+    def _query_weights(self) -> np.ndarray:
+        scale = np.float32(1 / math.sqrt(self.query.shape[1]))
+        return np.ascontiguousarray(self.query[:, self.rotary.order].transpose(0, 2, 1)) * scale
+
+    @cached_property
+    def term_table(self) -> np.ndarray:
+        """Says what each token adds to each logit if a head attends to it alone: [heads, vocabulary, logits]."""
+        values = self.cached_values(embedding() @ self.value.transpose(0, 2, 1))
+        return values.repeat(self.heads // len(values), axis=0) @ self.readout
+
+    @cached_property
+    def _squared_term_table(self) -> np.ndarray:
+        return np.square(self.term_table)
+
+    def queries_of(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Returns [heads, positions, size], multiplied by the softmax scale."""
+        return self.rotary.apply(embedding()[tokens] @ self._query_weights, positions)
+
+    def keys(self, sequence: np.ndarray, first: int = 0) -> np.ndarray:
+        """Returns [KV heads, tokens from `first` on, size], as they come back from the cache."""
+        keys = self._key_table.take(sequence[first:], axis=1)
+        return self.cached_keys(self.rotary.apply(keys, np.arange(first, len(sequence))))
+
+    def scores(self, sequence: np.ndarray, positions: np.ndarray, keys: np.ndarray, first: int = 0) -> np.ndarray:
+        """Returns [heads, positions, keys], before the causal mask and the window. The keys start at `first`."""
+        queries = self.queries_of(sequence[positions], positions)
+        by_kv_head = queries.reshape(len(keys), -1, queries.shape[-1]) @ keys.transpose(0, 2, 1)
+        scores = by_kv_head.reshape(self.heads, len(positions), -1)
+        self.adjust(scores, sequence, positions, first)
+        return scores
+
+    def written(self, sequence: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        first = self._oldest(positions[0])
+        keys = self.keys(sequence, first)
+        terms = self.term_table.take(sequence[first:], axis=1)
+        squared_terms = self._squared_term_table.take(sequence[first:], axis=1)
+        shares = np.empty((self.heads, len(positions), terms.shape[-1]), np.float32)
+        scatter = np.empty_like(shares)
+        scatter_about_share = np.empty_like(shares)
+        rows_at_once = min(max(SCORES_AT_ONCE // (self.heads * len(sequence)), 16), 128)
+        for start in range(0, len(positions), rows_at_once):
+            rows = slice(start, start + rows_at_once)
+            oldest = self._oldest(positions[start])
+            newest = positions[rows][-1]
+            seen = slice(oldest - first, newest + 1 - first)
+            scores = self.scores(sequence, positions[rows], keys[:, seen], oldest)
+            weights = self._softmax(scores, positions[rows, None] - np.arange(oldest, newest + 1))
+            shares[:, rows] = share = weights @ terms[:, seen]
+            sink_weight = 1 - weights.sum(axis=-1, keepdims=True)
+            np.square(weights, out=weights)
+            scatter[:, rows] = weights @ squared_terms[:, seen]
+            scatter[:, rows] += (weights.sum(axis=-1, keepdims=True) + np.square(sink_weight)) * np.square(share)
+            scatter_about_share[:, rows] = scatter[:, rows] - 2 * share * (weights @ terms[:, seen])
+
+        # Rounding moves each score, which shifts weight between tokens. Each weight is rounded, and then the output.
+        score_spread = SCORE_SPREAD * np.abs(embedding()[sequence[positions], QUERY.start, None])
+        of_weights = scatter + np.square(SCORE_NOISE * score_spread) * np.maximum(scatter_about_share, 0)
+        return shares, of_weights / 2 + np.square(shares).mean(axis=-1, keepdims=True)
+
+    def _oldest(self, position: int) -> int:
+        return max(position + 1 - self.window, 0) if self.window else 0
+
+    def _softmax(self, scores: np.ndarray, age: np.ndarray) -> np.ndarray:
+        """Turns scores into weights, in place. A sink is one more score of each head, whose value is zero."""
+        hidden = age < 0
+        if self.window:
+            hidden |= age >= self.window
+        scores += np.where(hidden, np.float32(-np.inf), np.float32(0))
+        peak = scores.max(axis=-1, keepdims=True)
+        sink_weight: np.ndarray | float = 0.0
+        if self.sinks is not None:
+            peak = np.maximum(peak, self.sinks[:, None, None])
+            sink_weight = np.exp(np.maximum(self.sinks[:, None, None] - peak, -30))
+        scores -= peak
+        weights = np.exp(np.maximum(scores, -30, out=scores), out=scores)  # Denormal numbers are slow.
+        weights *= 1 / (weights.sum(axis=-1, keepdims=True) + sink_weight)
+        return weights

@@ -1,119 +1,127 @@
-"""One cell before and after a change, and whether that change fixed it."""
+"""Sets a cell before a change beside the same cell after it, and tells whether the change fixed it."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
-from harness.analysis.judged_run import JudgedCell, JudgedRun
-from harness.analysis.judging import is_verified
-from harness.core.cell import Result
-from harness.core.evidence import Evidence
-from harness.store.run import CellFolder, RunFolder
-from harness.store.snapshot import Snapshot
-from harness.verdict.floor import unmeasured_floor
-from harness.verdict.judge import compare
+from harness.analysis.gate import gate_verdict
+from harness.analysis.judged_run import JudgedCell, JudgedRun, engine_failed
+from harness.analysis.judging import is_verified, same_measurement
+from harness.analysis.totals import without_logprobs
+from harness.store.records import EarlierOutcome
+from harness.store.run import RunFolder
+from harness.verdict.judge import paired_scores
 from harness.verdict.records import PairedScore, Rules, Verdict
 
 EARLIER_RUNS = ("against", "anchor")
 
 
-def _has_failed(result: Result | None) -> bool:
-    """By the engine's own doing, and not because it never ran or was other than asked for."""
-    if result is None or result.state != "error":
-        return False
-    return bool(result.crashes or result.evidence.failures or (result.trace and result.trace.failures))
-
-
-def _failed_checks(cell: JudgedCell, verdict: Verdict) -> tuple[str, ...]:
-    """An earlier run counts only if it alone raised the alarm, as it does for a slowdown."""
-    alarmed = [comparison.reference for comparison in verdict.comparisons if comparison.status == "regression"]
+def _failed_checks(cell: JudgedCell) -> tuple[str, ...]:
+    """Names what raised the alarm. An earlier run counts only if nothing else did, as for a slowdown."""
+    verdict = cell.verdict
+    alarmed = [each.reference for each in verdict.comparisons if each.status == "regression"]
     checks = [reference for reference in alarmed if reference not in EARLIER_RUNS] or alarmed
     if "probes" in verdict.detectors and verdict.status == "regression":
         checks.append("probes")
-    if _has_failed(cell.tracer):
+    if engine_failed(cell.tracer):
         checks.append("tracer")
     return tuple(dict.fromkeys(checks))
 
 
-def snapshot_of(run: JudgedRun, cell: JudgedCell, verdict: Verdict) -> Snapshot:
-    return Snapshot(
-        id=cell.id,
-        command=run.command,
+def outcome_of(cell: JudgedCell, copy_id: str) -> EarlierOutcome:
+    return EarlierOutcome(
+        id=copy_id,
+        command=cell.command,
         hardware=cell.hardware,
-        status=verdict.status,
-        reason=verdict.reason,
+        status=cell.verdict.status,
+        reason=cell.verdict.reason,
         questions=len(cell.exam.questions),
-        broken=verdict.status == "regression" or _has_failed(cell.result) or _has_failed(cell.tracer),
+        broken=cell.broken,
         fault=cell.cell.fault,
         reused=cell.reused,
-        traced=cell.tracer is not None and not cell.tracer_only,
-        failed_checks=_failed_checks(cell, verdict),
+        traced=cell.checks.tracer and cell.checks.evaluation,
+        failed_checks=_failed_checks(cell),
     )
 
 
-def checks_not_repeated(before: Snapshot, verdict: Verdict, cell: JudgedCell) -> list[str]:
-    """What caught the earlier cell, and this one has not passed."""
-    passed = [comparison.reference for comparison in verdict.comparisons if comparison.status == "pass"]
+def checks_not_repeated(cell: JudgedCell) -> list[str]:
+    """Lists what caught the cell in the earlier run, and what it has not passed in this one."""
+    if cell.before is None:
+        return []
+    passed = [each.reference for each in cell.verdict.comparisons if each.status == "pass"]
     if cell.result.evidence.conditions or is_verified(cell.tracer):  # A tracer takes the probes' place.
         passed.append("probes")
-    return [check for check in before.failed_checks if check not in passed]
+    if cell.gate and gate_verdict(cell.gate, cell).status == "pass":
+        passed.append("threshold")
+    return [check for check in cell.before.failed_checks if check not in passed]
 
 
-def is_fixed(before: Snapshot | None, verdict: Verdict, cell: JudgedCell) -> bool:
-    if before is None or not before.broken or verdict.status != "pass" or cell.cell.faulty:
+def is_fixed(cell: JudgedCell) -> bool:
+    if cell.before is None or not cell.before.broken:
         return False
-    return not checks_not_repeated(before, verdict, cell)
-
-
-@dataclass(frozen=True)
-class Side:
-    """Its files are read when they are first asked for."""
-
-    snapshot: Snapshot
-    folder: CellFolder
-
-    @cached_property
-    def result(self) -> Result:
-        return self.folder.load()
-
-    @cached_property
-    def tracer(self) -> Result | None:
-        """Of the engine that served its tracer before the real model."""
-        return self.folder.tracer.summary() if self.snapshot.traced else None
-
-
-def side_of(run: JudgedRun, cell: JudgedCell, verdict: Verdict) -> Side:
-    return Side(snapshot_of(run, cell, verdict), CellFolder(cell.directory.absolute()))
+    return cell.verdict.status == "pass" and not cell.cell.faulty and not checks_not_repeated(cell)
 
 
 @dataclass(frozen=True)
 class Change:
-    """A side is None if its run lacks the cell. `cell` is the later one, if there is one."""
+    """Pairs two cells. A side is None if its run lacks the cell, and `cell` is the later one that exists."""
 
     cell: JudgedCell
     verdict: Verdict
-    before: Side | None
-    after: Side | None
+    before: JudgedCell | None
+    after: JudgedCell | None
 
     @property
     def fixed(self) -> bool:
-        return self.before is not None and is_fixed(self.before.snapshot, self.verdict, self.cell)
+        return self.after is not None and is_fixed(self.after)
+
+    @property
+    def is_one_measurement(self) -> bool:
+        if not (self.before and self.after):
+            return False
+        return same_measurement(without_logprobs(self.before.result), without_logprobs(self.after.result))
+
+    def questions_asked(self, side: JudgedCell) -> int:
+        if side is self.before and self.after and self.after.before:
+            return self.after.before.questions
+        return len(side.exam.questions)
 
     def paired_scores(self) -> tuple[PairedScore, ...]:
-        """Figures alone, so they may come from a broken side."""
+        """Gives figures and no verdict, so a broken side counts too."""
         if not (self.before and self.after):
             return ()
-        before = Evidence(samples=self.before.result.evidence.samples)
-        after = Evidence(samples=self.after.result.evidence.samples)
-        return compare("before", before, after, unmeasured_floor(before), Rules()).scores
+        scores, _ = paired_scores(self.before.result.evidence, self.after.result.evidence, Rules())
+        return scores
+
+
+def _earlier_cell(cell: JudgedCell, outcome: EarlierOutcome) -> JudgedCell:
+    """Rebuilds the cell of the `against` run from its copy in this run."""
+    folder = RunFolder(cell.directory.parent.parent).reference(outcome.id)
+    result = without_logprobs(folder.load())
+    tracer = None
+    if outcome.traced:
+        tracer = folder.tracer.summary()
+    elif not cell.checks.evaluation:
+        tracer = result
+    return JudgedCell(
+        id=outcome.id,
+        cell=replace(cell.cell, fault=outcome.fault),
+        baseline_id=cell.baseline_id,
+        overrides=(),
+        directory=folder.path,
+        exam=cell.exam,
+        result=result,
+        verdict=Verdict(outcome.status, outcome.reason),
+        hardware=outcome.hardware,
+        reused=outcome.reused,
+        tracer=tracer,
+        command=outcome.command,
+    )
 
 
 def changes_in(run: JudgedRun) -> list[Change]:
-    """Of a sweep with `against=`, from the copies in its own folder. The canary is left out."""
+    """Pairs the cells of a sweep with `against=`, but for its canary."""
     changes = []
     for cell in run.cells:
-        if cell.canary:
-            continue
-        folder = RunFolder(cell.directory.absolute().parent.parent)
-        before = Side(cell.before, folder.reference(cell.before.id)) if cell.before else None
-        changes.append(Change(cell, cell.verdict, before, side_of(run, cell, cell.verdict)))
+        if not cell.canary:
+            before = _earlier_cell(cell, cell.before) if cell.before else None
+            changes.append(Change(cell, cell.verdict, before, cell))
     return changes

@@ -115,7 +115,7 @@ def _judge(reference: str, tasks: Sequence[PairedTask], rules: Rules) -> Verdict
     gaps = sorted({gap for task in tasks for gap in task.gaps})
     if gaps and comparison.status == "pass":
         reason = f"cannot be compared: {some(gaps)}; for the rest, {comparison.reason}"
-        comparison = replace(comparison, status="inconclusive", reason=reason, detectors=(), accuracy_tested=False)
+        comparison = comparison.inconclusive(reason)
     return conclude([comparison])
 
 

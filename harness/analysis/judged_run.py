@@ -1,26 +1,39 @@
-"""A judged sweep: all that a report is made from."""
+"""Holds a judged sweep, which is all that a report is made from."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from harness.analysis.proofs import Proof, proofs_of
+from harness.analysis.proofs import Proof, not_mirrored, proofs_of, untested_in_run
 from harness.analysis.totals import Differences, Totals, differences, totals_of
 from harness.core.cell import Cell, Result
 from harness.core.evidence import Evidence, QuestionSet
 from harness.core.gate import Gate
 from harness.core.known_failure import KnownFailure
-from harness.store.records import NO_QUESTIONS, Checks
+from harness.store.records import Checks, EarlierOutcome
 from harness.store.run import CellFolder
-from harness.store.snapshot import Snapshot
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 from harness.verdict.floor import Floor
-from harness.verdict.records import Rules, Verdict
+from harness.verdict.records import Rules, Status, Verdict
+
+
+def exit_code_of(status: Status) -> int:
+    return {"pass": EXIT_OK, "regression": EXIT_REGRESSION}.get(status, EXIT_NO_VERDICT)
+
+
+def engine_failed(result: Result | None) -> bool:
+    """Tells whether an engine crashed or failed a request, as opposed to never having run as asked."""
+    if result is None or result.state != "error":
+        return False
+    return bool(result.crashes or result.evidence.failures or (result.trace and result.trace.failures))
 
 
 @dataclass(frozen=True)
 class JudgedCell:
-    """`baseline_id` is None for a baseline. `overrides` are those of `kvharness sweep` that rerun this cell."""
+    """Holds a cell with its verdict. `overrides` are those of `kvharness sweep` that run it again.
+
+    Unless it is a baseline, `result` keeps few of its logprobs. `CellFolder(directory).load()` has all.
+    """
 
     id: str
     cell: Cell
@@ -31,19 +44,20 @@ class JudgedCell:
     result: Result
     verdict: Verdict
     hardware: str = ""
-    known_failure: KnownFailure | None = None
+    known_failure: KnownFailure | None = None  # The listed failure that explains it, or that it is rid of.
     canary: bool = False
     floor: Floor | None = None  # Its baseline's.
-    reused: bool = False  # Measured by an earlier sweep, so its timings are from another day.
+    reused: bool = False  # An earlier sweep measured it, so its timings are from another day.
     missing: str | None = None  # What its stored evidence lacks.
     tracer: Result | None = None  # Of the engine that served its tracer.
-    before: Snapshot | None = None  # The same cell in the `against` run.
+    before: EarlierOutcome | None = None  # The same cell in the `against` run.
     gate: Gate | None = None  # The run's.
+    command: str = ""  # The run's.
 
     @property
     def checks(self) -> Checks:
-        """Says which checks the cell has. Without an evaluation, `result` is the tracer's and there is no baseline."""
-        evaluation = self.exam.dataset != NO_QUESTIONS
+        """Says which checks the cell has. Without an evaluation, `result` is the tracer's."""
+        evaluation = bool(self.exam.questions)
         return Checks(tracer=self.tracer is not None or not evaluation, evaluation=evaluation)
 
     @property
@@ -57,38 +71,46 @@ class JudgedCell:
 
     @property
     def proofs(self) -> list[Proof]:
-        """That its features were active."""
         return proofs_of(self.cell, self.result, self.tracer)
+
+    @property
+    def untested(self) -> tuple[str, ...]:
+        """Names what the cell or its model has and its tracer lacks."""
+        return not_mirrored(self.tracer)
 
     @cached_property
     def totals(self) -> Totals:
         return totals_of(self.result.evidence)
 
     def differences(self, baseline: Evidence) -> Differences:
-        """From the answers of its baseline."""
-        if baseline is vars(self).get("_baseline"):
-            return vars(self)["_differences"]
         return differences(baseline.samples, self.result.evidence.samples)
-
-    def remember(self, totals: Totals, from_baseline: Differences, baseline: Evidence | None = None) -> None:
-        """Spares a report from loading the evidence again. `from_baseline` holds for that `baseline` alone."""
-        vars(self).update(totals=totals, _differences=from_baseline, _baseline=baseline)
 
     @property
     def is_baseline(self) -> bool:
         return self.baseline_id is None and self.checks.evaluation
 
     @property
-    def excused(self) -> bool:
-        """A canary that was caught, or a listed failure that still fails. Neither counts against the run.
+    def broken(self) -> bool:
+        """Tells whether it regressed, crashed or failed a request."""
+        if self.verdict.status == "regression":
+            return True
+        return engine_failed(self.result) or engine_failed(self.tracer)
 
-        An error is excused only where the engine itself crashed: a lost worker says nothing about the cell.
+    @property
+    def excused(self) -> bool:
+        """Tells whether this is a canary that was caught, or a listed failure that still fails.
+
+        An error is excused only where an engine crashed: a lost worker says nothing about the cell.
         """
         status = self.verdict.status
         if self.canary:
             return status == "regression"
-        crashed = status == "error" and self.result.crashes > 0
-        return self.known_failure is not None and (crashed or status in ("regression", "inconclusive"))
+        if self.known_failure is None:
+            return False
+        if status == "error":
+            errors = [check for check in (self.result, self.tracer) if check and check.state == "error"]
+            return bool(errors) and all(check.crashes for check in errors)
+        return status in ("regression", "inconclusive")
 
     @property
     def recovered(self) -> bool:
@@ -107,11 +129,29 @@ class JudgedRun:
     cells: tuple[JudgedCell, ...]
     anchor: str | None = None
 
+    @cached_property
+    def untested(self) -> tuple[str, ...]:
+        """Says, in a sentence each, what the user named and no cell tested."""
+        tried = []
+        for cell in self.cells:
+            if not (cell.is_baseline or cell.canary or cell.known_failure):
+                tried.append((cell.cell, cell.result))
+        listed = [cell.cell for cell in self.cells if cell.known_failure]
+        return untested_in_run(self.command, tried, listed)
+
     @property
-    def exit_code(self) -> int:
+    def status(self) -> Status:
         counted = [cell for cell in self.cells if not cell.excused]
         statuses = {cell.verdict.status for cell in counted}
         if "regression" in statuses:
-            return EXIT_REGRESSION
-        tested = any(not cell.is_baseline and cell.result.state == "measured" for cell in counted)
-        return EXIT_OK if tested and not statuses & {"error", "inconclusive"} else EXIT_NO_VERDICT
+            return "regression"
+        if "error" in statuses:
+            return "error"
+        any_passed = any(cell.verdict.status == "pass" and not cell.is_baseline for cell in counted)
+        if "inconclusive" in statuses or self.untested or not any_passed:
+            return "inconclusive"
+        return "pass"
+
+    @property
+    def exit_code(self) -> int:
+        return exit_code_of(self.status)

@@ -1,11 +1,12 @@
 """What a report needs of a cell's long lists of answers and timings."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 from harness.analysis.memory import Memory, request_memory
 from harness.analysis.scores import Answers, tally
-from harness.core.evidence import Evidence, Sample
+from harness.core.cell import Result
+from harness.core.evidence import Completion, Evidence, Sample
 from harness.verdict.disturbance import checked, disturbance
 from harness.verdict.latency import by_concurrency, figures
 from harness.verdict.speed import throughput_interval
@@ -68,3 +69,24 @@ def totals_of(evidence: Evidence) -> Totals:
         disturbance=disturbance(evidence.timings),
         timing_checked=checked(evidence.timings),
     )
+
+
+def _first_step_only(completion: Completion) -> Completion:
+    return replace(completion, steps=completion.steps[:1], token_ids=())
+
+
+def without_logprobs(result: Result, shown: Collection[int] = ()) -> Result:
+    """Drops what makes a judged cell large: its logprobs, and the probes that only filled the pool.
+
+    Each answer keeps its first step, and those to the questions in `shown` keep all.
+    """
+    samples = []
+    for sample in result.evidence.samples:
+        if sample.completion.steps and sample.id not in shown:
+            sample = replace(sample, completion=_first_step_only(sample.completion))
+        samples.append(sample)
+    batches = []
+    for batch in result.evidence.waves:
+        if not batch.wave.tour or any(completion.failure for completion in batch.completions):
+            batches.append(replace(batch, completions=tuple(map(_first_step_only, batch.completions))))
+    return replace(result, evidence=replace(result.evidence, samples=tuple(samples), waves=tuple(batches)))

@@ -1,18 +1,17 @@
-"""`check`."""
+"""Judges a running server against another server or a stored run."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.api.arguments import StrPath, as_path, checked, verdict_rules
 from harness.api.isolation import isolated
 from harness.api.verdicts import VerdictResult, verdict_result
+from harness.client.keys import Role, api_key_for
 from harness.core.evidence import QuestionSet
 from harness.core.settings import GSM8K, OWN_DATASETS, AccuracySettings, ProbeSettings
-from harness.evals.generation import parse_kwargs
+from harness.evals.generation import MAX_TOKENS_NAMES, parse_kwargs
 from harness.util.errors import UsageError
 from harness.verdict.records import Rules, Verdict
 
@@ -22,43 +21,60 @@ if TYPE_CHECKING:
 MAX_NUMBER = 2**24
 CONCURRENCY = 16
 TIMEOUT_S = 600.0
+REFERENCE_ROLES: tuple[Role, ...] = ("against", "floor")
 
 
-def _refuse_unless_stored(path: Path) -> None:
-    from harness.store.run import RunFolder, locate_cell
-
-    if (path / "cell.json").exists():
-        locate_cell(path)
-    else:
-        RunFolder(path).manifest()
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
-def _given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
+def _refuse_bad_numbers(shots: int | None, **numbers: float | None) -> None:
+    for name, value in numbers.items():
+        if value is not None and not 0 < value <= MAX_NUMBER:
+            raise UsageError(f"{_flag(name)} must be above 0, at most {MAX_NUMBER}")
+    if shots is not None and shots < 0:
+        raise UsageError("--shots must be 0 or more")
 
 
-def _as_mapping(value: str | dict[str, Any] | None, flag: str) -> dict[str, Any] | None:
-    return parse_kwargs(value, flag) if isinstance(value, str) else value
+def _typed_protocol(**values: Any) -> dict[str, Any]:
+    """Keeps the settings that the user gave, named as in AccuracySettings."""
+    protocol = {name: value for name, value in values.items() if value is not None}
+    for name in ("chat_template_args", "gen_kwargs"):
+        if isinstance(protocol.get(name), str):
+            protocol[name] = parse_kwargs(protocol[name], _flag(name))
+    if "max_tokens" in protocol and protocol.get("gen_kwargs", {}).keys() & set(MAX_TOKENS_NAMES):
+        raise UsageError("--max-tokens and --gen-kwargs both give an answer's length; keep one")
+    if protocol.get("shared_shots") and protocol.get("shots") == 0:
+        raise UsageError("--shared-shots has no effect with --shots 0")
+    return protocol
 
 
 def _refuse_another_protocol(protocol: dict[str, Any], stored: QuestionSet) -> None:
     for name, value in protocol.items():
         if value != getattr(stored, name, None):
-            flag = "--" + name.replace("_", "-")
-            raise UsageError(f"a stored run is asked again as it was asked then, so leave out {flag}")
+            raise UsageError(f"a stored run is asked again as it was asked then, so leave out {_flag(name)}")
+
+
+def _refuse_idle_flags(servers: Sequence["Attached"], has_probes: bool, allow_reset: bool) -> None:
+    """Refuses the flags that these servers turn out to leave without effect."""
+    lacking = [server.endpoint.url for server in servers if not server.endpoint.logprobs]
+    has_floor = len(servers) > 2
+    if has_floor and lacking:
+        raise UsageError(f"--floor has no effect, since {lacking[0]} gives no top logprobs")
+    if allow_reset and (lacking or not has_probes):
+        raise UsageError("--allow-reset has no effect, since no probe can be sent to both sides")
 
 
 def _attach_all(
-    url: str, reference_urls: Sequence[str], model: str | None, allow_reset: bool, timeout_s: float, *, chat: bool
+    urls: Sequence[str], model: str | None, allow_reset: bool, timeout_s: float, chat: bool
 ) -> list["Attached"]:
-    """The server under test, then the references."""
+    """Attaches to the server under test and then to the references, each with its own key."""
     from harness.engine.attach import attach
 
-    key = os.getenv("OPENAI_API_KEY") or os.getenv("VLLM_API_KEY")
-    reference_key = os.getenv("KVHARNESS_AGAINST_KEY", key)
-    servers = [attach(url, model, key, allow_reset, timeout_s, chat=chat)]
-    for reference_url in reference_urls:
-        servers.append(attach(reference_url, model, reference_key, False, timeout_s, exact_name=False, chat=chat))
+    tested, *references = urls
+    servers = [attach(tested, model, api_key_for(tested), allow_reset, timeout_s, chat=chat)]
+    for url, role in zip(references, REFERENCE_ROLES, strict=False):
+        servers.append(attach(url, model, api_key_for(url, role), False, timeout_s, exact_name=False, chat=chat))
     return servers
 
 
@@ -71,7 +87,7 @@ def check(
     floor: str | None = None,
     model: str | None = None,
     limit: int | None = None,
-    dataset: StrPath = GSM8K,
+    dataset: StrPath | None = None,
     shared_shots: bool = False,
     max_tokens: int | None = None,
     concurrency: int = CONCURRENCY,
@@ -93,42 +109,38 @@ def check(
     The keywords are the flags of `kvharness check`. A server that cannot be reached gives the status "error".
     """
     rules = verdict_rules(margin, require)
-    numbers = {"--limit": limit, "--max-tokens": max_tokens, "--concurrency": concurrency, "--timeout": timeout}
-    for flag, value in numbers.items():
-        if value is not None and not 0 < value <= MAX_NUMBER:
-            raise UsageError(f"{flag} must be above 0, at most {MAX_NUMBER}")
-    if shots is not None and shots < 0:
-        raise UsageError("--shots must be 0 or more")
-    against = os.fspath(against)
-    is_live = "://" in against
-    if floor and not is_live:
-        raise UsageError("--floor goes with --against URL; a stored run brings its own noise floor")
-
-    protocol = _given(
+    _refuse_bad_numbers(shots, limit=limit, max_tokens=max_tokens, concurrency=concurrency, timeout=timeout)
+    protocol = _typed_protocol(
         shots=shots,
+        shared_shots=shared_shots or None,
+        max_tokens=max_tokens,
         apply_chat_template=apply_chat_template or None,
         fewshot_as_multiturn=fewshot_as_multiturn,
         system_instruction=system_instruction,
-        chat_template_args=_as_mapping(chat_template_args, "--chat-template-args"),
+        chat_template_args=chat_template_args,
         think_end_token=think_end_token,
-        gen_kwargs=_as_mapping(gen_kwargs, "--gen-kwargs"),
+        gen_kwargs=gen_kwargs,
     )
-    settings = AccuracySettings(shared_shots=shared_shots, max_tokens=max_tokens, concurrency=concurrency, **protocol)
+    settings = replace(AccuracySettings(max_tokens=None, concurrency=concurrency), **protocol)
+    task = os.fspath(dataset or GSM8K)
+    if task.lower() in OWN_DATASETS:
+        task = task.lower()
+    gsm8k_dir = as_path(os.environ["GSM8K_DIR"]) if os.getenv("GSM8K_DIR") else None
 
     from harness.engine.attach import Unreachable, base_url
     from harness.evals.tasks import build_exam, check_dataset
+    from harness.store.run import require_stored
 
-    url = base_url(url)
-    gsm8k_dir = as_path(os.environ["GSM8K_DIR"]) if os.getenv("GSM8K_DIR") else None
-    dataset = os.fspath(dataset)
-    if dataset.lower() in OWN_DATASETS:
-        dataset = dataset.lower()
-    reference_urls = []
+    urls = [base_url(url)]
+    against = os.fspath(against)
+    is_live = "://" in against
     if is_live:
-        reference_urls = [base_url(address) for address in (against, floor) if address]
-        check_dataset(dataset, gsm8k_dir, shots)
+        urls += [base_url(address) for address in (against, floor) if address]
+        check_dataset(task, gsm8k_dir, shots)
+    elif floor:
+        raise UsageError("--floor goes with --against URL; a stored run brings its own noise floor")
     else:
-        _refuse_unless_stored(as_path(against))
+        require_stored(as_path(against))
 
     from harness.analysis import check_server
     from harness.evals.session import Workload
@@ -136,31 +148,36 @@ def check(
     reference = None
     if not is_live:
         reference = check_server.stored_reference(as_path(against), limit, settings)
+        if dataset:
+            protocol["dataset"] = task
         _refuse_another_protocol(protocol, reference.workload.exam)
         settings = replace(settings, apply_chat_template=reference.workload.exam.apply_chat_template)
-    attach_all = partial(_attach_all, url, reference_urls, model, allow_reset, timeout)
     notes = []
     try:
-        servers = attach_all(chat=settings.apply_chat_template)
+        servers = _attach_all(urls, model, allow_reset, timeout, settings.apply_chat_template)
         chat_only = [server.endpoint.url for server in servers if server.endpoint.chat_only]
         if chat_only and is_live and not settings.apply_chat_template:
             notes.append(f"{chat_only[0]} offers only chat, so both sides were asked through their chat templates")
             settings = replace(settings, apply_chat_template=True)
-            servers = attach_all(chat=True)
+            servers = _attach_all(urls, model, allow_reset, timeout, chat=True)
     except Unreachable as error:
-        return verdict_result({url: Verdict("error", str(error))})
+        return verdict_result({urls[0]: Verdict("error", str(error))})
 
     if reference:
         workload = reference.workload
     else:
-        exam, score = build_exam(dataset, gsm8k_dir, limit, settings)
-        workload = Workload(exam, score, settings, ProbeSettings(enabled=not chat_only))
+        question_set, score = build_exam(task, gsm8k_dir, limit, settings)
+        lengths = [server.max_model_tokens for server in servers if server.max_model_tokens]
+        probes = ProbeSettings(enabled=not chat_only)
+        workload = Workload(question_set, score, settings, probes, context_tokens=min(lengths, default=None))
+    _refuse_idle_flags(servers, bool(workload.probes.enabled) and not chat_only, allow_reset)
     for server in servers:
         check_server.check_fit(server, workload.exam)
-    reference = reference or check_server.live_reference(servers[1], servers[2] if floor else None, workload)
+    if reference is None:
+        reference = check_server.live_reference(servers[1], servers[2] if floor else None, workload)
     outcome = check_server.judge_server(servers[0], reference, rules, early_stop)
     return verdict_result(
-        {url: outcome.verdict},
+        {urls[0]: outcome.verdict},
         model=[f"{server.endpoint.model} at {server.endpoint.url}" for server in servers],
         dataset=[workload.exam.dataset],
         not_used=outcome.unused,

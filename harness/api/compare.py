@@ -1,4 +1,4 @@
-"""`compare`."""
+"""Judges one stored run, cell or output of lm-eval against another."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class CompareResult(VerdictResult):
 
     @cached_property
     def markdown(self) -> str:
-        """The block for a pull request."""
+        """Writes the block for a pull request."""
         return self._write_markdown()
 
 
@@ -37,30 +37,26 @@ def _command(base: Path, new: Path, rules: Rules) -> str:
     return shell(words)
 
 
-def _is_cell(path: Path) -> bool:
-    return (path / "cell.json").is_file()
-
-
 def _compare_stored(base: Path, new: Path, rules: Rules) -> CompareResult:
-    from harness.store.run import RunFolder, locate_cell
+    from harness.store.run import RunFolder, is_cell, require_stored
 
-    for path in (base, new):  # Refuses a damaged index before the slow imports.
-        if _is_cell(path):
-            locate_cell(path)
-        else:
-            RunFolder(path).manifest()
+    if is_cell(base) != is_cell(new):
+        raise UsageError(ONE_KIND)
+    require_stored(base)  # Refuses a damaged index before the slow imports.
+    require_stored(new)
 
     from harness.analysis.compare_runs import change_between_cells, changes_between_runs
     from harness.report.pull_request import pull_request_block
 
-    if _is_cell(base):
-        changes = [change_between_cells(base, new, rules)]
+    if is_cell(base):
+        changes, untested = [change_between_cells(base, new, rules)], list[str]()
     else:
-        changes = changes_between_runs(RunFolder(base), RunFolder(new), rules)
+        changes, untested = changes_between_runs(RunFolder(base), RunFolder(new), rules)
     verdicts = {change.cell.id: change.verdict for change in changes}
-    result = verdict_result(verdicts, fixed=[change.cell.id for change in changes if change.fixed])
-    command = _command(base, new, rules)
-    return CompareResult(**vars(result), _write_markdown=partial(pull_request_block, changes, command))
+    fixed = [change.cell.id for change in changes if change.fixed]
+    result = verdict_result(verdicts, fixed=fixed, not_tested=untested)
+    write_markdown = partial(pull_request_block, changes, _command(base, new, rules), untested=untested)
+    return CompareResult(**vars(result), _write_markdown=write_markdown)
 
 
 @checked
@@ -88,7 +84,7 @@ def compare(base: StrPath, new: StrPath, *, margin: float = Rules.margin_points,
         verdicts, remarks = compare_outputs(base_output, new_output, rules)
         before = about_output(base_output)
         after = about_output(new_output)
-    elif base_output or new_output or base.is_dir() != new.is_dir() or _is_cell(base) != _is_cell(new):
+    elif base_output or new_output or base.is_dir() != new.is_dir():
         raise UsageError(ONE_KIND)
     elif base.is_dir():
         return _compare_stored(base, new, rules)

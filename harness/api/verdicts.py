@@ -1,4 +1,4 @@
-"""The result that `compare` and `check` share."""
+"""Builds the result that `compare`, `check` and `verify --url` share."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -17,8 +17,8 @@ class VerdictResult(Result):
 
 
 def _row(name: str, verdict: Verdict) -> dict[str, Any]:
-    """Of several lm-eval filters, the one with the largest drop."""
-    scores = [score for comparison in verdict.comparisons for score in comparison.scores]
+    """Shows the filter with the largest drop, in the first comparison that has scores."""
+    scores = next((each.scores for each in verdict.comparisons if each.scores), ())
     paired = max(scores, key=lambda score: score.drop, default=None)
     return {
         "cell": name,
@@ -37,8 +37,12 @@ def _row(name: str, verdict: Verdict) -> dict[str, Any]:
 
 
 def verdict_result(verdicts: dict[str, Verdict], **remarks: list[str]) -> VerdictResult:
+    """Takes the worst verdict for the whole. Any remark under `not_tested` rules out a pass."""
     status = worst(verdict.status for verdict in verdicts.values())
     reason = next(verdict.reason for verdict in verdicts.values() if verdict.status == status)
+    if status in ("pass", "unsupported") and remarks.get("not_tested"):
+        status = "inconclusive"
+        reason = remarks["not_tested"][0]
     cells = {name: asdict(verdict) for name, verdict in verdicts.items()}
     return VerdictResult(
         status=status,

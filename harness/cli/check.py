@@ -4,17 +4,16 @@ import argparse
 
 from harness.api.check import CONCURRENCY, TIMEOUT_S, check
 from harness.cli.verdict_options import add_verdict_options, print_verdicts
-from harness.core.settings import GSM8K
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("url", metavar="URL", help="its key, if any, is read from OPENAI_API_KEY")
-    add("--against", required=True, metavar="URL_OR_RUN", help="its key from KVHARNESS_AGAINST_KEY, else the same")
+    add("url", metavar="URL", help="its key, if any, is read from KVHARNESS_API_KEY")
+    add("--against", required=True, metavar="URL_OR_RUN", help="its key is read from KVHARNESS_AGAINST_KEY")
     add("--floor", metavar="URL", help="a second healthy server, with another kernel, that gives the noise floor")
     add("--model", help="the served name, where a server has several")
     add("--limit", type=int, help="questions (default: all)")
-    add("--dataset", default=GSM8K, help="a stored run brings its own, and its own protocol")
+    add("--dataset", help="default: gsm8k; a stored run brings its own, and its own protocol")
     add("--shared-shots", action="store_true", help="the same shots for every question, which is faster")
     add("--max-tokens", type=int, help="of an answer (default: the task's own, else 256)")
     add("--concurrency", type=int, default=CONCURRENCY)

@@ -19,7 +19,7 @@ def add_verdict_options(parser: argparse.ArgumentParser) -> None:
 def _verdict_lines(name: str, verdict: Verdict) -> Iterator[str]:
     yield f"{name}: {verdict.status}"
     yield f"  {verdict.reason}"
-    for comparison in verdict.comparisons:
+    for comparison in [each for each in verdict.comparisons if each.scores][:1]:
         for score in comparison.scores:
             low, high = score.drop_interval
             yield (

@@ -294,6 +294,7 @@ class Geometry:
     dcp_interleave: int | None = None  # How many tokens in a row one rank holds under dcp.
     recomputes_failed_loads: bool | None = None
     peers: tuple["Geometry", ...] = ()  # Every other worker of the deployment.
+    layer_indices: tuple[int, ...] = ()  # The layers whose caches this worker holds.
 
     @property
     def workers(self) -> tuple["Geometry", ...]:

@@ -32,28 +32,28 @@ class _Counters:
 
 
 class ContentionMeter:
-    """Measures from its creation to `read`, and does nothing in between that could disturb a timing itself."""
+    """Measures from its creation to `read`, and does nothing in between that could disturb a timing."""
 
-    def __init__(self, engine_pid: int | None, gpu_uuids: tuple[str, ...] = ()) -> None:
-        self.engine_pid = engine_pid
+    def __init__(self, server_pids: tuple[int, ...], gpu_uuids: tuple[str, ...] = ()) -> None:
+        self.server_pids = server_pids
         self.gpu_uuids = gpu_uuids
         self.start: _Counters | None = None
-        if engine_pid is None:
+        if not server_pids:
             return
         with suppress(psutil.Error):
-            processes = _own_processes(engine_pid)
+            processes = _own_processes(server_pids)
             self.cores = {core for process in processes for core in process.cpu_affinity()}
             self.gpu_processes = other_gpu_processes(processes, gpu_uuids)
-            self.start = _counters(processes, self.cores, engine_pid)
+            self.start = _counters(processes, self.cores, server_pids[0])
 
     def read(self) -> Contention | None:
-        """None for an engine that is not ours or has died, and in a sandbox whose kernel keeps no accounts."""
+        """Returns None for servers that are not ours or have died, and where the kernel keeps no accounts."""
         start = self.start
-        if start is None or self.engine_pid is None:
+        if start is None:
             return None
         try:
-            processes = _own_processes(self.engine_pid)
-            end = _counters(processes, self.cores, self.engine_pid)
+            processes = _own_processes(self.server_pids)
+            end = _counters(processes, self.cores, self.server_pids[0])
         except psutil.Error:
             return None
         if not end.busy_s + end.idle_s:
@@ -74,9 +74,11 @@ class ContentionMeter:
         )
 
 
-def _own_processes(engine_pid: int) -> set[psutil.Process]:
-    engine = psutil.Process(engine_pid)
-    return {psutil.Process(os.getpid()), engine, *engine.children(recursive=True)}
+def _own_processes(server_pids: tuple[int, ...]) -> set[psutil.Process]:
+    processes = {psutil.Process(os.getpid())}
+    for server in map(psutil.Process, server_pids):
+        processes.update([server, *server.children(recursive=True)])
+    return processes
 
 
 def _counters(processes: set[psutil.Process], cores: set[int], engine_pid: int) -> _Counters:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from harness.core.settings import BUILTIN
 from harness.evals.task_lookup import tasks_folder
 from harness.util.errors import UsageError
 from harness.util.files import find_file, read_jsonl
@@ -16,10 +17,6 @@ VLLM_FILTER = "last-number"
 NO_NUMBER = "[invalid]"
 
 Splits = Mapping[str, list[dict[str, Any]]]
-
-
-class DataUnreachable(UsageError):
-    pass
 
 
 def read_split(path: Path) -> list[dict[str, Any]]:
@@ -57,9 +54,9 @@ def gsm8k_task(splits: Splits | None, **changes: Any) -> Any:
     try:
         return ConfigurableTask(config=config)
     except Exception as error:
-        raise DataUnreachable(
+        raise UsageError(
             f"gsm8k cannot be loaded from the hub ({type(error).__name__}). Set GSM8K_DIR or gsm8k_dir to a "
-            "folder with train.jsonl and test.jsonl"
+            f"folder with train.jsonl and test.jsonl, or ask for generated problems with dataset={BUILTIN}"
         ) from error
 
 

@@ -91,9 +91,9 @@ class _ProbeWriter:
 
 
 def plan_waves(
-    vocabulary: Vocabulary, geometry: Geometry, block_sizes: Iterable[int], copy_tokens: int
+    vocabulary: Vocabulary, geometry: Geometry, block_sizes: Iterable[int], copy_tokens: int, longest: int = 0
 ) -> tuple[ProbeBatch, ...]:
-    """The same arguments give the same prompts, in any run."""
+    """Plans the same prompts for the same arguments, in any run. One context is `longest` tokens long."""
     write = _ProbeWriter(vocabulary, copy_tokens, (geometry.max_model_tokens or ASSUMED_MAX_TOKENS) - copy_tokens)
     chunk = geometry.chunk_tokens or ASSUMED_CHUNK_TOKENS
     window = geometry.window_tokens
@@ -111,6 +111,9 @@ def plan_waves(
     # The short prompt leads, so that the long ones are prefilled beside its decoding.
     across_chunks = [(43, 12), (chunk + 45, min(120, chunk + 12)), (last_edge + 53, last_edge - 8)]
     batches.append(ProbeBatch("long", write.copying("long", across_chunks)))
+    if longest > chunk:
+        # It copies from the very start, so that both ends of its block table have to be right.
+        batches.append(ProbeBatch("longest", write.copying("longest", [(longest - copy_tokens, 12)])))
     if window and window > 2 * CUE_TOKENS:
         # The word to copy stays `margin` tokens inside the window's far edge as both move on.
         beyond_window = [(window + extra, extra + margin) for extra, margin in ((21, 6), (42, 1), (9, 1))]

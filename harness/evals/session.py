@@ -11,9 +11,10 @@ from harness.evals.conditions import confirm
 from harness.evals.probe_plan import calm_waves, plan_waves
 from harness.evals.probes import run_probes
 from harness.evals.timing import time_server
-from harness.evals.words import vocabulary
+from harness.evals.words import vocabulary, words_that_fit
 
 FLOOR_QUESTIONS = 32
+MAX_PROBED_TOKENS = 16_384  # A longer prompt could outlast the timeout on a CPU.
 
 ShouldStop = Callable[[Sample | ProbeBatchResult], bool]
 
@@ -33,6 +34,7 @@ class Workload:
     block_sizes: tuple[int, ...] = ()
     waves: tuple[ProbeBatch, ...] = ()
     calm: bool = False
+    context_tokens: int | None = None  # The length that one more probe should come near.
     on_phase: Callable[[str], None] = field(default=lambda _: None, compare=False, repr=False)
 
     def for_floor(self, baseline: Evidence) -> "Workload":
@@ -70,8 +72,11 @@ async def measure(
         words = await vocabulary(client)
         if workload.probes.enabled and endpoint.logprobs and not endpoint.chat_only:
             workload.on_phase("sending probes")
+            long_prompt = 0
+            if workload.context_tokens and not workload.waves:
+                long_prompt = await words_that_fit(client, words, min(workload.context_tokens, MAX_PROBED_TOKENS))
             plan = workload.waves or plan_waves(
-                words, known_geometry, workload.block_sizes, workload.probes.copy_tokens
+                words, known_geometry, workload.block_sizes, workload.probes.copy_tokens, long_prompt
             )
             if workload.calm:
                 plan = calm_waves(plan)

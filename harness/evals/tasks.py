@@ -17,14 +17,8 @@ from harness.core.evidence import Completion, Question, QuestionSet, Sample
 from harness.core.settings import BUILTIN, GSM8K, OWN_DATASETS, VLLM_GSM8K, AccuracySettings
 from harness.evals import problems
 from harness.evals.generation import generation_of
-from harness.evals.gsm8k import MAX_FIELD_CHARS as MAX_FIELD_CHARS
-from harness.evals.gsm8k import MAX_SPLIT_LINES as MAX_SPLIT_LINES
-from harness.evals.gsm8k import DataUnreachable as DataUnreachable
-from harness.evals.gsm8k import Splits as Splits
 from harness.evals.gsm8k import gsm8k_task, read_folder, vllm_gsm8k_task
-from harness.evals.gsm8k import read_split as read_split
-from harness.evals.task_lookup import METRIC as METRIC
-from harness.evals.task_lookup import load_tasks, task_name
+from harness.evals.task_lookup import METRIC, load_tasks, task_name
 from harness.util.errors import UsageError
 from harness.util.files import digest
 
@@ -92,12 +86,8 @@ def _load(dataset: str, folder: Path | None, gen_prefix: str = "") -> tuple[str,
     if dataset == VLLM_GSM8K:
         return dataset, {dataset: vllm_gsm8k_task(read_folder(folder) if folder else None, gen_prefix)}
     if dataset in (GSM8K, "auto"):
-        try:
-            return GSM8K, {GSM8K: gsm8k_task(read_folder(folder) if folder else None)}
-        except DataUnreachable:
-            if dataset == GSM8K:
-                raise
-    if dataset in (BUILTIN, "auto"):
+        return GSM8K, {GSM8K: gsm8k_task(read_folder(folder) if folder else None)}
+    if dataset == BUILTIN:
         return BUILTIN, {BUILTIN: gsm8k_task(problems.generate())}
     return task_name(dataset), load_tasks(dataset)
 
@@ -157,7 +147,7 @@ def _questions(tasks: Mapping[str, Any], limit: int | None, settings: AccuracySe
 def build_exam(
     dataset: str, folder: Path | None, limit: int | None, settings: AccuracySettings
 ) -> tuple[QuestionSet, Scorer]:
-    """`auto` is gsm8k where that can be reached, else the generated problems under their own name."""
+    """Has lm-eval write the prompts of a dataset, and returns them with its scorer."""
     check_protocol(dataset, settings)
     generations = {}
     with redirect_stderr(io.StringIO()):

@@ -56,7 +56,7 @@ async def time_batch(
             requests.append(await timed_request(client, prompt, settings.output_tokens, salt))
 
     with collector_paused():  # One pass over a sweep's heap would hold up every stream at once.
-        meter = ContentionMeter(client.endpoint.pid, client.endpoint.gpu_uuids)
+        meter = ContentionMeter(client.endpoint.pids, client.endpoint.gpu_uuids)
         start = time.perf_counter()
         async with asyncio.TaskGroup() as streams:
             for _ in range(concurrency):

@@ -8,6 +8,8 @@ from importlib.resources import files
 from harness.client.http import Client
 
 MIN_WORDS = 32
+FILLED_SHARE = 0.98  # Some servers stop a few tokens short of their stated length.
+ASSUMED_TOKENS_PER_WORD = 1.15
 ANCHOR = " the"  # Goes before the words that are counted: a tokenizer treats the start of a text differently.
 
 
@@ -46,3 +48,11 @@ async def vocabulary(client: Client) -> Vocabulary:
     kept = await single_tokens(words)
     first = await client.detokenize(anchored[:1])
     return Vocabulary(kept if len(kept) >= MIN_WORDS else words, len(anchored) - 1, first or ANCHOR)
+
+
+async def words_that_fit(client: Client, vocabulary: Vocabulary, tokens: int) -> int:
+    """Counts the words that nearly fill so many tokens, by the server's own count of a sample."""
+    sample = vocabulary.draw(random.Random(0), min(len(vocabulary.words), tokens // 2))
+    counted = (await client.complete("".join(sample), 1)).prompt_tokens
+    tokens_per_word = max(counted / len(sample), 1) if counted else ASSUMED_TOKENS_PER_WORD
+    return int(FILLED_SHARE * tokens / tokens_per_word)

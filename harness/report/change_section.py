@@ -1,12 +1,11 @@
 """One cell's part of the block for a pull request: its verdicts, tracer, scores, speed and `vllm serve` command."""
 
-from harness.analysis.before_after import Change, Side, checks_not_repeated
-from harness.analysis.judging import same_measurement, tracer_comparison
+from harness.analysis.before_after import Change, checks_not_repeated
+from harness.analysis.judged_run import JudgedCell
+from harness.analysis.judging import tracer_comparison
 from harness.analysis.scores import tally
 from harness.analysis.totals import totals_of
-from harness.core.cell import NONE
-from harness.core.evidence import QuestionSet
-from harness.evals.tasks import METRIC
+from harness.evals.task_lookup import METRIC
 from harness.report.lm_eval_table import ScoreRow, paired_table, score_table
 from harness.report.markdown_text import as_text, bullets, grid, shell_block, table_row
 from harness.util.text import GLYPHS, MISSING, count, number
@@ -15,21 +14,21 @@ MAX_COMMAND_CHARS = 2000
 SPEED_FIGURES = {"ttft_p50_ms": "TTFT p50, ms", "tpot_p50_ms": "TPOT p50, ms", "output_tokens_per_s": "output tokens/s"}
 
 
-def sides_of(change: Change) -> dict[str, Side]:
+def sides_of(change: Change) -> dict[str, JudgedCell]:
     """Those that exist, by their name."""
     sides = {"Before": change.before, "After": change.after}
     return {name: side for name, side in sides.items() if side}
 
 
-def standing(side: Side | None, fixed: bool = False) -> str:
+def standing(side: JudgedCell | None, fixed: bool = False) -> str:
     if side is None:
         return "no such cell"
-    snapshot = side.snapshot
-    words = [f"{GLYPHS[snapshot.status]} {snapshot.status}"]
+    status = side.verdict.status
+    words = [f"{GLYPHS[status]} {status}"]
     if fixed:
         words.append("fixed")
-    if snapshot.fault != NONE:
-        words.append(f"injected fault: {snapshot.fault}")
+    if side.cell.faulty:
+        words.append(f"injected fault: {side.cell.fault}")
     return ", ".join(words)
 
 
@@ -50,9 +49,9 @@ def commands_block(commands: dict[str, str]) -> str:
     return shell_block("\n".join(lines))
 
 
-def _tracer_outcome(side: Side, tracer_only: bool) -> tuple[str, str]:
+def _tracer_outcome(side: JudgedCell) -> tuple[str, str]:
     """The status and the reason."""
-    tracer = side.result if tracer_only else side.tracer
+    tracer = side.tracer
     if tracer is None:
         return "not run", "the sweep had no tracers"
     comparison = tracer_comparison(tracer)
@@ -63,9 +62,9 @@ def _verdict_lines(change: Change) -> list[str]:
     verdicts = []
     tracers = []
     for name, side in sides_of(change).items():
-        status, tracer_reason = _tracer_outcome(side, change.cell.tracer_only)
+        status, tracer_reason = _tracer_outcome(side)
         tracers.append(f"Tracer {name.lower()}: {status}: {tracer_reason}")
-        reason = "by its tracer" if side.snapshot.reason.endswith(tracer_reason) else side.snapshot.reason
+        reason = "by its tracer" if side.verdict.reason.endswith(tracer_reason) else side.verdict.reason
         verdicts.append(f"{name}: {standing(side)}: {reason}")
     return verdicts + tracers
 
@@ -76,32 +75,28 @@ def _caveats(change: Change) -> list[str]:
     before = change.before
     after = change.after
     caveats = []
-    if before.snapshot.broken or before.snapshot.fault != NONE:
+    if before.broken or before.cell.faulty:
         caveats.append("Before gives figures but is no reference: the verdict after rests on that run's own checks.")
-    if change.verdict.status == "pass" and (
-        checks := checks_not_repeated(before.snapshot, change.verdict, change.cell)
-    ):
+    if change.verdict.status == "pass" and (checks := checks_not_repeated(after)):
         caveats.append(f"Not shown to be fixed: what caught it before was not repeated ({', '.join(checks)}).")
-    own_verdict = change.cell.verdict
-    if own_verdict.status == "regression" != change.verdict.status:
-        caveats.append(f"In its own run, after is a regression: {own_verdict.reason}")
-    if same_measurement(before.result, after.result):
+    if change.is_one_measurement:
         caveats.append("Both sides are one stored measurement.")
     elif change.fixed and _ran_the_same(before, after):
         caveats.append("Both sides recorded the same code and command, so the failure may come and go.")
     return caveats
 
 
-def _ran_the_same(before: Side, after: Side) -> bool:
+def _ran_the_same(before: JudgedCell, after: JudgedCell) -> bool:
     sources = before.result.sources
     is_clean = bool(sources) and not any(source.dirty or (source.name and not source.commit) for source in sources)
     return is_clean and sources == after.result.sources and before.result.command == after.result.command
 
 
-def _scores(name: str, side: Side, exam: QuestionSet) -> list[str]:
+def _scores(name: str, side: JudgedCell, questions: int) -> list[str]:
+    exam = side.exam
     evidence = side.result.evidence
     answers = tally(evidence.samples)
-    caption = f"**{name}**: {answers.n:,} of {count(side.snapshot.questions, 'question')} answered"
+    caption = f"**{name}**: {answers.n:,} of {count(questions, 'question')} answered"
     if answers.failed:
         caption += f", {count(answers.failed, 'request')} failed"
     if evidence.stopped_early:
@@ -118,14 +113,14 @@ def _scores(name: str, side: Side, exam: QuestionSet) -> list[str]:
 def _accuracy(change: Change) -> list[str]:
     blocks = []
     for name, side in sides_of(change).items():
-        blocks += _scores(name, side, change.cell.exam)
+        blocks += _scores(name, side, change.questions_asked(side))
     if paired := change.paired_scores():
         table = paired_table((score.filter, score) for score in paired)
         return [*blocks, "**Paired**, over the questions that both sides answered:", table]
     return [*blocks, "No paired difference: no question was answered from the same prompt on both sides."]
 
 
-def _timing_note(name: str, side: Side) -> str:
+def _timing_note(name: str, side: JudgedCell) -> str:
     evidence = side.result.evidence
     totals = totals_of(evidence)
     if not totals.speed:
@@ -136,7 +131,7 @@ def _timing_note(name: str, side: Side) -> str:
         return f"{name} was not timed."
     request = next(request for batch in evidence.timings for request in batch.requests if not request.error)
     note = f"{name}: {request.prompt_tokens:,} tokens in and {request.output_tokens:,} out"
-    if side.snapshot.reused:
+    if side.reused:
         note += "; reused from an earlier sweep"
     if totals.disturbance:
         return f"{note}; disturbed, so it shows nothing: {totals.disturbance}."
@@ -149,14 +144,14 @@ def _speed(change: Change) -> list[str]:
     rows = []
     for name, side in sides_of(change).items():
         totals = totals_of(side.result.evidence)
-        marks = ["disturbed"] * bool(totals.disturbance) + ["reused"] * side.snapshot.reused
+        marks = ["disturbed"] * bool(totals.disturbance) + ["reused"] * side.reused
         label = ", ".join([name.lower(), *marks])
         for concurrency, figures in totals.speed.items():
             values = [number(figures[key]) if key in figures else MISSING for key in SPEED_FIGURES]
             rows.append((concurrency, table_row([str(concurrency), label, *values])))
     rows.sort(key=lambda row: row[0])
     notes = [_timing_note(name, side) for name, side in sides_of(change).items()]
-    if rows and len({side.snapshot.hardware for side in sides_of(change).values()}) > 1:
+    if rows and len({side.hardware for side in sides_of(change).values()}) > 1:
         notes.append("The two sides ran on different hardware, so their speeds cannot be compared.")
     table = [grid(["concurrency", "side", *SPEED_FIGURES.values()], [row for _, row in rows])] if rows else []
     return [*table, bullets(notes)]
@@ -165,7 +160,7 @@ def _speed(change: Change) -> list[str]:
 def change_section(change: Change) -> str:
     outcome = "fixed" if change.fixed else change.verdict.status
     blocks = [f"### {as_text(change.cell.id)}: {outcome}", bullets([*_verdict_lines(change), *_caveats(change)], 700)]
-    if change.cell.tracer_only:
+    if not change.cell.checks.evaluation:
         blocks.append("No scores or timings: only the tracer was served. `kvharness sweep` measures them.")
     else:
         blocks += [*_accuracy(change), *_speed(change)]

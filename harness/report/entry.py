@@ -113,7 +113,7 @@ class CellView:
 
     @property
     def fixed(self) -> bool:
-        return is_fixed(self.judged.before, self.judged.verdict, self.judged)
+        return is_fixed(self.judged)
 
     @property
     def fault_mark(self) -> str:

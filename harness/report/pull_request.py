@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from harness.analysis.before_after import Change, Side
+from harness.analysis.before_after import Change
+from harness.analysis.judged_run import JudgedCell
 from harness.core.evidence import Geometry
 from harness.core.source import Source
 from harness.report.change_section import change_section, commands_block, sides_of, standing
-from harness.report.markdown_text import grid, table_row
+from harness.report.markdown_text import bullets, grid, table_row
 from harness.util.text import GLYPHS, count
 from harness.verdict.records import worst
 
@@ -32,17 +33,17 @@ def _source_text(source: Source) -> str:
     return ", ".join(words) or NOT_RECORDED
 
 
-def _setup(change: Change, side: Side) -> dict[str, str | None]:
+def _setup(change: Change, side: JudgedCell) -> dict[str, str | None]:
     """None is what this cell's files do not say."""
     result = side.result
     geometry = result.evidence.geometry or Geometry()
     model = change.cell.cell.model
-    if change.cell.tracer_only:
+    if not change.cell.checks.evaluation:
         model = f"the tracer of {model}"
     elif geometry.model_revision:
         model += f", revision {geometry.model_revision[:COMMIT_CHARS]}"
     facts = {
-        "hardware": side.snapshot.hardware,
+        "hardware": side.hardware,
         "model": model if result.evidence.geometry else None,
         "vLLM": geometry.vllm_version and f"{geometry.vllm_version}, commit {NOT_RECORDED}",
         "torch": geometry.torch_version,
@@ -69,14 +70,18 @@ def _setup_table(changes: Sequence[Change]) -> str:
     return grid(["", "before", "after"], rows[:MAX_ROWS])
 
 
-def _overview(changes: Sequence[Change]) -> list[str]:
+def _overview(changes: Sequence[Change], untested: Sequence[str]) -> list[str]:
     outcomes = Counter(map(_outcome, changes))
     tally = ", ".join(f"{number} {outcome}" for outcome, number in outcomes.items())
     rows = []
     for change in changes[:MAX_ROWS]:
         rows.append(table_row([change.cell.id, standing(change.before), standing(change.after, change.fixed)], 120))
-    glyph = GLYPHS[worst(change.verdict.status for change in changes)]
-    return [f"## {glyph} kvharness, before and after: {tally}", grid(["cell", "before", "after"], rows)]
+    statuses = [change.verdict.status for change in changes]
+    blocks = [grid(["cell", "before", "after"], rows)]
+    if untested:
+        statuses.append("inconclusive")
+        blocks.append(bullets([f"Not tested: {sentence}" for sentence in untested]))
+    return [f"## {GLYPHS[worst(statuses)]} kvharness, before and after: {tally}", *blocks]
 
 
 def _sections(changes: Sequence[Change], max_bytes: int) -> list[str]:
@@ -91,18 +96,20 @@ def _sections(changes: Sequence[Change], max_bytes: int) -> list[str]:
     return sections
 
 
-def pull_request_block(changes: Sequence[Change], command: str = "", max_bytes: int = MAX_SECTIONS_BYTES) -> str:
+def pull_request_block(
+    changes: Sequence[Change], command: str = "", max_bytes: int = MAX_SECTIONS_BYTES, untested: Sequence[str] = ()
+) -> str:
     """`command` is the one that compared the runs, unless that was the later sweep itself."""
     changes = sorted(changes, key=lambda change: (FIRST_TO_LAST.index(_outcome(change)), change.cell.is_baseline))
     sections = _sections(changes, max_bytes)
-    blocks = [*_overview(changes), *sections]
+    blocks = [*_overview(changes, untested), *sections]
     if left_out := len(changes) - len(sections):
         advice = "`kvharness compare BEFORE_CELL AFTER_CELL --markdown` gives any one's."
         blocks.append(f"{count(left_out, 'more cell')}, without figures here. {advice}")
 
     commands = {"Before": "", "After": ""}
     for change in changes:
-        commands |= {name: side.snapshot.command for name, side in sides_of(change).items()}
+        commands |= {name: side.command for name, side in sides_of(change).items()}
     if command:
         commands["This comparison"] = command
     blocks += ["### Setup", _setup_table(changes[: len(sections)]), commands_block(commands)]

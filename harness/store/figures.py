@@ -1,4 +1,4 @@
-"""The few figures of each cell that history needs, cached in the run's folder. They outlive the cells' own files."""
+"""Caches the few figures of each cell that history needs. They outlive the cells' own files."""
 
 import os
 import re
@@ -10,8 +10,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from harness.store.failures import FAILED
 from harness.store.records import Manifest
-from harness.store.run import NOT_RUN, RunFolder
+from harness.store.run import RunFolder
 from harness.util.errors import UsageError
 from harness.util.files import digest, read_text, write_atomic
 from harness.verdict.records import Rules, Status
@@ -22,7 +23,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Figures:
-    """None is a figure that was not measured. `facts` holds the versions and the protocol that are known."""
+    """Sums up one cell. None was not measured, and `facts` holds the known versions and protocol."""
 
     status: Status
     hardware: str
@@ -42,7 +43,7 @@ class Figures:
 
 @dataclass(frozen=True)
 class _Cache:
-    """`checksums` are those of each result.json. Unlike modification times, they survive a copy."""
+    """Ties figures to a checksum of each result.json, which survives a copy as a time would not."""
 
     version: int
     grid: str
@@ -55,40 +56,46 @@ _CACHE = TypeAdapter(_Cache)
 
 
 def figures_path(run: RunFolder, manifest: Manifest) -> Path:
-    """Named as the index will be under earlier/."""
+    """Names the cache as the index will be named under earlier/."""
     return run.path / "figures" / f"run-{re.sub(r'[^0-9A-Za-z+-]', '', manifest.started_at)}.json"
 
 
 def _grid(manifest: Manifest) -> str:
-    cells = [
-        (entry.id, entry.hardware, bool(entry.known_failure), [twin.id for twin in entry.twins.values()])
-        for entry in manifest.entries
-    ]
+    cells = []
+    for entry in manifest.entries:
+        is_listed = bool(entry.known_failure or entry.known_failures)
+        twin_ids = [twin.id for twin in entry.twins.values()]
+        cells.append((entry.id, entry.hardware, is_listed, twin_ids))
     return digest([manifest.hardware, cells])
 
 
-def _checksum(run: RunFolder, cell_id: str) -> int | None:
+def _checksum(run: RunFolder, launch: str) -> int | None:
+    """Sums the result of a launch, which is named by its folder relative to `cells/`."""
     try:
-        with open(f"{run.path}/cells/{cell_id}/result.json", "rb", buffering=0) as file:  # noqa: PTH123
-            return zlib.crc32(file.read())
+        return zlib.crc32(run.cell(launch).result_file.read_bytes())
     except FileNotFoundError:
         return None
 
 
 def unfinished_cells(run: RunFolder, manifest: Manifest) -> list[str]:
-    return [entry.id for entry in manifest.entries if _checksum(run, entry.id) is None]
+    return [entry.id for entry in manifest.entries if not run.cell(entry.id).result_file.exists()]
 
 
 def save_figures(run: RunFolder, manifest: Manifest, cells: Mapping[str, Figures]) -> None:
-    checksums = {cell_id: _checksum(run, cell_id) for cell_id in cells}
+    checksums = {}
+    for entry in manifest.entries:
+        for folder in run.launches(entry):
+            launch = os.path.relpath(folder.path, run.path / "cells")
+            checksums[launch] = _checksum(run, launch)
     cache = _Cache(VERSION, _grid(manifest), manifest.rules, checksums, dict(cells))
     write_atomic(figures_path(run, manifest), _CACHE.dump_json(cache, exclude_defaults=True))
 
 
 def load_figures(run: RunFolder, manifest: Manifest) -> dict[str, Figures] | None:
-    """By cell id, or None if the cache is missing, damaged or stale. A deleted cell does not make it stale.
+    """Returns the figures by cell id, or None if the cache is missing, damaged or stale.
 
-    Nor does a changed one under an earlier index: a later sweep measured it again, and these figures are what is left.
+    A deleted cell does not make it stale. Nor does a changed one under an earlier index: a later sweep
+    measured that again, and these figures are what is left of it.
     """
     try:
         cache = _CACHE.validate_json(read_text(figures_path(run, manifest)))
@@ -98,27 +105,33 @@ def load_figures(run: RunFolder, manifest: Manifest) -> dict[str, Figures] | Non
         return None
     if run != RunFolder(run.path):
         return cache.cells
-    fresh = all(_checksum(run, cell_id) in (None, cache.checksums.get(cell_id)) for cell_id in cache.cells)
-    return cache.cells if fresh else None
+    for launch, checksum in cache.checksums.items():
+        if _checksum(run, launch) not in (None, checksum):
+            return None
+    return cache.cells
 
 
 def check_whole(run: RunFolder, manifest: Manifest) -> None:
-    """Raises UsageError if a file that the cached figures came from is damaged or gone, unless all of them are gone."""
+    """Raises UsageError if a file behind the cached figures is damaged or gone, unless all are gone."""
     if not (run.path / "cells").exists():
         return
     for exam_id in {entry.exam_id for entry in manifest.entries}:
         run.exam(exam_id)
     for entry in manifest.entries:
-        folders = [run.cell(entry.id), *(run.reference(twin.id) for twin in entry.twins.values())]
-        if folders[0].summary().state == "measured":
-            folders += [run.reference(name) for name in (entry.floor_id, entry.transformers_id) if name]
+        folders = [run.reference(twin.id) for twin in entry.twins.values()]
+        cell = run.cell(entry.id)
+        for folder in run.launches(entry):
+            # A baseline that failed has no noise floor, and a refused cell may have no tracer.
+            if folder == cell or folder.result_file.exists() or cell.summary().state == "measured":
+                folders.append(folder)
         for folder in folders:
-            if folder.load().reason == NOT_RUN.reason:
+            if not folder.result_file.exists():
                 raise UsageError(f"unfinished: {folder.path} has no result")
+            folder.load()
 
 
 def recorded_start(run: RunFolder) -> str | None:
-    """The `started_at` of a run that cannot be read, if that much is left of its index or its night's record."""
+    """Finds the `started_at` of an unreadable run in what is left of its index or its night's record."""
     for name in (run.index, "night.json"):
         with suppress(OSError):
             if start := re.search(rb'"started_at":\s*"([\w:.+ -]+)"', (run.path / name).read_bytes()):
@@ -127,20 +140,21 @@ def recorded_start(run: RunFolder) -> str | None:
 
 
 def _is_run(path: Path) -> bool:
-    """Also one that has lost its index, or a night that never got as far as one."""
+    """Also recognises a run that has lost its index, and a night that never got as far as one."""
     if os.path.lexists(path / "run.json") or os.path.lexists(path / "night.json"):
         return True
     return any(path.glob("figures/run-*.json")) or any(path.glob("cells/*/cell.json"))
 
 
 def find_runs(path: Path, depth: int = 2) -> Iterator[RunFolder]:
-    """Each index, earlier ones first, of the run at `path` and of those up to `depth` folders below it."""
+    """Yields each index, earlier ones first, of the run at `path` and of those up to `depth` below it."""
+    own_folders: tuple[str, ...] = ()
     if _is_run(path):
         yield from RunFolder(path).earlier()
         yield RunFolder(path)
-        folders = [folder for folder in path.glob("*/") if folder.name not in ("cells", "references")]
-    else:
-        folders = list(path.glob("*/"))
-    for folder in sorted(folders) if depth else ():
-        if not folder.name.startswith("."):
+        own_folders = ("cells", "references", FAILED)
+    if not depth:
+        return
+    for folder in sorted(path.glob("*/")):
+        if not folder.name.startswith(".") and folder.name not in own_folders:
             yield from find_runs(folder, depth - 1)

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
@@ -75,13 +75,6 @@ class SampleFile:
             yield Sample(sample_id, row.prompt, Completion(row.text or ""), correct)
 
 
-@dataclass(frozen=True)
-class LoggedEvidence(Evidence):
-    """Keeps the rows, since their targets and generation settings decide what it can be paired with."""
-
-    file: SampleFile | None = field(default=None, compare=False, repr=False)
-
-
 def some(items: Sequence[Any]) -> str:
     return ", ".join(map(str, items[:SHOWN])) + (f" and {len(items) - SHOWN} more" if len(items) > SHOWN else "")
 
@@ -150,7 +143,7 @@ def read_samples(path: Path) -> Evidence:
     if kinds and not scores:
         metrics = sorted({metric for metric, _ in kinds})
         raise UsageError(f"{path}: only scores of 0 and 1 can be paired, and it has others in {some(metrics)}")
-    return LoggedEvidence(samples=tuple(file.samples(scores)), file=file)
+    return Evidence(samples=tuple(file.samples(scores)))
 
 
 def _require_same_ids(before: Iterable[int], after: Iterable[int]) -> None:

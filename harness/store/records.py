@@ -1,12 +1,11 @@
-"""The records that index a stored run. Bump FORMAT, and add a migration and a fixture, to change their meaning."""
+"""Defines the index of a stored run. To change its meaning, raise FORMAT and add a migration and a fixture."""
 
 from dataclasses import dataclass, field
 
-from harness.core.cell import Cell
+from harness.core.cell import NONE, Cell
 from harness.core.gate import Gate
 from harness.core.known_failure import KnownFailure
-from harness.store.snapshot import Snapshot
-from harness.verdict.records import Rules
+from harness.verdict.records import Rules, Status
 
 FORMAT = 2
 READABLE_FORMATS = (1, 2)  # Format 1 is format 2 without tracers.
@@ -23,9 +22,9 @@ class Checks:
 
 @dataclass(frozen=True)
 class Twin:
-    """The cell with the same axes in the `against` or `anchor` run. A copy of it lies among the references.
+    """Names the cell with the same axes in the `against` or `anchor` run.
 
-    So do that run's baseline and noise-floor engine, unless the run was stored without them.
+    A copy of it lies among the references, as do that run's baseline and noise-floor engine if it had them.
     """
 
     id: str
@@ -33,6 +32,27 @@ class Twin:
     same_hardware: bool
     baseline_id: str | None = None
     floor_id: str | None = None
+
+
+@dataclass(frozen=True)
+class EarlierOutcome:
+    """Says what the `against` run made of a cell, broken or not. `id` names its copy among the references.
+
+    It is `broken` if it regressed, crashed or failed requests. `failed_checks` are what raised an alarm:
+    a reference, such as `baseline` or `tracer`, or the `probes`.
+    """
+
+    id: str
+    command: str
+    hardware: str
+    status: Status
+    reason: str
+    questions: int
+    broken: bool = False
+    fault: str = NONE
+    reused: bool = False
+    traced: bool = False
+    failed_checks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,12 +73,13 @@ class Entry:
     twin: Twin | None = None
     anchor: Twin | None = None
     hardware: str | None = None  # None: the manifest's.
-    known_failure: KnownFailure | None = None
+    known_failure: KnownFailure | None = None  # Older runs hold only one.
     canary: bool = False
     traced: bool = False
     # Short digests of the code and files behind the hash in `id`, so that history can say which of them changed.
     fingerprints: dict[str, str] = field(default_factory=dict, compare=False)
-    before: Snapshot | None = None  # The same cell in the `against` run, even if it is no reference.
+    before: EarlierOutcome | None = None
+    known_failures: tuple[KnownFailure, ...] = ()  # Every listed failure that matches the cell.
 
     @property
     def checks(self) -> Checks:
@@ -75,7 +96,18 @@ class Entry:
 
     @property
     def twins(self) -> dict[str, Twin]:
-        return {name: twin for name, twin in (("against", self.twin), ("anchor", self.anchor)) if twin}
+        twins = {"against": self.twin, "anchor": self.anchor}
+        return {name: twin for name, twin in twins.items() if twin}
+
+    @property
+    def reference_ids(self) -> list[str]:
+        """Lists the folders under `references/` that its verdict and its report read."""
+        ids = [self.floor_id, self.transformers_id]
+        for twin in self.twins.values():
+            ids += [twin.id, twin.baseline_id, twin.floor_id]
+        if self.before:
+            ids.append(self.before.id)
+        return [reference_id for reference_id in ids if reference_id is not None]
 
     @property
     def passed_before(self) -> bool:
@@ -98,5 +130,5 @@ class Manifest:
     gate: Gate | None = None
 
     def baseline_of(self, entry: Entry) -> Entry:
-        """A baseline is its own."""
+        """Returns the entry's baseline, or the entry itself if it has none."""
         return next(other for other in self.entries if other.id == (entry.baseline_id or entry.id))

@@ -1,10 +1,10 @@
-"""A run's folder. `result.json` is written last, so a cell without it has no result."""
+"""Reads and writes a run's folder. `result.json` is written last, so a cell without it has no result."""
 
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,8 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from harness.core.cell import Cell, Result
 from harness.core.evidence import Evidence, Geometry, ProbeBatchResult, QuestionSet, Sample, TimedBatch
 from harness.store.records import FORMAT, NO_QUESTIONS, READABLE_FORMATS, Entry, Manifest
-from harness.store.released import ReleasableEvidence
-from harness.store.validation import baseline_flaw, evidence_flaw, exam_flaw, manifest_flaw
+from harness.store.validation import baseline_flaw, evidence_flaw, manifest_flaw, question_set_flaw
 from harness.util.credentials import blank
 from harness.util.errors import UsageError
 from harness.util.files import read_text, write_atomic
@@ -24,7 +23,7 @@ from harness.util.text import last_lines
 
 T = TypeVar("T")
 NOT_RUN = Result("error", "not run: the sweep ended first. The same command carries on")
-# Evidence's long lists: the field, its file, and the type of one line.
+# Each long list of Evidence has a file of its own, with one record on a line.
 LISTS: dict[str, tuple[str, Any]] = {
     "samples": ("samples.jsonl", Sample),
     "waves": ("probes.jsonl", ProbeBatchResult),
@@ -34,7 +33,7 @@ REWRITE_INDEX = "The sweep command that made it writes it again, and keeps the f
 
 
 class NewerFormat(UsageError):
-    """Unlike a damaged index, this one must not be replaced."""
+    """Refuses an index that, unlike a damaged one, must not be replaced."""
 
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
@@ -45,7 +44,8 @@ def _parse(kind: Any, text: str, where: object) -> Any:
         return _adapter(kind).validate_json(text)
     except ValidationError as error:
         first = error.errors()[0]
-        raise UsageError(f"{where}: damaged ({'.'.join(map(str, first['loc']))} {first['msg']})") from error
+        place = ".".join(map(str, first["loc"]))
+        raise UsageError(f"{where}: damaged ({place} {first['msg']})") from error
 
 
 def _read(kind: Any, path: Path) -> Any:
@@ -61,37 +61,24 @@ def _write(path: Path, record: Any) -> None:
     write_atomic(path, _adapter(type(record)).dump_json(record, indent=1))
 
 
-def _write_lines(path: Path, records: tuple[Any, ...]) -> None:
-    write_atomic(path, b"".join(_adapter(type(record)).dump_json(record) + b"\n" for record in records))
+def _write_lines(path: Path, kind: type[T], records: tuple[T, ...]) -> None:
+    write_atomic(path, b"".join(_adapter(kind).dump_json(record) + b"\n" for record in records))
 
 
 def _read_lines(path: Path, kind: type[T], expected: int) -> tuple[T, ...]:
-    lines = enumerate(read_text(path).split("\n"), 1)
+    records = []
     with collector_paused():  # A cell is 100,000 new objects, and no cycle.
-        records = tuple(_parse(kind, line, f"{path}, line {number}") for number, line in lines if line.strip())
+        for number, line in enumerate(read_text(path).split("\n"), 1):
+            if line.strip():
+                records.append(_parse(kind, line, f"{path}, line {number}"))
     if len(records) != expected:
         raise UsageError(f"{path}: damaged (holds {len(records)} of {expected} records)")
-    return records
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    """The file's size and time of change."""
-    with suppress(OSError):
-        stat = path.stat()
-        return stat.st_size, stat.st_mtime_ns
-    return None
-
-
-@lru_cache(maxsize=2 * len(LISTS))  # A cell and its reference.
-def _read_again(path: Path, kind: type[T], expected: int, stamp: tuple[int, int] | None) -> tuple[T, ...]:
-    if _stamp(path) != stamp:
-        raise UsageError(f"{path} was changed or removed after its run was judged; judge the run again")
-    return _read_lines(path, kind, expected)
+    return tuple(records)
 
 
 @dataclass(frozen=True)
-class _Summary:
-    """result.json: the result without its long lists, and their lengths."""
+class _ResultFile:
+    """Holds a result without its long lists, and the length of each."""
 
     result: Result
     samples: int
@@ -101,6 +88,8 @@ class _Summary:
 
 @dataclass(frozen=True)
 class CellFolder:
+    """Holds what one launch of an engine came to."""
+
     path: Path
 
     @property
@@ -113,16 +102,17 @@ class CellFolder:
 
     @property
     def replay(self) -> Path:
-        """The bundle of a failed tracer."""
         return self.path / "replay"
 
     @property
-    def _result_file(self) -> Path:
+    def result_file(self) -> Path:
         return self.path / "result.json"
 
     def begin(self, cell: Cell) -> None:
-        self._result_file.unlink(missing_ok=True)
-        self.log.unlink(missing_ok=True)
+        """Clears the folder for a new launch. A failure in it has to be kept first: see `store.failures`."""
+        self.result_file.unlink(missing_ok=True)
+        for log in self.path.glob("*.log"):
+            log.unlink()
         shutil.rmtree(self.replay, ignore_errors=True)
         _write(self.path / "cell.json", cell)
 
@@ -132,50 +122,38 @@ class CellFolder:
     def save(self, result: Result) -> None:
         evidence = result.evidence
         _write(self.path / "geometry.json", evidence.geometry)
-        for name, (file, _) in LISTS.items():
-            _write_lines(self.path / file, getattr(evidence, name))
-        rest = replace(result, evidence=Evidence(conditions=evidence.conditions, stopped_early=evidence.stopped_early))
-        _write(self._result_file, _Summary(rest, len(evidence.samples), len(evidence.waves), len(evidence.timings)))
+        lengths = {}
+        for name, (file, kind) in LISTS.items():
+            records = getattr(evidence, name)
+            _write_lines(self.path / file, kind, records)
+            lengths[name] = len(records)
+        rest = Evidence(conditions=evidence.conditions, stopped_early=evidence.stopped_early)
+        _write(self.result_file, _ResultFile(replace(result, evidence=rest), **lengths))
 
     def summary(self) -> Result:
-        """The result without its geometry and its long lists."""
-        return _read(_Summary, self._result_file).result if self._result_file.exists() else NOT_RUN
+        """Reads the result without its geometry and its long lists."""
+        if not self.result_file.exists():
+            return NOT_RUN
+        return _read(_ResultFile, self.result_file).result
 
     def load(self) -> Result:
-        if not self._result_file.exists():  # A sweep that was killed leaves just the log.
-            log = self.log.read_text(errors="replace") if self.log.exists() else ""
-            return replace(NOT_RUN, log_tail=blank(last_lines(log))) if log else NOT_RUN
-        summary: _Summary = _read(_Summary, self._result_file)
+        if not self.result_file.exists():
+            if self.log.exists():  # A sweep that was killed leaves just the log.
+                log_tail = last_lines(self.log.read_text(errors="replace"))
+                return replace(NOT_RUN, log_tail=blank(log_tail))
+            return NOT_RUN
+        stored: _ResultFile = _read(_ResultFile, self.result_file)
         parts = {"geometry": _read(Geometry | None, self.path / "geometry.json")}
         for name, (file, kind) in LISTS.items():
-            parts[name] = _read_lines(self.path / file, kind, expected=getattr(summary, name))
-        evidence = replace(summary.result.evidence, **parts)
+            parts[name] = _read_lines(self.path / file, kind, expected=getattr(stored, name))
+        evidence = replace(stored.result.evidence, **parts)
         _refuse(evidence_flaw(evidence), self.path)
-        return replace(summary.result, evidence=evidence)
-
-    @property
-    def evidence_bytes(self) -> int:
-        paths = [self.path / file for file, _ in LISTS.values()]
-        return sum(path.stat().st_size for path in paths if path.exists())
-
-    @contextmanager
-    def borrowed(self) -> Iterator[Result]:
-        """The result, whose long lists leave memory on exit. Whoever asks for one later has it read again."""
-        folder = self.path.absolute()
-        stamps = {file: _stamp(folder / file) for file, _ in LISTS.values()}
-        result = self.load()
-        evidence = ReleasableEvidence(**vars(result.evidence))
-        yield replace(result, evidence=evidence)
-        if result.reason == NOT_RUN.reason:
-            return
-        readers = {}
-        for name, (file, kind) in LISTS.items():
-            readers[name] = partial(_read_again, folder / file, kind, len(getattr(evidence, name)), stamps[file])
-        evidence.release(readers)
+        return replace(stored.result, evidence=evidence)
 
     def copy_from(self, other: "CellFolder") -> None:
-        self._result_file.unlink(missing_ok=True)
-        for source in sorted(other.path.iterdir(), key=lambda path: path == other._result_file):  # That one last.
+        """Copies the other folder's own files, its result last."""
+        self.result_file.unlink(missing_ok=True)
+        for source in sorted(other.path.iterdir(), key=lambda path: path == other.result_file):
             if source.is_file() and not source.name.startswith("."):
                 write_atomic(self.path / source.name, source.read_bytes())
 
@@ -186,15 +164,16 @@ class _ReportPlace:
 
 
 def _repeats(new: Manifest, old: Manifest) -> bool:
-    """Whether `new` is a later sweep of the same grid."""
+    """Tells whether `new` is a later sweep of the same grid."""
     if manifest_flaw(new):
         return False
-    return (new.name, new.entries) == (old.name, old.entries) and new.started_at >= old.started_at
+    is_same_grid = (new.name, new.entries) == (old.name, old.entries)
+    return is_same_grid and new.started_at >= old.started_at
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    """`index` names the manifest to read: the latest grid's, or an earlier one's."""
+    """Holds a run. `index` names the manifest to read: the latest grid's, or an earlier one's."""
 
     path: Path
     index: str = "run.json"
@@ -203,24 +182,37 @@ class RunFolder:
         return CellFolder(self.path / "cells" / cell_id)
 
     def tracer(self, entry: Entry) -> CellFolder:
-        """Returns the folder of the entry's tracer. It is the cell's own folder if there is no evaluation."""
-        folder = self.cell(entry.id)
-        return folder.tracer if entry.checks.evaluation else folder
+        """Returns the folder of the entry's tracer, which is the cell's own if there is no evaluation."""
+        if entry.checks.evaluation:
+            return self.cell(entry.id).tracer
+        return self.cell(entry.id)
 
     def reference(self, reference_id: str) -> CellFolder:
         return CellFolder(self.path / "references" / reference_id)
+
+    def launches(self, entry: Entry) -> list[CellFolder]:
+        """Lists the folder of every engine that a sweep starts for this entry."""
+        folders = [self.cell(entry.id)]
+        if entry.checks.tracer and entry.checks.evaluation:
+            folders.append(self.tracer(entry))
+        for reference_id in (entry.floor_id, entry.transformers_id):
+            if reference_id:
+                folders.append(self.reference(reference_id))
+        return folders
 
     def locked(self) -> AbstractContextManager[None]:
         return locked_folder(self.path, f"another sweep is writing to {self.path}; choose another name=")
 
     def earlier(self) -> list["RunFolder"]:
-        """The indices of this folder's other sweeps, oldest first."""
-        return [RunFolder(self.path, f"earlier/{old.name}") for old in sorted(self.path.glob("earlier/run-*.json"))]
+        """Lists the indices of this folder's other sweeps, oldest first."""
+        indices = sorted(self.path.glob("earlier/run-*.json"))
+        return [RunFolder(self.path, f"earlier/{index.name}") for index in indices]
 
     def save_manifest(self, manifest: Manifest, *, amend: bool = False, remeasure: bool = False) -> None:
-        """A grid that was swept here before keeps its `started_at`, unless it is to be measured again.
+        """Writes the index, and moves the one that it replaces to earlier/.
 
-        The index that is replaced moves to earlier/. `amend` updates the index of the sweep that is running.
+        A grid that was swept here before keeps its `started_at`, unless it is to be measured again.
+        `amend` updates the index of the sweep that is running.
         """
         path = self.path / "run.json"
         stored = self._replaceable_manifest()
@@ -235,12 +227,12 @@ class RunFolder:
         if stored:
             _write(self.path / "earlier" / f"run-{stored.started_at.replace(':', '')}.json", stored)
         _write(path, manifest)
-        # That index is the latest again. Its file is read anew, because `stored` may just have taken its name.
+        # That index is the latest again. Its file is read anew, since `stored` may just have taken its name.
         if same_grid and _repeats(manifest, same_grid.unlinked_manifest()):
             (self.path / same_grid.index).unlink()
 
     def _replaceable_manifest(self) -> Manifest | None:
-        """A damaged index is set aside, so that a sweep can carry on with the cells that it finds."""
+        """Reads the latest index. A damaged one is set aside, so that a sweep can carry on."""
         path = self.path / "run.json"
         if not path.exists():
             return None
@@ -260,7 +252,7 @@ class RunFolder:
         return None
 
     def redate(self, started_at: str) -> None:
-        """Gives the run this start if a cell of it was measured since: a run is as new as its last measurement."""
+        """Gives the run this start if one of its cells was measured since."""
         manifest = self.manifest()
         if manifest.started_at == started_at:
             return
@@ -278,7 +270,7 @@ class RunFolder:
         return manifest
 
     def unlinked_manifest(self) -> Manifest:
-        """For readers that follow no entry to its baseline: it may be missing."""
+        """Reads the index for a caller that follows no entry to its baseline, which may be missing."""
         path = self.path / self.index
         if not path.is_file():
             raise UsageError(f"{self.path} is not a stored run: it has no run.json")
@@ -298,30 +290,42 @@ class RunFolder:
         return manifest
 
     def reports_dir(self) -> str:
-        """As the sweep was given it. The rest of the index may be damaged."""
+        """Reads the folder that the sweep was given for reports. The rest of the index may be damaged."""
         return _read(_ReportPlace, self.path / self.index).reports_dir
 
-    def save_exam(self, exam_id: str, exam: QuestionSet) -> None:
-        _write(self.path / "exams" / f"{exam_id}.json", exam)
+    def save_exam(self, exam_id: str, question_set: QuestionSet) -> None:
+        _write(self.path / "exams" / f"{exam_id}.json", question_set)
 
     def exam(self, exam_id: str) -> QuestionSet:
+        """Reads a question set. That of an entry without an evaluation is empty, and has no file."""
         if exam_id == NO_QUESTIONS:
             return QuestionSet(NO_QUESTIONS, NO_QUESTIONS, 0, False, 0, 0, 0, (), ())
         path = self.path / "exams" / f"{exam_id}.json"
-        exam = _read(QuestionSet, path)
-        _refuse(exam_flaw(exam), path)
-        return exam
+        question_set = _read(QuestionSet, path)
+        _refuse(question_set_flaw(question_set), path)
+        return question_set
+
+
+def is_cell(path: Path) -> bool:
+    return (path / "cell.json").is_file()
 
 
 def locate_cell(path: Path) -> tuple[RunFolder, Entry]:
-    """The run and the entry of a folder under `cells/`."""
+    """Finds the run and the entry of a folder under `cells/`."""
     path = path.resolve()
-    if not (path / "cell.json").is_file():
+    if not is_cell(path):
         raise UsageError(f"{path} is not a stored cell; those lie in runs/<name>/cells/")
-    root = path.parent.parent
-    latest = RunFolder(root)
+    latest = RunFolder(path.parent.parent)
     for run in (latest, *reversed(latest.earlier())):
         for entry in run.manifest().entries:
             if entry.id == path.name:
                 return run, entry
-    raise UsageError(f"no index in {root} lists the cell {path.name}")
+    raise UsageError(f"no index in {latest.path} lists the cell {path.name}")
+
+
+def require_stored(path: Path) -> None:
+    """Refuses a path that is neither a run with a sound index nor one of its cells."""
+    if is_cell(path):
+        locate_cell(path)
+    else:
+        RunFolder(path).manifest()

@@ -1,4 +1,4 @@
-"""What stored records have to satisfy beyond their types. Each function gives the first flaw, or None."""
+"""Checks stored records beyond their types. Each function returns the first flaw, or None."""
 
 import math
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from datetime import datetime
 
 from harness.core.evidence import Evidence, QuestionSet, TimedBatch
-from harness.store.records import Entry, Manifest
+from harness.store.records import Manifest
 from harness.verdict.records import Rules
 
 
@@ -23,13 +23,6 @@ def _is_positive(value: float) -> bool:
 
 def _is_folder_name(name: str) -> bool:
     return name not in ("", ".", "..") and "/" not in name and "\0" not in name and len(name.encode()) <= 250
-
-
-def _stored_ids(entry: Entry) -> list[str]:
-    ids = [entry.id, entry.exam_id, entry.baseline_id, entry.floor_id, entry.transformers_id]
-    ids += [twin.id for twin in entry.twins.values()]
-    ids += [entry.before.id] if entry.before else []
-    return [stored_id for stored_id in ids if stored_id is not None]
 
 
 def _rules_flaw(rules: Rules) -> str | None:
@@ -53,7 +46,7 @@ def manifest_flaw(manifest: Manifest) -> str | None:
     if not manifest.entries:
         return "it has no entries"
     for entry in manifest.entries:
-        for stored_id in _stored_ids(entry):
+        for stored_id in (entry.id, entry.exam_id, *entry.reference_ids):
             if not _is_folder_name(stored_id):
                 return f"the id {stored_id[:300]!r} is not the name of a folder in this run"
     if cell_id := _repeated(entry.id for entry in manifest.entries):
@@ -72,10 +65,10 @@ def baseline_flaw(manifest: Manifest) -> str | None:
     return None
 
 
-def exam_flaw(exam: QuestionSet) -> str | None:
-    if not exam.questions:
+def question_set_flaw(question_set: QuestionSet) -> str | None:
+    if not question_set.questions:
         return "it has no questions"
-    question_id = _repeated(question.id for question in exam.questions)
+    question_id = _repeated(question.id for question in question_set.questions)
     if question_id is not None:
         return f"it holds question {question_id} more than once"
     return None

@@ -8,6 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from harness.analysis.failures import keep_failures
 from harness.analysis.judged_run import JudgedRun
 from harness.analysis.judging import judge_run
 from harness.config.grid import Grid
@@ -98,6 +99,8 @@ def run_sweep(
         for note in plan.manifest.notes:
             console.print(Text(note, style="yellow"))
         with plan.run.locked():
+            if kept := keep_failures(plan.run):
+                say(f"The failures of the last run are kept in {kept}")
             _measure(plan, console, launchers, say)
             say("Judging the cells and writing the report")
             judged = judge_run(plan.run)

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from harness.analysis.earlier_run import EarlierRun, open_earlier_run
+from harness.analysis.judging import count_comparisons
 from harness.config.baselines import BaselineGroup
 from harness.config.grid import Grid
 from harness.config.known_failures import ListedFailure, read_known_failures
@@ -19,7 +21,6 @@ from harness.evals.session import Workload
 from harness.evals.tasks import build_exam
 from harness.store.records import Entry, Manifest
 from harness.store.run import CellFolder, RunFolder
-from harness.sweep.earlier_runs import EarlierRun
 from harness.sweep.identity import fingerprints, folder_name, label
 from harness.sweep.progress import Say, quiet
 from harness.sweep.refusals import refusals_for
@@ -145,15 +146,6 @@ class _Draft:
             self.notes.append(f"Known failures that match no cell of this grid: {', '.join(unused)}")
 
 
-def _comparisons(entry: Entry) -> int:
-    """A cell meets its baseline and its twins. A baseline meets its twins, and its noise floor meets theirs."""
-    if entry.tracer_only:
-        return 0
-    if entry.is_baseline:
-        return 2 * len(entry.twins)
-    return 1 + len(entry.twins)
-
-
 def make_plan(grid: Grid, say: Say = quiet) -> SweepPlan:
     config = grid.config
     run = RunFolder(Path(config.runs_dir, config.name).expanduser())
@@ -163,7 +155,7 @@ def make_plan(grid: Grid, say: Say = quiet) -> SweepPlan:
     for key, place in (("against", config.against), ("anchor", config.anchor)):
         if place:
             say(f"Reading {key}={place}")
-            earlier_runs.append(EarlierRun(key, place, run))
+            earlier_runs.append(open_earlier_run(key, place, run))
     workloads = _workloads_by_dataset(config, grid.groups, say)
 
     draft = _Draft(config, hardware(config.device_kind))
@@ -181,7 +173,7 @@ def make_plan(grid: Grid, say: Say = quiet) -> SweepPlan:
         require_accuracy=config.require == "accuracy",
         false_alarm_rate=config.false_alarm_rate,
         speed_margin_percent=config.speed_margin,
-        comparisons=max(sum(map(_comparisons, draft.entries)), 1),
+        comparisons=max(sum(map(count_comparisons, draft.entries)), 1),
     )
     manifest = Manifest(
         name=config.name,

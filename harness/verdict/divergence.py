@@ -103,9 +103,9 @@ def _ratio_to_floor(means: dict[str, list[float]], floor: Floor, level: float) -
 
 
 def diverge(
-    reference: Evidence, cell: Evidence, floor: Floor, rules: Rules, yardstick: Thresholds | None = None
+    reference: Evidence, cell: Evidence, floor: Floor, rules: Rules, thresholds: Thresholds | None = None
 ) -> Divergence | None:
-    thresholds = yardstick or Thresholds(reference, floor, rules)
+    thresholds = thresholds or Thresholds(reference, floor, rules)
     token_nats: list[float] = []
     by_prompt = defaultdict(list)
     for prompt, completion in unlabelled_answers(cell):

@@ -29,7 +29,7 @@ from harness.verdict.text import compare_text, unanswered_probes
 LIKELY_DROP_P_VALUE = 0.05
 
 
-def _scores(reference: Evidence, cell: Evidence, rules: Rules) -> tuple[tuple[PairedScore, ...], int]:
+def paired_scores(reference: Evidence, cell: Evidence, rules: Rules) -> tuple[tuple[PairedScore, ...], int]:
     """Paired scores per filter, and how many of the cell's questions lack a partner under any of them."""
     before = {(sample.id, sample.prompt_hash): sample.correct for sample in reference.samples}
     filters = list(dict.fromkeys(name for sample in (*cell.samples, *reference.samples) for name in sample.correct))
@@ -79,18 +79,18 @@ def compare(
     rules: Rules,
     *,
     gate_speed: bool = False,
-    yardstick: Thresholds | None = None,
+    thresholds: Thresholds | None = None,
     verified: bool = False,
     lossy: bool = False,
 ) -> Comparison:
-    """A caller with many cells can pass `Thresholds(reference, floor, rules)` as `yardstick`, to build them once.
+    """A caller with many cells can pass `Thresholds(reference, floor, rules)` as `thresholds`, to build them once.
 
     A cell that is `verified` has passed its tracer, which is evidence enough where nothing here speaks against it.
     A `lossy` one has a cache that is meant to change its answers. Only a drop beyond the margin counts against it.
     """
-    thresholds = yardstick or Thresholds(reference, floor, rules)
+    thresholds = thresholds or Thresholds(reference, floor, rules)
     answers = list(all_answers(cell))
-    scores, unpaired = _scores(reference, cell, rules)
+    scores, unpaired = paired_scores(reference, cell, rules)
     divergence = text = unmatched = None
     if lossy:
         scores = tuple(_by_margin(score, rules) for score in scores)

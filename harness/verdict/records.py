@@ -1,7 +1,7 @@
 """The rules of a verdict and what it consists of. Scores and drops are fractions unless named `points`."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Status = Literal["pass", "regression", "inconclusive", "unsupported", "error"]
@@ -132,6 +132,10 @@ class Comparison:
     speed: tuple[SpeedChange, ...] = ()
     text: TextAgreement | None = None
     lacks: Lack | None = None
+
+    def inconclusive(self, reason: str) -> "Comparison":
+        """Withdraws a pass, and keeps its figures."""
+        return replace(self, status="inconclusive", reason=reason, detectors=(), accuracy_tested=False)
 
 
 @dataclass(frozen=True)

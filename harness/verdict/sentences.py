@@ -10,6 +10,7 @@ REFERENCES = {
     "against": "the 'against' reference",
     "anchor": "the anchor run",
     "noise floor": "the noise-floor engine",
+    "threshold": "vLLM's threshold",
     "tracer": "the tracer's exact answer",
 }
 LOSSY = "a lossy cache moves logprobs by more than rounding"

@@ -13,7 +13,7 @@ from harness.client import http as client_module
 from harness.client.http import Client, Endpoint
 from harness.evals import tasks
 from harness.evals.words import vocabulary
-from tests.evals.test_client import ask, line, paced
+from tests.client.test_client import ask, line, paced
 from tests.mock_server import event, mock_server
 
 WORDS = [" red", " green", " blue", " black", " white", " grey"]

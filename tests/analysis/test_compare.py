@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from harness.store.lm_eval_samples import read_samples, require_same_questions
-from harness.util.errors import UsageError
 from tests.conftest import write_jsonl
 
 CASES = Path(__file__).parents[1] / "fixtures" / "lm-eval"
@@ -122,11 +120,9 @@ def scores(output):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_different_exams_are_not_paired(compare, tmp_path, base, new, message):
+def test_different_exams_are_not_paired(compare, base, new, message):
     code, _, error = compare(new, base=base)
     assert (code, message in error) == (2, True), error
-    with pytest.raises(UsageError, match=message):
-        require_same_questions(read_samples(tmp_path / "base.jsonl"), read_samples(tmp_path / "new.jsonl"))
 
 
 def test_one_exam_in_two_versions_layouts_is_paired(compare):

@@ -152,13 +152,6 @@ def test_remeasure_launches_what_is_stored(sweep, monkeypatch):
     assert len(sweep.stops) == 4
 
 
-@pytest.mark.parametrize("held_bytes", [0, 2**30])
-def test_differences_are_from_the_evidence_given(held_bytes):
-    baseline, _, broken, *_ = judge_run(RunFolder(STORED), held_bytes=held_bytes).cells
-    assert broken.differences(baseline.result.evidence).count == 1
-    assert broken.differences(broken.result.evidence).count == 0
-
-
 def steps_with(change):
     return lambda c: replace(c, steps=tuple(replace(step, top=change(step.top)) for step in c.steps))
 

@@ -17,7 +17,7 @@ from harness.config.keys import ALL_KEYS, checked
 from harness.config.override_line import axis_values, parse_override
 from harness.config.presets import GLOBAL, read_preset
 from harness.engine import model_layers
-from harness.evals.tasks import read_split
+from harness.evals.gsm8k import read_split
 from harness.models.config import load_config, read_model
 from harness.store.lm_eval_samples import read_samples
 from harness.util.errors import UsageError

@@ -73,16 +73,16 @@ def test_a_batch_tells_the_engines_cpu_time_from_a_strangers():
 
 def test_the_engines_children_are_its_own():
     with burner() as child:
-        meter = ContentionMeter(os.getpid())
+        meter = ContentionMeter((os.getpid(),))
         burn(child)
         assert meter.read().own_s > 0.9 * BURN_S
 
 
 def test_an_engine_that_died_or_is_not_ours_is_unchecked():
     with burner() as engine:
-        meter = ContentionMeter(engine.pid)
+        meter = ContentionMeter((engine.pid,))
     assert meter.read() is None
-    assert ContentionMeter(None).read() is None
+    assert ContentionMeter(()).read() is None
     assert not checked(batches(QUIET, None))
     assert not checked(batches(replace(QUIET, gpu_processes=None)))
     assert checked(batches(QUIET))
@@ -107,7 +107,7 @@ def test_steal_and_throttling_are_read_for_the_cells_cores_and_cgroups(
     monkeypatch.setattr(contention, "CGROUPS", tmp_path)
     write(f"{os.getpid()}/cgroup", membership)
     write("stat", f"cpu{core} 0 0 0 0 0 0 0 0 0 0\ncpu9999 0 0 0 0 0 0 0 0 0 0\n")
-    meter = ContentionMeter(os.getpid())
+    meter = ContentionMeter((os.getpid(),))
     assert meter.read() is None  # A kernel that counts nothing shows no quiet.
     write("stat", f"cpu{core} 70 10 20 5 5 5 5 300 0 0\ncpu9999 900 0 0 0 0 0 0 900 0 0\n")
     write(stat_file, f"nr_throttled 7\n{throttled}\n")
@@ -133,8 +133,8 @@ def test_only_other_processes_on_the_engines_gpus_count(monkeypatch, listed, oth
 
 def test_a_failing_nvidia_smi_is_no_quiet_gpu(monkeypatch):
     monkeypatch.setattr(contention, "GPU_QUERY", ("false",))
-    assert ContentionMeter(os.getpid(), ("GPU-a",)).read().gpu_processes is None
-    assert ContentionMeter(os.getpid()).read().gpu_processes == 0
+    assert ContentionMeter((os.getpid(),), ("GPU-a",)).read().gpu_processes is None
+    assert ContentionMeter((os.getpid(),)).read().gpu_processes == 0
 
 
 SHORT = replace(QUIET, elapsed_s=0.05, busy_s=0.09, own_s=0.05, waited_s=0.04)

@@ -68,10 +68,10 @@ def test_a_bad_row_is_named(folder):
         exam(folder)
 
 
-def test_only_the_default_falls_back_and_under_its_own_name(no_hub, tmp_path):
-    assert exam(None, dataset="auto", shared_shots=True).dataset == BUILTIN
-    with pytest.raises(UsageError, match="GSM8K_DIR"):
-        exam(None)
+def test_generated_problems_never_take_the_place_of_gsm8k_unasked(no_hub, tmp_path):
+    for dataset in ("auto", "gsm8k"):
+        with pytest.raises(UsageError, match=f"GSM8K_DIR.*dataset={BUILTIN}"):
+            exam(None, dataset=dataset)
     with pytest.raises(UsageError, match="no such folder"):
         exam(tmp_path / "typo", dataset="auto")
 

@@ -1,19 +1,12 @@
 import csv
 import gc
 import json
-import multiprocessing
-import os
-import pickle
-import shutil
-from dataclasses import replace
 
 import pytest
 
-from harness.analysis.judging import floor_of, judge_run
-from harness.core.evidence import Step
-from harness.report.write import write_report
-from harness.store.run import RunFolder
-from harness.util import forked
+from harness.analysis.judging import judge_run
+from harness.analysis.totals import totals_of
+from harness.store.run import CellFolder, RunFolder
 from harness.util.errors import UsageError
 
 
@@ -52,38 +45,14 @@ def test_a_bom_crlf_and_blank_lines_change_nothing_and_damage_is_located(stored_
     assert gc.isenabled()
 
 
-def test_a_run_too_large_to_hold_leaves_memory_and_reads_the_same(stored_run):
-    def steps_in_memory():
-        gc.collect()
-        return sum(type(found) is Step for found in gc.get_objects())
-
-    before = steps_in_memory()
-    released = judge_run(RunFolder(stored_run), held_bytes=0)
-    few = steps_in_memory() - before
-    held = judge_run(RunFolder(stored_run))
-    assert few < (steps_in_memory() - before) / 20
-    assert released == held == pickle.loads(pickle.dumps(released))
-    evidence = released.cells[1].result.evidence
-    assert replace(evidence, timings=()).waves == held.cells[1].result.evidence.waves != ()
-
-
-def test_a_report_needs_no_released_list_and_a_changed_one_is_refused(stored_run, tmp_path, monkeypatch):
-    monkeypatch.setattr("harness.report.page.MAX_PLOTTED_FAMILIES", 0)
-    runs = {"released": judge_run(RunFolder(stored_run), held_bytes=0), "held": judge_run(RunFolder(stored_run))}
-    shutil.rmtree(stored_run / "cells")
-    for name, run in runs.items():
-        write_report(run, tmp_path / name)
-    for path in (tmp_path / "held").iterdir():
-        assert path.read_bytes() == (tmp_path / "released" / path.name).read_bytes()
-    assert runs["held"].cells[1].result.evidence.samples
-    with pytest.raises(UsageError, match="changed or removed after its run was judged"):
-        len(runs["released"].cells[1].result.evidence.samples)
-
-
-def test_each_judged_cell_has_its_familys_floor(stored_run):
-    run = RunFolder(stored_run)
-    floor = floor_of(run, run.manifest().entries[1])
-    assert floor.peaks and all(cell.floor == floor for cell in judge_run(run).cells)
+def test_a_judged_cell_keeps_only_the_logprobs_that_its_report_shows(stored_run):
+    baseline, healthy, broken, *_ = judge_run(RunFolder(stored_run)).cells
+    assert baseline.result == CellFolder(baseline.directory).load()
+    assert {len(completion.steps) for completion in healthy.result.evidence.completions} <= {0, 1}
+    assert healthy.totals == totals_of(CellFolder(healthy.directory).load().evidence)
+    ((_, _, shown),) = broken.differences(baseline.result.evidence).first
+    assert shown in CellFolder(broken.directory).load().evidence.samples
+    assert baseline.floor.peaks and healthy.floor == baseline.floor
 
 
 def test_report_rebuilds_from_the_store(cli, stored_run, tmp_path):
@@ -118,16 +87,3 @@ def test_two_sweeps_cannot_share_a_name(stored_run):
         RunFolder(stored_run).locked(),
     ):
         pass
-
-
-def test_workers_give_the_same_run_pass_on_damage_and_are_gone_afterwards(stored_run, monkeypatch):
-    monkeypatch.setattr(forked, "_cores", lambda: 2)
-    monkeypatch.setattr(forked, "CHUNK", 1)
-    with forked.forked_map(lambda _: os.getpid(), range(2)) as pids:
-        assert os.getpid() not in pids
-    held = judge_run(RunFolder(stored_run))
-    assert judge_run(RunFolder(stored_run), held_bytes=100_000) == held
-    (held.cells[1].directory / "probes.jsonl").write_text("{")
-    with pytest.raises(UsageError, match="line 1: damaged"):
-        judge_run(RunFolder(stored_run), held_bytes=0)
-    assert not multiprocessing.active_children()

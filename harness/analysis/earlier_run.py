@@ -1,40 +1,39 @@
-"""The `against` and `anchor` runs: each entry's twin there, and the folders to copy for it."""
+"""Gives the entries of a new run their twins in an `against` or `anchor` run."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from harness.analysis.before_after import snapshot_of
+from harness.analysis.before_after import outcome_of
 from harness.analysis.judged_run import JudgedCell
 from harness.analysis.judging import judge_run
-from harness.analysis.twins import find_earlier, is_reference, require_same_protocol
+from harness.analysis.twins import find_earlier, is_reference
 from harness.core.evidence import QuestionSet
-from harness.store.records import Entry, Twin
+from harness.store.records import EarlierOutcome, Entry, Twin
 from harness.store.run import CellFolder, RunFolder
-from harness.store.snapshot import Snapshot
 from harness.util.errors import UsageError
 from harness.util.files import digest
+from harness.verdict.protocol import protocol_differences
 
 
 class EarlierRun:
-    """`key` is the config key that names it: `against` or `anchor`."""
+    """Collects the folders that the new run needs of this one. `key` is `against` or `anchor`."""
 
-    def __init__(self, key: str, place: str, new_run: RunFolder) -> None:
+    def __init__(self, key: str, run: RunFolder) -> None:
         self.key = key
-        self.place = place
-        self.run = RunFolder(Path(place).expanduser())
-        if self.run.path.resolve() == new_run.path.resolve():
-            raise UsageError(f"{key}={place} is this run's own folder; give the new run another name=")
-        self.judged = judge_run(self.run)
+        self.run = run
+        self.place = str(run.path)
+        self.judged = judge_run(run)
         self.cells = {cell.id: cell for cell in self.judged.cells}
-        self.floor_ids = {entry.id: entry.floor_id for entry in self.run.manifest().entries}
-        # Both by the id that the copy gets among the new run's references.
+        self.floor_ids = {entry.id: entry.floor_id for entry in run.manifest().entries}
+        # Both are keyed by the id that the copy gets among the new run's references.
         self.folders_to_copy: dict[str, CellFolder] = {}
         self.twin_hardware: dict[str, str] = {}
 
     def _copy_id(self, folder: CellFolder, measured_with: JudgedCell) -> str:
         copy_id = f"{self.key}-{folder.path.name}-{digest(measured_with.result.finished_at)[:4]}"
-        self.folders_to_copy[copy_id] = folder
+        if folder.path.is_dir():  # The earlier sweep may not have got that far.
+            self.folders_to_copy[copy_id] = folder
         return copy_id
 
     def _floor_copy_id(self, baseline: JudgedCell) -> str | None:
@@ -44,26 +43,22 @@ class EarlierRun:
         folder = self.run.reference(floor_id)
         return self._copy_id(folder, baseline) if folder.path.is_dir() else None
 
-    def _snapshot(self, earlier: JudgedCell) -> Snapshot:
-        """Its files and its tracer's are copied, as far as the earlier sweep got."""
+    def _outcome(self, earlier: JudgedCell) -> EarlierOutcome:
         folder = self.run.cell(earlier.id)
         copy_id = self._copy_id(folder, earlier)
         if folder.tracer.path.is_dir():
             self.folders_to_copy[f"{copy_id}/{folder.tracer.path.name}"] = folder.tracer
-        if not folder.path.is_dir():
-            del self.folders_to_copy[copy_id]
-        return replace(snapshot_of(self.judged, earlier, earlier.verdict), id=copy_id)
+        return outcome_of(earlier, copy_id)
 
-    def with_twin(self, entry: Entry, questions: QuestionSet, hardware: str) -> Entry:
-        """A canary gets no twin: it has to be caught as a new cell would be, and not for being slower."""
-        if entry.canary:
-            return entry
-        earlier = find_earlier(entry.cell, entry.is_baseline, self.judged.cells)
-        if earlier is None or (self.key == "anchor" and not is_reference(earlier)):
-            return entry
-        require_same_protocol(earlier, questions)
+    def pair(self, entry: Entry, earlier: JudgedCell, questions: QuestionSet, hardware: str) -> Entry:
+        """Records the earlier cell in the entry, and makes it the twin if it can be a reference."""
+        if differences := protocol_differences(earlier.exam, questions):
+            raise UsageError(
+                f"the answers in {self.place} cannot be paired with the new ones, "
+                f"since the two runs differ in {', '.join(differences)}"
+            )
         if self.key == "against":
-            entry = replace(entry, before=self._snapshot(earlier))
+            entry = replace(entry, before=self._outcome(earlier))
         if not is_reference(earlier):
             return entry
         baseline = self.cells[earlier.baseline_id or earlier.id]
@@ -79,8 +74,15 @@ class EarlierRun:
             return replace(entry, twin=twin)
         return replace(entry, anchor=twin)
 
+    def with_twin(self, entry: Entry, questions: QuestionSet, hardware: str) -> Entry:
+        """Pairs the entry with the most similar cell. A canary has to be caught as a new cell would be."""
+        earlier = find_earlier(entry.cell, entry.is_baseline, self.judged.cells)
+        if entry.canary or earlier is None or (self.key == "anchor" and not is_reference(earlier)):
+            return entry
+        return self.pair(entry, earlier, questions, hardware)
+
     def notes(self, entries: Sequence[Entry]) -> list[str]:
-        """On the entries that are not judged against this run."""
+        """Names the entries that are not judged against this run."""
         broken = []
         unmatched = []
         for entry in entries:
@@ -96,3 +98,10 @@ class EarlierRun:
         if unmatched:
             notes.append(f"No healthy twin in {self.place}, so not judged against it: {', '.join(unmatched)}.")
         return notes
+
+
+def open_earlier_run(key: str, place: str, new_run: RunFolder) -> EarlierRun:
+    run = RunFolder(Path(place).expanduser())
+    if run.path.resolve() == new_run.path.resolve():
+        raise UsageError(f"{key}={place} is this run's own folder; give the new run another name=")
+    return EarlierRun(key, run)

@@ -12,7 +12,6 @@ from rich.console import Console
 from harness.cli.main import main
 from harness.config.grid import expand, literal
 from harness.engine.launchers import HOUSE_ENV, Launchers
-from harness.sweep import runner
 from harness.sweep.main import run_sweep
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,13 +39,6 @@ def write_jsonl(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
-
-
-@pytest.fixture(autouse=True)
-def no_unmarked_tracer(request, monkeypatch):
-    """A test that replaces a sweep's engines must not start real ones for its tracers."""
-    if not request.node.get_closest_marker("engine"):
-        monkeypatch.setattr(runner, "run_tracer", lambda *_: pytest.fail("add tracer.enabled=false"))
 
 
 @pytest.fixture

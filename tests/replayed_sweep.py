@@ -12,7 +12,7 @@ from harness.engine.launchers import Launchers
 from harness.kinds.attention import AttentionLayer
 from harness.report import write
 from harness.store.run import CellFolder
-from harness.sweep import plan, runner
+from harness.sweep import plan, reuse, runner
 from harness.tracer.model.spec import TracerSpec
 from tests.conftest import FIXTURES
 
@@ -35,7 +35,6 @@ ONE_CELL = (
     "backend=paged",
     "block_size=32",
     "padding=none",
-    "tracer.enabled=false",
 )
 
 
@@ -44,6 +43,10 @@ class ReplayedSweep:
 
     def __init__(self, cli, monkeypatch):
         self.cli = cli
+        self.tracer = self.baseline_tracer = RIGHT_TRACE
+        self.cell = HEALTHY
+        self.launches = self.tracers = 0
+        self.probed = []
         minutes = count()
 
         def now():
@@ -51,23 +54,34 @@ class ReplayedSweep:
 
         monkeypatch.setattr(plan, "now", now)
         monkeypatch.setattr(runner, "now", now)
+        monkeypatch.setattr(reuse, "now", now)
         monkeypatch.setattr(runner, "run_cell", self._run_cell)
+        monkeypatch.setattr(runner, "run_tracer", self._run_tracer)
         monkeypatch.setattr(Launchers, "launcher_for", lambda *_: None)
         # Plots take most of such a sweep's time.
         monkeypatch.setattr(write, "index_html", lambda overview: f"<title>kvharness: {overview.status}")
 
     def _run_cell(self, cell, workload, should_stop, launchers, log, timeouts):
         self.launches += 1
-        if log.parent.name.startswith("baseline"):
-            return BASELINE
-        if log.parent.name.startswith("floor"):
-            return FLOOR
-        return self.cell() if callable(self.cell) else self.cell
+        role = log.parent.name.partition("-")[0]
+        result = {"baseline": BASELINE, "floor": FLOOR}.get(role, self.cell)
+        result = result() if callable(result) else result
+        if workload.probes.enabled:
+            self.probed.append(role)
+            return result
+        return replace(result, evidence=replace(result.evidence, waves=(), conditions=()))
 
-    def __call__(self, *overrides, cell=HEALTHY):
-        """The exit code. `cell` is the result of the cell, or a function that gives it."""
-        self.cell = cell
-        self.launches = 0
+    def _run_tracer(self, cell, settings, launchers, folder, *_):
+        self.tracers += 1
+        folder.log.write_text(f"tracer {self.tracers}")
+        result = self.tracer if cell.block_size else self.baseline_tracer
+        return result() if callable(result) else result
+
+    def __call__(self, *overrides, cell=HEALTHY, tracer=RIGHT_TRACE, baseline_tracer=RIGHT_TRACE):
+        """Returns the exit code. `cell` and `tracer` are the cell's results, or functions that give them."""
+        self.cell, self.tracer, self.baseline_tracer = cell, tracer, baseline_tracer
+        self.launches = self.tracers = 0
+        self.probed = []
         return self.cli("sweep", *ONE_CELL, *overrides)[0]
 
     def started_at(self, name="default"):

@@ -1,32 +1,62 @@
-"""The cells that a sweep would run."""
+"""Lists the cells that a sweep would run, with their commands and about how long each takes."""
 
 from harness.api.result import Result
 from harness.config.grid import Grid
-from harness.core.cell import AUTO
+from harness.config.known_failures import read_known_failures
+from harness.config.named_inputs import check_named_inputs
+from harness.config.parallelism import width
+from harness.core.cell import AUTO, Cell
 from harness.engine.command import serve_command
-from harness.engine.preflight import BackendAnswer, ask_backends
+from harness.engine.preflight import ask_backends
+from harness.store.records import Checks, Entry
+from harness.sweep.budget import estimated_seconds
 from harness.sweep.identity import label
 from harness.util.errors import EXIT_OK
+from harness.util.text import count
 
 AXES = ("model", "dataset", "dtype", "backend", "block_size", "block_policy", "padding", "allocator", "fault")
 
 
-def list_cells(grid: Grid, with_refusals: bool) -> Result:
-    """`with_refusals` asks the engine's backends about each cell, which imports vLLM in another process."""
-    names = ["baseline", "noise floor"] * len(grid.groups) + [label(entry.cell) for entry in grid.entries]
-    cells = grid.cells
-    answers = [BackendAnswer()] * len(cells)
-    if with_refusals:
-        answers = ask_backends(cells, grid.config.compute_capability)
+def _row(name: str, cell: Cell, seconds: float) -> dict[str, object]:
+    row: dict[str, object] = {"cell": name}
+    for axis in AXES:
+        row[axis] = str(getattr(cell, axis) or AUTO)
+    row["command"] = serve_command(cell).shell()
+    row["unsupported"] = None
+    row["not_checked"] = None
+    row["minutes"] = round(seconds / 60, 1)
+    return row
 
-    rows = []
-    for name, cell, answer in zip(names, cells, answers, strict=True):
-        row: dict[str, str | None] = {"cell": name}
-        for axis in AXES:
-            row[axis] = str(getattr(cell, axis) or AUTO)
-        row["command"] = serve_command(cell).shell()
-        row["unsupported"] = answer.refusal
-        row["not_checked"] = answer.unknown
-        rows.append(row)
-    reason = f"{len(grid.entries)} cell(s), {names.count('baseline')} baseline(s)"
+
+def list_cells(grid: Grid, with_refusals: bool) -> Result:
+    """Lists the cells. `with_refusals` asks the engine's backends about each, which imports vLLM elsewhere."""
+    config = grid.config
+    check_named_inputs(grid)
+    read_known_failures(config.known_failures, grid.cells, grid.config_dir)
+    planned: list[tuple[str, Cell, float]] = []
+
+    def add(name: str, entry: Entry) -> None:
+        planned.append((name, entry.cell, estimated_seconds(config, entry.cell, entry.checks)))
+
+    for group in grid.groups:
+        add("baseline", group.baseline)
+        floor_checks = Checks(tracer=False, evaluation=True)
+        planned.append(("noise floor", group.floor, estimated_seconds(config, group.floor, floor_checks, True)))
+        for entry in group.entries:
+            add(label(entry.cell), entry)
+    for entry in grid.entries:
+        if not entry.checks.evaluation:
+            add(label(entry.cell), entry)
+
+    rows = [_row(*each) for each in planned]
+    if with_refusals:
+        answers = ask_backends([cell for _, cell, _ in planned], config.compute_capability)
+        for row, answer in zip(rows, answers, strict=True):
+            row.update(unsupported=answer.refusal, not_checked=answer.unknown)
+
+    minutes = sum(seconds for _, _, seconds in planned) / 60 / min(width(config), len(planned))
+    reason = f"{len(grid.entries)} cell(s), {len(grid.groups)} baseline(s)"
+    reason += f"; an estimated {count(max(round(minutes), 1), 'minute')}"
+    if config.budget_minutes and minutes > config.budget_minutes:
+        reason += f", which is over budget_minutes={config.budget_minutes:g}"
     return Result(status="planned", reason=reason, exit_code=EXIT_OK, details={"cells": rows}, _rows=rows)

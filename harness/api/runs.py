@@ -1,7 +1,7 @@
-"""A stored run as a result: `load_run`, and what `kvharness report` does."""
+"""Judges a stored run, and rebuilds its report."""
 
 import json
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,9 +12,7 @@ from harness.util.errors import UsageError
 
 if TYPE_CHECKING:
     from harness.analysis.judged_run import JudgedRun
-    from harness.sweep.destination import Destination
-
-NOT_REBUILT = "No verdict: the report has not been rebuilt yet"
+    from harness.store.run import RunFolder
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -68,25 +66,46 @@ def load_run(run_dir: StrPath) -> RunResult:
     return run_result(_judge(run_dir), run_dir)
 
 
-def report_destination(run_dir: Path, out: Path | None) -> "Destination":
-    """By default the report goes where the sweep put it."""
+def _holds_report_of(run: "RunFolder", folder: Path, is_usual_folder: bool) -> bool:
+    """Says whether the folder's report was made from this run, and could be made from it again."""
+    from harness.report.unfinished import read_status
+
+    is_pruned = not (run.path / "cells").is_dir()
+    if is_pruned:
+        return False
+    try:
+        sweeps = [index.unlinked_manifest() for index in (run, *run.earlier())]
+        status = read_status(folder)
+    except (UsageError, OSError, ValueError):
+        return is_usual_folder
+    if not isinstance(status, dict):
+        return False
+    return any((status.get("name"), status.get("started_at")) == (sweep.name, sweep.started_at) for sweep in sweeps)
+
+
+@checked
+def report(run_dir: StrPath, out: StrPath | None = None) -> RunResult:
+    """Rebuilds the report of a stored run, by default where the sweep put it."""
+    from harness.report.unfinished import refuse_foreign_files
     from harness.store.records import Manifest
     from harness.store.run import RunFolder
     from harness.sweep.destination import Destination
 
+    run = RunFolder(as_path(run_dir))
     reports_dir = Manifest.reports_dir
     with suppress(UsageError):
-        reports_dir = RunFolder(run_dir).reports_dir()
-    return Destination(run_dir, out or Path(reports_dir, run_dir.resolve().name).expanduser())
+        reports_dir = run.reports_dir()
+    usual_folder = Path(reports_dir, run.path.resolve().name).expanduser()
+    folder = usual_folder if out is None else as_path(out)
 
-
-def rebuild_report(destination: "Destination") -> "JudgedRun":
-    from harness.sweep.destination import report_withdrawn
-
-    with report_withdrawn(destination, NOT_REBUILT):
-        judged = _judge(destination.run)
+    with ExitStack() as stack:
+        # Only this run's own report gives way before there is a new one.
+        if _holds_report_of(run, folder, folder == usual_folder):
+            stack.enter_context(Destination(run.path, folder).rewriting("the report has not been rebuilt yet"))
+        refuse_foreign_files(folder)
+        judged = _judge(run.path)
 
         from harness.report.write import write_report
 
-        write_report(judged, destination.report)
-    return judged
+        write_report(judged, folder)
+    return run_result(judged, run.path, folder / "index.html")

@@ -1,4 +1,4 @@
-"""`verify`."""
+"""Holds cells, or a running server, against a tracer."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,8 +7,8 @@ from typing import Any
 from harness.api.arguments import StrPath, as_path, checked
 from harness.api.isolation import isolated
 from harness.api.result import Result
-from harness.api.sweep import sweep
-from harness.core.settings import MAX_TRACER_MINUTES, TRACER
+from harness.api.sweep_grid import GridRequest
+from harness.core.settings import MAX_TRACER_MINUTES
 from harness.util.errors import UsageError
 
 CONCURRENCY = 64
@@ -18,8 +18,8 @@ URL_BUNDLE = Path("reports", "verify-url")
 
 
 def as_sweep(*overrides: str) -> list[str]:
-    """Its own name keeps it from replacing a sweep's run. Nothing is reused, so that any edit is tested."""
-    return ["name=verify", "remeasure=true", *overrides, f"dataset={TRACER}"]
+    """Returns the overrides of the sweep that does what `verify` does."""
+    return ["name=verify", "remeasure=true", *overrides, "dataset=tracer"]
 
 
 @checked
@@ -50,8 +50,7 @@ def verify(
             raise UsageError("--tracer, --out, --concurrency, --timeout and --allow-reset go with --url")
         settings = {"minutes": minutes, "seed": seed, **(tracer if isinstance(tracer, Mapping) else {})}
         keys["tracer"] = {name: value for name, value in settings.items() if value is not None}
-        keys.pop("dataset", None)
-        return sweep(*as_sweep(*overrides), config_dir=config_dir, dry_run=dry_run, check=check, quiet=quiet, **keys)
+        return GridRequest(config_dir, dry_run, check, quiet, verify=True).run(overrides, keys)
 
     model = keys.pop("model", None)
     if overrides or keys or config_dir or dry_run or check:

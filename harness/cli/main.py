@@ -30,22 +30,17 @@ def _parser() -> argparse.ArgumentParser:
         module = import_module(f"harness.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
-        # `refused` withdraws the command's earlier report, which may be green, when `run` is never reached.
-        command.set_defaults(run=module.run, refused=getattr(module, "refused", None))
+        command.set_defaults(run=module.run)
     return parser
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     args, unparsed = parser.parse_known_args(argv)
-    if hasattr(args, "overrides"):  # They may stand on both sides of a flag.
-        args.overrides += [word for word in unparsed if not word.startswith("-")]
-        unparsed = [word for word in unparsed if word.startswith("-")]
-    if unparsed:
-        message = f"unrecognized arguments: {' '.join(unparsed)}"
-        if args.refused:
-            args.refused(args, UsageError(message))
-        parser.error(message)
+    if hasattr(args, "overrides"):  # They may stand on both sides of a flag. An unknown flag is refused with them.
+        args.overrides += unparsed
+    elif unparsed:
+        parser.error(f"unrecognized arguments: {' '.join(unparsed)}")
     return args
 
 

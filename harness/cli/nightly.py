@@ -7,7 +7,6 @@ from pathlib import Path
 from rich.console import Console
 
 from harness.config.help_text import sweep_help
-from harness.util.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,12 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep-nights", type=int, default=14, metavar="N", help="older nights keep only their figures (default: 14)"
     )
-
-
-def refused(args: argparse.Namespace, error: UsageError) -> None:
-    from harness.nightly.main import Request, refuse_night
-
-    refuse_night(Request(tuple(args.overrides), args.config_dir), error)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from harness.api.runs import rebuild_report, report_destination
-from harness.util.errors import UsageError
+from harness.api.runs import report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,16 +13,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, help="the report's folder (default: where the sweep put it)")
 
 
-def refused(args: argparse.Namespace, error: UsageError) -> None:
-    report_destination(args.run_dir, args.out).withdraw(error)
-
-
 def run(args: argparse.Namespace) -> int:
-    destination = report_destination(args.run_dir, args.out)
-    judged = rebuild_report(destination)
+    result = report(args.run_dir, args.out)
+    judged = result.judged
 
     from harness.report.terminal import print_summary
 
     print_summary(judged, Console())
-    print(f"Report: {destination.report / 'index.html'}")
+    print(f"Report: {result.report}")
     return judged.exit_code

@@ -6,19 +6,14 @@ import textwrap
 
 from rich.console import Console
 
-from harness.api.reproduce import refuse_reproduction, reproduce
+from harness.api.reproduce import reproduce
 from harness.core.faults import FAULTS
-from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION, UsageError
+from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", nargs="?", metavar="NAME")
     parser.add_argument("overrides", nargs="*", help="as for sweep, such as experiment=collapse")
-
-
-def refused(args: argparse.Namespace, error: UsageError) -> None:
-    if args.name is not None:
-        refuse_reproduction(args.name, args.overrides, error)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -7,9 +7,8 @@ from rich.console import Console
 
 from harness.api.result import ListResult, Result
 from harness.api.runs import RunResult
-from harness.api.sweep import refuse_sweep, sweep
+from harness.api.sweep import sweep
 from harness.config.help_text import sweep_help
-from harness.util.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,11 +32,6 @@ def _print_cells(planned: Result) -> None:
         elif row["not_checked"]:
             print(f"    not checked: {row['not_checked']}")
     print(planned.reason)
-
-
-def refused(args: argparse.Namespace, error: UsageError) -> None:
-    if not (args.dry_run or args.check or getattr(args, "from_file", None)):  # A file's runs have names of their own.
-        refuse_sweep(args.overrides, {}, args.config_dir, error)
 
 
 def print_result(result: Result) -> None:

@@ -4,12 +4,10 @@ import argparse
 import json
 from pathlib import Path
 
-from harness.api.sweep import refuse_sweep
 from harness.api.verdicts import VerdictResult
-from harness.api.verify import CONCURRENCY, TIMEOUT_S, URL_BUNDLE, as_sweep, verify
+from harness.api.verify import CONCURRENCY, TIMEOUT_S, URL_BUNDLE, verify
 from harness.cli.sweep import print_result
 from harness.cli.verdict_options import print_verdicts
-from harness.util.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,11 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--concurrency", type=int, help=f"the most requests at once (default: {CONCURRENCY})")
     add("--timeout", type=float, metavar="SECONDS", help=f"the longest wait for a token (default: {TIMEOUT_S:g})")
     add("--allow-reset", action="store_true", help="preempt through vLLM's development route: disturbs other users")
-
-
-def refused(args: argparse.Namespace, error: UsageError) -> None:
-    if not (args.dry_run or args.check or args.url):
-        refuse_sweep(as_sweep(*args.overrides), {}, args.config_dir, error)
 
 
 def run(args: argparse.Namespace) -> int:

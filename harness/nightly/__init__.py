@@ -1,1 +1,1 @@
-"""One night of the scheduled job: its references, its sweep, and what CI is told."""
+"""Runs a sweep every night, and judges it against earlier nights."""

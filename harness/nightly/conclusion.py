@@ -1,6 +1,7 @@
-"""From a judged run to the night's outcome, and to the files that carry it."""
+"""Finds the outcome of a judged night, and writes the files that carry it."""
 
 import shutil
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 
 from harness.core.cell import Result
+from harness.engine.build import find_build
+from harness.engine.refusals import machine_lack
 from harness.nightly import notice
 from harness.nightly.notice import Outcome
-from harness.nightly.untested import lacks_its_machine, untested
-from harness.report.unfinished import REPORT_FILES, remove_report, replace_report
+from harness.report.unfinished import REPORT_FILES, read_status, remove_report, replace_report
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 from harness.util.files import read_text, write_atomic
 from harness.util.text import count
@@ -42,25 +44,41 @@ def _tracer_missed(canary: "JudgedCell") -> bool:
     return any(each.reference == "tracer" and each.status == "pass" for each in canary.verdict.comparisons)
 
 
+def _lacks_its_machine(judged: "JudgedCell") -> bool:
+    """Says whether a package or a GPU is missing. If the cell passed before, it is the machine that has changed."""
+    if judged.result.state != "unsupported":
+        return False
+    cell = judged.cell
+    return machine_lack(cell, find_build(cell.python, cell.env.get("PYTHONPATH"))) is not None
+
+
 def conclude(run: "JudgedRun") -> Conclusion:
-    counted = [cell for cell in run.cells if not cell.excused and not lacks_its_machine(cell)]
-    asked_questions = [cell for cell in run.cells if not cell.tracer_only]
-    tracer_alarm = any("tracer" in cell.verdict.detectors and cell.verdict.status == "regression" for cell in counted)
-    if not tracer_alarm and not any(_answered(cell.result) for cell in asked_questions or run.cells):
+    counted: dict[str, list[JudgedCell]] = defaultdict(list)
+    for cell in run.cells:
+        if not _lacks_its_machine(cell):
+            counted["excused" if cell.excused else cell.verdict.status].append(cell)
+        elif not cell.known_failure:
+            counted["lacking"].append(cell)
+
+    evaluated = [cell for cell in run.cells if cell.checks.evaluation]
+    tracer_alarm = any("tracer" in cell.verdict.detectors for cell in counted["regression"])
+    if not tracer_alarm and not any(_answered(cell.result) for cell in evaluated or run.cells):
         # Every cell that passed before now "crashes", as it would on a full disk or a GPU that another job holds.
         return Conclusion("infrastructure", f"No engine answered, the baseline included: {run.cells[0].result.reason}")
-    if cells := [cell for cell in counted if cell.verdict.status == "regression"]:
+    if cells := counted["regression"]:
         return Conclusion("regression", f"{count(len(cells), 'cell')} regressed. {_first(cells)}")
-    if cells := [cell for cell in counted if cell.verdict.status == "error"]:
+    if cells := counted["error"]:
         return Conclusion("infrastructure", f"{count(len(cells), 'cell')} could not be measured. {_first(cells)}")
-    if gap := untested(run):
-        return Conclusion("infrastructure", gap)
-    if cells := [cell for cell in counted if cell.verdict.status == "inconclusive"]:
+    if cells := counted["lacking"]:
+        return Conclusion("infrastructure", f"{cells[0].id} cannot run on this machine: {cells[0].result.reason}")
+    if run.untested:
+        return Conclusion("infrastructure", run.untested[0])
+    if cells := counted["inconclusive"]:
         reason = f"Too little evidence in {count(len(cells), 'cell')}. {_first(cells)}"
         if any(cell.canary for cell in cells):
             reason = f"The canary was not caught. {reason}"
         return Conclusion("undecided", reason)
-    if not any(cell.canary and cell.excused for cell in run.cells):
+    if not any(cell.canary for cell in counted["excused"]):
         return Conclusion("undecided", "No canary was caught.")
     if any(cell.canary and _tracer_missed(cell) for cell in run.cells):
         return Conclusion("undecided", "The canary passed its tracer, so the tracers' passes prove little.")
@@ -91,7 +109,7 @@ def _add_junit_error(path: Path, conclusion: Conclusion) -> None:
 
 
 def write_night(run: "JudgedRun", conclusion: Conclusion, facts: dict[str, object], folder: Path) -> None:
-    """The run's report, with the night's outcome on top."""
+    """Writes the run's report, with the night's outcome on top."""
     from harness.report.write import write_report
 
     staged = folder / run.name
@@ -101,7 +119,7 @@ def write_night(run: "JudgedRun", conclusion: Conclusion, facts: dict[str, objec
     write_report(run, staged)
     summary = notice.heading(conclusion.outcome, conclusion.reason) + read_text(staged / "summary.md")
     write_atomic(staged / "summary.md", summary)
-    status = notice.read_status(staged)
+    status = read_status(staged)
     status["night"] = {"outcome": conclusion.outcome, "reason": conclusion.reason, "published": False} | facts
     if overruled:
         status["status"] = "error" if conclusion.outcome == "infrastructure" else "inconclusive"

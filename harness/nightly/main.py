@@ -1,5 +1,6 @@
-"""A whole night. From its first moment on, the report folder says what has become of it."""
+"""Runs a whole night. From its first moment on, the report folder says what has become of it."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -8,7 +9,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from harness.config.grid import expand, literal
+from harness.config.grid import Grid, expand, literal
+from harness.config.known_failures import BUILTIN
 from harness.config.named_inputs import check_named_inputs
 from harness.config.parallelism import stays_local
 from harness.config.schema import SweepConfig
@@ -16,15 +18,16 @@ from harness.core.cell import NONE
 from harness.engine.build import gpus, hardware
 from harness.engine.launchers import Launchers
 from harness.nightly import notice, trial
-from harness.nightly.conclusion import Conclusion, clear, conclude, write_night
-from harness.nightly.nights import Night, Nights
-from harness.nightly.series import series_of
-from harness.report.unfinished import holds_report
-from harness.sweep.destination import Destination, folder_config
+from harness.nightly.conclusion import clear, conclude, write_night
+from harness.nightly.nights import Night, Nights, series_of
+from harness.report.unfinished import holds_report, refuse_foreign_files
+from harness.store.run import RunFolder
+from harness.sweep.destination import Destination, find_destination
 from harness.util.credentials import blank
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_USAGE, UsageError
 from harness.util.files import digest
-from harness.util.lock import FolderBusy
+from harness.util.lock import FolderBusy, is_locked
+from harness.util.text import count
 
 FOLDER = "nightly"
 UNFINISHED = "The night was stopped before it finished. The same command carries on."
@@ -49,36 +52,31 @@ class Request:
             return list(self.overrides)
         return ["experiment=nightly", *self.overrides]
 
+    @property
+    def command(self) -> str:
+        """Returns the command line. It leaves out `--vllm`, whose address may hold a credential."""
+        words = ["kvharness", "nightly", *self.lines]
+        if self.config_dir:
+            words.append(f"--config-dir={self.config_dir}")
+        if self.is_trial:
+            words.append("--trial")
+        if self.new_anchor:
+            words.append("--new-anchor")
+        return shlex.join(words)
+
 
 class Broken(Exception):
-    """This machine cannot run the night."""
-
-
-def _destination(request: Request) -> Destination:
-    """A request that cannot be expanded still needs a folder for its status, so its folder keys are read alone."""
-    try:
-        config = expand(request.lines, request.config_dir).config
-    except UsageError:
-        lines = [line for line in request.lines if not line.lower().startswith("name=")]
-        config = folder_config(lines, request.config_dir) or SweepConfig()
-    return Destination.of(replace(config, name=FOLDER))
-
-
-def refuse_night(request: Request, error: UsageError) -> None:
-    """For a command line that never gets as far as `run_night`."""
-    destination = _destination(request)
-    if destination.is_free():
-        _write_broken(destination.report, str(error), EXIT_USAGE)
+    """Says why this machine cannot run the night."""
 
 
 def _write_broken(folder: Path, reason: str, exit_code: int = EXIT_NO_VERDICT) -> None:
-    """Also removes the sweep's own report, which may be a pass."""
     clear(folder)
     notice.write_broken(folder, blank(reason), exit_code)
 
 
-def _check_request(request: Request, config: SweepConfig) -> None:
-    if any(line.lower().startswith("name=") for line in request.overrides):
+def _check_request(request: Request, grid: Grid) -> None:
+    config = grid.config
+    if "name" in grid.typed_keys:
         raise UsageError("a night is named after its date; runs_dir= and reports_dir= choose where it goes")
     if config.canary == NONE:
         raise UsageError("a night needs a fault that it has to catch: set canary=FAULT")
@@ -91,7 +89,7 @@ def _check_request(request: Request, config: SweepConfig) -> None:
 
 
 def _reference_overrides(config: SweepConfig, series: Sequence[str], nights: Nights) -> list[str]:
-    """The last good night and the anchor, unless the user has named their own."""
+    """Names the last good night and the anchor, unless the user has named their own."""
     references = nights.references(series)
     lines = []
     if references.last_good and not config.against:
@@ -116,7 +114,9 @@ def _reference_notes(night: Night, config: SweepConfig, request: Request, nights
         cause = "No earlier anchor has this night's hardware, models and questions"
     else:
         cause = "There was no anchor"
-    sequel = "This night is the anchor from now on." if night.anchor else "Only a good night becomes the anchor."
+    sequel = "Only a good night becomes the anchor."
+    if night.anchor:
+        sequel = "This night is the anchor from now on."
     return [f"{cause}, so drift was not checked. {sequel}"]
 
 
@@ -133,71 +133,97 @@ def _draw_history(nights: Nights, folder: Path) -> str:
     return f"History, in history/index.html: {history.headline}."
 
 
-def _night(request: Request, folder: Path, console: Console, launchers: Launchers | None) -> Conclusion:
-    lines = request.lines
-    grid = expand(lines, request.config_dir)
+def _fitting_the_machine(grid: Grid) -> tuple[Grid, list[str]]:
+    """Leaves out the preset's tracers that need more GPUs than this machine has ever had."""
+    config = grid.config
+    asks_for_workers = {"tp", "pp", "kv_connector"} & {key.removeprefix("prefill.") for key in grid.typed_keys}
+    if config.device_kind != "gpu" or not stays_local(config) or asks_for_workers:
+        return grid, []
+    available = len(gpus())
+    if config.against:  # A GPU that has gone missing since is broken infrastructure.
+        last_night = RunFolder(Path(config.against).expanduser()).manifest()
+        available = max(available, *(entry.cell.gpus_needed for entry in last_night.entries))
+    kept = tuple(entry for entry in grid.entries if entry.checks.evaluation or entry.cell.gpus_needed <= available)
+    if kept == grid.entries:
+        return grid, []
+    left_out = count(len(grid.entries) - len(kept), "cell")
+    return replace(grid, entries=kept), [f"Not tested: {left_out} with several workers, for want of GPUs."]
+
+
+def _in_folders(grid: Grid, run: Path, reports: Path) -> Grid:
+    """Moves the run into the night's folder. That stays out of the overrides, so that no rerun writes to it."""
+    config = replace(
+        grid.config,
+        name=run.name,
+        runs_dir=str(run.parent),
+        reports_dir=str(reports),
+        reuse_baselines=False,
+        known_failures=grid.config.known_failures or BUILTIN,
+    )
+    return replace(grid, config=config)
+
+
+def _night(request: Request, folder: Path, console: Console, launchers: Launchers | None) -> int:
+    grid = expand(request.lines, request.config_dir)
     requirement = trial.requirement_of(request.vllm) if request.vllm else None
-    _check_request(request, grid.config)
-    series = series_of(grid.config, grid.groups, hardware(grid.config.device_kind))
+    _check_request(request, grid)
+    series = series_of(grid, hardware(grid.config.device_kind))
     check_named_inputs(grid)
 
     from harness.report.terminal import print_summary
     from harness.sweep.main import run_sweep
 
     nights = Nights(Path(grid.config.runs_dir, FOLDER).expanduser().absolute())
-    notes = []
-    with nights.locked():
-        request_digest = digest([lines, series, request.vllm, request.new_anchor])
+    with nights.locked(), Launchers(grid.config.fork) as own_launchers:
+        request_digest = digest([request.lines, series, request.vllm, request.new_anchor])
         night = nights.begin(request_digest, request.is_trial, datetime.now(UTC))
+        notes = list(grid.notes)
+        added = []
         if not request.new_anchor:
-            lines += _reference_overrides(grid.config, series, nights)
+            added += _reference_overrides(grid.config, series, nights)
         if requirement:
             console.print(Text(f"Installing {requirement.label}"))
             python = trial.install(requirement, nights.path / ".engine", night.started_at.isoformat())
-            lines.append(literal("engine.python", python))
+            added.append(literal("engine.python", python))
             notes.append(f"The engine is {requirement.label}.")
-
-        # The night's own folder stays out of the overrides, so that no cell's rerun command writes to it.
-        grid = expand(lines, request.config_dir)
-        config = replace(
-            grid.config,
-            name=night.name,
-            runs_dir=str(nights.folder(night).parent),
-            reports_dir=str(folder),
-            reuse_baselines=False,
-            known_failures=grid.config.known_failures or "builtin",
-        )
-        left_out: list[str] = []
+        if added:
+            grid = expand([*request.lines, *added], request.config_dir)
+        grid = _in_folders(grid, nights.folder(night), folder)
+        grid, left_out = _fitting_the_machine(grid)
+        notes += left_out
         if requirement:
             grid, left_out = trial.runnable(grid)
-        judged = run_sweep(replace(grid, config=config), console, launchers)
+            notes += left_out
+        judged = run_sweep(grid, console, launchers or own_launchers, request.command)
         print_summary(judged, console)
 
         conclusion = conclude(judged)
-        becomes_anchor = conclusion.outcome == "good" and not night.trial and not config.anchor
+        becomes_anchor = conclusion.outcome == "good" and not night.trial and not grid.config.anchor
         night = replace(night, series=series, outcome=conclusion.outcome, anchor=becomes_anchor)
-        notes += _reference_notes(night, config, request, nights)
-        notes += left_out
+        notes += _reference_notes(night, grid.config, request, nights)
         if nights.stored():
-            nights.prune(request.keep_nights)  # First, so that history offers no command on what is deleted tonight.
+            nights.prune(request.keep_nights)  # History then offers no command on what is deleted tonight.
             notes.append(_draw_history(nights, folder))
         facts = {"name": night.name, "trial": night.trial, "anchor": night.anchor, "run": str(nights.folder(night))}
         write_night(replace(judged, notes=(*notes, *judged.notes)), conclusion, facts, folder)
         nights.save(night)
         nights.prune(request.keep_nights)
     console.print(Text("\n".join([*notes, f"{notice.TITLES[conclusion.outcome]}: {conclusion.reason}"])))
-    return conclusion
+    return conclusion.exit_code
 
 
 def run_night(request: Request, console: Console, launchers: Launchers | None = None) -> int:
-    """The exit code. Whatever is raised, the report folder and the job's summary have been written."""
-    destination = _destination(request)
+    """Returns the exit code. Whatever is raised, the report folder and the job's summary have been written."""
+    destination = find_destination([*request.lines, f"name={FOLDER}"], request.config_dir)
+    destination = destination or Destination(Path("runs", FOLDER), Path("reports", FOLDER))
     folder = destination.report
-    if holds_report(folder) and not destination.is_free():
+    if holds_report(folder) and is_locked(destination.run):
         raise FolderBusy(f"another night is running in {destination.run}")
+    destination.withdraw()
+    refuse_foreign_files(folder)
     _write_broken(folder, UNFINISHED)
     try:
-        return _night(request, folder, console, launchers).exit_code
+        return _night(request, folder, console, launchers)
     except Broken as error:
         _write_broken(folder, str(error))
         console.print(Text(f"{notice.TITLES['infrastructure']}: {error}"))

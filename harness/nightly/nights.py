@@ -1,27 +1,59 @@
-"""The stored nights. Each is a run with a night.json; the anchor and the last good night follow from those alone."""
+"""Keeps the nights. Each is a run with a night.json, from which the anchor and the last good night follow."""
 
 import shutil
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 from pydantic import AwareDatetime, TypeAdapter, ValidationError
 
+from harness.config.grid import Grid
+from harness.core.cell import AUTO
+from harness.core.settings import AccuracySettings
 from harness.nightly.notice import Outcome
 from harness.util.errors import UsageError
-from harness.util.files import read_text, write_atomic
+from harness.util.files import digest, read_text, write_atomic
 from harness.util.lock import locked_folder
 
 RECORD = "night.json"
 TRIALS = ".trials"  # History passes over hidden folders.
 RESUME_WITHIN = timedelta(hours=12)
+# Stored nights hold digests of these, so the lists are fixed.
+BASELINE_KEYS = ("model", "platform", "dataset", "dtype", "kv_cache_dtype", "tp", "window", "window_layers")
+ACCURACY_KEYS = ("shots", "shared_shots", "seed", "min_tokens", "max_tokens", "concurrency", "logprob_questions")
+PROBE_KEYS = ("enabled", "copy_tokens", "max_tour_tokens")
+
+
+def _values(settings: Any, always: Sequence[str]) -> dict[str, object]:
+    """Returns these settings, and any other that is not at its default. A new setting then ends no series."""
+    defaults = asdict(type(settings)())
+    return {key: value for key, value in asdict(settings).items() if key in always or value != defaults[key]}
+
+
+def series_of(grid: Grid, hardware: str) -> tuple[str, ...]:
+    """Returns a digest for each baseline and each tracer's model. Nights that share one can be compared."""
+    config = grid.config
+    cells = [group.baseline.cell for group in grid.groups]
+    for entry in grid.entries:
+        if not entry.checks.evaluation:
+            cells.append(replace(entry.cell, kv_cache_dtype=AUTO))
+    probes = replace(config.probes, enabled=config.probes.enabled is not False)
+    accuracy = replace(
+        config.accuracy,
+        max_tokens=config.accuracy.max_tokens or config.accuracy.default_max_tokens,
+        default_max_tokens=AccuracySettings.default_max_tokens,
+    )
+    conditions = (hardware, config.limit, _values(accuracy, ACCURACY_KEYS), _values(probes, PROBE_KEYS))
+    digests = [digest([conditions, [getattr(cell, key) for key in BASELINE_KEYS]]) for cell in cells]
+    return tuple(dict.fromkeys(digests))
 
 
 @dataclass(frozen=True)
 class Night:
-    """`request` and `series` are digests: of the command, and of each baseline's hardware, model and questions."""
+    """Records a night. `request` is a digest of its command, and `series` comes from `series_of`."""
 
     name: str
     started_at: AwareDatetime
@@ -61,7 +93,7 @@ class Nights:
         return locked_folder(self.path, f"another night is running in {self.path}")
 
     def stored(self, trial: bool = False) -> list[Night]:
-        """Oldest first. A damaged record is refused: it may be the anchor's."""
+        """Lists the nights, oldest first. A damaged record is refused: it may be the anchor's."""
         nights = []
         for path in self._parent(trial).glob(f"*/{RECORD}"):
             try:
@@ -75,7 +107,7 @@ class Nights:
         write_atomic(self.folder(night) / RECORD, _NIGHT.dump_json(night, indent=1))
 
     def begin(self, request: str, trial: bool, now: datetime) -> Night:
-        """The latest night if this very command was interrupted in it a short while ago, and otherwise a new one."""
+        """Resumes the latest night if this very command was interrupted in it a short while ago, or starts one."""
         if stored := self.stored(trial):
             last = stored[-1]
             if last.outcome is None and last.request == request and now - last.started_at < RESUME_WITHIN:
@@ -93,7 +125,7 @@ class Nights:
         return _references(self.stored(), series)
 
     def prune(self, keep: int) -> None:
-        """Nights before the latest `keep` shrink to their figures for history, unless they serve as references."""
+        """Shrinks the nights before the latest `keep` to their figures, unless they serve as references."""
         for trial in self.stored(trial=True)[:-keep]:
             shutil.rmtree(self.folder(trial), ignore_errors=True)
         nights = self.stored()

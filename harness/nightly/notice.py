@@ -1,7 +1,7 @@
-"""What CI is told of a night, also of one that never got as far as a report.
+"""Tells CI of a night, also of one that never got as far as a report.
 
 `python3 -m harness.nightly.notice REPORT_DIR` is the workflow's step after `make nightly`. It has to work when the
-installation failed, so this module needs nothing but the standard library.
+installation failed, so this module needs nothing but the standard library of Python 3.9.
 """
 
 from __future__ import annotations
@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 from xml.etree.ElementTree import Element
 
-from harness.report.unfinished import PAGE as PAGE
-from harness.report.unfinished import error_case, write_placeholder
+from harness.report.unfinished import error_case, read_status, write_placeholder
 from harness.util.errors import EXIT_NO_VERDICT
 from harness.util.files import write_atomic
 from harness.util.text import one_line
@@ -29,7 +28,7 @@ TITLES = {
 
 
 def heading(outcome: Outcome, reason: str) -> str:
-    """An indented block stays text in Markdown, whatever it holds."""
+    """Puts the reason into an indented block, which stays text in Markdown whatever it holds."""
     return f"# Nightly: {TITLES[outcome]}\n\n    {one_line(reason)}\n\n"
 
 
@@ -42,10 +41,6 @@ def write_broken(folder: Path, reason: str, exit_code: int = EXIT_NO_VERDICT) ->
     advice = "This night says nothing about the engine."
     title = f"Nightly: {TITLES['infrastructure']}"
     write_placeholder(folder, reason, advice, exit_code, {"night": night}, title, junit_error("infrastructure", reason))
-
-
-def read_status(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / "status.json").read_bytes())
 
 
 def write_status(folder: Path, status: dict[str, Any]) -> None:

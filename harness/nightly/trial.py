@@ -1,9 +1,10 @@
-"""Another vLLM, tried against the stored nights: its installation, and the part of the grid that it can run."""
+"""Installs another vLLM to try against the stored nights, and finds the part of the grid that it can run."""
 
 import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote
@@ -12,6 +13,7 @@ from harness.config.grid import Grid
 from harness.core.cell import Cell
 from harness.engine.build import PACKAGE, find_build
 from harness.engine.refusals import feature_refusal, refusal_before_launch
+from harness.store.records import Entry
 from harness.util.errors import UsageError
 from harness.util.files import write_atomic
 from harness.util.text import count
@@ -50,7 +52,7 @@ def _commands(requirement: Requirement, python: Path) -> list[list[str]]:
 
 
 def install(requirement: Requirement, folder: Path, owner: str) -> Path:
-    """The Python of a new environment in `folder`. Only the same `owner` gets it again: a wheel's file may change."""
+    """Returns the Python of a new environment. Only the same `owner` gets it again, since a wheel may change."""
     python = folder / "bin" / "python"
     owner_file = folder / "installed-for"
     if owner_file.is_file() and owner_file.read_text() == owner:
@@ -69,7 +71,7 @@ def install(requirement: Requirement, folder: Path, owner: str) -> Path:
 
 
 def _refusal(cell: Cell) -> str | None:
-    """Why the tried build cannot run a cell that the installed one can."""
+    """Says why the tried build cannot run a cell that the installed one can."""
     python_path = cell.env.get("PYTHONPATH")
     tried_build = find_build(cell.python, python_path)
     installed_build = find_build(None, python_path)
@@ -79,26 +81,26 @@ def _refusal(cell: Cell) -> str | None:
 
 
 def runnable(grid: Grid) -> tuple[Grid, list[str]]:
-    """The grid without the cells that the tried build cannot run, which are no regression; and notes on those."""
-    refusals = []
-    notes = []
-    kept = {}
+    """Leaves out the cells that the tried build cannot run, which are no regression, and says so in notes."""
     for group in grid.groups:
         if reason := _refusal(group.baseline.cell):
             raise UsageError(f"the baseline cannot run: {reason}")
-    for entry in grid.entries:
-        reason = _refusal(entry.cell)
-        if not reason:
-            kept[id(entry)] = entry
-        elif entry.canary:
-            overrides = tuple(line for line in entry.overrides if not line.startswith("engine.python="))
-            kept[id(entry)] = replace(entry, cell=replace(entry.cell, python=None), overrides=overrides)
-            notes.append("No fault can be injected into this build, so the canary ran on the installed vLLM.")
-        else:
-            refusals.append(reason)
-    groups = []
-    for group in grid.groups:
-        groups.append(replace(group, entries=tuple(kept[id(entry)] for entry in group.entries if id(entry) in kept)))
+    refusals = [reason for entry in grid.entries if not entry.canary and (reason := _refusal(entry.cell))]
+    notes = []
     if refusals:
-        notes.insert(0, f"{count(len(refusals), 'cell')} left out. The first: {refusals[0]}")
-    return replace(grid, entries=tuple(kept.values()), groups=tuple(groups)), notes
+        notes.append(f"{count(len(refusals), 'cell')} left out. The first: {refusals[0]}")
+    if any(entry.canary and _refusal(entry.cell) for entry in grid.entries):
+        notes.append("No fault can be injected into this build, so the canary ran on the installed vLLM.")
+
+    def kept(entries: Sequence[Entry]) -> tuple[Entry, ...]:
+        can_run = []
+        for entry in entries:
+            if not _refusal(entry.cell):
+                can_run.append(entry)
+            elif entry.canary:
+                overrides = tuple(line for line in entry.overrides if not line.startswith("engine.python="))
+                can_run.append(replace(entry, cell=replace(entry.cell, python=None), overrides=overrides))
+        return tuple(can_run)
+
+    groups = tuple(replace(group, entries=kept(group.entries)) for group in grid.groups)
+    return replace(grid, entries=kept(grid.entries), groups=groups), notes

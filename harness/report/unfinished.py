@@ -1,4 +1,4 @@
-"""A report's files are replaced together, and by a placeholder for as long as there is no verdict.
+"""Replaces a report's files together, and by a placeholder for as long as there is no verdict.
 
 harness.nightly.notice uses this where the installation failed, so it needs nothing but the standard library.
 """
@@ -7,20 +7,22 @@ from __future__ import annotations
 
 import html
 import json
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from textwrap import indent
+from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from harness.util.credentials import blank
-from harness.util.errors import EXIT_NO_VERDICT
+from harness.util.errors import UsageError
 from harness.util.files import write_atomic
 from harness.util.text import one_line, printable
 
 FORMAT_VERSION = 1
-HEADLINE = "No verdict: the sweep has not finished. The same command carries on"
-REPORT_FILES = ("index.html", "summary.md", "junit.xml", "status.json", "cells.csv")
+# They are written in this order: junit.xml marks the folder as ours, and status.json as complete.
+REPORT_FILES = ("junit.xml", "index.html", "summary.md", "cells.csv", "status.json")
 PAGE = """\
 <!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta name="color-scheme" content="light dark">
@@ -29,24 +31,56 @@ PAGE = """\
 """
 
 
-def holds_report(directory: Path) -> bool:
-    """Whether a file of ours is there. Someone else's index.html is not ours to withdraw."""
-    for name in REPORT_FILES:
-        with suppress(OSError, ValueError):
-            if b"kvharness" in (directory / name).read_bytes():
-                return True
+def _holds(path: Path, *marks: bytes) -> bool:
+    with suppress(OSError, ValueError):
+        content = path.read_bytes()
+        return all(mark in content for mark in marks)
     return False
 
 
+def _own_files(directory: Path) -> list[str]:
+    """Names the files of a report that kvharness wrote. A user's folder may have others of those names."""
+    own = []
+    if _holds(directory / "status.json", b'"format"', b'"exit_code"', b'"headline"', b'"cells"'):
+        own.append("status.json")
+    if _holds(directory / "junit.xml", b"<testsuites", b' name="kvharness"'):
+        own.append("junit.xml")
+    if not own:
+        return []
+    if _holds(directory / "index.html", b"kvharness"):
+        own.append("index.html")
+    if _holds(directory / "cells.csv", b"cell", b"status"):
+        own.append("cells.csv")
+    return [*own, "summary.md"]
+
+
+def _foreign_files(directory: Path) -> list[str]:
+    own = _own_files(directory)
+    return [name for name in REPORT_FILES if name not in own and os.path.lexists(directory / name)]
+
+
+def refuse_foreign_files(directory: Path) -> None:
+    if foreign := _foreign_files(directory):
+        raise UsageError(f"{directory / foreign[0]} is not part of a report; move it, or choose another folder")
+
+
+def holds_report(directory: Path) -> bool:
+    return bool(_own_files(directory))
+
+
 def holds_verdict(directory: Path) -> bool:
-    """A placeholder has no table of cells."""
-    return (directory / "cells.csv").is_file()
+    """Says whether the report is no placeholder, which has no table of cells."""
+    return "cells.csv" in _own_files(directory)
+
+
+def read_status(directory: Path) -> dict[str, Any]:
+    return json.loads((directory / "status.json").read_bytes())
 
 
 def remove_report(directory: Path) -> None:
-    """A file that cannot be removed does not spare the others."""
+    """Removes our own files. One that cannot be removed does not spare the others."""
     errors = []
-    for name in REPORT_FILES:
+    for name in reversed(_own_files(directory)):
         try:
             (directory / name).unlink(missing_ok=True)
         except OSError as error:
@@ -56,11 +90,13 @@ def remove_report(directory: Path) -> None:
 
 
 def replace_report(directory: Path, files: Mapping[str, str | bytes]) -> None:
-    """Old and new files never lie side by side. status.json comes last, and a failed write leaves no file."""
+    """Replaces all of our files, and none of the user's. A failed write leaves no file of ours."""
+    foreign = _foreign_files(directory)
     remove_report(directory)
     try:
-        for name in sorted(files, key=lambda name: name == "status.json"):
-            write_atomic(directory / name, files[name])
+        for name in REPORT_FILES:
+            if name in files and name not in foreign:
+                write_atomic(directory / name, files[name])
     except BaseException:
         with suppress(OSError):
             remove_report(directory)
@@ -87,7 +123,7 @@ def write_placeholder(
     title: str = "No verdict",
     case: Element | None = None,
 ) -> None:
-    """Every file says `headline`. There is no cells.csv, as there are no cells."""
+    """Writes a report in which every file says `headline`. It has no cells.csv."""
     headline = one_line(blank(headline))
     advice = printable(advice)
     totals = {"name": "kvharness", "tests": "1", "failures": "0", "errors": "1", "skipped": "0"}
@@ -112,9 +148,3 @@ def write_placeholder(
         "status.json": json.dumps(status, indent=2) + "\n",
     }
     replace_report(directory, files)
-
-
-def mark_unfinished(directory: Path, name: str, started_at: str) -> None:
-    """An earlier sweep's green must not outlive the start of this one."""
-    advice = "`kvharness report RUN_DIR` shows the cells that are stored so far."
-    write_placeholder(directory, HEADLINE, advice, EXIT_NO_VERDICT, {"name": name, "started_at": started_at})

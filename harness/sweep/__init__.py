@@ -1,1 +1,1 @@
-"""Plans a grid, and runs its cells."""
+"""Plans a grid's launches, reuses what is stored, and runs the rest."""

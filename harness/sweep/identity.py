@@ -1,4 +1,7 @@
-"""Folder names. Each ends in a hash of all that determines the result, so a stale cell is never reused."""
+"""Decides when two measurements are the same: a result is reused only for the same code and environment.
+
+A cell's folder name ends in a hash of its settings, its hardware and everything in `fingerprints`.
+"""
 
 import json
 import os
@@ -6,24 +9,24 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cache
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import distributions
 from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 from harness.core.cell import AUTO, FLAG_PREFIX, OFF, ON, Cell
 from harness.core.serve_command import ServeCommand
-from harness.engine.build import PACKAGE, find_build, hardware, source_stamp
+from harness.engine.build import PACKAGE, Build, find_build, hardware
 from harness.engine.command import serve_command
 from harness.engine.devices import driver
-from harness.engine.launchers import vllm_variables
-from harness.engine.stamps import data_stamp
+from harness.engine.launchers import inherited_env
+from harness.engine.stamps import code_stamp, data_stamp
+from harness.util.credentials import is_secret
 from harness.util.errors import UsageError
 from harness.util.files import digest, read_text
-from harness.util.yaml_file import YAML_SUFFIXES
 
-# The parts of the harness that decide what an engine is asked and what is stored of its answers.
+# These folders decide what an engine is asked, and what is stored of its answers.
 MEASURING_CODE = (
-    "cases",
     "checks",
     "client",
     "core",
@@ -35,50 +38,73 @@ MEASURING_CODE = (
     "plugin",
     "tracer",
 )
-# Options whose folder the engine writes to, or merely searches.
+# vLLM and the libraries under it read variables that start with these.
+ENGINE_VARIABLES = (
+    *("VLLM_", "PYTORCH_", "TORCH", "TRITON_", "FLASH", "KVCACHED_", "LMCACHE_", "MOONCAKE_", "NIXL_"),
+    *("CUDA_", "CUBLAS", "CUDNN_", "CUTLASS_", "NVIDIA_TF32_", "DG_", "NCCL_", "UCX_", "GLOO_"),
+    *("ATEN_", "DNNL_", "ONEDNN_", "MKL_", "LD_PRELOAD", "LD_LIBRARY_PATH"),
+)
+# These only choose among devices, or are set by importing torch.
+NO_EFFECT_ON_RESULTS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "TORCHINDUCTOR_CACHE_DIR")
+# The engine writes to the folder of such an option, or merely searches it.
 NOT_AN_INPUT_FOLDER = re.compile(
-    r"(^|[-_])(cache|download|dump|home|logs?|media|out|output|profiler?|root|rpc|storage|te?mp|tmpdir)($|[-_])"
-    r"|^(PYTHON|LD_LIBRARY_)?PATH$",
+    r"(^|[-_])(cache|download|dump|home|logs?|media|out|output|profiler?|root|rpc|storage"
+    r"|te?mp|tmpdir|workspace)($|[-_])|^(PYTHON|LD_LIBRARY_)?PATH$",
     re.IGNORECASE,
 )
+DOTTED_NAME = re.compile(r"([A-Za-z_]\w*)([.:]\w+)*")
 MAX_FEATURES_CHARS = 100  # A folder's name has a limit, and its hash tells cells apart.
 TASK_INCLUDE = re.compile(r"""^["']?include["']?:\s*["']?([^"'\n#]+?)["']?\s*(?:#.*)?$""", re.MULTILINE)
-TASK_GROUP = re.compile(r"""^["']?group["']?:""", re.MULTILINE)  # Its members are found in its folder.
+TASK_GROUP = re.compile(r"""^["']?group["']?:""", re.MULTILINE)
 TASK_FUNCTION = re.compile(r"""!function\s+["']?([\w./-]+)\.\w+""")
 
 
-def _feature_label(feature: tuple[str, str]) -> str:
-    """Such as `v2`, `ngram`, `lora`, `no_prefix_caching` or `chunk_size_64`."""
-    name, value = feature
+def _feature_label(name: str, value: str) -> str:
+    """Returns a label such as `v2`, `ngram`, `no_prefix_caching` or `chunk_size_64`."""
     name = name.removeprefix(FLAG_PREFIX)
-    if value in (ON, OFF):
-        return name if value == ON else f"no_{name}"
+    if value == ON:
+        return name
+    if value == OFF:
+        return f"no_{name}"
     if name in ("runner", "speculation", "kv_connector"):
         return value.partition(":")[0].rpartition(".")[2]
     return re.sub(r"[^\w.-]+", "_", f"{name}_{value}", flags=re.ASCII)
 
 
 def label(cell: Cell) -> str:
-    parts = [cell.backend.rpartition(".")[2], f"b{cell.block_size or 'auto'}", cell.padding, cell.allocator]
-    parts += [] if cell.block_policy == "stock" else [cell.block_policy]
-    parts += [] if cell.kv_cache_dtype == AUTO else [cell.kv_cache_dtype]
+    """Names a cell for people. Two cells may have the same label."""
+    backend = cell.backend.rpartition(".")[2]
+    parts = [backend, f"b{cell.block_size or AUTO}", cell.padding, cell.allocator]
+    if cell.block_policy != "stock":
+        parts.append(cell.block_policy)
+    if cell.kv_cache_dtype != AUTO:
+        parts.append(cell.kv_cache_dtype)
+    for axis, size in (("tp", cell.tp), ("pp", cell.pp), ("dcp", cell.dcp)):
+        if size > 1:
+            parts.append(f"{axis}{size}")
     if cell.features:
-        parts.append("-".join(map(_feature_label, cell.features.items()))[:MAX_FEATURES_CHARS])
-    return re.sub(r"[^\w.-]", "_", "-".join(parts + (["fault", cell.fault] if cell.faulty else [])))
+        features = [_feature_label(name, value) for name, value in cell.features.items()]
+        parts.append("-".join(features)[:MAX_FEATURES_CHARS])
+    for axis in ("tp", "block_size", "padding", "layout"):
+        if cell.prefill and getattr(cell.prefill, axis) != getattr(cell, axis):
+            parts.append(f"prefill_{axis}_{getattr(cell.prefill, axis) or AUTO}")
+    if cell.faulty:
+        parts += ["fault", cell.fault]
+    return re.sub(r"[^\w.-]", "_", "-".join(parts))
 
 
-def _options(command: ServeCommand) -> Iterator[tuple[str, str]]:
-    """Each value that the engine is given, with the flag or variable that it belongs to."""
-    flag = ""
-    for word in command.args:
-        if word.startswith("-"):
-            flag, _, word = word.partition("=")
-        yield flag, word
-    yield from (vllm_variables() | command.env).items()
+def engine_variables(modules: set[str] | None = None) -> dict[str, str]:
+    """Returns the exported variables that can change a result, those of the user's `modules` included."""
+    prefixes = ENGINE_VARIABLES + tuple(f"{module.upper()}_" for module in modules or ())
+    variables = {}
+    for name, value in inherited_env().items():
+        if name.startswith(prefixes) and name not in NO_EFFECT_ON_RESULTS and not is_secret(name, value):
+            variables[name] = value
+    return variables
 
 
-def _possible_paths(value: str) -> set[str]:
-    """The value itself, the path of `name=path`, the items of a list, and the strings of JSON."""
+def _texts(value: str) -> set[str]:
+    """Returns the value itself, the path of `name=path`, the items of a list and the strings of JSON."""
     texts = {value, value.partition("=")[2], *re.split("[,:]", value)}
     for quoted in re.findall(r'"(?:[^"\\]|\\.)*"', value):
         with suppress(ValueError):
@@ -86,21 +112,24 @@ def _possible_paths(value: str) -> set[str]:
     return texts - {""}
 
 
-def _named_paths(command: ServeCommand) -> set[Path]:
-    """Such as a tokenizer, a chat template, an adapter or a draft model."""
-    paths = set()
-    for option, value in _options(command):
-        for text in _possible_paths(value):
-            with suppress(OSError, RuntimeError):  # Too long for a path, or an unknown ~user.
-                path = Path(text).expanduser()
-                if path.is_file() or (path.is_dir() and not NOT_AN_INPUT_FOLDER.search(option)):
-                    paths.add(path)
-    return paths
+def _options(command: ServeCommand) -> Iterator[tuple[str, str]]:
+    """Yields each text that the engine is given, with the flag or variable that it belongs to."""
+    values = list((engine_variables() | command.env).items())
+    flag = ""
+    for word in command.args:
+        if word.startswith("-"):
+            flag, _, word = word.partition("=")
+        values.append((flag, word))
+    for option, value in values:
+        for text in _texts(value):
+            yield option, text
 
 
 def _task_files(dataset: str) -> set[Path]:
-    """A task's YAML, what it includes, and the modules of its `!function`s. They decide how answers are scored."""
-    waiting = [Path(dataset).expanduser()] if dataset.lower().endswith(YAML_SUFFIXES) else []
+    """Finds a task's YAML, what it includes, and the modules of its `!function`s."""
+    if not dataset.lower().endswith((".yaml", ".yml")):
+        return set()
+    waiting = [Path(dataset).expanduser()]
     files = set()
     while waiting:
         path = waiting.pop().resolve()
@@ -109,53 +138,93 @@ def _task_files(dataset: str) -> set[Path]:
         files.add(path)
         with suppress(UsageError):  # lm-eval names the file that it cannot read.
             text = read_text(path)
-            waiting += [path.parent / name for name in TASK_INCLUDE.findall(text)]
-            if TASK_GROUP.search(text):
+            for name in TASK_INCLUDE.findall(text):
+                waiting.append(path.parent / name)
+            if TASK_GROUP.search(text):  # A group's members are found in its folder.
                 waiting += path.parent.rglob("*.yaml")
-            files.update(path.parent / f"{module.replace('.', '/')}.py" for module in TASK_FUNCTION.findall(text))
+            for module in TASK_FUNCTION.findall(text):
+                files.add(path.parent / f"{module.replace('.', '/')}.py")
     return files
 
 
-@cache
-def _scorer_version() -> str | None:
-    """Answers are scored in this Python, whichever the engine has."""
-    try:
-        return version("lm_eval")
-    except PackageNotFoundError:
-        return None
+def _input_files(cell: Cell, command: ServeCommand) -> set[Path]:
+    """Finds the model, the task, and what options name: a tokenizer, a template, an adapter, a draft model."""
+    paths = _task_files(cell.dataset)
+    if Path(cell.model).is_dir():
+        paths.add(Path(cell.model))
+    for option, text in _options(command):
+        with suppress(OSError, RuntimeError):  # It is too long for a path, or names an unknown ~user.
+            path = Path(text).expanduser()
+            if path.is_file() or (path.is_dir() and not NOT_AN_INPUT_FOLDER.search(option)):
+                paths.add(path)
+    return paths
 
 
 def _python_path(command: ServeCommand) -> list[Path]:
-    folders = []
-    for search_path in (command.env.get("PYTHONPATH", ""), os.getenv("PYTHONPATH", "")):
-        folders += [Path(folder).absolute() for folder in search_path.split(os.pathsep) if folder]
-    return folders
+    search_path = os.pathsep.join([command.env.get("PYTHONPATH", ""), os.getenv("PYTHONPATH", "")])
+    return [Path(folder).absolute() for folder in search_path.split(os.pathsep) if folder]
+
+
+def _named_modules(cell: Cell, command: ServeCommand, build: Build) -> dict[str, Path]:
+    """Finds the modules that a cell names, such as a backend's, a connector's or an allocator's."""
+    texts = {text for _, text in _options(command)}
+    for extension in cell.extensions:
+        texts.update(extension.proof_modules, extension.proof_worker)
+        texts.update(package.replace("-", "_") for package in extension.packages)
+    modules: dict[str, Path] = {}
+    for text in texts:
+        name = DOTTED_NAME.fullmatch(text)
+        if not name or name[1] in ("vllm", PACKAGE.name):
+            continue
+        for folder in build.import_folders:
+            for path in (Path(folder, name[1]), Path(folder, f"{name[1]}.py")):
+                if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+                    modules.setdefault(name[1], path)
+    return modules
+
+
+def _editable_checkouts(build: Build) -> set[Path]:
+    """Finds the checkouts behind editable installs, whose code changes while their version stays."""
+    checkouts = set()
+    for folder in build.import_folders:
+        for record in Path(folder).glob("*.dist-info/direct_url.json"):
+            with suppress(OSError, ValueError, KeyError):
+                origin = json.loads(record.read_bytes())
+                if origin["dir_info"]["editable"] and not record.parent.name.startswith("kvharness-"):
+                    checkouts.add(Path(url2pathname(urlparse(origin["url"]).path)))
+    return checkouts
+
+
+def _own_fingerprints(cell: Cell) -> dict[str, object]:
+    build = find_build(cell.python, cell.env.get("PYTHONPATH"))
+    command = serve_command(cell)
+    modules = _named_modules(cell, command, build)
+    other_code = _editable_checkouts(build) | set(modules.values())
+    scorers = [package.version for package in distributions(name="lm_eval")]  # Scoring runs in this Python.
+    # History shows these names, and compares them with those of stored runs.
+    return {
+        "vLLM's code": code_stamp(build.folder),
+        "kvharness's code": [code_stamp(PACKAGE / name) for name in MEASURING_CODE],
+        "code on PYTHONPATH": [code_stamp(folder) for folder in _python_path(command)],
+        "editable or named code": [code_stamp(path) for path in sorted(other_code)],
+        "installed packages": [build.packages, next(iter(scorers), None)],
+        "model and input files": [data_stamp(path) for path in sorted(_input_files(cell, command))],
+        "VLLM_* variables": engine_variables(set(modules)),
+    }
 
 
 def fingerprints(cell: Cell) -> dict[str, str]:
-    """A digest of each thing that decides a cell's result and is not one of its settings."""
-    build = find_build(cell.python, cell.env.get("PYTHONPATH"))
-    command = serve_command(cell)
-    inputs = _named_paths(command) | _task_files(cell.dataset)
-    if Path(cell.model).is_dir():
-        inputs.add(Path(cell.model))
-    parts = {
-        "vLLM's code": source_stamp(build.folder),
-        "kvharness's code": [source_stamp(PACKAGE / name) for name in MEASURING_CODE],
-        "code on PYTHONPATH": [source_stamp(folder) for folder in _python_path(command)],
-        "installed packages": [build.packages, _scorer_version()],
-        "model and input files": [data_stamp(path) for path in sorted(inputs)],
-        "VLLM_* variables": vllm_variables(),
-    }
+    """Returns a digest of each thing that decides a cell's result and is not one of its settings."""
+    parts = _own_fingerprints(cell)
+    if cell.prefill:
+        for name, part in _own_fingerprints(cell.prefill).items():
+            parts[name] = [parts[name], part]
     return {name: digest(part)[:8] for name, part in parts.items()}
 
 
 def folder_name(prefix: str, cell: Cell, *context: object) -> str:
-    fingerprint = [
-        asdict(cell),
-        fingerprints(cell),
-        hardware(cell.platform),
-        driver() if cell.platform == "gpu" else None,
-        context,
-    ]
-    return f"{prefix}-{digest(fingerprint)[:8]}"
+    """Names the folder of a measurement. `context` is whatever else decides its result."""
+    machine = [hardware(cell.platform)]
+    if cell.platform == "gpu":
+        machine.append(str(driver()))
+    return f"{prefix}-{digest([asdict(cell), fingerprints(cell), machine, context])[:8]}"

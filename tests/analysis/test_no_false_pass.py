@@ -62,7 +62,7 @@ def sweep(cli, tmp_path, monkeypatch):
 
         run.stops = {}
         monkeypatch.setattr(runner, "run_cell", run_cell)
-        monkeypatch.setattr("harness.report.write.index_html", lambda *_: "")
+        monkeypatch.setattr("harness.report.write.index_html", lambda *_: "kvharness")
         folders = [f"runs_dir={tmp_path}/runs", f"reports_dir={tmp_path}/reports", "reuse_baselines=false"]
         grid = ["platform=cpu", "dataset=builtin-word-problems", "limit=2", "block_size=16", "padding=none"]
         return cli("sweep", f"name={name}", *folders, *grid, "floor.backend=paged", "tracer.enabled=false", *overrides)

@@ -23,8 +23,7 @@ from harness.engine import refusals
 from harness.engine.build import find_build
 from harness.nightly import main, trial
 from harness.nightly.main import Request, run_night
-from harness.nightly.nights import Nights
-from harness.nightly.series import series_of
+from harness.nightly.nights import Nights, series_of
 from harness.report import write
 from harness.store.figures import find_runs, load_figures
 from harness.store.run import CellFolder, RunFolder
@@ -66,9 +65,9 @@ class Machine:
         self.results |= {"tracer": RIGHT_TRACE, "canary_tracer": WRONG_TRACE} | results
         self.launches = 0
         folders = [literal(f"{name}_dir", self.folder / name) for name in ("runs", "reports")]
-        request = Request(
-            ("experiment=nightly-cpu", "limit=2", "tracer.enabled=false", *folders, *overrides), **dict(options)
-        )
+        if "dataset=tracer" not in overrides:
+            overrides = ("limit=2", "tracer.enabled=false", *overrides)
+        request = Request(("experiment=nightly-cpu", *folders, *overrides), **dict(options))
         code = run_night(request, Console(file=io.StringIO()))
         status = self.status()
         assert status["exit_code"] == code and (status["status"] == "pass") == (code == 0)
@@ -86,7 +85,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "run_cell", made.run_cell)
     monkeypatch.setattr(runner, "run_tracer", made.run_tracer)
     # Plots and Hydra take most of such a night's time. tests/nightly/test_nightly_engine.py has both.
-    monkeypatch.setattr(write, "index_html", lambda *_: "")
+    monkeypatch.setattr(write, "index_html", lambda *_: "kvharness")
     monkeypatch.setattr(main, "_draw_history", lambda *_: "")
     monkeypatch.setattr(main, "expand", lambda lines, folder: expand_once(tuple(lines), folder))
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "job.md"))
@@ -147,7 +146,7 @@ def test_a_known_failure_is_excused_and_flagged_when_it_passes_again(machine, tm
     assert "passes again" in mended["night"]["reason"] and "passes again" not in failing["night"]["reason"]
     assert references(mended) == (failing["night"]["run"], first["night"]["run"])
     entries = RunFolder(Path(mended["night"]["run"])).manifest().entries
-    assert [list(entry.twins) for entry in entries if entry.known_failure or entry.canary] == [["anchor"], []]
+    assert [list(entry.twins) for entry in entries if entry.known_failures or entry.canary] == [["anchor"], []]
 
 
 def test_another_exam_or_machine_or_a_request_starts_a_new_anchor(machine, monkeypatch):
@@ -195,7 +194,6 @@ def test_old_nights_shrink_to_their_figures_unless_they_are_references(machine):
         ([], 3, "needs a GPU"),
         (["no_such_<b>key=1"], 2, "no_such_<b>key"),
         (["experiment=nightly-cpu", "canary=none"], 2, "canary=FAULT"),
-        (["experiment=nightly-cpu", "dataset=auto"], 2, "name the dataset"),
         (["experiment=nightly-cpu", "known_failures=absent.yaml"], 2, "absent.yaml"),
         (["experiment=nightly-cpu", "--vllm=0.1; echo"], 2, "--vllm takes"),
         (["experiment=nightly-cpu", "--vllm=0.31.0", "--new-anchor"], 2, "never becomes the anchor"),
@@ -260,7 +258,7 @@ def test_what_the_grid_asks_for_and_cannot_run_is_infrastructure(machine, tmp_pa
 @pytest.mark.parametrize(("preset", "released"), [("nightly-cpu", "bb645a6b0c05283d"), ("nightly", "ed3d69b5a3937c9a")])
 def test_the_nights_of_the_release_are_of_the_same_series(preset, released):
     grid = expand([f"experiment={preset}"])
-    assert series_of(grid.config, grid.groups, "a machine")[0] == released
+    assert series_of(grid, "a machine")[0] == released
 
 
 def test_the_gpu_preset_asks_three_models_everything_and_verifies_large_ones():

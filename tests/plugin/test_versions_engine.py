@@ -7,8 +7,7 @@ from functools import partial
 
 import pytest
 
-from harness.config.grid import literal
-from harness.config.reproduction import trigger_overrides
+from harness.config.grid import literal, trigger_overrides
 from harness.core.cell import Cell
 from harness.core.faults import FAULTS
 from harness.engine.command import serve_command

@@ -15,9 +15,8 @@ from vllm.v1.core.kv_cache_utils import get_kv_cache_config_from_groups
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheGroupSpec, KVCacheLayout, SlidingWindowSpec
 from vllm.v1.worker.utils import allocate_kv_cache as stock_allocate
 
-from harness.config.grid import CONF, expand
+from harness.config.grid import CONF, expand, trigger_overrides
 from harness.config.keys import GRAPH_MODES
-from harness.config.reproduction import trigger_overrides
 from harness.core.faults import FAULTS
 from harness.doctor.self_test_cells import healthy_cell
 from harness.engine.build import find_build

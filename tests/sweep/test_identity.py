@@ -3,11 +3,12 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from harness.core.cell import Cell
+from harness.core.cell import Cell, Extension
 from harness.engine.build import PACKAGE, find_build
 from harness.sweep import identity
 from harness.sweep.identity import folder_name
@@ -89,3 +90,59 @@ def test_one_process_sees_a_newly_installed_package(tmp_path):
     (tmp_path / "added-1.dist-info").mkdir()
     (tmp_path / "added-1.dist-info" / "METADATA").write_text("Name: added\nVersion: 1\n")
     assert find_build(None, str(tmp_path)).packages["added"] == "1"
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """A folder of installed packages that the engine's Python imports from."""
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    build = replace(find_build(None), folder=tmp_path / "vllm", import_folders=(str(folder),))
+    monkeypatch.setattr(identity, "find_build", lambda *_: build)
+    return folder
+
+
+def changes_with(cell, file):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("")
+    before = folder_name("cell", cell)
+    file.write_text("edited")
+    return folder_name("cell", cell) != before
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"backend": "mine.kernels.Backend"},
+        {"kv_connector": "mine.kernels.Connector"},
+        {"args": ("--scheduler-cls=mine.kernels.Scheduler",)},
+        {"allocator": "own", "extensions": (Extension("own", packages=("mine",)),)},
+    ],
+)
+def test_an_edit_of_installed_code_that_the_cell_names(site, settings, monkeypatch):
+    cell = Cell("org/model", "cpu", "gsm8k", **settings)
+    assert changes_with(cell, site / "mine" / "kernels.py")
+    assert not changes_with(cell, site / "other" / "kernels.py")
+    before = folder_name("cell", cell)
+    monkeypatch.setenv("MINE_FAST_PATH", "1")
+    assert folder_name("cell", cell) != before
+
+
+def test_an_edit_of_vllm_or_of_any_editable_install(site, tmp_path):
+    checkout = tmp_path / "my checkout"
+    (site / "plugin-1.dist-info").mkdir()
+    origin = {"url": checkout.as_uri(), "dir_info": {"editable": True}}
+    (site / "plugin-1.dist-info" / "direct_url.json").write_text(json.dumps(origin))
+    cell = Cell("org/model", "cpu", "gsm8k")
+    assert changes_with(cell, checkout / "src" / "plugin" / "kernels.py")
+    assert changes_with(cell, tmp_path / "vllm" / "scheduler.py")
+    assert not changes_with(cell, checkout / "notes.txt")
+
+
+def test_the_variables_of_the_engines_libraries_count(site, monkeypatch):
+    cell = Cell("org/model", "cpu", "gsm8k")
+    counting = ("VLLM_A", "FLASHINFER_A", "KVCACHED_A", "PYTORCH_A", "TORCHINDUCTOR_A", "TRITON_A", "UCX_TLS")
+    for name in (*counting, "CUDA_VISIBLE_DEVICES", "VLLM_API_KEY", "EDITOR"):
+        before = folder_name("cell", cell)
+        monkeypatch.setenv(name, "changed")
+        assert (folder_name("cell", cell) != before) == (name in counting), name

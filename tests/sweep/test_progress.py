@@ -34,7 +34,7 @@ def test_a_phase_reaches_a_pipe_before_its_work_starts(replayed, monkeypatch):
     monkeypatch.setattr("harness.sweep.plan.build_exam", stop_with_what_was_printed)
     grid = expand(ONE_CELL)
     with os.fdopen(reader), os.fdopen(writer, "w") as pipe, pytest.raises(RuntimeError, match="Loading the questions"):
-        main.run_sweep(grid, Console(file=pipe))
+        main.run_sweep(grid, Console(file=pipe), None)
 
 
 @pytest.mark.parametrize("with_workers", [False, True])

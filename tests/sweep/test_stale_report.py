@@ -105,6 +105,41 @@ def test_what_does_not_own_the_report_leaves_it_alone(cli, sweep, green):
     assert files(Path()) == {"index.html": "someone's own"}
 
 
+def test_a_refused_report_changes_no_file_of_another_run_or_of_the_user(cli, green):
+    assert cli("report", "reports/green")[0] == 2
+    other = shutil.copytree("runs/green", Path("old/green"))
+    manifest = json.loads((other / "run.json").read_text())
+    (other / "run.json").write_text(json.dumps(manifest | {"started_at": "2020-01-01T00:00:00+00:00"}))
+    shutil.rmtree(other / "exams")
+    assert cli("report", other)[0] == 2
+    assert files(REPORT) == green
+
+    own = {"index.html": "Our kvharness results", "cells.csv": "cell,status"}
+    Path("site").mkdir()
+    for name, text in own.items():
+        Path("site", name).write_text(text)
+    code, _, error = cli("report", "runs/green", "--out", "site")
+    assert (code, "index.html is not part of a report" in error) == (2, True)
+
+    for pruned in ("cells", "references", "exams"):
+        shutil.rmtree(Path("runs/green", pruned))
+    assert cli("report", "runs/green")[0] == cli("report", "runs/green", "--out", "site")[0] == 2
+    assert (files(REPORT), files(Path("site"))) == (green, own)
+
+
+def test_a_sweep_spares_the_users_page_but_not_the_green_beside_it(sweep, green):
+    (REPORT / "index.html").write_text("someone's own")
+    assert sweep("name=green") == 2
+    report = files(REPORT)
+    assert (report["index.html"], json.loads(report["status.json"])["status"]) == ("someone's own", "error")
+
+
+def test_a_mistyped_preset_is_no_reason_to_withdraw_the_default_report(sweep, green):
+    report = REPORT.rename("reports/default")
+    assert sweep("experiment=smok") == 2
+    assert files(report) == green
+
+
 def test_a_sweep_that_is_planning_or_measuring_has_no_verdict(sweep, green, monkeypatch):
     seen = []
     make_plan = sweeping.make_plan
@@ -125,7 +160,7 @@ def test_an_interrupted_repeat_does_not_report_the_stored_pass(sweep, monkeypatc
         raise KeyboardInterrupt
 
     assert sweep("name=green") == 0
-    monkeypatch.setattr(runner.Runner, "measure", interrupt)
+    monkeypatch.setattr(runner.Runner, "run", interrupt)
     assert sweep("name=green") == 130
     assert_no_verdict(files(REPORT), "interrupted")
 

@@ -18,7 +18,7 @@ from harness.core.evidence import Evidence, Geometry
 from harness.engine.build import gpus, hardware
 from harness.engine.devices import VISIBLE
 from harness.store.run import RunFolder
-from harness.sweep import refusals, reuse
+from harness.sweep import plan, reuse
 from harness.sweep.main import run_sweep
 from harness.sweep.workers import slots
 from harness.sweep.workers.cluster import cluster, launcher_settings
@@ -53,7 +53,14 @@ def test_only_visible_gpus_count(five_gpus, monkeypatch):
 
 @pytest.mark.parametrize(
     ("overrides", "needed"),
-    [(["tp=2"], 2), (["tp=2", "engine.args='--pipeline-parallel-size=2 -dp 2'"], 8), (["engine.args='-tp 4'"], 4)],
+    [
+        (["tp=2"], 2),
+        (["tp=2", "engine.args='--pipeline-parallel-size=2 -dp 2'"], 8),
+        (["engine.args='-tp 4'"], 4),
+        (["tp=2", "pp=2"], 4),
+        (["tp=2", "kv_connector=NixlConnector"], 4),
+        (["tp=2", "kv_connector=NixlConnector", "prefill.tp=1"], 3),
+    ],
 )
 def test_a_cell_needs_a_gpu_for_every_rank(overrides, needed):
     assert slots.gpus_needed(configured(*overrides)[1]) == needed
@@ -114,11 +121,11 @@ def test_a_job_that_outlives_its_sweep_starts_nothing(tmp_path):
 
 def test_what_the_backends_refuse_is_never_launched(five_gpus, tmp_path, monkeypatch):
     monkeypatch.setenv(VISIBLE, "0,1")
-    monkeypatch.setattr(refusals, "declared_refusals", lambda cells, _: ["declared"] * len(cells))
+    monkeypatch.setattr(plan, "declared_refusals", lambda cells, _: ["declared"] * len(cells))
     monkeypatch.setattr("harness.sweep.workers.dispatch.run_job", None)
     folders = [literal("runs_dir", tmp_path / "runs"), literal("reports_dir", tmp_path / "reports")]
     grid = expand([*ONE_CELL, "dataset=builtin-word-problems", "limit=1", "accuracy=shared", *folders])
-    run = run_sweep(grid, Console(file=io.StringIO()))
+    run = run_sweep(grid, Console(file=io.StringIO()), None)
     assert [(cell.verdict.status, cell.verdict.reason) for cell in run.cells] == [("unsupported", "declared")] * 2
     assert (run.exit_code, run.hardware) == (3, "NVIDIA H100")
 

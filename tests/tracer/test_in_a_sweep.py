@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from harness.core.cell import Result
-from harness.sweep import runner
 from tests.replayed_sweep import RIGHT_TRACE, WRONG_TRACE, ReplayedSweep
 
 
@@ -21,8 +20,7 @@ def sweep_with(cli, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def run(of_baseline, of_cell):
-        monkeypatch.setattr(runner, "run_tracer", lambda cell, *_: of_cell if cell.block_size else of_baseline)
-        code = ReplayedSweep(cli, monkeypatch)("tracer.enabled=true")
+        code = ReplayedSweep(cli, monkeypatch)(tracer=of_cell, baseline_tracer=of_baseline)
         cells = json.loads(Path("reports/default/status.json").read_text())["cells"]
         return code, [cell["status"] for cell in cells]
 

@@ -1,1 +1,1 @@
-"""Cells side by side: on several devices of one machine, or through a Hydra launcher."""
+"""Runs cells side by side: on several devices of one machine, or through a Hydra launcher."""

@@ -43,7 +43,7 @@ PRIVATE_RAY = {
 
 
 def launcher_settings(config: SweepConfig, cell: Cell) -> dict[str, Any]:
-    """The preset's, with whole GPUs for this cell where it asks for none itself."""
+    """Returns the preset's settings, with whole GPUs for this cell where the preset asks for none."""
     settings = deepcopy(config.cluster)
     gpus = gpus_needed(cell) if cell.platform == "gpu" else 0
     if launched_by(config, "RayLauncher"):
@@ -81,7 +81,7 @@ def _ray(config: SweepConfig) -> Iterator[dict[str, str]]:
 
 @contextmanager
 def cluster(config: SweepConfig, jobs: JobFolder) -> Iterator[Submit]:
-    """A function that runs one job and waits for it. Threads may call it at once."""
+    """Yields a function that runs one job and waits for it. Threads may call it at once."""
     with ExitStack() as stack:
         env = stack.enter_context(_ray(config)) if launched_by(config, "RayLauncher") else {}
         if launched_by(config, "LocalLauncher"):  # It would give every job the same GPUs.

@@ -1,4 +1,4 @@
-"""What a sweep and its workers share: a folder inside the run, which lasts as long as the sweep."""
+"""Connects a sweep with its workers, through a folder inside the run that lasts as long as the sweep."""
 
 import fcntl
 import os
@@ -33,13 +33,12 @@ class JobFolder:
     path: Path
 
     @property
-    def brief(self) -> Path:
-        """The file of the JobSpec."""
-        return self.path / "brief.json"
+    def spec(self) -> Path:
+        return self.path / "spec.json"
 
     @property
     def locks(self) -> Path:
-        """The locks of this machine's devices."""
+        """Returns the folder of the locks on this machine's devices."""
         return Path(tempfile.gettempdir(), f"kvharness-devices-{self.path.name}")
 
     def log(self, position: int) -> Path:
@@ -56,7 +55,7 @@ class JobFolder:
         return path.read_text() if path.exists() else None
 
     def post_phase(self, phase: str) -> None:
-        """For the sweep to print. Each is a file of its own, since appending is not safe on a shared file system."""
+        """Leaves a line for the sweep to print, in a file of its own: appending is unsafe on a shared disk."""
         write_atomic(self.path / "phases" / f"{time.time_ns()}-{os.getpid()}.txt", phase)
 
     def take_phases(self) -> Iterator[str]:
@@ -66,7 +65,7 @@ class JobFolder:
 
     @property
     def leased(self) -> bool:
-        """Whether the sweep still lives. It holds a lock, which not even SIGKILL can leave behind."""
+        """Says whether the sweep still lives. It holds a lock, which not even SIGKILL can leave behind."""
         try:
             with (self.path / "lease").open("r+") as lease:
                 fcntl.flock(lease, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -79,7 +78,7 @@ class JobFolder:
 
 @contextmanager
 def job_folder(run: RunFolder) -> Iterator[JobFolder]:
-    """Call with the run locked."""
+    """Makes the folder, and removes it afterwards. The run has to be locked."""
     root = run.path.absolute() / ".jobs"
     shutil.rmtree(root, ignore_errors=True)
     path = root / uuid.uuid4().hex[:12]

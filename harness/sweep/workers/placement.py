@@ -1,4 +1,4 @@
-"""One plan on several kinds of hardware. Each kind has baselines of its own, and folders of its own."""
+"""Spreads a plan over several kinds of hardware. Each kind has its own baselines and folders."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +9,7 @@ from harness.util.files import digest
 
 
 def on_hardware(plan: SweepPlan, kind: str) -> SweepPlan:
-    """The same entries in the same order, as they are named when measured on this kind."""
+    """Renames the entries as they are named when measured on this kind. Their order stays."""
     if kind == plan.manifest.hardware:
         return plan
 
@@ -33,11 +33,13 @@ def on_hardware(plan: SweepPlan, kind: str) -> SweepPlan:
         for entry in plan.manifest.entries
     )
     floors = {renamed(name): cell for name, cell in plan.floors.items()}
-    return replace(plan, manifest=replace(plan.manifest, entries=entries, hardware=kind), floors=floors)
+    refusals = {renamed(name): reason for name, reason in plan.refusals.items()}
+    manifest = replace(plan.manifest, entries=entries, hardware=kind)
+    return replace(plan, manifest=manifest, floors=floors, refusals=refusals)
 
 
 def placed_manifest(plan: SweepPlan, placed: Mapping[int, str]) -> Manifest:
-    """`placed` gives the kind by position. A cell that has not started is listed with its first placed baseline."""
+    """Lists each entry on the kind that `placed` gives its position, or else beside its first placed baseline."""
     planned = plan.manifest.entries
     own_kind = plan.manifest.hardware
     entries_on = {kind: on_hardware(plan, kind).manifest.entries for kind in {own_kind, *placed.values()}}

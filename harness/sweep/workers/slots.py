@@ -1,4 +1,4 @@
-"""A cell's own devices. They are held by file locks, which the system frees when their holder dies."""
+"""Gives a cell devices of its own. File locks hold them, which the system frees when their holder dies."""
 
 import os
 import re
@@ -31,28 +31,38 @@ class Device:
     kind: str
 
 
-def gpus_needed(cell: Cell) -> int:
-    line = " ".join([f"-tp {cell.tp}", *cell.args])
-    needed = 1
+def _ranks(server: Cell) -> int:
+    line = " ".join([f"-tp {server.tp} -pp {server.pp}", *server.args])
+    ranks = 1
     for flag in PARALLEL_FLAGS:
         if sizes := re.findall(rf"(?:^| )--?(?:{flag})[ =](\d+)", line):
-            needed *= int(sizes[-1])  # As in vLLM, a flag's last value counts.
-    return needed
+            ranks *= int(sizes[-1])  # As in vLLM, a flag's last value counts.
+    return ranks
+
+
+def gpus_needed(cell: Cell) -> int:
+    """Counts the ranks of the cell's servers, also those that `engine.args` adds."""
+    if prefill := cell.prefill_side:
+        return _ranks(cell) + _ranks(prefill)
+    return _ranks(cell)
 
 
 def devices_for(cell: Cell) -> list[Device]:
-    """The GPUs, or the CPU cores, that this cell may take from."""
+    """Lists the GPUs, or the CPU cores, that this cell may take from."""
     if cell.platform == "cpu":
         return [Device(str(core), f"core-{core}", "cpu") for core in sorted(os.sched_getaffinity(0))]
-    return [Device(gpu.token, gpu.uuid, gpu.name) for gpu in visible_gpus(cell.env.get(VISIBLE, cell.devices))]
+    gpus = visible_gpus(cell.env.get(VISIBLE, cell.devices))
+    return [Device(gpu.token, gpu.uuid, gpu.name) for gpu in gpus]
 
 
 def _take(devices: Sequence[Device], count: int, locks: Path, held: ExitStack) -> list[Device]:
-    """All `count` of one kind, or none."""
+    """Locks `count` devices of one kind, or none."""
     for kind in dict.fromkeys(device.kind for device in devices):
         taken: list[Device] = []
         with ExitStack() as attempt:
-            for device in (device for device in devices if device.kind == kind):
+            for device in devices:
+                if device.kind != kind:
+                    continue
                 with suppress(Timeout):
                     attempt.enter_context(FileLock(locks / f"{device.key}.lock").acquire(timeout=0))
                     taken.append(device)

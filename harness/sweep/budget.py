@@ -1,0 +1,83 @@
+"""Estimates how long cells take, and holds a sweep to `budget_minutes`."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from harness.config.schema import SweepConfig
+from harness.core.cell import Cell
+from harness.engine.command import serve_command
+from harness.engine.interpreted import is_interpreted
+from harness.store.records import Checks
+
+GSM8K_QUESTIONS = 1319
+FLOOR_QUESTIONS = 32
+INTERPRETER_SLOWDOWN = 2.5
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Holds the seconds that the parts of a launch take with the platform's default model."""
+
+    start: float
+    tracer: float
+    question: float
+    timings: float
+
+
+# A CPU's pace is that of two cores. A GPU's is an assumption for an H100, since nothing has run on one.
+PACES = {
+    "cpu": Pace(start=8, tracer=20, question=1.5, timings=8),
+    "gpu": Pace(start=90, tracer=60, question=0.09, timings=30),
+}
+
+
+def estimated_seconds(config: SweepConfig, cell: Cell, checks: Checks, is_floor: bool = False) -> float:
+    """Estimates the time of a cell's checks, without downloads. A larger model takes longer."""
+    pace = PACES[cell.platform]
+    slowdown = 1.0
+    if cell.platform == "cpu":  # All of its workers share the same cores.
+        slowdown = (1 + cell.gpus_needed) / 2
+    seconds = 0.0
+    if checks.tracer:
+        workload = pace.tracer * config.tracer.effort
+        if is_interpreted(serve_command(cell)):
+            workload *= INTERPRETER_SLOWDOWN
+        seconds += slowdown * pace.start + max(slowdown * workload, 60 * config.tracer.minutes)
+    if checks.evaluation:
+        questions = config.limit or GSM8K_QUESTIONS
+        if is_floor:
+            questions = min(questions, FLOOR_QUESTIONS)
+        seconds += slowdown * (pace.start + pace.question * questions)
+        if config.timing.concurrency and not is_floor:
+            seconds += slowdown * pace.timings
+    return seconds
+
+
+class BudgetSpent(KeyboardInterrupt):
+    """Interrupts a launch as Ctrl-C does, so that asyncio passes it on and the engine is stopped."""
+
+
+def _interrupt(*_: object) -> None:
+    raise BudgetSpent
+
+
+@contextmanager
+def time_limit(seconds: float | None) -> Iterator[None]:
+    """Raises BudgetSpent in the body after `seconds`. Only the main thread can be interrupted."""
+    if seconds is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    callers_handler = signal.signal(signal.SIGUSR2, _interrupt)
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR2))
+    try:
+        timer.start()
+        yield
+    finally:
+        try:
+            timer.cancel()
+            timer.join()
+        finally:
+            signal.signal(signal.SIGUSR2, callers_handler)

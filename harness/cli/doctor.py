@@ -5,6 +5,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+from harness.cli.flags import show
 from harness.util.errors import EXIT_OK, UsageError
 
 RESULTS = Path("reports", "self-test.json")
@@ -26,7 +27,7 @@ def _self_test(args: argparse.Namespace) -> int:
 
     def say(line: str) -> None:
         if not args.json:
-            print(line, flush=True)
+            show(line)
 
     out = (args.out or RESULTS).expanduser()
     backends = (args.backend or "").replace(",", " ").split()
@@ -39,9 +40,9 @@ def _self_test(args: argparse.Namespace) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    if getattr(args, "self_test", False):
+    if args.self_test:
         return _self_test(args)
-    if any(getattr(args, flag, None) for flag in ("backend", "platform", "out")):
+    if args.backend or args.platform or args.out:
         raise UsageError("--backend, --platform and --out go with --self-test")
 
     from harness.doctor.machine import examine
@@ -51,12 +52,12 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(asdict(examination)))
         return EXIT_OK
     for finding in examination.findings:
-        print(f"{finding.state:<8} {finding.name:<9} {finding.detail}")
+        show(f"{finding.state:<8} {finding.name:<9} {finding.detail}")
         if finding.fix:
-            print(f"{'':<18} -> {finding.fix}")
+            show(f"{'':<18} -> {finding.fix}")
     possible = [name for name, can_run in examination.can_run.items() if can_run]
     impossible = [name for name, can_run in examination.can_run.items() if not can_run]
-    print()
-    print("Can run:   ", ", ".join(possible) or "nothing")
-    print("Cannot run:", ", ".join(impossible) or "nothing")
+    show()
+    show("Can run:   ", ", ".join(possible) or "nothing")
+    show("Cannot run:", ", ".join(impossible) or "nothing")
     return EXIT_OK

@@ -1,4 +1,4 @@
-"""The `kvharness` command. Each subcommand imports its heavy libraries only once it runs."""
+"""Runs the `kvharness` command. Each subcommand imports its heavy libraries only once it runs."""
 
 import argparse
 import signal
@@ -9,7 +9,9 @@ from importlib import import_module
 from importlib.metadata import version
 
 from harness.api.arguments import is_bad_path
-from harness.util.errors import EXIT_NO_VERDICT, EXIT_USAGE, UsageError
+from harness.core.serve_command import refuse_typography
+from harness.util.errors import EXIT_NO_VERDICT, EXIT_USAGE, UsageError, warn
+from harness.util.text import printable
 
 COMMANDS = (
     *("verify", "sweep", "report", "compare", "check", "tracer"),
@@ -18,7 +20,7 @@ COMMANDS = (
 EXIT_INTERRUPTED = 130
 
 
-def _parser() -> argparse.ArgumentParser:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="kvharness",
         description="Accuracy-regression benchmarking for vLLM's paged KV cache.",
@@ -31,33 +33,32 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    return parser
 
-
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _parser()
     args, unparsed = parser.parse_known_args(argv)
-    if hasattr(args, "overrides"):  # They may stand on both sides of a flag. An unknown flag is refused with them.
+    if "overrides" in args:
+        # Overrides may stand on both sides of a flag. An unknown flag is refused with them, and so
+        # withdraws the command's earlier report.
         args.overrides += unparsed
     elif unparsed:
-        parser.error(f"unrecognized arguments: {' '.join(unparsed)}")
+        refuse_typography(" ".join(unparsed), "the command")
+        parser.error(printable(f"unrecognized arguments: {' '.join(unparsed)}"))
     return args
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parse(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        args = parse(argv)
         return args.run(args)
     except UsageError as error:
-        print(f"kvharness: {error}", file=sys.stderr)
+        warn(error)
         return EXIT_USAGE
     except OSError as error:
-        print(f"kvharness: {error}", file=sys.stderr)
+        warn(error)
         return EXIT_USAGE if is_bad_path(error) else EXIT_NO_VERDICT
     except KeyboardInterrupt:
-        print("kvharness: interrupted. Finished cells are stored, and the same command carries on.", file=sys.stderr)
+        warn("interrupted. Finished cells are stored, and the same command carries on.")
         return EXIT_INTERRUPTED
     except Exception:  # Python's own exit code, 1, would read as a regression.
-        traceback.print_exc()
+        print(printable(traceback.format_exc()), file=sys.stderr)
         return EXIT_NO_VERDICT

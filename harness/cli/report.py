@@ -6,6 +6,7 @@ from pathlib import Path
 from rich.console import Console
 
 from harness.api.runs import report
+from harness.cli.flags import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,5 +21,5 @@ def run(args: argparse.Namespace) -> int:
     from harness.report.terminal import print_summary
 
     print_summary(judged, Console())
-    print(f"Report: {result.report}")
+    show(f"Report: {result.report}")
     return judged.exit_code

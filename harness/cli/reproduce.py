@@ -7,6 +7,7 @@ import textwrap
 from rich.console import Console
 
 from harness.api.reproduce import reproduce
+from harness.cli.flags import show
 from harness.core.faults import FAULTS
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 
@@ -19,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.name is None:
         for name, kind in FAULTS.items():
-            print(name)
-            print(textwrap.indent(textwrap.fill(kind.mechanism, 100), "    "))
+            show(name)
+            show(textwrap.indent(textwrap.fill(kind.mechanism, 100), "    "))
         return EXIT_OK
     result = reproduce(args.name, args.overrides)
 
@@ -29,11 +30,11 @@ def run(args: argparse.Namespace) -> int:
     cells = [cell for cell in result.judged.cells if not cell.is_baseline]
     fixed, broken = sorted(cells, key=lambda judged: judged.cell.faulty)
     print_side_by_side(broken, fixed, Console())
-    print(f"Report: {result.report}")
+    show(f"Report: {result.report}")
     if fixed.verdict.status == "regression":
         return EXIT_REGRESSION
     if broken.verdict.status != "regression" or fixed.verdict.status != "pass":
-        print("Not reproduced: that takes the broken engine caught and the fixed one passing.")
+        show("Not reproduced: that takes the broken engine caught and the fixed one passing.")
         return EXIT_NO_VERDICT
-    print(f"Reproduced. Next: kvharness diagnose {shlex.quote(str(broken.directory))}")
+    show(f"Reproduced. Next: kvharness diagnose {shlex.quote(str(broken.directory))}")
     return EXIT_OK

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from harness.core.serve_command import FLAG, flag_name
+from harness.core.serve_command import FLAG, flag_name, refuse_typography
 from harness.util.errors import UsageError
 
 # What a shell quotes, or a bracket at the start of a value.
@@ -47,6 +47,8 @@ def words_of(value: Any) -> tuple[str, ...]:
 
 def check_words(words: Sequence[str]) -> None:
     """Refuses what is left when a shell or Hydra has taken a value apart."""
+    for word in words:
+        refuse_typography(word if word.startswith(("-", "{")) else word[:2], "engine.args")
     if words and not FLAG.match(words[0]):
         raise UsageError(f"engine.args starts with {words[0]!r}, which is no flag; a comma needs inner quotes")
     for word in words:

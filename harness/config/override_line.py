@@ -98,6 +98,7 @@ def _quote_args(value: str) -> str:
 def parse_override(line: str) -> Override:
     """Parses an override. `input_line` of the result is the override as Hydra has to be given it."""
     head, equals, text = line.partition("=")
+    refuse_typography(head + equals + text[:1], "an override")
     if head.startswith("-"):
         raise UsageError(f"unrecognized arguments: {head}")
     typed_key = head.strip().lstrip("+~")
@@ -111,7 +112,6 @@ def parse_override(line: str) -> Override:
     stored_text = re.sub(r"\$\{oc\.env:\w+\}", "", text).strip("'\"") if for_launcher else text
     refuse_secrets(typed_key, "an override")
     refuse_secrets({typed_key: stored_text})
-    refuse_typography(head + equals + text[:1], "an override")
 
     unreadable = UsageError(f"cannot read the override {line!r}; the form is key=value or key=a,b. {QUOTING}")
     if not (equals or sign == "~") or not is_c_string(line):

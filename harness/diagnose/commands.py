@@ -14,11 +14,10 @@ from harness.diagnose.pasted.launch import FORM as FORM
 from harness.diagnose.pasted.launch import find_launch
 from harness.diagnose.pasted.words import UNKNOWN, known
 from harness.diagnose.stock import ESSENTIAL
-from harness.util.credentials import ANY_SHAPE, SECRET_NAME, blank, is_secret
+from harness.util.credentials import blank, is_secret, is_secret_name
 from harness.util.errors import UsageError
 
 OWN_FLAGS = ("--host", "--port", "--served-model-name", "--uds", "--api-key", "--ssl-keyfile", "--ssl-certfile")
-HELD_SECRET = ANY_SHAPE
 
 
 def differences(suspect: ServeCommand, base: ServeCommand) -> list[str]:
@@ -52,7 +51,7 @@ def _python_of(program: str) -> str | None:
 
 def without_secrets(command: ServeCommand) -> ServeCommand:
     """Secrets go to the environment, which engines inherit and no bundle holds. One that cannot go there is refused."""
-    if HELD_SECRET.search(command.model):
+    if is_secret("model", command.model):
         raise UsageError("the model's address holds a password, which the bundle would show; use a local copy")
     kept: Settings = {}
     for key, words in settings_of(command).items():
@@ -74,7 +73,7 @@ def without_secrets(command: ServeCommand) -> ServeCommand:
 
 def _stands_for_a_secret(name: str, value: str) -> bool:
     """As in HF_TOKEN=<secret>, or HF_TOKEN=$HF_TOKEN where that is not set. It must not replace the user's own."""
-    return bool(SECRET_NAME.search(name)) and (UNKNOWN in value or re.fullmatch(r"<.*>", value) is not None)
+    return is_secret_name(name) and (UNKNOWN in value or re.fullmatch(r"<.*>", value) is not None)
 
 
 def _print_note(note: str) -> None:

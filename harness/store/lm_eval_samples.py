@@ -11,7 +11,7 @@ from typing import Any, Literal
 from harness.core.evidence import Completion, Evidence, Sample
 from harness.store.lm_eval_rows import Row, parse_row
 from harness.util.errors import UsageError
-from harness.util.json_rows import stream_rows
+from harness.util.files import stream_rows
 
 SHOWN = 5
 MAX_FILTERS = 1000

@@ -1,7 +1,9 @@
-"""The one detector of tokens, keys and passwords: refused in configuration, blanked in logs and error messages.
+"""Finds tokens, keys and passwords, which are refused in configuration and blanked in logs and messages.
 
 Evidence is never searched: a model's answer that happens to hold such text is a result.
 """
+
+from __future__ import annotations
 
 import os
 import re
@@ -13,156 +15,146 @@ from harness.util.errors import UsageError
 BLANK = "***"
 MIN_CHARS = 8
 
-
-def _unless_after(word: str, qualifiers: str) -> str:
-    """A pattern for `word`, except as in `eos_token` or `cache-key`."""
-    exceptions = "".join(f"(?<!(?<![a-z]){qualifier}[-_])" for qualifier in qualifiers.split())
-    return f"(?={word}){exceptions}{word}"
-
-
-_TOKEN = _unless_after(
-    "token", "bos eos pad unk sep cls mask stop start end first last next new max per special image video audio think"
+# A name with one of these endings says that its value is a secret.
+TELLING_NAME = re.compile(
+    r"(token|secrets?|passw(or)?ds?|passphrase|(?-i:_PASS)|(?<!old)(?<!^)pwd|authorization|cookies?|credentials?"
+    r"|(api|access|secret|private|account|auth|license|master|signing|encryption|subscription|against|floor)"
+    r"[-_]?keys?([-_]?id)?|(api|access|auth|bearer|hf)[-_]?tokens|accesssignature|otlp_\w*headers)([-_]?\d+)?$"
+    r"|(^|[-_.])secret[-_]",
+    re.IGNORECASE,
 )
-_KEY = _unless_after(
-    "keys?",
-    "cache build step job run artifact model config sort partition shard primary foreign routing lookup hash index "
-    "group object project idempotency concurrency public gpg input output prompt text",
+# Such a name is refused in configuration, but what it holds in the environment may be any text.
+LIKELY_NAME = re.compile(r"(^|[-_.])(keys?|auth|pat|creds)([-_]?\d+)?$", re.IGNORECASE)
+ORDINARY_NAME = re.compile(
+    r"(^|[-_.])((bos|eos|pad|unk|sep|cls|mask|stop|start|end|first|last|next|new|max|per|special|image|video|audio"
+    r"|think)[-_]token|(cache|build|step|job|run|artifact|model|config|sort|partition|shard|index|hash|public|gpg"
+    r"|input|output|prompt|text)[-_]keys?|allow[-_]credentials)$",
+    re.IGNORECASE,
 )
-_NUMBER = r"-?\d{1,6}(?:\.\d+)?"
-_END_OF_VALUE = r"(?![^\s'\",;&)}\]\\])"
-# Names that say that their value is a secret.
-_SURE = "(?:{})(?:[-_]?\\d+)?".format(
-    "|".join(
-        [
-            rf"{_TOKEN}(?![\s=:'\"]+{_NUMBER}{_END_OF_VALUE})",
-            r"(?:api|access|auth|bearer|hf)[-_]?tokens",
-            r"secrets?|passw(?:or)?ds?|passphrase|(?-i:_PASS)|(?<=[\w;-])(?<!old)pwd",
-            r"(?:api|access|secret|private|account|auth|license|master|signing|encryption|subscription)"
-            r"[-_]?keys?(?:[-_]?id)?",
-            rf"authorization|cookies?|accesssignature|{_unless_after('credentials?', 'allow')}",
-        ]
-    )
-)
-# Names that ordinary text has too. Within a log or the environment, their value must also look random.
-_LOOSE = rf"(?<![a-z0-9])(?:{_KEY}|auth|pat|creds)(?:[-_]?\d+)?"
-_RANDOM = r"(?:(?=[a-z]{0,30}\d{1,30}[a-z]{1,30}\d)[a-z0-9]{16}|[a-z0-9]{32}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3})"
-_SWITCH = r"(?:true|false|yes|no|on|off|none|null|auto|0|1)"
-_SCHEME = r"(?:(?:Basic|Bearer|Token|Digest|Negotiate|Api-?Key)(?: +|%20))?"
-_QUOTE = r"(?:\\?['\"])?"
-_VALUE = (
-    rf"{_QUOTE}{_SCHEME}(?!{_SWITCH}{_END_OF_VALUE}|--|<|\$\{{)"
-    r"""((?<=")[^"\\\n]+|(?<=')[^'\\\n]+|[^\s'",;&\\{\[][^\s'",;&\\]*)"""
-)
+ORDINARY_VALUE = re.compile(r"|true|false|yes|no|on|off|none|null|auto|0|1|<.*>|\$\{.*|[\w./~-]+\.(json|pem|key|txt)")
 
-_SURE_NAME = re.compile(rf"{_SURE}$|(?:^|[-_.])secret[-_]", re.IGNORECASE)
-SECRET_NAME = re.compile(rf"{_SURE_NAME.pattern}|{_LOOSE}$", re.IGNORECASE)
-# In each, the last group is the secret.
+# A name and its value, as in a variable, a URL's query, JSON, a flag or an HTTP header. Prose has none of these forms.
+FIELD = re.compile(
+    r"""(?<![\w.-])(?P<name>[\w.-]{1,80})(?:=|\\?['"]: ?|(?<=authorization): ?)"""
+    r"""|(?<![\w.-])(?P<header>[a-z]{1,20}(?:-[a-z]{1,20}){1,5}): ?"""
+    r"""|(?<![\w.-])(?P<flag>--[\w.-]{1,80})(?:['"]?, *| +)(?!['"]?--)""",
+    re.IGNORECASE,
+)
+FIELD_VALUE = re.compile(
+    r"""(?:\\?['"])?(?:(?:Basic|Bearer|Token)(?: +|%20))?"""
+    r"""((?<=")[^"\\\n]+|(?<=')[^'\\\n]+|[^\s'",;&\\{\[}\]]+)"""
+)
+# In each of these, the group is the secret.
 SHAPES = {
     # Digits before a slash are a port, as in http://host:8000/model@main, unless a host and port follow the @.
     "a password in a URL": re.compile(
         r"://[^\s/:\['\"]*:(?!\d{1,5}[/,;?][^\s@]{0,500}@(?![\w.-]+:\d))([^\s'\"]{1,500})(?=@)"
     ),
-    "a proxy's password": re.compile(
-        r"(?<![^\s='\"])[\w.-]{1,80}:(?!//)([^\s'\"]{1,500})(?=@[\w.-]+:\d{2,5}(?!\w))",
-    ),
+    "a proxy's password": re.compile(r"(?<![^\s='\"])[\w.-]{1,80}:(?!//)([^\s'\"]{1,500})(?=@[\w.-]+:\d{2,5}(?!\w))"),
     "a token in a URL": re.compile(
-        r"(?:https?://(?=[\w%-]{16,}@)|https://hooks\.slack\.com/services/"
-        rf"|[?&][\w-]{{0,40}}?(?:{_SURE}|{_KEY}|sig|signature)=)([\w%+/=.~-]+)",
+        r"(?:https?://(?=[\w%-]{16,}@)|https://hooks\.slack\.com/services/|[?&][\w-]{0,40}?(?:key|sig|signature)=)"
+        r"([\w%+/=.~-]+)",
         re.IGNORECASE,
     ),
-    "a secret flag": re.compile(rf"--[\w.-]{{0,80}}?{_SURE}(?:=|['\"]?, *| +){_VALUE}", re.IGNORECASE),
-    "a bearer token": re.compile(r"\b(?:Bearer(?: +|%20)|Basic(?: +|%20)(?=[a-zA-Z]*[\d=]))([\w+/=.~-]{8,})"),
+    "a bearer token": re.compile(r"\bBearer(?: +|%20)(?![a-z]+(?![\w-]))([\w+/=.~-]{8,})"),
     "an access token": re.compile(
         r"(?<![\w-])((?:hf|gh[pousr])_[A-Za-z0-9]{30,}|sk-(?:[a-z]+\d*-){0,2}[A-Za-z0-9_]{20}[\w-]*"
         r"|A[KS]IA[A-Z0-9]{16}|(?:github_pat_|glpat-|xox[abp]-|nvapi-|AIza)[\w-]{20,}|eyJ[\w-]{8,}\.eyJ[\w.-]{8,})"
     ),
     "a private key": re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----((?:[\w+/=\r\n]|\\n)+)"),
-    # NAME=value, a header, or a field of JSON or of a connection string. "Unexpected token: x" is prose.
-    "a secret field": re.compile(rf"{_SURE}{_QUOTE}(?: ?= ?|(?<! token): ?){_VALUE}", re.IGNORECASE),
-    "a random key": re.compile(
-        rf"(?:{_LOOSE}|otlp_\w{{0,10}}headers){_QUOTE}[=:] ?{_QUOTE}([\w=,-]{{0,80}}?{_RANDOM}[\w+/=.~-]*)",
-        re.IGNORECASE,
-    ),
 }
-ANY_SHAPE = re.compile(
-    "|".join(f"(?{'i' if shape.flags & re.IGNORECASE else ''}:{shape.pattern})" for shape in SHAPES.values())
-)
+
+
+def _is_telling(name: str) -> bool:
+    return bool(TELLING_NAME.search(name)) and not ORDINARY_NAME.search(name)
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(TELLING_NAME.search(name) or LIKELY_NAME.search(name)) and not ORDINARY_NAME.search(name)
 
 
 def _is_ordinary(name: str, value: str) -> bool:
-    """Nothing, switches, a count of tokens, or the path of a key's file."""
-    plain = f"(?:{_SWITCH}|{_NUMBER})" if name.lower().endswith(("token", "key")) else _SWITCH
-    if not value or re.fullmatch(f"{plain}(?:,{plain})*", value, re.IGNORECASE):
+    """Recognises switches, a placeholder, a token's number, and the path of a key's file."""
+    value = value.strip(" '\"")
+    if all(ORDINARY_VALUE.fullmatch(part) for part in value.lower().split(",")):
         return True
-    if re.fullmatch(r"[\w./~-]+\.(?:json|pem|key|txt)", value):
+    if name.lower().endswith(("token", "key")) and re.fullmatch(r"[\d.,-]{1,7}", value):
         return True
     return value.startswith("/") and value.isprintable() and os.access(value, os.F_OK)
 
 
+def _found_in(text: str) -> Iterator[tuple[str, re.Match[str]]]:
+    """Yields the kind of each secret in a text, and a match whose group 1 is that secret."""
+    for kind, shape in SHAPES.items():
+        for match in shape.finditer(text):
+            yield kind, match
+    for field in FIELD.finditer(text):
+        name = field["name"] or field["header"] or field["flag"]
+        is_named = is_secret_name(name) if name.isupper() else _is_telling(f"_{name}")
+        value = FIELD_VALUE.match(text, field.end())
+        if is_named and value and not _is_ordinary(name, value[1]):
+            yield "a secret field", value
+
+
 def _kind_of_secret(name: str, value: str) -> str | None:
-    if _is_ordinary(name, value.strip(" '\"")):
-        return None
-    if SECRET_NAME.search(name):
+    if is_secret_name(name) and not _is_ordinary(name, value):
         return "a secret"
-    return next((kind for kind, shape in SHAPES.items() if shape.search(f"{name}={value}")), None)
+    return next((kind for kind, _ in _found_in(value)), None)
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether a variable or flag is named like a secret, or holds one."""
+    """Says whether a variable or flag is named like a secret, or holds one."""
     return _kind_of_secret(name, value) is not None
 
 
 @cache
 def _secrets_in(name: str, value: str) -> tuple[str, ...]:
-    """The parts of an exported variable that must not show up anywhere."""
-    value = value.strip()
-    if not is_secret(name, value):
-        return ()
-    secrets = [match[1] for shape in SHAPES.values() for match in shape.finditer(f"{name}={value}")]
-    if _SURE_NAME.search(name) or (SECRET_NAME.search(name) and re.search(_RANDOM, value, re.IGNORECASE)):
-        secrets += [value, *map(str.strip, value.split(","))]
-    return tuple(secret for secret in secrets if len(secret) >= MIN_CHARS)
+    """Returns the parts of an exported variable that must not show up anywhere."""
+    secrets = [match[1] for _, match in _found_in(value)]
+    if _is_telling(name) and not _is_ordinary(name, value):
+        secrets += [value, *value.split(",")]
+    return tuple(secret.strip() for secret in secrets if len(secret.strip()) >= MIN_CHARS)
 
 
 def _from_environment() -> dict[str, str]:
-    """Each secret, the longest first, and the variable that holds it."""
+    """Maps each exported secret to its variable, the longest first."""
     names = {secret: name for name, value in os.environ.items() for secret in _secrets_in(name, value)}
     return {secret: names[secret] for secret in sorted(names, key=len, reverse=True)}
 
 
 def _texts(value: object, where: str, name: str = "") -> Iterator[tuple[str, str, str]]:
-    """Each text, with its whole place and the key that it stands under."""
+    """Yields each text in nested lists and mappings, with its whole place and the key that it stands under."""
     if isinstance(value, Mapping):
         for key, inner in value.items():
             inside = f"{where}{key}" if not where or where.endswith(" ") else f"{where}.{key}"
             yield from _texts(inner, inside, str(key))
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, (list, tuple)):
         for inner in value:
             yield from _texts(inner, where, name)
     elif isinstance(value, str):
         yield where, name, value
 
 
-def stored_secret(what: str) -> UsageError:
-    return UsageError(f"{what} would be stored with the run. Export it instead: the engine inherits it")
-
-
 def refuse_secrets(value: object, where: str = "") -> None:
-    """For text, or lists and mappings of it, that is going to be stored. The message never holds the secret."""
+    """Refuses text that is going to be stored, or lists and mappings of it. The message never holds the secret."""
     exported = _from_environment()
     for place, name, text in _texts(value, where):
-        variables = [variable for variable in re.findall(r"oc\.env:\s*(\w+)", text) if _SURE_NAME.search(variable)]
+        variables = list(filter(_is_telling, re.findall(r"oc\.env:\s*(\w+)", text)))
         variables += [variable for secret, variable in exported.items() if secret in text]
-        if variables:
-            raise stored_secret(f"{place} holds the value of {variables[0]}, which")
-        if kind := _kind_of_secret(name, text):
-            raise stored_secret(f"{place} holds {kind}, which")
+        kind = f"the value of {variables[0]}" if variables else _kind_of_secret(name, text)
+        if kind:
+            advice = "Export it instead: the engine inherits it"
+            raise UsageError(f"{place} holds {kind}, which would be stored with the run. {advice}")
 
 
 def blank(text: str) -> str:
-    """A log or a message, without the environment's secrets and whatever has the shape of one."""
+    """Replaces the environment's secrets in a log or a message, and whatever has the form of one."""
     for secret in _from_environment():
         text = text.replace(secret, BLANK)
-    for shape in SHAPES.values():
-        text = shape.sub(lambda match: match[0].removesuffix(match[1]) + BLANK, text)
-    return text
+    pieces = []
+    position = 0
+    for start, end in sorted(match.span(1) for _, match in _found_in(text)):
+        if start >= position:
+            pieces += [text[position:start], BLANK]
+        position = max(position, end)
+    return "".join(pieces) + text[position:]

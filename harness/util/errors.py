@@ -1,7 +1,12 @@
-"""Errors that reach the user as a message, and the process's exit codes."""
+"""Defines the exit codes, and the errors that reach the user as a message."""
 
+from __future__ import annotations
+
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+from harness.util.text import printable
 
 EXIT_OK = 0
 EXIT_REGRESSION = 1
@@ -11,11 +16,16 @@ FEW_KEYS = 12
 
 
 class UsageError(Exception):
-    """Bad usage or input: printed without a traceback, exit code 2."""
+    """Reports bad usage or input, which is printed without a traceback and exits with 2."""
+
+
+def warn(message: object) -> None:
+    """Prints a message on stderr, with its control characters spelled out."""
+    print(f"kvharness: {printable(str(message))}", file=sys.stderr)
 
 
 def _did_you_mean(name: str, valid: Iterable[str], most: int) -> str:
-    """Dotted keys also match by their last part: `shots` finds `accuracy.shots`."""
+    """Suggests near names. Dotted keys also match by their last part: `shots` finds `accuracy.shots`."""
     name = name.lower()
     spellings = {option.lower(): option for option in valid}
     same_ending = [option for option in spellings if option.endswith("." + name.rpartition(".")[2])]
@@ -41,7 +51,7 @@ def unknown_key(key: str, valid: Iterable[str], what: str = "key") -> UsageError
 
 
 def choose(what: str, name: str, valid: Iterable[str]) -> str:
-    """The valid spelling of `name`, whatever its letter case."""
+    """Returns the valid spelling of `name`, whatever its letter case."""
     spellings = {option.lower(): option for option in valid}
     if name.strip().lower() not in spellings:
         raise unknown(what, name, spellings.values())

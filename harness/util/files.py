@@ -1,4 +1,6 @@
-"""Reading users' files as they save them, and writing ours whole or not at all."""
+"""Reads users' files as they save them, and writes ours whole or not at all."""
+
+from __future__ import annotations
 
 import hashlib
 import io
@@ -7,6 +9,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,56 +19,53 @@ MAX_FILE_BYTES = 512 * 2**20
 MAX_LINES = 1_000_000
 MAX_LINE_CHARS = 64_000_000
 MAX_JSON_DEPTH = 100
+CHUNK_BYTES = 2**20
 
 
-def _too_large(path: Path, max_bytes: int) -> UsageError:
+def _text_chunks(path: Path, max_bytes: int) -> Iterator[str]:
+    """Decodes a file as UTF-8, or as its BOM says. Every line ends in `\\n`."""
+    import webencodings  # A broken night's notice imports this module where nothing is installed.
+
     limit = f"{max_bytes // 2**20} MiB" if max_bytes >= 2**20 else f"{max_bytes // 2**10} KiB"
-    return UsageError(f"{path}: larger than the limit of {limit}")
-
-
-def _not_utf8(path: Path, line: int) -> UsageError:
-    return UsageError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8")
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    lines = chars = 0
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size  # A pipe has none, so the text is counted too.
+            chunks, _ = webencodings.iter_decode(iter(lambda: file.read(CHUNK_BYTES), b""), "utf-8", "strict")
+            for chunk in chunks:
+                lines += chunk.count("\n")
+                chars += len(chunk)
+                if max(size, chars) > max_bytes:
+                    raise UsageError(f"{path}: larger than the limit of {limit}")
+                yield newlines.decode(chunk)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        lines += error.object.count(b"\n", 0, error.start)
+        raise UsageError(f"{path}, line {lines + 1}: not UTF-8 text; save it as UTF-8") from error
+    yield newlines.decode("", final=True)
 
 
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
-    """UTF-8, or the encoding that a BOM names. Every line ends in `\\n`."""
-    try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size  # 0 for a pipe.
-            content = b"" if size > max_bytes else file.read(size or max_bytes + 1)
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}") from error
-    if max(size, len(content)) > max_bytes:
-        raise _too_large(path, max_bytes)
-    try:
-        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
-    except UnicodeDecodeError as error:
-        raise _not_utf8(path, content.count(b"\n", 0, error.start) + 1) from error
+    return "".join(_text_chunks(path, max_bytes))
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """As `read_text`, but one line at a time: the number and the stripped text of each that is not blank."""
-    number = 1
-    chars = 0
-    try:
-        with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-                raise _too_large(path, MAX_FILE_BYTES)
-            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
-            while line := text.readline(MAX_LINE_CHARS + 1):
-                if len(line) > MAX_LINE_CHARS:
-                    raise UsageError(f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} characters")
-                chars += len(line)
-                if chars > MAX_FILE_BYTES:  # A pipe has no size.
-                    raise _too_large(path, MAX_FILE_BYTES)
-                line.encode()  # Fails on a byte that was not decoded, now that its line is known.
-                if line := line.removeprefix("\ufeff").strip():  # Joined files keep their BOMs.
-                    yield number, line
-                number += 1
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise _not_utf8(path, number) from error
+def read_lines(path: Path, max_lines: int = MAX_LINES) -> Iterator[tuple[int, str]]:
+    """Yields the number and the stripped text of each line that is not blank."""
+    number = 0
+    rest = ""
+    for chunk in chain(_text_chunks(path, MAX_FILE_BYTES), ["\n"]):
+        *lines, rest = (rest + chunk).split("\n")
+        if len(rest) > MAX_LINE_CHARS:
+            where = f"{path}, line {number + len(lines) + 1}"
+            raise UsageError(f"{where}: longer than the limit of {MAX_LINE_CHARS:,} characters")
+        for line in lines:
+            number += 1
+            if text := line.removeprefix("\ufeff").strip():  # Joined files keep their BOMs.
+                if number > max_lines:
+                    raise UsageError(f"{path}: more than the limit of {max_lines:,} lines")
+                yield number, text
 
 
 def usable_path(key: str, value: str) -> Path:
@@ -79,7 +79,7 @@ def usable_path(key: str, value: str) -> Path:
 
 
 def find_file(folder: Path, *names: str) -> Path:
-    """The file with one of these names in any letter case. If there is none, the first name's path."""
+    """Finds the file with one of these names in any letter case, or else returns the first name's path."""
     exact = folder / names[0]
     if exact.exists() or not folder.is_dir():
         return exact
@@ -91,7 +91,7 @@ def find_file(folder: Path, *names: str) -> Path:
 
 
 def lower_keys(values: dict[str, Any]) -> dict[str, Any]:
-    """Of two spellings, the one in lower case wins."""
+    """Puts the keys in lower case. Of two spellings, the one that is so already wins."""
     return {key.lower(): values.get(key.lower(), value) for key, value in values.items()}
 
 
@@ -103,7 +103,7 @@ def _fits(value: Any, levels: int) -> bool:
 
 
 def parse_json(text: str) -> Any:
-    """Raises ValueError, also past the limit on nesting."""
+    """Parses JSON, and also raises ValueError past the limit on nesting."""
     with suppress(RecursionError):
         value = json.loads(text)
         brackets = text.count("[") + text.count("{")
@@ -112,8 +112,7 @@ def parse_json(text: str) -> Any:
     raise ValueError(f"nested deeper than the limit of {MAX_JSON_DEPTH} levels")
 
 
-def parse_jsonl(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each line's number and object, with top-level keys in lower case."""
+def _json_lines(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in lines:
         try:
             row = parse_json(line)
@@ -129,17 +128,32 @@ def parse_jsonl(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[
         yield number, lower_keys(row)
 
 
-def at_most(path: Path, lines: Iterator[tuple[int, str]], max_lines: int) -> Iterator[tuple[int, str]]:
-    for number, line in lines:
-        if number > max_lines:
-            raise UsageError(f"{path}: more than the limit of {max_lines:,} lines")
-        yield number, line
+def _json_array(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    try:
+        items = parse_json(text)
+    except ValueError as error:
+        cause = "not JSON" if text.endswith("]") else "the array is cut off"
+        raise UsageError(f"{path}: {cause} ({error})") from error
+    if len(items) > MAX_LINES:
+        raise UsageError(f"{path}: more than the limit of {MAX_LINES:,} items")
+    for number, item in enumerate(items, 1):
+        if not isinstance(item, dict):
+            raise UsageError(f"{path}, item {number}: expected a JSON object")
+        yield number, lower_keys(item)
 
 
 def read_jsonl(path: Path, max_lines: int = MAX_LINES) -> Iterator[tuple[int, dict[str, Any]]]:
-    """For a file that may be held whole, so that one past a limit is refused before its first row."""
-    lines = list(at_most(path, read_lines(path), max_lines))
-    yield from parse_jsonl(path, iter(lines))
+    """Yields each line's number and object. A file past a limit is refused before its first row."""
+    yield from _json_lines(path, iter(list(read_lines(path, max_lines))))
+
+
+def stream_rows(path: Path) -> tuple[str, Iterator[tuple[int, dict[str, Any]]]]:
+    """Reads JSON objects, a line each or as one array, and says whether their numbers count a `line` or an `item`."""
+    lines = read_lines(path)
+    first = list(islice(lines, 1))
+    if first and first[0][1].startswith("["):
+        return "item", _json_array(path, read_text(path).strip())
+    return "line", _json_lines(path, chain(first, lines))
 
 
 def write_atomic(path: Path, content: str | bytes) -> None:
@@ -156,5 +170,5 @@ def write_atomic(path: Path, content: str | bytes) -> None:
 
 
 def digest(value: object) -> str:
-    """A short, stable hash of anything that JSON can hold."""
+    """Returns a short, stable hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,4 +1,6 @@
-"""Numbers for people, and foreign text made safe to show."""
+"""Formats numbers for people, and makes foreign text safe to show."""
+
+from __future__ import annotations
 
 import re
 import shlex
@@ -26,7 +28,7 @@ def printable(text: str) -> str:
 
 
 def is_c_string(text: str) -> bool:
-    """Whether it can be a path or a command's argument: it holds no NUL and no lone surrogate."""
+    """Says whether it can be a path or a command's argument: it holds no NUL and no lone surrogate."""
     return not re.search("[\0\ud800-\udfff]", text)
 
 
@@ -39,7 +41,7 @@ def clip_start(text: str, chars: int) -> str:
 
 
 def visible(token: str) -> str:
-    """A token that is all white space, with a sign for each character."""
+    """Shows a token that is all white space with a sign for each character."""
     return token if token.strip() else token.translate({ord(" "): "␣", ord("\t"): "→", ord("\n"): "↵"})
 
 
@@ -56,7 +58,7 @@ def log_end(log: str, chars: int) -> str:
 
 
 def shell(words: Iterable[str]) -> str:
-    """`shlex.join`, except that a word which cannot be shown as it is gets `$'...'` escapes."""
+    """Joins words for a shell. One that cannot be shown as it is gets `$'...'` escapes."""
     return " ".join(_escaped(word) if _UNPRINTABLE.search(word) else shlex.quote(word) for word in words)
 
 
@@ -77,7 +79,7 @@ def points(fraction: float | None) -> str:
 
 
 def change(drop: float | None) -> str:
-    """A drop in score as a signed change in points."""
+    """Shows a drop in score as a signed change in points."""
     if drop is None:
         return MISSING
     return f"{-100 * drop:+.1f}" if round(100 * drop, 1) else "0.0"

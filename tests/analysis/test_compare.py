@@ -134,7 +134,7 @@ def test_one_exam_in_two_versions_layouts_is_paired(compare):
     code, output, _ = compare(json.dumps(old, indent=2), base=new)
     assert (code, "paired in order: strict-match, flexible-extract" in output) == (0, True)
     assert compare(json.dumps(old), base=new) == (code, output, "")
-    assert "item 800: the array is cut off" in compare(json.dumps(old, indent=2)[:-6], base=new)[2]
+    assert "the array is cut off" in compare(json.dumps(old, indent=2)[:-6], base=new)[2]
     assert "is line 801 a duplicate of line 1" in compare(old + old[:1], base=new)[2]
 
 

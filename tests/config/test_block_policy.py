@@ -70,7 +70,9 @@ def test_each_kvcached_server_gets_a_name_of_its_own_and_not_our_allocator(tmp_p
         return SimpleNamespace(start=lambda *_: None), {}
 
     for _ in range(2):
-        launchers = SimpleNamespace(launcher_for=launcher_for, environment=lambda _: {"HF_HUB_OFFLINE": "1"})
+        launchers = SimpleNamespace(
+            scratch=tmp_path, launcher_for=launcher_for, environment=lambda _: {"HF_HUB_OFFLINE": "1"}
+        )
         with pytest.raises(StartFailure), serve(serve_command(cell), launchers, tmp_path / "log", Timeouts()):
             pass
     assert launched[0]["KVCACHED_IPC_NAME"] != launched[1]["KVCACHED_IPC_NAME"]

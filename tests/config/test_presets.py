@@ -38,7 +38,7 @@ def with_files(folder, files, *overrides):
 
 
 def cells(grid):
-    return [member.cell for family in grid.groups for member in family.entries]
+    return [entry.cell for entry in grid.entries]
 
 
 @pytest.mark.parametrize(
@@ -82,6 +82,8 @@ def test_a_users_files_replace_shipped_files_and_axes(tmp_path):
         ("name: a\nplatform: gpu", "line 2: .*override /platform"),
         (b"limit: 1\nname: caf\xe9", "line 2: not UTF-8"),
         ("- a", "line 1: expected lines"),
+        ("", "mine.yaml: the file sets nothing"),
+        ("# @package _global_\nengine:\n", "mine.yaml: the file sets nothing"),
         ("defaults: [mine]", "includes itself"),
         (BOMB, "mine.yaml: more than the limit of 2,000 values"),
         ("a: &a [*a]", "alias inside its own anchor"),
@@ -127,6 +129,11 @@ def test_an_override_as_typed(line, key, value):
         ("block_size=shuffle(range(1,100000000000))", "limit of 2000"),
         ("devices=" + "[" * 3000, "levels of brackets"),
         ("backend=glob(*)", "can be swept"),
+        ("backend=[sdpa,paged]", "backend"),
+        ("engine.env=a,b", "expected a mapping"),
+        ("model=\u201corg/model\u201d", "left double quotation mark"),
+        ("engine.args='--seed 1' \u2013enforce-eager", "en dash"),
+        ("\u2014dry-run", "em dash"),
         ("engine.env.vllm_logging_level=DEBUG", "VLLM_LOGGING_LEVEL"),
         ("runs_dir=" + "x" * 5000, "too long"),
     ],
@@ -137,7 +144,7 @@ def test_an_absurd_override(line, message):
         cells(expand([line]))
 
 
-def test_a_large_grid_is_refused_before_its_points_are_built():
+def test_a_large_grid_is_refused_for_a_typo_or_its_size():
     with pytest.raises(UsageError, match="Did you mean paged"):
         expand(["platform=cpu", "backend=sdpa,pagd", "block_size=range(16,1616,16)"])
     with pytest.raises(UsageError, match="the grid has 4000 cells"):

@@ -81,6 +81,13 @@ def test_the_baseline_is_the_files_own_server(write):
         assert part in cell
 
 
+@pytest.mark.parametrize("text", [GSM8K_FILE, LM_EVAL_FILE + "trust_remote_code: true"], ids=["gsm8k", "lm-eval"])
+def test_remote_code_runs_only_if_the_user_says_so(write, text):
+    assert not any("--trust-remote-code" in command for command in commands_of(write(text)))
+    allowed = commands_of(write(text), "+engine.args=--trust-remote-code")
+    assert all("--trust-remote-code" in command for command in allowed)
+
+
 def test_axes_are_laid_over_the_file(write):
     baseline, _floor, *cells = commands_of(write(GSM8K_FILE), "block_size=16,32", "cuda_graphs=on,off")
     assert [("--block-size 32" in cell, "--enforce-eager" in cell) for cell in cells] == [

@@ -8,9 +8,10 @@ import pytest
 from harness.config.grid import expand, literal
 from harness.diagnose.commands import parse_command
 from harness.engine.build import find_build
-from harness.util.credentials import SECRET_NAME, blank, is_secret, refuse_secrets
+from harness.util.credentials import blank, is_secret, is_secret_name, refuse_secrets
 from harness.util.errors import UsageError
 from harness.util.files import write_atomic
+from tests.conftest import ONE_CELL
 
 SECRETS = {"HF_TOKEN": "made-up-hub-token-1", "AWS_SECRET_ACCESS_KEY": "made/up+aws/key/2", "PGPASSWORD": "made-up-3"}
 
@@ -63,7 +64,7 @@ def test_what_only_resembles_a_secret_is_let_through(monkeypatch):
     words = ["kv-accuracy-sweep-nightly", "--max-num-batched-tokens 64", overrides, "ssh://git@127.0.0.1:22/a"]
     refuse_secrets(words)
     assert list(map(blank, words[1:])) == words[1:]
-    flagged = {name for name in find_build(None).variable_names() if SECRET_NAME.search(name)}
+    flagged = {name for name in find_build(None).variable_names() if is_secret_name(name)}
     assert "VLLM_API_KEY" in flagged and all(name.endswith(("KEY", "KEY_ID", "TOKEN")) for name in flagged), flagged
 
 
@@ -81,7 +82,7 @@ HUSH = "hu5hHu5hhu5hHu5h"
         ("DB_PWD", HUSH),
         ("SMTP_PASS", HUSH),
         ("BACKEND_TOKEN", HUSH),
-        ("SERVICE_KEY", HUSH),
+        ("KVHARNESS_AGAINST_KEY", HUSH),
         ("REGISTRY_CREDENTIALS", HUSH),
         ("STORAGE", f"AccountName=me;AccountKey={HUSH}==;EndpointSuffix=a"),
         ("DATABASE", f"Server=a;Uid=me;Pwd={HUSH};"),
@@ -140,9 +141,28 @@ def test_an_ordinary_setting_is_no_secret(name, value):
     refuse_secrets(f"{name} {value}")
 
 
+@pytest.mark.parametrize(
+    "prose",
+    [
+        "Count the cookies: add them",
+        "Keep it a secret: never give the password: it's mine",
+        "Use Basic 3rd-grade arithmetic on Bearer instruments.",
+    ],
+)
+def test_prose_is_no_secret(prose):
+    grid = expand([*ONE_CELL, literal("accuracy.system_instruction", prose)])
+    assert grid.config.accuracy.system_instruction == blank(prose) == prose
+
+
+def test_any_other_name_of_a_key_is_refused_and_blanked():
+    with pytest.raises(UsageError, match="Export it"):
+        expand([f"engine.env.SERVICE_KEY={HUSH}"])
+    assert blank(f"SERVICE_KEY={HUSH} key=a") == "SERVICE_KEY=*** key=a"
+
+
 def test_logs_are_blanked(exported, monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", "http://me:proxy-word@127.0.0.1:1")
-    text = f"a {SECRETS['PGPASSWORD']} proxy-word s3://u:p@h https://h/?token=abc&b=1 Bearer abcdefgh"
+    text = f"a {SECRETS['PGPASSWORD']} proxy-word s3://u:p@h https://h/?token=abc&b=1 Bearer abcdefg1"
     assert blank(text) == "a *** *** s3://u:***@h https://h/?token=***&b=1 Bearer ***"
 
 

@@ -1,6 +1,5 @@
 """Turns a config file into the keys of a sweep, and into the thresholds that `gate=` names."""
 
-import sys
 from collections.abc import Collection
 from operator import attrgetter
 from pathlib import Path
@@ -13,6 +12,7 @@ from harness.config.vllm_gates.formats import GateFile
 from harness.core.cell import AUTO, FLAG_PREFIX, NONE
 from harness.core.gate import Gate
 from harness.core.serve_command import ServeCommand, flag_value, settings_of
+from harness.util.errors import warn
 
 COUNTS = ("tp", "pp", "engine.max_model_len", "engine.chunk_tokens")
 # A baseline leaves these to vLLM unless it is told otherwise, and some models start only with the file's values.
@@ -38,7 +38,7 @@ def _server_keys(path: Path, gate_file: GateFile, user_keys: Collection[str]) ->
         key = KEY_OF.get(f"--{option}", "")
         value = flag_value(settings, flag) or ""
         if flag.startswith("--trust-rem"):  # vLLM takes abbreviations.
-            print(f"kvharness: {path.name}: its {flag} counts only if you add it with +engine.args", file=sys.stderr)
+            warn(f"{path.name}: its {flag} counts only if you add it with +engine.args")
         elif key in (*CACHE_KEYS, "dtype") or (key in COUNTS and value.isdecimal()):  # vLLM also reads `32K`.
             keys[key] = int(value) if value.isdecimal() else value
             if key in CACHE_KEYS:

@@ -1,19 +1,15 @@
-"""The flags and the output that `compare` and `check` share."""
+"""Prints the verdicts of `compare`, `check` and `verify --url`."""
 
-import argparse
 import json
 from collections.abc import Iterator
 
 from harness.api.verdicts import VerdictResult
-from harness.verdict.records import Rules, Verdict
+from harness.verdict.records import Verdict
 
-
-def add_verdict_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--margin", type=float, default=Rules.margin_points, help="points of score that a pass rules out"
-    )
-    parser.add_argument("--require", type=str.lower, choices=("any", "accuracy"), default="any")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+VERDICT_HELP = {
+    "margin": "the drop in score, in points, that a pass rules out",
+    "require": "with `accuracy`, only the scores can pass a cell",
+}
 
 
 def _verdict_lines(name: str, verdict: Verdict) -> Iterator[str]:

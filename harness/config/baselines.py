@@ -5,7 +5,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from harness.config.cells import PREFILL, Values, make_cell, under
-from harness.config.model_fit import has_mla
+from harness.config.model_traits import has_mla
 from harness.config.schema import SweepConfig
 from harness.core.cell import AUTO, FEATURES, FLAG_PREFIX, NONE, Cell
 from harness.store.records import Entry

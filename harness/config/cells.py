@@ -12,7 +12,7 @@ from typing import Any
 from harness.config.engine_args import check_words, flags_of, words_of
 from harness.config.extensions import config_folders, read_extension, yaml_files
 from harness.config.keys import ENV, checked
-from harness.config.model_fit import check_split, lists_only_full_attention
+from harness.config.model_traits import lists_only_full_attention
 from harness.config.schema import SweepConfig
 from harness.core.cell import AUTO, FLAG_PREFIX, NONE, OFF, Cell, Extension, Speculation
 from harness.core.settings import GSM8K, OWN_DATASETS, TRACER
@@ -192,7 +192,6 @@ def _one_server(values: Values, config: SweepConfig, config_dir: Path | None) ->
         fields["layers"] = layer_count(fields["model"])
 
     cell = Cell(platform=config.device_kind, extensions=(*backend_files, *allocator_files), **fields)
-    check_split(cell)
     _check_command(cell, known["variables"])
     return cell
 

@@ -1,10 +1,12 @@
-"""Checks the folders, runs, datasets and lists that a grid names, before anything slow is imported."""
+"""Checks the folders, runs, datasets and models that a grid names, before anything slow is imported."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from harness.analysis.twins import same_axes
 from harness.config.baselines import BaselineGroup
+from harness.config.engine_args import flags_of
 from harness.config.grid import Grid
 from harness.config.vllm_gates.as_sweep import gate_of
 from harness.core.cell import Cell
@@ -44,6 +46,21 @@ def _check_earlier_run(key: str, grid: Grid) -> None:
     raise UsageError(f"{key}={folder} has no healthy cell with the axes of any cell of this grid")
 
 
+def _check_workers(cell: Cell) -> None:
+    """Refuses a tp, pp or dcp that the model's heads or layers do not allow."""
+    from harness.engine.model_layers import check_workers
+    from harness.kinds.base import CannotSplit, Workers
+    from harness.models.shapes import UnknownCache
+
+    if "--hf-overrides" in dict(flags_of(cell.args)):  # They may change the heads.
+        return
+    try:
+        with suppress(UnknownCache, UsageError):  # The engine itself then says what is wrong.
+            check_workers(cell.model, Workers(cell.tp, cell.pp, cell.dcp), cell.python)
+    except CannotSplit as error:
+        raise UsageError(f"{cell.model}: {error}") from error
+
+
 def check_named_inputs(grid: Grid) -> None:
     config = grid.config
     for key in ("runs_dir", "reports_dir"):
@@ -61,3 +78,7 @@ def check_named_inputs(grid: Grid) -> None:
         check_protocol(dataset, config.accuracy)
     for group in grid.groups:
         check_answer_length(group, config.accuracy.max_tokens)
+    servers = [server for cell in grid.cells for server in (cell, cell.prefill) if server]
+    for server in servers:
+        if server.workers > 1 or server.dcp > 1:
+            _check_workers(server)

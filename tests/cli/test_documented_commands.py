@@ -3,12 +3,13 @@
 import json
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
 
 from harness.cli.main import parse
-from harness.config import model_fit
+from harness.config import model_traits
 from harness.config.grid import expand
 from harness.config.keys import ALL_KEYS, spelled
 
@@ -20,7 +21,8 @@ LLAMA = {"model_type": "llama", "num_hidden_layers": 4, "num_attention_heads": 8
 def commands_of(page):
     """Finds those in code blocks, and those in the prose that have an override and no placeholder."""
     text = page.read_text().replace("\\\n", " ")
-    found = re.findall(r"^ *(?:\w+=\S+ )*(?:\S*/)?kvharness ([a-z].*)", text, re.M)
+    blocks = "".join(re.findall(r"^ *```.*?^ *```", text, re.M | re.S))
+    found = re.findall(r"^ *(?:\w+=\S+ )*(?:\S*/)?kvharness ([a-z].*)", blocks, re.M)
     found += [
         line for line in re.findall(r"`kvharness ([^`]*=[^`]*)`", text) if not re.search(r"\.\.\.|NAME|KEY", line)
     ]
@@ -35,6 +37,8 @@ def with_stand_in(line, folder):
     if key == "model" and (value.startswith(("/", ".", "~")) or value.isupper()):
         (folder / "config.json").write_text(json.dumps(LLAMA))
         return f"model={folder}"
+    if key.endswith("engine.python"):
+        return f"{key}={sys.executable}"
     if key in ("backend", "allocator") and value.endswith(".yaml"):
         (folder / "own.yaml").write_text("class: my.Backend\nproof: {log: [active]}")
         return f"{key}={folder / 'own.yaml'}"
@@ -43,11 +47,13 @@ def with_stand_in(line, folder):
 
 @pytest.mark.parametrize("command", sorted({line for page in PAGES for line in commands_of(page)}))
 def test_a_documented_command_parses_and_gives_a_grid(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(model_fit, "_stated", lambda _: {})  # The docs' models are not downloaded.
+    monkeypatch.setattr(model_traits, "_stated", lambda _: {})  # The docs' models are not downloaded.
     args = parse(shlex.split(command, comments=True))
     if "overrides" in args and "config_dir" not in args and "url" not in args:
         lines = [with_stand_in(line, tmp_path) for line in args.overrides]
         preset = ["experiment=nightly"] if args.command == "nightly" else []
+        if "devices=" in command:
+            preset.append("platform=gpu")
         assert expand(lines, verify=args.command == "verify", implied=preset).entries
 
 

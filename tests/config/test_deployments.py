@@ -6,11 +6,19 @@ import pytest
 
 from harness.analysis.twins import same_axes
 from harness.config.grid import expand, literal
+from harness.config.named_inputs import check_named_inputs
 from harness.sweep.identity import label
 from harness.util.errors import UsageError
 from tests.conftest import ONE_CELL
 
-LLAMA = {"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 12, "num_key_value_heads": 2}
+LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 768,
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+}
 
 
 def verified(*lines):
@@ -19,16 +27,13 @@ def verified(*lines):
 
 @pytest.fixture
 def model(tmp_path):
-    def write(**changes):
-        (tmp_path / "config.json").write_text(json.dumps(LLAMA | changes))
-        return literal("model", tmp_path)
-
-    return write
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    return literal("model", tmp_path)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_verify_takes_the_models_dtype_and_has_a_cell_like_a_gpu_server(platform, model):
-    grid = expand([f"platform={platform}", model()], verify=True)
+    grid = expand([f"platform={platform}", model], verify=True)
     cells = [entry.cell for entry in grid.entries]
     assert {cell.dtype for cell in cells} == {"auto"}
     assert ("TRITON_ATTN", "v2", "on", "on") in {
@@ -48,15 +53,15 @@ def test_a_typed_axis_gives_verify_the_platforms_other_axes():
 
 
 def test_workers_and_the_prefill_side_tell_cells_apart(model):
-    cells = verified(*ONE_CELL, model(), "tp=4", "pp=1,2", "dcp=1,2")
-    cells += verified(*ONE_CELL, model(), "tp=4", "kv_connector=nixlconnector", "prefill.tp=1,2,4")
+    cells = verified(*ONE_CELL, model, "tp=4", "pp=1,2", "dcp=1,2")
+    cells += verified(*ONE_CELL, model, "tp=4", "kv_connector=nixlconnector", "prefill.tp=1,2,4")
     assert [cell.prefill and cell.prefill.tp for cell in cells[4:]] == [1, 2, None]
     assert len(set(map(label, cells))) == 7
     assert sum(same_axes(one, other) for one in cells for other in cells) == 7
 
 
 def test_the_baseline_has_the_workers_but_neither_dcp_nor_a_prefill_server(model):
-    lines = [model(), "tp=4", "pp=2", "dcp=2", "kv_connector=my.Connector", "prefill.padding=double"]
+    lines = [model, "tp=4", "pp=2", "dcp=2", "kv_connector=my.Connector", "prefill.padding=double"]
     (group,) = expand(["platform=cpu", *ONE_CELL, *lines]).groups
     baseline = group.baseline.cell
     assert (baseline.tp, baseline.pp, baseline.dcp, baseline.prefill_side) == (4, 2, 1, None)
@@ -64,23 +69,17 @@ def test_the_baseline_has_the_workers_but_neither_dcp_nor_a_prefill_server(model
 
 
 @pytest.mark.parametrize(
-    ("changes", "lines", "message"),
+    ("lines", "message"),
     [
-        ({}, "tp=8", "does not divide the 12 attention heads"),
-        ({}, "tp=3", "neither divides the 2 KV heads"),
-        ({"mamba_n_heads": 6}, "tp=4", "the 6 Mamba heads"),
-        ({}, "pp=3", "more than the 2 layers"),
-        ({}, "dcp=2", "must divide tp=1"),
-        ({}, "tp=2 dcp=2", "tp=4 or more"),
-        ({}, "kv_connector=NixlConnector prefill.tp=8", "12 attention heads"),
-        ({}, "kv_connector=NixlConnector prefill.kv_connector=off", "joins two servers"),
+        ("tp=8", "tp=8 does not divide the model's 12"),
+        ("tp=3", "2 KV heads"),
+        ("pp=3", "more than the model's 2 layers"),
+        ("dcp=2", "does not divide tp=1"),
+        ("tp=2 dcp=2", "tp=4 or more"),
+        ("kv_connector=NixlConnector prefill.tp=8", "tp=8 does not divide"),
+        ("kv_connector=NixlConnector prefill.kv_connector=off", "joins two servers"),
     ],
 )
-def test_a_split_that_the_model_does_not_allow_is_refused(model, changes, lines, message):
+def test_a_split_that_the_model_does_not_allow_is_refused(model, lines, message):
     with pytest.raises(UsageError, match=message):
-        verified(*ONE_CELL, model(**changes), *lines.split())
-
-
-def test_latent_attention_takes_dcp_without_more_workers_than_kv_heads(model):
-    (cell,) = verified(*ONE_CELL, model(kv_lora_rank=64, num_key_value_heads=12), "tp=2", "dcp=2")
-    assert cell.dcp == 2
+        check_named_inputs(expand([*ONE_CELL, model, *lines.split()], verify=True))

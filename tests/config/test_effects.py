@@ -34,10 +34,10 @@ def test_verify_refuses_a_key_of_the_evaluation(cli, line):
         ("devices=0", "devices"),
         ("parallel=2", "parallel"),
         ("platform=gpu baseline.engine.pool_tokens=4096", "baseline.engine.pool_tokens"),
-        ("engine.args=--port=1", "engine.args"),
-        ("block_size=16 engine.args=--block_size=32", "block_size"),
+        ("engine.args=[--port,1]", "engine.args"),
+        ("block_size=16 engine.args=[--block_size,32]", "block_size"),
         ("prefix_caching=on engine.args=--no-enable-prefix-caching", "prefix_caching"),
-        ("flags.max-num-seqs=4 engine.args=--max-num-seqs=8", "flags.max-num-seqs"),
+        ("flags.max-num-seqs=4 engine.args=[--max-num-seqs,8]", "flags.max-num-seqs"),
         ("layout=LBNHC engine.env.VLLM_KV_CACHE_LAYOUT=LBHNC", "layout"),
     ],
 )

@@ -2,7 +2,6 @@
 
 import shlex
 import shutil
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from harness.config.vllm_gates.as_sweep import sweep_keys
 from harness.config.vllm_gates.files import listed_files
 from harness.engine.build import find_build
 from harness.sweep.destination import Destination
-from harness.util.errors import EXIT_NO_VERDICT, EXIT_REGRESSION, UsageError
+from harness.util.errors import EXIT_NO_VERDICT, EXIT_REGRESSION, UsageError, warn
 from harness.util.text import count
 
 
@@ -40,7 +39,7 @@ def _read_by_vllm(env: dict[str, str], python: Any, path: Path) -> dict[str, str
     kept = {}
     for name, value in env.items():
         if known and name.startswith("VLLM_") and name not in known:
-            print(f"kvharness: {path.name}: {name} is left out, since this vLLM has no such variable", file=sys.stderr)
+            warn(f"{path.name}: {name} is left out, since this vLLM has no such variable")
         else:
             kept[name] = value
     return kept

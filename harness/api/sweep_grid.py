@@ -1,6 +1,5 @@
 """Runs a grid's checks: `sweep` both of them, and `verify` the tracer alone."""
 
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from rich.console import Console
 from harness.api.arguments import StrPath, as_path
 from harness.api.result import Result
 from harness.api.runs import RunResult, run_result
-from harness.util.errors import UsageError
+from harness.util.errors import UsageError, warn
 
 if TYPE_CHECKING:
     from harness.config.grid import Grid
@@ -80,7 +79,7 @@ class GridRequest:
 
         grid = expand(lines, self.folder, self.verify, implied)
         for note in grid.notes:
-            print(f"kvharness: {note}", file=sys.stderr)
+            warn(note)
         return grid
 
     def withdraw_report(self, lines: Sequence[str], error: BaseException) -> None:

@@ -58,6 +58,6 @@ def run(args: argparse.Namespace) -> int:
     possible = [name for name, can_run in examination.can_run.items() if can_run]
     impossible = [name for name, can_run in examination.can_run.items() if not can_run]
     show()
-    show("Can run:   ", ", ".join(possible) or "nothing")
-    show("Cannot run:", ", ".join(impossible) or "nothing")
+    show("Can run:    " + (", ".join(possible) or "nothing"))
+    show("Cannot run: " + (", ".join(impossible) or "nothing"))
     return EXIT_OK

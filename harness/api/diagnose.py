@@ -1,7 +1,6 @@
-"""`diagnose`."""
+"""Reduces a failure, and names its likely cause."""
 
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ GPU_MINUTES = 60
 
 
 def _result(summary: dict[str, Any]) -> Result:
-    """Its one row is the smallest configuration that fails."""
+    """Returns a result whose one row is the smallest configuration that fails."""
     if "bundle" not in summary:
         row = {"cell": "", "status": summary["status"], "reason": summary["reason"]}
         return Result(
@@ -60,29 +59,38 @@ def diagnose(
     if minutes is not None and not minutes > 0:
         raise UsageError("--minutes must be above 0")
 
-    from harness.diagnose.commands import parse_command
-    from harness.diagnose.leads import leads_of_cell, leads_of_command
-    from harness.diagnose.main import follow_leads
+    from harness.cases.case import check_bundle_folder
+    from harness.cases.engines import Engines
+    from harness.diagnose.main import run_diagnosis
+    from harness.diagnose.pasted.command import read_command
+    from harness.diagnose.sources import source_of_cell, source_of_command
     from harness.engine.build import gpus
     from harness.engine.launchers import Launchers
 
-    notes: list[str] = []
+    notes: tuple[str, ...] = ()
+    secrets = {}
     if cell_dir is not None:
-        leads = leads_of_cell(as_path(cell_dir))
+        source = source_of_cell(as_path(cell_dir))
         folder = as_path(cell_dir) / "bundle"
     else:
-        command = parse_command(serve or "", notes.append)
-        leads = leads_of_command(command)
-        folder = Path("reports", f"bundle-{digest(command.shell())[:8]}")
-
+        pasted = read_command(serve or "")
+        notes = pasted.notes
+        secrets = pasted.secrets
+        source = source_of_command(pasted.command)
+        folder = Path("reports", f"bundle-{digest(pasted.command.shell())[:8]}")
     if out is not None:
         folder = as_path(out)
-    if minutes is None:
-        minutes = GPU_MINUTES if gpus() else CPU_MINUTES
-    say = (lambda _: None) if quiet else partial(print, file=sys.stderr, flush=True)
+    check_bundle_folder(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def say(line: str) -> None:
+        if not quiet:
+            print(line, file=sys.stderr, flush=True)
+
     for note in notes:
         say(f"kvharness: {note}")
-    folder.mkdir(parents=True, exist_ok=True)
+    if minutes is None:
+        minutes = GPU_MINUTES if gpus() else CPU_MINUTES
     with Launchers() as launchers:
-        summary = follow_leads(leads, folder, launchers, minutes * 60, say, tuple(notes))
-    return _result(summary)
+        engines = Engines(launchers, folder, say=say, secrets=secrets)
+        return _result(run_diagnosis(source, engines, minutes * 60, notes))

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.api.verdicts import VerdictResult, verdict_result
-from harness.cases.tracer_bundle import remove_tracer_bundle
-from harness.cases.verification import verify_server
+from harness.cases.case import check_bundle_folder
+from harness.cases.verification import check_server, keep_failure
 from harness.client.http import Client
 from harness.core.trace import Trace
 from harness.engine.attach import Attached, Unreachable, attach
@@ -41,7 +41,7 @@ async def _verify(
         limits = await discover_limits(client, tracer, server.max_model_tokens, concurrency)
         effort = Effort(max_lap_tokens=MAX_LAP_TOKENS if (limits.pool_tokens or 0) <= MAX_LAP_TOKENS else 0)
         session = Session(Sender(client, tracer, limits, salt=uuid.uuid4().hex), None, seed, effort)
-        return await verify_server(session, minutes, None, out), limits
+        return keep_failure(await check_server(session, None, minutes), out), limits
 
 
 def _result(url: str, view: TraceView, limits: Limits) -> VerdictResult:
@@ -73,7 +73,7 @@ def verify_url(
 ) -> VerdictResult:
     tracer = read_folder(folder)
     key = os.getenv("OPENAI_API_KEY") or os.getenv("VLLM_API_KEY")
-    remove_tracer_bundle(out)
+    check_bundle_folder(out)
     try:
         server = attach(url, model, key, allow_reset, timeout)
         trace, limits = asyncio.run(_verify(server, tracer, concurrency, seed, minutes, out))

@@ -1,57 +1,71 @@
 """Takes requests and tokens away from a failure for as long as it stays."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Generic, TypeVar
 
+import numpy as np
+
+from harness.cases.failure import Failure, Rounds, prompt_tokens
+from harness.cases.trials import Budget, Start, TrialRunner
 from harness.core.trace import Round, TracerRequest
 from harness.kinds.tokens import VOCABULARY_SIZE
-from harness.tracer.sending import Sender
-from harness.tracer.session import Failure, first_failure
 from harness.util.minimise import minimise
 
+LENGTHS_AT_ONCE = 5
 STEPS_AT_EACH_LENGTH = 6
 OTHER_PROMPTS = 4
+SHORT_HISTORY_ROUNDS = 2
+REPEATS = 3
+FILLER_STEPS = 8
+MAX_FILLERS = 400
 
-Rounds = tuple[Round, ...]
-F = TypeVar("F", bound=Failure)
-
-
-async def play(sender: Sender, rounds: Rounds) -> Failure | None:
-    """Up to the first round with a wrong step."""
-    for count, each in enumerate(rounds, 1):
-        if failure := first_failure(rounds[:count], await sender.play(each), sender.tracer.bound):
-            return failure
-    return None
+# Plays the candidates in turn, and returns the failure of the first that fails.
+Trial = Callable[[Sequence[Rounds]], Failure | None]
 
 
 def alone(request: TracerRequest, preempt_after: int | None = None) -> Rounds:
-    return (Round((replace(request, after_tokens=0, cancel_after=None, abandon_at=None),), preempt_after),)
+    request = replace(request, after_tokens=0, cancel_after=None, abandon_at=None)
+    return (Round((request,), preempt_after),)
 
 
-def is_lone(failure: Failure) -> bool:
-    return failure.requests == 1 and not failure.rounds[0].preempt_after
-
-
-def with_other_tokens(request: TracerRequest, prompt_tokens: int, steps: int, count: int = OTHER_PROMPTS) -> Rounds:
-    """That many requests of this size, one after another. A small fault shows with only some prompts."""
+def resized(request: TracerRequest, length: int, steps: int, count: int = OTHER_PROMPTS) -> Rounds:
+    """Returns requests of this size, one after another. Their prompts differ, since a small fault shows with few."""
+    vocabulary_size = max(VOCABULARY_SIZE, max(request.prompt) + 1)
     rounds: Rounds = ()
     for number in range(count):
         prompt = []
-        for at in range(prompt_tokens):
+        for at in range(7 * number, 7 * number + length):
             repeats, place = divmod(at, len(request.prompt))
-            prompt.append((request.prompt[place] + 101 * number + 37 * repeats) % VOCABULARY_SIZE)
-        echo = request.echo and prompt_tokens > 1
+            prompt.append((request.prompt[place] + 37 * repeats) % vocabulary_size)
+        echo = request.echo and length > 1
         rounds += alone(replace(request, prompt=tuple(prompt), max_tokens=steps, echo=echo))
     return rounds
 
 
 def ending_at(request: TracerRequest, context: int) -> Rounds:
-    """Requests like this one, whose last step has that many tokens of context."""
+    """Returns requests like this one, whose last step has that many tokens of context."""
     steps = min(request.max_tokens, context)
-    return with_other_tokens(request, context - steps + 1, steps)
+    return resized(request, context - steps + 1, steps)
+
+
+def fillers(request: TracerRequest, block_tokens: int, blocks: int, count: int) -> Rounds:
+    """Returns requests in turn, each of which takes that many new blocks and decodes into the last of them."""
+    length = max((blocks - 1) * block_tokens - FILLER_STEPS // 2, 1)
+    rounds = []
+    for number, each in enumerate(resized(replace(request, echo=False), length, FILLER_STEPS, count)):
+        rounds.append(Round((replace(each.requests[0], salt=f"filler{number}"),)))
+    return tuple(rounds)
+
+
+def _repeated(rounds: Rounds) -> Rounds:
+    """Repeats the rounds under new salts, so that no repeat hits the blocks of the one before."""
+    repeated = list(rounds)
+    for number in range(1, REPEATS):
+        for each in rounds:
+            salted = [replace(request, salt=f"repeat{number}{request.salt or ''}") for request in each.requests]
+            repeated.append(replace(each, requests=tuple(salted)))
+    return tuple(repeated)
 
 
 def _keeping(rounds: Rounds, kept: Sequence[tuple[int, int]]) -> Rounds:
@@ -62,78 +76,131 @@ def _keeping(rounds: Rounds, kept: Sequence[tuple[int, int]]) -> Rounds:
     return tuple(smaller)
 
 
-class Reducer(Generic[F]):
-    """`trial` plays rounds on an engine whose prefix cache is empty. No trial starts once `budget_s` is spent."""
+def _with_prompts_cut(rounds: Rounds, length: int) -> Rounds:
+    shorter = []
+    for each in rounds:
+        requests = [replace(request, prompt=request.prompt[:length]) for request in each.requests]
+        shorter.append(replace(each, requests=tuple(requests)))
+    return tuple(shorter)
 
-    def __init__(self, trial: Callable[[Rounds], F | None], budget_s: float) -> None:
-        self._trial = trial
-        self.deadline = time.monotonic() + budget_s
-        self.cut_short = False
+
+def _lengths_between(passes: int, fails: int) -> list[int]:
+    """Returns a few lengths between the two, ascending. While they are far apart, short ones are favoured."""
+    spacing = np.geomspace if fails > 4 * (passes + 1) else np.linspace
+    lengths = spacing(passes + 1, fails, LENGTHS_AT_ONCE, endpoint=False)
+    return sorted({int(length + 1e-6) for length in lengths})
+
+
+class Reducer:
+    """Returns from each step a failure that its `trial` has shown, or the one that it was given."""
+
+    def __init__(self, trial: Trial, budget: Budget) -> None:
+        self.trial = trial
+        self.budget = budget
         self.passed: set[Rounds] = set()
 
-    def trial(self, rounds: Rounds) -> F | None:
-        if not rounds or rounds in self.passed:
+    def first_failing(self, *candidates: Rounds) -> Failure | None:
+        untried = [rounds for rounds in dict.fromkeys(candidates) if rounds and rounds not in self.passed]
+        if not untried or not self.budget.allows_trial():
             return None
-        self.cut_short |= time.monotonic() > self.deadline
-        if self.cut_short:
-            return None
-        failure = self._trial(rounds)
+        failure = self.trial(untried)
         if failure is None:
-            self.passed.add(rounds)
+            self.passed.update(untried)
+        else:
+            self.passed.add(failure.rounds[:-1])
         return failure
 
-    def reduce(self, failure: F) -> F:
+    def reduce(self, failure: Failure) -> Failure:
         failure = self.fewer_requests(self.isolate(failure))
-        return self.shorter(failure) if is_lone(failure) else failure
+        if failure.is_lone:
+            return self.shorter_request(failure)
+        return self._shorter_prompts(failure)
 
-    def isolate(self, failure: F) -> F:
-        """The likely shortcuts: the wrong request alone, then its round, then the last two rounds."""
+    def isolate(self, failure: Failure) -> Failure:
+        """Tries the likely shortcuts: the wrong request alone, then its round, then the last two rounds."""
         last = failure.rounds[-1]
         shortcuts = [alone(failure.request), alone(failure.request, last.preempt_after), (last,), failure.rounds[-2:]]
-        for rounds in shortcuts:
-            if rounds == failure.rounds:
-                break
-            if smaller := self.trial(rounds):
-                return smaller
-        return failure
+        if failure.rounds in shortcuts:
+            shortcuts = shortcuts[: shortcuts.index(failure.rounds)]
+        return self.first_failing(*shortcuts) or failure
 
-    def fewer_requests(self, failure: F) -> F:
-        def places(current: F) -> list[tuple[int, int]]:
-            if self.cut_short:
-                return []
-            return [(at, index) for at, each in enumerate(current.rounds) for index in range(len(each.requests))]
+    def fewer_requests(self, failure: Failure) -> Failure:
+        def places(current: Failure) -> list[tuple[int, int]]:
+            found = []
+            if self.budget.allows_trial():
+                for at, each in enumerate(current.rounds):
+                    found += [(at, index) for index in range(len(each.requests))]
+            return found
 
-        return minimise(failure, places, lambda current, kept: self.trial(_keeping(current.rounds, kept)))
+        if len(failure.requests) == 1:
+            return failure
+        return minimise(failure, places, lambda current, kept: self.first_failing(_keeping(current.rounds, kept)))
 
-    def shorter(self, failure: F) -> F:
-        """A lone request gets the shortest prompt that fails, and ends at its first wrong token."""
+    def _shorter_prompts(self, failure: Failure) -> Failure:
+        """Cuts all prompts of a short history to one length."""
+        longest = max(len(request.prompt) for request in failure.requests)
+        if len(failure.rounds) > SHORT_HISTORY_ROUNDS or longest <= 2:
+            return failure
+        candidates = [_with_prompts_cut(failure.rounds, length) for length in _lengths_between(1, longest)]
+        return self.first_failing(*candidates) or failure
+
+    def shorter_request(self, failure: Failure) -> Failure:
+        """Gives a lone request the shortest prompt that fails, and ends it at its first wrong token."""
         failure = self._shortest_prompt(failure)
-        while failure.position and (earlier := self.trial(ending_at(failure.request, failure.position))):
-            if not (on_its_own := self.trial(alone(earlier.request))):
+        while failure.position and (earlier := self.first_failing(ending_at(failure.request, failure.position))):
+            on_its_own = earlier if earlier.is_lone else self.first_failing(alone(earlier.request))
+            if on_its_own is None or on_its_own.position >= failure.position:
                 break
             failure = on_its_own
         request = failure.request
-        steps = max(failure.position + 2 - len(request.prompt), 1)
-        cut = replace(request, prompt=request.prompt[: failure.position + 2], max_tokens=steps)
+        steps = max(failure.context + 1 - len(request.prompt), 1)
+        cut = replace(request, prompt=request.prompt[: failure.context + 1], max_tokens=min(steps, request.max_tokens))
         if cut == request:
             return failure
-        return self.trial(alone(cut)) or failure
+        return self.first_failing(alone(cut)) or failure
 
-    def _shortest_prompt(self, failure: F) -> F:
-        """By bisection, which tries short prompts first."""
+    def _shortest_prompt(self, failure: Failure) -> Failure:
         request = failure.request
         tokens = (*request.prompt, *failure.answer)
         longest = len(request.prompt) + request.max_tokens
         passes = 0
-        fails = failure.position + 1
-        while fails - passes > 1 and not self.cut_short:
-            length = (passes + fails) // 2
-            if fails > 4 * passes:
-                length = min(max(round(math.sqrt((passes + 1) * fails)), passes + 1), fails - 1)
-            steps = min(STEPS_AT_EACH_LENGTH, longest - length)
-            if smaller := self.trial(alone(replace(request, prompt=tokens[:length], max_tokens=steps))):
+        fails = failure.context
+        while fails - passes > 1 and self.budget.allows_trial():
+            lengths = _lengths_between(passes, fails)
+            candidates = []
+            for length in lengths:
+                steps = min(STEPS_AT_EACH_LENGTH, longest - length)
+                echo = request.echo and length > 1
+                candidates.append(alone(replace(request, prompt=tokens[:length], max_tokens=steps, echo=echo)))
+            if smaller := self.first_failing(*candidates):
                 failure = smaller
-                fails = min(length, smaller.position + 1)
-            else:
-                passes = length
+                fails = min(len(smaller.request.prompt), smaller.context)
+            passes = max([passes, *(length for length in lengths if length < fails)])
         return failure
+
+    # The remaining steps make sense only where each trial has a fresh engine.
+
+    def confirm(self, guess: Failure) -> Failure | None:
+        """Tries what failed on a used engine. A batch comes several times, since it may need rows that it has used."""
+        if guess.fresh:
+            return guess
+        if guess.is_lone or len(guess.rounds) > SHORT_HISTORY_ROUNDS:
+            return self.first_failing(guess.rounds)
+        return self.first_failing(_repeated(guess.rounds))
+
+    def on_filled_pool(self, failure: Failure) -> Failure | None:
+        """Replaces a history of many requests by a few long ones, which take the pool as far."""
+        geometry = failure.geometry
+        if not (geometry.block_tokens and geometry.blocks and geometry.max_model_tokens):
+            return None
+        blocks = geometry.max_model_tokens // geometry.block_tokens
+        used_blocks = prompt_tokens(failure.rounds) / geometry.block_tokens + failure.highest_block
+        count = math.ceil(min(used_blocks, 2 * geometry.blocks) / max(blocks - 2, 1)) + 1
+        count = min(count, len(failure.requests) - 1, MAX_FILLERS)
+        return self.first_failing(fillers(failure.request, geometry.block_tokens, blocks, count))
+
+
+def guess_with_restarts(start: Start, first: Failure, budget: Budget) -> Failure:
+    """Reduces a failure whose own server is gone. An engine is restarted only when a trial has ended it."""
+    with TrialRunner(start, first.symptom, budget) as runner:
+        return Reducer(runner.on_any_engine, budget).reduce(first)

@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Starts the server in case.json, sends its requests and compares the answers. Needs only Python and vLLM.
+"""Starts the servers of case.json, sends its requests and judges the answers.
 
 Exit code 1: the bug is there. 0: it is gone. 125: no answer could be had, which `git bisect run` skips.
 The server is `$VLLM` if that is set, else `vllm` on PATH, else the Python that the bug was found with.
+With a URL as its argument, it uses the server there. A tracer's case needs numpy and safetensors, which come with vLLM.
 """
 
 import json
@@ -19,90 +20,101 @@ import threading
 import time
 import traceback
 import uuid
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from pathlib import Path
 from typing import Any
-from urllib.request import ProxyHandler, Request, build_opener
+from urllib.parse import urlsplit
 
 HERE = Path(__file__).resolve().parent
 GONE, PRESENT, UNTESTABLE = 0, 1, 125
-TIMEOUT_S = 1800
+if __name__ == "__main__":
+    sys.path.insert(0, str(HERE / "oracle.zip"))
+    sys.excepthook = lambda *error: (traceback.print_exception(*error), os._exit(UNTESTABLE))
 
+from harness.client.keys import api_key_for  # noqa: E402
+
+TIMEOUT_S = 1800
+LAST_CALL_S = 30
+CANCEL_AFTER_S = 0.02
+
+Json = dict[str, Any]
 Step = tuple[str, dict[str, Any], int | None]  # A token, the top logprobs, and its id if the server tells.
 
 
 class Server:
-    def __init__(self, case: dict[str, Any]) -> None:
-        with socket.socket() as listener:
-            listener.bind(("127.0.0.1", 0))
-            self.port = listener.getsockname()[1]
-        self.name = f"replay-{uuid.uuid4().hex[:12]}"
-        program = ["vllm"] if shutil.which("vllm") else [case["python"], "-m", "vllm.entrypoints.cli.main"]
-        command = [*(shlex.split(os.getenv("VLLM", "")) or program), "serve", case["model"], *case["args"]]
-        command += ["--host", "127.0.0.1", "--port", str(self.port), "--served-model-name", self.name]
-        env = {k: v for k, v in os.environ.items() if not k.startswith("KVHARNESS_") and k != "VLLM_API_KEY"}
-        env |= {name: value.replace("{server}", self.name) for name, value in case["env"].items()}
-        # Outside the bundle, which gets passed on: nothing blanks secrets in this log.
-        with tempfile.NamedTemporaryFile(prefix="replay-", suffix=".log", delete=False) as log:
-            print(f"Server log: {log.name}")
-            self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)
+    """Sends requests to a URL, or to the Unix socket at a path. It follows no proxy and no redirect."""
 
-    def open(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = Request(f"http://127.0.0.1:{self.port}{path}", data, {"Content-Type": "application/json"})
-        return build_opener(ProxyHandler({})).open(request, timeout=TIMEOUT_S)
+    def __init__(self, address: str | Path, model: str) -> None:
+        self.address = address
+        self.model = model
 
-    def wait(self) -> None:
-        deadline = time.monotonic() + TIMEOUT_S
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with suppress(OSError):
-                if self.name in self.open("/v1/models").read().decode():
-                    self.open("/v1/completions", {"model": self.name, "prompt": "Hello", "max_tokens": 1}).read()
-                    return
+    @contextmanager
+    def post(self, route: str, body: Json, timeout_s: float = TIMEOUT_S) -> Iterator[HTTPResponse]:
+        headers = {"Content-Type": "application/json"}
+        url = urlsplit(self.address if isinstance(self.address, str) else "http://localhost")
+        kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
+        with closing(kind(url.netloc, timeout=timeout_s)) as connection:
+            if isinstance(self.address, Path):
+                connection.sock = socket.socket(socket.AF_UNIX)
+                connection.sock.settimeout(timeout_s)
+                connection.sock.connect(str(self.address))
+            elif key := api_key_for(self.address):
+                headers["Authorization"] = f"Bearer {key}"
+            connection.request("POST", url.path.rstrip("/").removesuffix("/v1") + route, json.dumps(body), headers)
+            with connection.getresponse() as response:
+                if response.status != 200:
+                    raise OSError(f"{route} answered HTTP {response.status}: {response.read(500)!r}")
+                yield response
+
+    def call(self, route: str, body: Json | None = None, timeout_s: float = TIMEOUT_S) -> bytes:
+        with self.post(route, body or {}, timeout_s) as response:
+            return response.read()
+
+    def completes_a_prompt(self, timeout_s: float) -> bool:
+        with suppress(OSError, HTTPException):
+            self.call("/v1/completions", {"model": self.model, "prompt": "Hello", "max_tokens": 1}, timeout_s)
+            return True
+        return False
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    for sign in (signal.SIGTERM, signal.SIGKILL):
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, sign)
+            process.wait(10)
+
+
+def _launch(command: Json, server: Server) -> subprocess.Popen[bytes]:
+    program = ["vllm"] if shutil.which("vllm") else [command["python"], "-m", "vllm.entrypoints.cli.main"]
+    words = [*(shlex.split(os.getenv("VLLM", "")) or program), "serve", command["model"], *command["args"]]
+    words += ["--uds", str(server.address), "--served-model-name", server.model]
+    env = {k: v for k, v in os.environ.items() if not k.startswith("KVHARNESS_") and k != "VLLM_API_KEY"}
+    env |= {name: value.replace("{server}", server.model) for name, value in command["env"].items()}
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(listener.getsockname()[1])
+    # The log stays outside the bundle, which gets passed on: nothing blanks its secrets.
+    with tempfile.NamedTemporaryFile(prefix="replay-", suffix=".log", delete=False) as log:
+        print(f"Server log: {log.name}", flush=True)
+        return subprocess.Popen(words, env=env, stdout=log, stderr=log, start_new_session=True)
+
+
+def start_servers(commands: list[Json], private_folder: Path, stack: ExitStack) -> list[Server]:
+    name = f"replay-{uuid.uuid4().hex[:12]}"
+    processes = {}
+    for number, command in enumerate(commands):
+        server = Server(private_folder / f"{number}.sock", name)
+        processes[server] = _launch(command, server)
+        stack.callback(_stop, processes[server])
+    deadline = time.monotonic() + TIMEOUT_S
+    for server, process in processes.items():
+        while not server.completes_a_prompt(TIMEOUT_S):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise OSError("the server did not start")
             time.sleep(0.2)
-        raise OSError("the server did not start")
-
-    def stop(self) -> None:
-        for sign in (signal.SIGTERM, signal.SIGKILL):
-            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(self.process.pid, sign)
-                self.process.wait(10)
-
-
-def play(server: Server, wave: dict[str, Any]) -> list[list[Step]]:
-    """The first request goes ahead, and the others join once it has produced a token."""
-    started = threading.Event()
-    decoding = [threading.Event() for _ in wave["requests"]]
-
-    def send(index: int) -> list[Step]:
-        steps: list[Step] = []
-        body = wave["requests"][index]["body"] | {"model": server.name, "stream": True, "return_token_ids": True}
-        try:
-            if index:
-                started.wait()
-            for line in server.open("/v1/completions", body):
-                if line.startswith(b"data: {"):
-                    choice = json.loads(line[5:])["choices"][0]
-                    tokens, tops = choice["logprobs"]["tokens"], choice["logprobs"]["top_logprobs"]
-                    steps += zip(tokens, tops, choice.get("token_ids") or [None] * len(tokens), strict=True)
-                    started.set()
-                    if len(steps) >= wave["preempt_after_tokens"]:
-                        decoding[index].set()
-        finally:
-            started.set()
-            decoding[index].set()
-        if len(steps) < body["max_tokens"]:
-            raise OSError("a stream was cut")
-        return steps
-
-    with ThreadPoolExecutor(len(decoding)) as pool:
-        answers = pool.map(send, range(len(decoding)))
-        if wave["preempt"]:
-            for event in decoding:
-                event.wait()
-            server.open("/reset_prefix_cache?reset_running_requests=true", {})
-        return list(answers)
+    return list(processes)
 
 
 def _is_whole(token: str) -> bool:
@@ -110,7 +122,7 @@ def _is_whole(token: str) -> bool:
 
 
 def step_nats(expected: Step, actual: Step) -> float:
-    """The rule of harness.verdict.distance, repeated because this file stands alone. A test holds the two equal."""
+    """Repeats the rule of harness.verdict.distance with the standard library. A test holds the two equal."""
     want, wanted_top, _ = expected
     token, top, _ = actual
     named = [(name, value) for name, value in wanted_top.items() if _is_whole(name)]
@@ -130,32 +142,175 @@ def first_wrong(expected: list[Step], actual: list[Step], bound_nats: float) -> 
         if (nats := step_nats(wanted, step)) > bound_nats:
             return f"at token {number} the logprobs are {nats:.2g} nats off (expected {want!r}, got {token!r})"
         same_token = want == token if None in (wanted_id, token_id) else wanted_id == token_id
-        if not same_token:  # A near-tie: from here on the two answers have different contexts.
+        if not same_token:  # After a near-tie, the two answers have different contexts.
             break
     return None
 
 
-def replay(case: dict[str, Any]) -> int:
-    server = Server(case)
-    try:
-        server.wait()
-        for wave in case["waves"]:
-            for request, actual in zip(wave["requests"], play(server, wave), strict=True):
-                if wrong := first_wrong(request["expected"], actual, case["bound_nats"]):
-                    print(f"The bug is there: {wrong}")
+class Replay:
+    """Plays a case on its servers: the one that answers, and then its prefill server if it has one."""
+
+    def __init__(self, case: Json, servers: list[Server], oracle: Any, salt: str) -> None:
+        self.case = case
+        self.servers = servers
+        self.server = servers[0]
+        self.oracle = oracle  # None if the answers were recorded.
+        self.salt = salt
+        self.recorded = {tuple(prompt): steps for prompt, steps in case.get("recorded", ())}
+
+    def body(self, request: Json) -> Json:
+        body = {name: request[name] for name in ("prompt", "max_tokens", "echo")}
+        body |= {"model": self.server.model, "temperature": 0, "logprobs": self.case["top_logprobs"], "stream": True}
+        if self.case["takes_salts"] and (self.salt or request["salt"]):
+            body["cache_salt"] = self.salt + (request["salt"] or "")
+        if self.case["symptom"] == "false prefix hit":
+            body["stream_options"] = {"include_usage": True}
+        if self.oracle:
+            return body | self.oracle.fields(request, self.case["takes_token_ids"])
+        return body | {"ignore_eos": True, "return_token_ids": True, "repetition_penalty": 1.0}
+
+    def hand_over(self, body: Json, transit: str) -> Json:
+        """Has the prefill server compute the prompt, and returns what tells the other where the cache is."""
+        body = {name: value for name, value in body.items() if name not in ("logprobs", "stream_options")}
+        body |= {"max_tokens": 1, "stream": False, "kv_transfer_params": {"do_remote_decode": True}}
+        handover = json.loads(self.servers[1].call("/v1/completions", body)).get("kv_transfer_params") or {}
+        if transit == "lose":
+            handover["remote_engine_id"] = "no-such-engine"
+        return handover
+
+    def send(self, request: Json, on_tokens: Callable[[int], None], abandoned: threading.Event | None) -> list[Step]:
+        """Returns the steps of the answer. `on_tokens` is told how many have come: 0 once the request is accepted."""
+        body = self.body(request)
+        if self.servers[1:] and not request["echo"]:
+            body["kv_transfer_params"] = self.hand_over(body, request["transit"])
+        echoed = len(request["prompt"]) if request["echo"] else 0
+        steps: list[Step] = []
+        with self.server.post("/v1/completions", body) as lines:
+            on_tokens(0)
+            if abandoned or request["transit"] == "cancel":
+                (abandoned or threading.Event()).wait(TIMEOUT_S if abandoned else CANCEL_AFTER_S)
+                return []
+            for line in lines:
+                message = json.loads(line[5:]) if line.startswith(b"data: {") else {}
+                if details := (message.get("usage") or {}).get("prompt_tokens_details"):
+                    request["cached_tokens"] = details["cached_tokens"]
+                for choice in message.get("choices", ()):
+                    steps += _steps_of(choice)
+                on_tokens(len(steps) - echoed)
+                if request["cancel_after"] and len(steps) - echoed >= request["cancel_after"]:
+                    return steps
+        if len(steps) - echoed < request["max_tokens"]:
+            raise OSError("a stream was cut")
+        return steps
+
+    def play(self, each_round: Json) -> list[list[Step]]:
+        """Sends the first request, and each of the others once that one has `after_tokens` tokens."""
+        requests = each_round["requests"]
+        waits = {request[key] or 0 for request in requests for key in ("after_tokens", "abandon_at")}
+        reached = {tokens: threading.Event() for tokens in waits | {0, each_round["preempt_after"] or 0}}
+        reached[0].set()
+        accepted = [threading.Event() for _ in requests]
+
+        def send(index: int) -> list[Step]:
+            def on_tokens(count: float) -> None:
+                accepted[index].set()
+                for tokens, event in reached.items():
+                    if index == 0 and tokens <= count:
+                        event.set()
+
+            request = requests[index]
+            try:
+                if index == 0:
+                    return self.send(request, on_tokens, None)
+                reached[request["after_tokens"]].wait()
+                return self.send(request, on_tokens, reached.get(request["abandon_at"]))
+            finally:
+                on_tokens(math.inf)
+
+        if each_round["reset_before"]:
+            self.server.call("/reset_prefix_cache")
+        if each_round["together"]:
+            self.server.call("/pause?mode=keep&clear_cache=false")
+        with ThreadPoolExecutor(len(requests)) as pool:
+            answers = pool.map(send, range(len(requests)))
+            if each_round["together"]:
+                for event in accepted:
+                    event.wait()
+                self.server.call("/resume")
+            if each_round["preempt_after"]:
+                reached[each_round["preempt_after"]].wait()
+                self.server.call("/reset_prefix_cache?reset_running_requests=true")
+            return list(answers)
+
+    def finding(self, each_round: Json) -> str | None:
+        requests = each_round["requests"]
+        try:
+            if self.oracle:
+                self.oracle.load_adapters(requests, self.servers)
+            answers = self.play(each_round)
+        except (OSError, HTTPException):
+            is_alive = all(server.completes_a_prompt(LAST_CALL_S) for server in self.servers)
+            if self.case["symptom"] == "crash" and not is_alive:
+                return "the engine has crashed"
+            raise
+        if self.oracle:
+            return self.oracle.finding(requests, answers)
+        for request, steps in zip(requests, answers, strict=True):
+            if wrong := first_wrong(self.recorded[tuple(request["prompt"])], steps, self.case["bound_nats"]):
+                return wrong
+        return None
+
+    def run(self) -> int:
+        """Plays the attempts in turn. The first is the smallest; a later one repeats it, or is the whole history."""
+        for rounds in self.case["attempts"]:
+            for each_round in rounds:
+                if finding := self.finding(each_round):
+                    print(f"The bug is there: {finding}.")
                     return PRESENT
-    finally:
-        server.stop()
-    print("The bug is gone.")
-    return GONE
+            self.salt = uuid.uuid4().hex
+            if self.oracle:
+                self.oracle.sequences.clear()
+        print("The bug is gone.")
+        return GONE
+
+
+def _steps_of(choice: Json) -> Iterator[Step]:
+    logprobs = choice.get("logprobs") or {}
+    tokens = logprobs.get("tokens", ())
+    ids = choice.get("token_ids") or [None] * len(tokens)
+    return zip(tokens, logprobs.get("top_logprobs", ()), ids, strict=True)
+
+
+def main(case: Json, url: str | None) -> int:
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="replay-")))  # Only this user's.
+        oracle = None
+        if "tracer" in case:
+            from harness.cases.replay_oracle import ReplayOracle
+
+            oracle = ReplayOracle(case["tracer"], scratch)
+        if url or "url" in case:
+            server = Server(url or case["url"], case.get("served_model") or os.getenv("MODEL", ""))
+            if not server.completes_a_prompt(TIMEOUT_S):
+                raise OSError("the server completes no prompt")
+            return Replay(case, [server], oracle, uuid.uuid4().hex).run()
+
+        commands = [case, case["prefill"]] if case["prefill"] else [case]
+        if oracle:
+            model = oracle.write_model()
+            commands = [command | {"model": model} for command in commands]
+        if case["symptom"] == "false prefix hit":
+            commands[0] = commands[0] | {"args": [*case["args"], "--enable-prompt-tokens-details"]}
+        salt = ""
+        if any(word.startswith("--kv-transfer-config") for word in case["args"]):
+            salt = uuid.uuid4().hex  # A connector may still hold what an earlier server stored.
+        return Replay(case, start_servers(commands, scratch, stack), oracle, salt).run()
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        sys.exit(replay(json.loads((HERE / "case.json").read_text(encoding="utf-8-sig"))))
-    except OSError as error:
+        sys.exit(main(json.loads((HERE / "case.json").read_bytes()), sys.argv[1] if sys.argv[1:] else None))
+    except (OSError, HTTPException) as error:
         print(f"Cannot tell: {error}")
-    except Exception:
-        traceback.print_exc()
-    sys.exit(UNTESTABLE)
+        sys.exit(UNTESTABLE)

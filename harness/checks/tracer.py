@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from harness.cases.verification import verify_server
+from harness.cases.engines import Engines
+from harness.cases.verification import Check, check_server, keep_failure
 from harness.client.http import Client
 from harness.core.cell import AUTO, Cell, Result
 from harness.core.evidence import Evidence, Geometry
 from harness.core.serve_command import ServeCommand, settings_of
 from harness.core.settings import TRACER, TracerSettings
-from harness.core.trace import Trace
 from harness.engine.command import serve_command
 from harness.engine.deployment import Deployment
 from harness.engine.kernels_run import with_kernels
@@ -60,15 +60,18 @@ def run_tracer(
         return Result("unsupported", f"the tracer cannot run with {', '.join(lost)}; a sweep tests the real model")
     engine.write_model()
 
-    async def check(server: Deployment, geometry: Geometry) -> Trace:
+    checks: list[Check] = []
+
+    async def check(server: Deployment, geometry: Geometry) -> Check:
         async with Client(server.endpoint) as client:
             sender = Sender(client, tracer_of(engine.spec), engine.limits(geometry, settings.preempt))
             session = Session(sender, geometry, settings.seed, engine.effort.scaled(settings.effort))
-            return await verify_server(session, settings.minutes, engine.command, folder.replay)
+            return await check_server(session, geometry, settings.minutes)
 
     def measure(server: Deployment, geometry: Geometry | None) -> Result:
         on_phase("checking the tracer")
-        trace = replace(asyncio.run(check(server, geometry or Geometry())), notes=engine.notes)
+        checks.append(asyncio.run(check(server, geometry or Geometry())))
+        trace = replace(checks[0].trace, notes=engine.notes, effort=settings.effort, preempt=settings.preempt)
         trace = replace(trace, not_mirrored=tuple(lost))
         trace = with_kernels(trace, server, engine.command, engine.limits(geometry or Geometry()))
         if not trace.failures:
@@ -80,4 +83,10 @@ def run_tracer(
 
     on_start = partial(on_phase, "starting the tracer's engine")
     expected = replace(expected, dtype=engine.spec.dtype, window=engine.spec.window)
-    return run_engine(expected, engine.command, measure, launchers, folder.log, timeouts, on_start)
+    result = run_engine(expected, engine.command, measure, launchers, folder.log, timeouts, on_start)
+    if result.trace is None or checks[0].first is None:
+        return result
+    on_phase("reducing the failure")
+    engines = Engines(launchers, folder.replay, timeouts)
+    trace = keep_failure(replace(checks[0], trace=result.trace), folder.replay, (engine, engines))
+    return replace(result, trace=trace)

@@ -110,6 +110,8 @@ class Trace:
     not_mirrored: tuple[str, ...] = ()
     smallest_step: tuple[str, int] | None = None  # The phase and context length of its wrong step.
     in_flight: tuple[str, ...] = ()  # The requests that were running when the engine crashed.
+    effort: float = 1.0  # The check's settings, with which a diagnosis repeats it.
+    preempt: bool | None = None
 
     @property
     def steps(self) -> int:

@@ -1,137 +1,101 @@
-"""Runs a diagnosis on real engines."""
+"""Runs a diagnosis on real engines: with the tracer first, and with probes if that finds nothing."""
 
-import json
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any
 
-from harness.cases.tracer_bundle import write_tracer_bundle
-from harness.core.settings import ProbeSettings
+from harness.cases.case import write_bundle
+from harness.cases.engines import Engines
+from harness.cases.failure import Symptom
+from harness.cases.trials import NoEngine, Outcome
 from harness.core.trace import Trace
-from harness.diagnose.bundle import FORMAT, in_words, summarise, write_bundle
-from harness.diagnose.case import Case, Engines
-from harness.diagnose.changes import changed
-from harness.diagnose.from_command import NoReference
-from harness.diagnose.leads import Leads
-from harness.diagnose.search.investigate import investigate
-from harness.diagnose.search.tracer_investigate import investigate_tracer, plays_of
-from harness.diagnose.search.tracer_trials import TracerLab
-from harness.diagnose.search.trials import Lab, NoEngine
-from harness.diagnose.tracer_case import TracerCase
-from harness.diagnose.tracer_summary import summarise_tracer
-from harness.engine import logs
-from harness.engine.launchers import Launchers
-from harness.plugin.settings import PLATFORM
-from harness.util.files import write_atomic
-from harness.verdict.divergence import Thresholds
-from harness.verdict.records import Rules
+from harness.diagnose.search.investigate import USED_ENGINE_SHARE, Provoked, Search
+from harness.diagnose.sources import Source
+from harness.diagnose.summary import Summary, in_words, summarise
+from harness.diagnose.with_probes import ProbeSubject
+from harness.diagnose.with_tracer import TracerSubject
 from harness.verdict.tracer import judge_trace
 
-# The largest pools that are cycled.
-CPU_TOUR_TOKENS = ProbeSettings.max_tour_tokens
-GPU_TOUR_TOKENS = 4_000_000
 TRACER_PASSED = "The tracer passes, and it catches every known kind. The cause may lie in the model's own code."
-
-Summary = dict[str, Any]
-
-
-def _with_tracer(case: TracerCase, out: Path, engines: Engines, budget_s: float, notes: list[str]) -> Summary:
-    try:
-        lab = TracerLab(partial(case.start, engines), budget_s)
-        diagnosis = investigate_tracer(lab, len(case.keys), case.seed, case.known, engines.say)
-    except NoEngine as error:
-        return {"status": "error", "reason": str(error)}
-    if isinstance(diagnosis, Trace):
-        comparison = judge_trace(diagnosis)
-        return {"status": comparison.status, "reason": comparison.reason}
-
-    engines.say(f"Writing the bundle to {out}")
-    summary = summarise_tracer(case, diagnosis, logs.cause(logs.read_log(engines.logs[0])))
-    summary["notes"] += notes
-    smallest = diagnosis.smallest
-    engine = case.engine(smallest.server.setup)
-    attempts = [smallest.rounds] * plays_of(smallest.rounds)
-    limits = smallest.server.limits
-    write_tracer_bundle(out, engine.command, engine.spec, limits, attempts, in_words(summary), smallest.symptom)
-    write_atomic(out / "diagnosis.json", json.dumps({"format": FORMAT} | summary, indent=1))
-    return summary | {"bundle": str(out)}
+NOT_REPEATABLE = "The failure did not come again on a fresh engine, so nothing was reduced and no need was tested."
 
 
-def _with_probes(
-    find_case: Callable[[Engines], Case], out: Path, engines: Engines, budget_s: float, notes: list[str]
-) -> Summary:
-    try:
-        case = find_case(engines)
-    except (NoEngine, NoReference) as error:
-        return {"status": "error", "reason": str(error)}
-    thresholds = Thresholds(case.answers, case.floor, Rules())
-    lab = Lab(
-        lambda setup: engines.start(case.command(setup)),
-        lambda: engines.start(case.reference),
-        thresholds,
-        budget_s,
-        lambda change: engines.start(changed(case.reference, change)),
-    )
-    engines.say(f"Reference: {case.reference.shell()}")
-    cycle_tokens = CPU_TOUR_TOKENS if PLATFORM in case.suspect.env else GPU_TOUR_TOKENS
-    diagnosis = investigate(lab, len(case.keys), case.probes, case.questions, cycle_tokens, engines.say)
-    if diagnosis is None:
-        if reason := engines.last_failure or lab.failed_request:
-            return {"status": "error", "reason": reason}
-        return {"status": "inconclusive", "reason": f"no request went wrong by over {thresholds.bound_nats:.2g} nats"}
+@dataclass
+class _Diagnoser:
+    engines: Engines
+    budget_s: float
+    notes: list[str]
+    tracer_passed: bool
 
-    engines.say(f"Writing the bundle to {out}")
-    summary = summarise(case, diagnosis, thresholds) | {"notes": notes}
-    if TRACER_PASSED in notes:
-        summary["suspects"] = []
-    write_bundle(out, case, diagnosis, thresholds, summary)
-    return summary | {"bundle": str(out)}
+    def with_tracer(self, subject: TracerSubject) -> Summary:
+        try:
+            provoked = subject.provoke(self.engines, USED_ENGINE_SHARE * self.budget_s)
+        except NoEngine as error:
+            return {"status": "error", "reason": str(error)}
+        if isinstance(provoked, Trace):
+            comparison = judge_trace(provoked)
+            return {"status": comparison.status, "reason": comparison.reason}
+        self.notes += subject.engine(subject.commands.whole_setup).notes
+        reason = judge_trace(provoked.trace).reason if provoked.trace else ""
+        facts = {"method": "tracer", "reference": "the tracer's oracle", "reason": reason}
+        return self._search(subject, provoked, facts)
+
+    def with_probes(self, find_probes: Callable[[Engines], ProbeSubject]) -> Summary:
+        try:
+            subject = find_probes(self.engines)
+            provoked = subject.provoke(self.engines)
+        except NoEngine as error:
+            return {"status": "error", "reason": str(error)}
+        bound = f"{subject.thresholds.bound_nats:.2g} nats"
+        if isinstance(provoked, Outcome):
+            if provoked.failed_request:
+                return {"status": "error", "reason": provoked.failed_request}
+            return {"status": "inconclusive", "reason": f"no request went wrong by over {bound}"}
+        reason = f"logprobs differ from the reference's by over {bound}"
+        facts = {"method": "probes", "reference": subject.reference.shell(), "reason": reason}
+        return self._search(subject, provoked, facts)
+
+    def _search(self, subject: TracerSubject | ProbeSubject, provoked: Provoked, facts: Summary) -> Summary:
+        engines = self.engines
+        facts = {"status": "regression"} | facts
+        if provoked.first.symptom is Symptom.CRASH:  # A failed request is no wrong answer.
+            facts |= {"status": "error", "reason": f"the engine crashes: {engines.last_cause()}"}
+        search = Search(partial(subject.start, engines), provoked, self.budget_s, engines.say)
+        diagnosis = search.diagnose(subject.commands.whole_setup)
+        if not diagnosis.repeatable:
+            self.notes.append(NOT_REPEATABLE)
+
+        engines.say(f"Writing the bundle to {engines.bundle}")
+        served = subject.command(diagnosis.setup)
+        summary = facts | summarise(subject.commands, served, provoked, diagnosis) | {"notes": self.notes}
+        if self.tracer_passed:
+            summary["suspects"] = []
+        write_bundle(engines.bundle, subject.case(diagnosis.setup, diagnosis.smallest), in_words(summary), summary)
+        return summary | {"bundle": str(engines.bundle)}
+
+    def follow(self, source: Source) -> Summary:
+        if source.tracer:
+            summary = self.with_tracer(source.tracer)
+            self.tracer_passed = summary["status"] == "pass"
+            if source.find_probes is None and self.tracer_passed:
+                return {"status": "inconclusive", "reason": f"on a fresh engine the tracer passes: {summary['reason']}"}
+            if source.find_probes is None or "bundle" in summary:
+                return summary
+            if not self.tracer_passed:
+                self.notes.append(f"The tracer could not be used: {summary['reason']}")
+                self.engines.say(self.notes[-1])
+        if self.tracer_passed:
+            self.notes.append(TRACER_PASSED)
+            self.engines.say("The tracer passes, so going on with probes and questions")
+        assert source.find_probes
+        return self.with_probes(source.find_probes)
 
 
-def _follow(leads: Leads, out: Path, engines: Engines, budget_s: float, notes: list[str]) -> Summary:
-    summary: Summary = {"status": "pass"}
-    if leads.tracer:
-        summary = _with_tracer(leads.tracer, out, engines, budget_s, notes)
-        if "bundle" in summary:
-            return summary
-    if leads.find_case is None:
-        if summary["status"] == "pass":
-            return {"status": "inconclusive", "reason": f"on a fresh engine the tracer passes: {summary['reason']}"}
-        return summary
-
-    if leads.tracer_passed or (leads.tracer and summary["status"] == "pass"):
-        notes = [*notes, TRACER_PASSED]
-        engines.say("The tracer passes, so going on with probes and questions")
-    elif leads.tracer:
-        notes = [*notes, f"The tracer could not be used: {summary['reason']}"]
-        engines.say(notes[-1])
-    return _with_probes(leads.find_case, out, engines, budget_s, notes)
-
-
-def follow_leads(
-    leads: Leads,
-    out: Path,
-    launchers: Launchers,
-    budget_s: float,
-    say: Callable[[str], None],
-    notes: tuple[str, ...] = (),
-) -> Summary:
-    """The diagnosis as one JSON object. It has the key `bundle` if there is one in `out`.
-
-    `say` is told each stage as it starts.
-    """
+def run_diagnosis(source: Source, engines: Engines, budget_s: float, notes: tuple[str, ...] = ()) -> Summary:
+    """Returns the diagnosis as one JSON object. It has the key `bundle` if one was written."""
     started = time.monotonic()
-    engines = Engines(launchers, out / "logs", say)
-    summary = _follow(leads, out, engines, budget_s, list(notes))
+    summary = _Diagnoser(engines, budget_s, list(notes), source.tracer_passed).follow(source)
     if "bundle" not in summary:
         return summary
     return summary | {"launches": len(engines.logs), "seconds": round(time.monotonic() - started)}
-
-
-def diagnose(
-    find_case: Callable[[Engines], Case], out: Path, launchers: Launchers, budget_s: float, say: Callable[[str], None]
-) -> Summary:
-    """As `follow_leads`, with probes and questions only."""
-    return follow_leads(Leads(None, find_case), out, launchers, budget_s, say)

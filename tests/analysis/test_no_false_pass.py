@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from harness.analysis.judging import judge_run
 from harness.core.cell import Result
 from harness.core.evidence import Step
-from harness.diagnose.case import case_of_cell
+from harness.diagnose.sources import probes_of_cell
 from harness.store.run import CellFolder, RunFolder
 from harness.sweep import runner
 from harness.util.errors import UsageError
@@ -80,7 +80,7 @@ def test_a_patched_kernel_cannot_widen_the_floor_that_judges_it(sweep, key):
     _, sdpa, paged = judge_run(sweep.folder("patch")).cells
     assert (sdpa.verdict.status, paged.verdict.status) == ("pass", "regression")
     assert sweep.stops["paged", 16]
-    assert case_of_cell(paged.directory).floor == judge_run(sweep.folder("main")).cells[0].floor
+    assert probes_of_cell(paged.directory).floor == judge_run(sweep.folder("main")).cells[0].floor
 
 
 def test_a_grown_floor_is_a_finding_though_no_cell_uses_its_kernel(sweep, cli):
@@ -88,7 +88,7 @@ def test_a_grown_floor_is_a_finding_though_no_cell_uses_its_kernel(sweep, cli):
     assert sweep("patch", "backend=sdpa", f"against={sweep.folder('main').path}", paged=0.2)[0] == 1
     baseline, cell = judge_run(sweep.folder("patch")).cells
     assert (baseline.verdict.detectors, cell.verdict.status) == (("noise floor",), "pass")
-    assert "paged" in case_of_cell(baseline.directory).suspect.shell()
+    assert "paged" in probes_of_cell(baseline.directory).commands.suspect.shell()
     code, output, _ = cli("compare", sweep.folder("main").path, sweep.folder("patch").path)
     assert (code, "the noise floor has grown" in output) == (1, True)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.diagnose.commands import parse_command
+from harness.diagnose.pasted.command import read_command
 from harness.util.errors import UsageError
 
 
@@ -10,7 +10,7 @@ from harness.util.errors import UsageError
     "line", ["m --middleware a.A --middleware b.B", "--middleware a.A --middleware b.B --seed 1 m"]
 )
 def test_every_middleware_is_kept(line):
-    command = parse_command(f"vllm serve {line}")
+    command = read_command(f"vllm serve {line}").command
     assert (command.model, command.args[:4]) == ("m", ("--middleware", "a.A", "--middleware", "b.B"))
 
 
@@ -26,9 +26,11 @@ def test_every_middleware_is_kept(line):
 )
 def test_a_typographic_character_is_refused_by_name(line, name):
     with pytest.raises(UsageError, match=name):
-        parse_command(line)
+        read_command(line)
 
 
 def test_such_characters_may_stand_in_a_value_or_a_comment():
-    command = parse_command("# \u201cnew\u201d\nvllm serve /Bob\u2019s/a\u2013b --chat-template 'Say \u201chi\u201d'")
+    command = read_command(
+        "# \u201cnew\u201d\nvllm serve /Bob\u2019s/a\u2013b --chat-template 'Say \u201chi\u201d'"
+    ).command
     assert (command.model, command.args[1]) == ("/Bob\u2019s/a\u2013b", "Say \u201chi\u201d")

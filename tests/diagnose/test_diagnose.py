@@ -1,122 +1,171 @@
-import os
+"""`diagnose` on scripted engines."""
+
+import asyncio
+import json
+from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from harness.cases import replay
-from harness.core.evidence import Completion, Step
+from harness.cases.case import read_attempts
+from harness.cases.engines import Engines
+from harness.cases.trials import NoEngine
+from harness.client.http import Client
+from harness.core.evidence import Evidence, Probe, ProbeBatch, ProbeBatchResult
 from harness.core.faults import FAULTS
-from harness.diagnose.bundle import replay_steps
-from harness.diagnose.commands import blend, differences, parse_command
-from harness.diagnose.search.locate import NEEDS, SIGNS
-from harness.diagnose.search.rank import SIGNATURES, rank
-from harness.util.errors import UsageError
-from harness.verdict.distance import distances
+from harness.core.settings import TracerSettings
+from harness.diagnose import sources, with_tracer
+from harness.diagnose.main import run_diagnosis
+from harness.diagnose.pasted.command import read_command
+from harness.diagnose.settings import Commands
+from harness.diagnose.sources import Source, source_of_command
+from harness.diagnose.with_probes import ProbeSubject
+from harness.verdict.floor import Floor
+from tests.cases.scripted import CHUNK_TOKENS, SERVE, crashes_on_a_long_chunk, in_late_decode, never
+from tests.cases.scripted_engine import scripted_engine
+from tests.conftest import FIXTURES
 
 
-def test_every_kind_has_a_signature_made_of_known_observations():
-    assert SIGNATURES.keys() == FAULTS.keys()
-    assert all(required | optional <= NEEDS.keys() | SIGNS.keys() for required, optional in SIGNATURES.values())
+@pytest.fixture
+def diagnose(script_engines, cli):
+    def run(is_wrong, serve=SERVE, starts=lambda command: True):
+        script_engines(is_wrong, starts)
+        code, output, _ = cli("diagnose", "--serve", serve, "--out", "bundle", "--minutes", "600", "--json")
+        return code, json.loads(output)
+
+    return run
 
 
-def test_the_kind_that_explains_every_need_comes_first():
-    first, *others = rank({"window", "beyond window", "company", "same batch"})
-    assert (first.kind, first.unexplained) == ("early-free", ())
-    assert others and all(other.unexplained for other in others)
+def outcomes(found):
+    return {experiment["name"]: experiment["failure"] for experiment in found["experiments"]}
 
 
-def test_none_may_fit():
-    assert rank({"decode", "several heads"}) == ()
+def replay_on(command, is_wrong, folder):
+    with scripted_engine(command, is_wrong) as (endpoint, _):
+        return replay.main(json.loads((folder / "case.json").read_text()), endpoint.url)
 
 
-def test_a_bug_reports_command_line_becomes_separate_settings(monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", "")
-    suspect = parse_command(
-        "A='x y' HF_TOKEN=hf_secret vllm serve org/model --port 80 --host=0.0.0.0 \\\n"
-        "  --block-size 32 --api-key sk --seed -1 --no-enable-prefix-caching"
-    )
-    base = parse_command("vllm serve org/model --block-size 16")
-    assert suspect.shell() == "A='x y' vllm serve org/model --block-size 32 --seed -1 --no-enable-prefix-caching"
-    assert differences(suspect, base) == ["A", "--block-size", "--seed", "--no-enable-prefix-caching"]
-    assert blend(suspect, base, ["A"]).shell() == "A='x y' vllm serve org/model --block-size 16"
+def in_later_chunk(step):
+    return step.start > 0 and step.end - step.start > 1
 
 
-@pytest.mark.parametrize(
-    ("line", "variable", "value"),
-    [
-        ("vllm serve m --hf-token hush", "HF_TOKEN", "hush"),
-        ("vllm serve m --hf_token=hush", "HF_TOKEN", "hush"),
-        ("vllm serve m --hf-token", "HF_TOKEN", "mine"),
-        ("STORE_PASSWORD=hush vllm serve m --api-key hush hush2", "STORE_PASSWORD", "hush"),
-        ("STORE_URL=redis://:hush@127.0.0.1 vllm serve m", "STORE_URL", "redis://:hush@127.0.0.1"),
-    ],
-)
-def test_a_secret_leaves_the_command_and_still_reaches_the_engine(monkeypatch, line, variable, value):
-    monkeypatch.setenv(variable, "mine")
-    assert (parse_command(line).shell(), os.environ[variable]) == ("vllm serve m", value)
+def test_a_decode_bug_just_past_the_chunk_size_is_not_blamed_on_chunks(diagnose, small_tracer, tmp_path):
+    code, found = diagnose(in_late_decode)
+    assert (code, found["method"], found["requests"], found["settings"]) == (1, "tracer", 1, [])
+    assert found["needs"] == ["a context over 64 tokens, in decode"]
+    assert (found["fault"]["layers"], found["fault"]["kv_heads"], found["suspects"]) == ([1], [1], [])
+    assert "No known kind of fault fits" in (tmp_path / "bundle" / "README.md").read_text()
+    assert json.loads((tmp_path / "bundle" / "diagnosis.json").read_text())["needs"] == found["needs"]
+    assert [replay_on(small_tracer.command, rule, tmp_path / "bundle") for rule in (in_late_decode, never)] == [1, 0]
 
 
-@pytest.mark.parametrize(
-    "words",
-    [
-        """m --kv-transfer-config '{"extra": {"secret_key": "hush"}}'""",
-        """m --kv-transfer-config '{"url": "redis://me:hush@127.0.0.1"}'""",
-        "m --kv-transfer-config.extra.password hush",
-        "https://me:hush@127.0.0.1/m",
-    ],
-)
-def test_a_secret_that_only_the_command_can_hold_is_refused(words):
-    with pytest.raises(UsageError, match="the bundle would show") as refusal:
-        parse_command(f"vllm serve {words}")
-    assert "hush" not in str(refusal.value)
+def test_a_bug_of_later_chunks_needs_them_and_the_flag_that_makes_them(diagnose):
+    _, found = diagnose(in_later_chunk, f"UNRELATED=1 {SERVE} --max-num-seqs 3")
+    assert found["settings"] == [f"--max-num-batched-tokens {CHUNK_TOKENS}"]
+    assert found["needs"][0] == "a prompt beyond one chunk"
 
 
-def test_a_token_of_the_model_is_no_secret():
-    assert (
-        parse_command("""vllm serve m --hf-overrides '{"pad_token": "x"}' --max-num-batched-tokens 8""").args[3] == "8"
-    )
+@pytest.mark.long
+def test_a_bug_of_recycled_blocks_is_gone_on_a_larger_pool(diagnose):
+    _, found = diagnose(lambda step: step.is_on_recycled_blocks)
+    assert (found["needs"], found["location"]["fresh_pool"]) == (["a recycled pool"], False)
+    assert found["requests"] <= 2
 
 
-LABELS = [" a", " b", " c", " d", "", "\ufffd", "\ufffd"]  # By token id. Pieces of a character share a label.
-STEPS = st.tuples(
-    st.integers(0, len(LABELS) - 1), st.dictionaries(st.sampled_from(LABELS), st.floats(-20, 0), max_size=5)
-)
+def test_a_crash_is_reduced_but_is_no_wrong_answer(diagnose):
+    code, found = diagnose(crashes_on_a_long_chunk)
+    assert (code, found["status"], found["symptom"], found["requests"]) == (3, "error", "crash", 1)
+    assert (found["needs"], found["suspects"]) == (["a context over 40 tokens"], [])
+    assert found["in_flight"]
 
 
-@st.composite
-def two_answers(draw):
-    """They agree for a while, as a reference's and a faulty engine's do."""
-    expected = draw(st.lists(STEPS, min_size=1, max_size=4))
-    actual = [draw(st.just(step) | st.tuples(st.just(step[0]), STEPS.map(lambda s: s[1])) | STEPS) for step in expected]
-    return [
-        Completion(
-            steps=tuple(Step(LABELS[token], top) for token, top in steps),
-            token_ids=tuple(token for token, _ in steps) if draw(st.booleans()) else (),
-        )
-        for steps in (expected, actual)
-    ]
+def test_a_crash_under_graphs_needs_them_and_nothing_else_of_the_deployment(diagnose):
+    def crash_under_graphs(step):
+        if "--enforce-eager" not in step.command.args:
+            crashes_on_a_long_chunk(step)
+
+    _, found = diagnose(crash_under_graphs, f"VLLM_USE_BREAKABLE_CUDAGRAPH=1 {SERVE} --async-scheduling -pp 2")
+    assert found["settings"] == ["VLLM_USE_BREAKABLE_CUDAGRAPH=1", "no --enforce-eager"]
+    assert found["needs"] == ["CUDA graphs", "a context over 40 tokens"]
 
 
-@settings(max_examples=300)
-@given(two_answers(), st.floats(0.001, 3))
-def test_a_replay_measures_as_the_verdict_does(pair, bound_nats):
-    nats, (expected, actual) = distances(*pair), map(replay_steps, pair)
-    assert list(map(replay.step_nats, expected, actual))[: len(nats)] == nats
-    first = next((number for number, value in enumerate(nats, 1) if value > bound_nats), None)
-    wrong = replay.first_wrong(expected, actual, bound_nats)
-    assert (wrong and int(wrong.split()[2])) == first
+def test_a_failure_that_does_not_come_again_has_no_needs(diagnose):
+    engines = []
+
+    def starts(command):
+        engines.append(command)
+        return True
+
+    code, found = diagnose(lambda step: len(engines) == 1 and crashes_on_a_long_chunk(step), starts=starts)
+    assert (code, found["needs"], found["suspects"], found["minimal"]) == (3, [], [], False)
+    assert "did not come again" in found["notes"][-1]
 
 
-@pytest.mark.parametrize("nan", [None, float("nan")])
-def test_a_replay_takes_nan_for_the_bug(nan):
-    assert "NaN" in replay.first_wrong([("a", {"a": -1.0}, 1)], [("a", {"a": nan}, 1)], 3)
+@pytest.mark.parametrize("starts", [True, False])
+def test_probes_follow_where_the_tracer_finds_nothing_or_cannot_run(diagnose, monkeypatch, starts):
+    def no_reference(command, engines):
+        raise NoEngine(f"asked after {len(engines.logs)} engine")
+
+    monkeypatch.setattr(sources, "probes_of_command", no_reference)
+    code, found = diagnose(never, starts=lambda command: starts)
+    assert (code, found["reason"]) == (3, "asked after 1 engine")
 
 
-@pytest.mark.parametrize("line", ["", "ls", "vllm serve", "vllm serve 'm"])
-def test_anything_else_is_refused(line):
-    with pytest.raises(UsageError, match="the form is"):
-        parse_command(line)
+def test_the_stored_case_comes_first_and_the_check_keeps_its_settings(script_engines, tmp_path, monkeypatch):
+    prompts = []
+    checked = []
+
+    def only_the_stored_prompt(step):
+        prompts.append(step.body["prompt"])
+        return step.body["prompt"] == list(range(3, 73))
+
+    async def check_server(session, geometry, **_):
+        checked.append((session.sender.limits.can_preempt, session.effort.drawn_cost, session.seed))
+        return with_tracer.Check(None, None)
+
+    script_engines(only_the_stored_prompt)
+    monkeypatch.setattr(with_tracer, "check_server", check_server)
+    subject = source_of_command(read_command(SERVE).command).tracer
+    settings = TracerSettings(seed=5, effort=0.5, preempt=False)
+    subject = replace(subject, settings=settings, stored=read_attempts(FIXTURES / "bundle-0776c0b"))
+    provoked = subject.provoke(Engines(None, tmp_path), 600)
+    assert prompts[0] == list(provoked.first.request.prompt) == list(range(3, 73))
+    assert checked == [(False, 150, 5)]
+
+
+@pytest.fixture
+def diagnose_real_model(small_tracer, script_engines, tmp_path):
+    """The tracer stands for a real model here: its right answers are known only from a healthy engine."""
+    healthy = small_tracer.command
+    suspect = replace(healthy, env=healthy.env | {"BROKEN": "1", "UNRELATED": "1"})
+    prompts = [" ".join(map(str, range(first, first + length))) for first, length in ((1, 9), (20, 100), (200, 30))]
+    batch = ProbeBatch("probes", tuple(Probe(prompt, 4) for prompt in prompts))
+
+    async def ask(endpoint):
+        async with Client(endpoint) as client:
+            return [await client.complete(await client.tokenize(prompt), 4, logprobs=True) for prompt in prompts]
+
+    with scripted_engine(healthy, never) as (endpoint, _):
+        answers = Evidence(waves=(ProbeBatchResult(batch, tuple(asyncio.run(ask(endpoint)))),))
+
+    def run(is_wrong):
+        script_engines(lambda step: "BROKEN" in step.command.env and is_wrong(step))
+        subject = ProbeSubject(Commands(suspect, healthy), healthy, answers, Floor(0.001), (batch,))
+        return run_diagnosis(Source(None, lambda _: subject), Engines(None, tmp_path / "bundle"), 36_000)
+
+    return run
+
+
+def test_a_probes_failure_has_the_same_reducer_and_replay(diagnose_real_model, small_tracer, tmp_path):
+    found = diagnose_real_model(in_late_decode)
+    assert (found["method"], found["settings"], found["requests"]) == ("probes", ["BROKEN=1"], 1)
+    assert found["needs"] == ("a context over 64 tokens, in decode",)
+    assert [replay_on(small_tracer.command, rule, tmp_path / "bundle") for rule in (in_late_decode, never)] == [1, 0]
+
+
+def test_a_crash_of_the_real_model_is_reduced_too(diagnose_real_model):
+    found = diagnose_real_model(crashes_on_a_long_chunk)
+    assert (found["status"], found["smallest"]) == ("error", "a prompt of 41 tokens, alone, ends the engine")
 
 
 def test_reproduce_lists_its_cases_and_refuses_others(cli):

@@ -5,9 +5,9 @@ from unittest.mock import patch
 
 import pytest
 
-from harness.diagnose import from_command, stock
-from harness.diagnose.commands import differences, parse_command
-from harness.diagnose.leads import leads_of_command
+from harness.diagnose import settings
+from harness.diagnose.pasted.command import read_command
+from harness.diagnose.sources import source_of_command
 from harness.util.errors import UsageError
 
 PLAIN = "vllm serve org/model --block-size 32"
@@ -72,7 +72,7 @@ def shell(monkeypatch, tmp_path):
     ],
 )
 def test_what_surrounds_a_command_changes_nothing(text):
-    assert parse_command(text).shell() == PLAIN
+    assert read_command(text).command.shell() == PLAIN
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_what_surrounds_a_command_changes_nothing(text):
     ],
 )
 def test_variables_quotes_and_flags_are_read_as_the_shell_and_vllm_read_them(text, command):
-    assert parse_command(text).shell() == command
+    assert read_command(text).command.shell() == command
 
 
 @pytest.mark.parametrize(
@@ -120,24 +120,24 @@ def test_variables_quotes_and_flags_are_read_as_the_shell_and_vllm_read_them(tex
         f"docker run -d redis\ndocker exec -it -e A=0 vllm/img env B=x {PLAIN}",
     ],
 )
-def test_a_container_gives_its_variables_and_a_note(text, tmp_path, capsys):
+def test_a_container_gives_its_variables_and_a_note(text, tmp_path):
     (tmp_path / "my.env").write_bytes(b"\xef\xbb\xbf# ours\r\nA=0\r\n\r\nB=x\r\n")
-    command = parse_command(text)
-    assert (command.shell(), command.python) == (f"A=0 B=x {PLAIN}", None)
-    assert "The installed vLLM runs, not the one in vllm/img" in capsys.readouterr().err
+    pasted = read_command(text)
+    assert (pasted.command.shell(), pasted.command.python) == (f"A=0 B=x {PLAIN}", None)
+    assert "The installed vLLM runs, not the one in vllm/img." in pasted.notes
     assert "HF_TOKEN" not in os.environ
 
 
 def test_a_path_in_a_container_becomes_the_hosts(tmp_path):
     text = f"docker run -v ~/models:/m:ro --mount type=bind,src={tmp_path},dst=/c vllm/img /m/a --config /c/config.yaml"
-    command = parse_command(text)
+    command = read_command(text).command
     assert (command.model, "fp8" in command.args) == ("/home/me/models/a", True)
 
 
 def test_a_config_file_has_switches_lists_and_mappings(tmp_path):
     lines = ["enable-prefix-caching: false", "headless: false", "sizes: [1, 2]", "compilation-config:", "  mode: 0"]
     (tmp_path / "config.yaml").write_text("\r\n".join(lines), encoding="utf-8-sig")
-    arguments = parse_command("vllm serve m --config config.yaml").args
+    arguments = read_command("vllm serve m --config config.yaml").command.args
     assert arguments == ("--no-enable-prefix-caching", "--sizes", "1", "2", "--compilation-config", '{"mode": 0}')
 
 
@@ -166,7 +166,7 @@ def test_a_config_file_has_switches_lists_and_mappings(tmp_path):
 )
 def test_what_cannot_be_known_is_refused_with_its_cause(text, cause, tmp_path):
     with pytest.raises(UsageError, match=cause):
-        parse_command(text)
+        read_command(text)
     assert not (tmp_path / "ran").exists()
 
 
@@ -181,13 +181,56 @@ def test_what_cannot_be_known_is_refused_with_its_cause(text, cause, tmp_path):
     ],
 )
 def test_a_reference_keeps_what_the_model_needs_to_fit(text, reference, monkeypatch):
-    monkeypatch.setattr(stock, "gpus", lambda: ["one"])
-    suspect = stock.on_this_machine(parse_command(text))
-    base = stock.keeping(suspect, from_command.ESSENTIAL)
-    assert (base.shell(), differences(suspect, base)) == (reference, ["--block-size"])
+    monkeypatch.setattr(settings, "gpus", lambda: ["one"])
+    suspect = settings.on_this_machine(read_command(text).command)
+    base = settings.keeping(suspect, settings.ESSENTIAL)
+    assert (base.shell(), settings.Commands(suspect, base).settings) == (reference, [["--block-size"]])
 
 
 def test_a_tracer_fits_without_it_so_that_can_be_reduced_too(monkeypatch):
-    monkeypatch.setattr(stock, "gpus", lambda: ["one"])
-    tracer = leads_of_command(parse_command("vllm serve --config config.yaml")).tracer
-    assert tracer.keys == ["--tensor-parallel-size", "--kv-cache-dtype", "--block-size"]
+    monkeypatch.setattr(settings, "gpus", lambda: ["one"])
+    tracer = source_of_command(read_command("vllm serve --config config.yaml").command).tracer
+    assert tracer.commands.settings == [["--tensor-parallel-size"], ["--kv-cache-dtype"], ["--block-size"]]
+
+
+@pytest.mark.parametrize(
+    ("line", "variable", "value"),
+    [
+        ("vllm serve m --hf-token hush", "HF_TOKEN", "hush"),
+        ("vllm serve m --hf_token=hush", "HF_TOKEN", "hush"),
+        ("vllm serve m --hf-token", "HF_TOKEN", "mine"),
+        ("STORE_PASSWORD=hush vllm serve m --api-key hush hush2", "STORE_PASSWORD", "hush"),
+        ("STORE_URL=redis://:hush@127.0.0.1 vllm serve m", "STORE_URL", "redis://:hush@127.0.0.1"),
+    ],
+)
+def test_a_secret_leaves_the_command_and_is_exported(monkeypatch, line, variable, value):
+    monkeypatch.setenv(variable, "mine")
+    assert (read_command(line).command.shell(), os.environ[variable]) == ("vllm serve m", value)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        """m --kv-transfer-config '{"extra": {"secret_key": "hush"}}'""",
+        """m --kv-transfer-config '{"url": "redis://me:hush@127.0.0.1"}'""",
+        "m --kv-transfer-config.extra.password hush",
+        "https://me:hush@127.0.0.1/m",
+    ],
+)
+def test_a_secret_that_only_the_command_can_hold_is_refused(words):
+    with pytest.raises(UsageError, match="the bundle would show") as refusal:
+        read_command(f"vllm serve {words}")
+    assert "hush" not in str(refusal.value)
+
+
+def test_a_token_of_the_model_is_no_secret():
+    assert (
+        read_command("""vllm serve m --hf-overrides '{"pad_token": "x"}' --max-num-batched-tokens 8""").command.args[3]
+        == "8"
+    )
+
+
+@pytest.mark.parametrize("line", ["", "ls", "vllm serve", "vllm serve 'm"])
+def test_anything_else_is_refused(line):
+    with pytest.raises(UsageError, match="the form is"):
+        read_command(line)

@@ -4,14 +4,15 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
+from harness.cases.engines import Engines
 from harness.config.grid import literal
-from harness.diagnose.case import case_of_cell
-from harness.diagnose.commands import parse_command
-from harness.diagnose.from_command import case_of_command
-from harness.diagnose.main import diagnose
+from harness.diagnose.main import run_diagnosis
+from harness.diagnose.pasted.command import read_command
+from harness.diagnose.sources import source_of_cell, source_of_command
 
 pytestmark = pytest.mark.engine
 
@@ -45,7 +46,8 @@ def test_padded_page_stride_is_dormant_without_padding_and_caught_with_it(padded
 
 
 def test_a_cell_is_diagnosed_and_its_bundle_serves_git_bisect(padded, launchers, tmp_path):
-    found = diagnose(lambda _: case_of_cell(padded.cells[2].directory), tmp_path, launchers, 600, print)
+    source = replace(source_of_cell(padded.cells[2].directory), tracer=None)
+    found = run_diagnosis(source, Engines(launchers, tmp_path, say=print), 600)
     assert (found["suspects"][0]["kind"], found["requests"]) == ("padded-page-stride", 1)
     assert (found["settings"], found["needs"][0]) == (["KVHARNESS_PADDING=align"], "padding")
     assert len(found["prompt"].split()) <= 16, "the prompt was not shortened"
@@ -63,14 +65,15 @@ def test_a_cell_is_diagnosed_and_its_bundle_serves_git_bisect(padded, launchers,
 @pytest.mark.long
 def test_a_command_line_is_reduced_against_a_reference_of_its_own(tiny_model, launchers, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "")
-    command = parse_command(
+    pasted = read_command(
         f"KVHARNESS_PLATFORM=cpu KVHARNESS_FAULT=stale-rewind VLLM_API_KEY=sk-hush-hush vllm serve {tiny_model} "
         "--dtype float32 --max-num-seqs 9 --api-key sk-hush-hush"
     )
-    found = diagnose(lambda engines: case_of_command(command, engines), tmp_path, launchers, 600, print)
+    source = replace(source_of_command(pasted.command), tracer=None)
+    found = run_diagnosis(source, Engines(launchers, tmp_path, say=print, secrets=pasted.secrets), 600)
     assert (found["suspects"][0]["kind"], found["settings"]) == ("stale-rewind", ["KVHARNESS_FAULT=stale-rewind"])
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
-    assert len(files) > 4 and not any("hush" in path.read_text() for path in files)
+    assert len(files) > 4 and not any(b"hush" in path.read_bytes() for path in files)
 
 
 def test_a_passing_cell_has_nothing_to_diagnose(padded, cli):

@@ -95,7 +95,7 @@ def test_the_replay_script_tells_broken_from_fixed_from_absent(verify, folder):
     assert codes == [1, 0, 125]
 
     assert verify(right)[0] == 0
-    assert not (folder.parent / script).exists()
+    assert (folder.parent / script).exists()
 
 
 def test_a_failed_request_is_no_wrong_answer_and_no_pass(verify, folder):

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from harness.config.grid import expand, literal
-from harness.diagnose.commands import parse_command
+from harness.diagnose.pasted.command import read_command
 from harness.engine.build import find_build
 from harness.util.credentials import blank, is_secret, is_secret_name, refuse_secrets
 from harness.util.errors import UsageError
@@ -102,8 +102,8 @@ def test_every_command_and_log_knows_the_same_secrets(monkeypatch, name, value):
     assert HUSH not in blank(f"INFO {name}={value} started")
     assert HUSH not in blank(repr({name: value}))
     monkeypatch.setenv(name, "")
-    assert parse_command(f"{name}={shlex.quote(value)} vllm serve m").shell() == "vllm serve m"
-    assert HUSH not in blank(f"the engine said {value}")  # parse_command has exported it.
+    assert read_command(f"{name}={shlex.quote(value)} vllm serve m").command.shell() == "vllm serve m"
+    assert HUSH not in blank(f"the engine said {value}")  # read_command has exported it.
 
 
 @pytest.mark.parametrize("value", ["HuggingFaceTB/SmolLM2-135M-Instruct", "3f2a9c1d7e5b4a6f8c0d3f2a9c1d7e5b4a6f8c0d"])
@@ -113,7 +113,7 @@ def test_an_ordinary_variable_changes_and_refuses_nothing(monkeypatch, name, val
     monkeypatch.setenv("ANY_OTHER_KEY", "HuggingFaceTB/SmolLM2-135M-Instruct")
     assert expand(["platform=cpu", f"engine.args=[--revision,{value}]", f"engine.env.{name}={value}"]).groups
     assert blank(f"loading {value}") == f"loading {value}"
-    assert parse_command(f"{name}={value} vllm serve m").env == {name: value}
+    assert read_command(f"{name}={value} vllm serve m").command.env == {name: value}
 
 
 @pytest.mark.parametrize(

@@ -1,71 +1,178 @@
-"""A diagnosis with probes, from start to end: provoke, reduce, experiment, rank."""
+"""Takes a failure from its first sighting to a diagnosis: it reduces, experiments and ranks."""
 
+import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from harness.client.http import Client
-from harness.core.evidence import Geometry
-from harness.diagnose.search.locate import SIGNS, Location, locate, observe
-from harness.diagnose.search.needs import Experiment, needed, needs_in_words, run_experiments
-from harness.diagnose.search.probe_experiments import profile_of, rerun
+from harness.cases.failure import Failure, Rounds, Symptom
+from harness.cases.reduce import REPEATS, SHORT_HISTORY_ROUNDS, Reducer, fillers, guess_with_restarts
+from harness.cases.trials import Budget, Outcome, Player, TrialRunner, plays_of
+from harness.core.trace import Trace
+from harness.diagnose.search.experiments import Experiment, Experimenter, needed
 from harness.diagnose.search.rank import Suspect, fitting_kinds
-from harness.diagnose.search.reduce import reduce
-from harness.diagnose.search.trials import Failure, Lab, Script, Setup
-from harness.evals.probes import run_probes
+from harness.diagnose.search.setup import Pool, Setup
+from harness.diagnose.search.signs import signs_of
+from harness.util.minimise import minimise
+from harness.util.text import count
+
+USED_ENGINE_SHARE = 0.25  # Of the time for reducing.
+SMALL_POOL_BLOCKS = 8  # For each cache group.
+SMALL_POOL_FILLS = 6
+
+
+@dataclass(frozen=True)
+class Provoked:
+    """Holds a failure of the suspect's own settings. Only a tracer has a `trace`, which covers its whole check."""
+
+    first: Failure
+    guess: Failure | None = None  # What it has already been reduced to, maybe on a used engine.
+    trace: Trace | None = None
+    wrong_widths: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Holds a failure that a fresh engine with this setup has shown."""
+
+    setup: Setup
+    failure: Failure
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """Holds the findings. Unless it is `repeatable`, the failure did not come again, and has no needs."""
+
+    setup: Setup
     smallest: Failure
-    needs: tuple[str, ...]
-    location: Location
-    suspects: tuple[Suspect, ...]
-    minimal: bool
+    signs: frozenset[str]
     experiments: tuple[Experiment, ...] = ()
-    signs: frozenset[str] = frozenset()
+    suspects: tuple[Suspect, ...] = ()
+    minimal: bool = False
+    repeatable: bool = False
 
 
-def _provoke(lab: Lab, setup: Setup, probes: Script, questions: Script, max_tour_tokens: int) -> Failure | None:
-    """Probes come first: they are shorter and sharper than questions."""
+@dataclass
+class Search:
+    """Gets its engines from `start`. Reducing and experimenting each stop after `budget_s`."""
 
-    async def work(client: Client, geometry: Geometry) -> Failure | None:
-        results = await run_probes(
-            client, probes, geometry, max_tour_tokens, lambda result: bool(lab.wrong_steps(result))
-        )
-        if results and (wrong := lab.wrong_steps(results[-1])):
-            return Failure(setup, geometry, results, wrong)
-        failure = await lab.play(client, setup, geometry, questions)
-        return failure and replace(failure, results=results + failure.results)
+    start: Callable[[Setup, Rounds], AbstractContextManager[Player]]
+    provoked: Provoked
+    budget_s: float
+    say: Callable[[str], None]
 
-    return lab.on(lab.rerun(setup), work)
+    def __post_init__(self) -> None:
+        self.budget = Budget(self.budget_s)
 
+    def diagnose(self, setup: Setup) -> Diagnosis:
+        provoked = self.provoked
+        first = provoked.first
+        self.say(f"Reproduced within {count(len(first.requests), 'request')}: {first.symptom}. Reducing.")
+        stages = self._reduce(Stage(setup, first))
+        was_cut_short = self.budget.cut_short
 
-def _signs(observed: set[str], needs: set[str]) -> frozenset[str]:
-    """Where an experiment can say whether a sign matters, it counts only if it does."""
-    signs = observed & SIGNS.keys() - {"same batch", "chunked"}
-    if "long prompt" in needs:
-        signs.add("chunked")
-    if "cache hit" not in needs:
-        signs.discard("parted prefix")
-    return frozenset(signs)
+        self.say(f"Trying the smallest case again: {count(len(stages[-1].failure.requests), 'request')}")
+        self.budget = Budget(self.budget_s)
+        stage = self._smallest_that_repeats(stages)
+        if stage is None:
+            return Diagnosis(setup, first, signs_of(first, first, set(), provoked.trace, provoked.wrong_widths))
 
+        smallest = stage.failure
+        fault = None
+        if provoked.trace and first.symptom is Symptom.WRONG:
+            fault = provoked.trace.fault
+        experimenter = Experimenter(stage.setup, smallest, fault, provoked.wrong_widths, self._outcome, self.say)
+        experiments = experimenter.run_all()
+        needs = needed(experiments)
+        signs = signs_of(first, smallest, needs, provoked.trace, provoked.wrong_widths)
+        suspects: tuple[Suspect, ...] = ()
+        if first.symptom is not Symptom.CRASH:  # Every known kind is silent.
+            suspects = fitting_kinds(needs | signs, traced=provoked.trace is not None)
+        minimal = stage == stages[-1] and not was_cut_short
+        return Diagnosis(stage.setup, smallest, signs, experiments, suspects, minimal, repeatable=True)
 
-def investigate(
-    lab: Lab, settings: int, probes: Script, questions: Script, max_tour_tokens: int, say: Callable[[str], None]
-) -> Diagnosis | None:
-    """None if no request goes wrong on a fresh engine."""
-    say("Reproducing the failure on a fresh engine")
-    first = _provoke(lab, Setup(tuple(range(settings))), probes, questions, max_tour_tokens)
-    if first is None:
+    def _runner(self, setup: Setup) -> TrialRunner:
+        return TrialRunner(partial(self.start, setup), self.provoked.first.symptom, self.budget)
+
+    def _reducer(self, setup: Setup) -> Reducer:
+        return Reducer(self._runner(setup).on_fresh_engines, self.budget)
+
+    def _outcome(self, setup: Setup, rounds: Rounds, plays: int) -> Outcome | None:
+        return self._runner(setup).outcome(rounds, plays)
+
+    def _trial(self, setup: Setup, rounds: Rounds) -> Stage | None:
+        failure = self._runner(setup).on_fresh_engines([rounds])
+        return Stage(setup, failure) if failure else None
+
+    def _reduce(self, first: Stage) -> list[Stage]:
+        """Returns the stages of the failure, from the first to the smallest."""
+        guess = self.provoked.guess
+        if guess is None:
+            budget = Budget(USED_ENGINE_SHARE * self.budget_s)
+            guess = guess_with_restarts(partial(self.start, first.setup), first.failure, budget)
+        confirmed = self._reducer(first.setup).confirm(guess)
+        stages = [first, Stage(first.setup, confirmed or first.failure)]
+
+        if first.setup.kept:
+            self.say("Trying fewer settings")
+            stages.append(self._fewer_settings(stages[-1]))
+        rounds = stages[-1].failure.rounds
+        if rounds == first.failure.rounds or len(rounds) > REPEATS * SHORT_HISTORY_ROUNDS:
+            stages.append(self._shorter_history(stages[-1]))
+
+        setup = stages[-1].setup
+        failure = stages[-1].failure
+        if len(failure.requests) > 1:
+            self.say("Trying fewer requests")
+            failure = self._reducer(setup).fewer_requests(failure)
+            stages.append(Stage(setup, failure))
+        if failure.is_lone and failure.rounds != guess.rounds and not setup.pool:
+            self.say("Trying a shorter request")
+            stages.append(Stage(setup, self._reducer(setup).shorter_request(failure)))
+        return stages
+
+    def _fewer_settings(self, stage: Stage) -> Stage:
+        tried = set()
+
+        def attempt(current: Stage, kept: list[int]) -> Stage | None:
+            if tuple(kept) in tried:
+                return None
+            tried.add(tuple(kept))
+            return self._trial(replace(current.setup, kept=tuple(kept)), current.failure.rounds)
+
+        return attempt(stage, []) or minimise(stage, lambda current: current.setup.kept, attempt)
+
+    def _shorter_history(self, stage: Stage) -> Stage:
+        failure = stage.failure
+        if len(failure.rounds) > SHORT_HISTORY_ROUNDS:
+            self.say("Trying a shorter history")
+            if on_small_pool := self._on_small_pool(stage):
+                return on_small_pool
+        reducer = self._reducer(stage.setup)
+        failure = reducer.isolate(failure)
+        if len(failure.rounds) > SHORT_HISTORY_ROUNDS:
+            failure = reducer.on_filled_pool(failure) or failure
+        return Stage(stage.setup, failure)
+
+    def _on_small_pool(self, stage: Stage) -> Stage | None:
+        """Tries a pool that one request fills, in place of a long history."""
+        geometry = stage.failure.geometry
+        if not (geometry.block_tokens and geometry.max_model_tokens):
+            return None
+        trace = self.provoked.trace
+        context = trace.fault.contexts[0] if trace and trace.fault else stage.failure.context
+        blocks = max(math.ceil(context / geometry.block_tokens) + 1, SMALL_POOL_BLOCKS)
+        blocks = min(blocks, geometry.max_model_tokens // geometry.block_tokens)
+        rounds = fillers(stage.failure.request, geometry.block_tokens, blocks, SMALL_POOL_FILLS)
+        return self._trial(replace(stage.setup, pool=Pool.for_one_request(geometry, blocks)), rounds)
+
+    def _smallest_that_repeats(self, stages: list[Stage]) -> Stage | None:
+        """Falls back to a larger stage if the smallest failed only by luck of timing."""
+        distinct = {(stage.setup, stage.failure.rounds): stage for stage in stages}
+        for stage in reversed(distinct.values()):
+            rounds = stage.failure.rounds
+            outcome = self._outcome(stage.setup, rounds, plays_of(rounds))
+            if outcome and stage.failure.symptom in outcome.failures:
+                return stage
         return None
-    say(f"Reproduced within {first.requests} requests. Reducing.")
-    isolated, smallest = reduce(lab, first, say)
-    minimal = not lab.cut_short
-
-    lab.restart_clock()
-    experiments = run_experiments(profile_of(smallest), partial(rerun, lab, smallest), say)
-    needs = needed(experiments)
-    signs = _signs(observe(isolated, smallest), needs)
-    suspects = fitting_kinds(needs | signs, traced=False)
-    return Diagnosis(smallest, needs_in_words(experiments), locate(smallest), suspects, minimal, experiments, signs)

@@ -1,8 +1,9 @@
-"""Which kinds of fault would explain what was observed."""
+"""Names the kinds of fault that would explain what was found."""
 
 from dataclasses import dataclass
 
-from harness.diagnose.search.locate import NEEDS, SIGNS
+from harness.diagnose.search.experiments import NEEDS
+from harness.diagnose.search.signs import SIGNS
 
 # Per kind: what it cannot show without, and what else it would explain.
 SIGNATURES: dict[str, tuple[set[str], set[str]]] = {
@@ -52,30 +53,23 @@ ONLY_OF: dict[str, set[str]] = {
 class Suspect:
     kind: str
     evidence: tuple[str, ...]
-    unexplained: tuple[str, ...]
-
-
-def rank(observed: set[str]) -> tuple[Suspect, ...]:
-    """Kinds whose requirements hold: those that leave the fewest needs unexplained first, then the most telling."""
-    phrases = {name: f"it needs {phrase}" for name, phrase in NEEDS.items()} | SIGNS
-    suspects = []
-    for kind, (required, optional) in SIGNATURES.items():
-        explained = observed & (required | optional)
-        if required <= observed:
-            evidence = tuple(phrase for name, phrase in phrases.items() if name in explained)
-            unexplained = tuple(phrases[name] for name in NEEDS if name in observed - explained)
-            suspects.append(Suspect(kind, evidence, unexplained))
-    return tuple(sorted(suspects, key=lambda suspect: (len(suspect.unexplained), -len(suspect.evidence))))
 
 
 def fitting_kinds(observed: set[str], traced: bool) -> tuple[Suspect, ...]:
-    """Of the ranked kinds, those that explain every need and that nothing speaks against."""
+    """Returns the kinds whose requirements hold, that explain every need, and that nothing speaks against.
+
+    The kind that explains most comes first.
+    """
+    phrases = {name: f"it needs {phrase}" for name, phrase in NEEDS.items()} | SIGNS
     also_required = TRACED_SIGNS if traced else PROBED_SIGNS
-    fitting = []
-    for suspect in rank(observed):
-        signs = also_required.get(suspect.kind, set())
-        is_ruled_out = any(suspect.kind not in kinds for sign, kinds in ONLY_OF.items() if sign in observed)
-        if signs <= observed and not suspect.unexplained and not is_ruled_out:
-            evidence = (*suspect.evidence, *(SIGNS[sign] for sign in sorted(signs)))
-            fitting.append(Suspect(suspect.kind, tuple(dict.fromkeys(evidence)), ()))
-    return tuple(fitting)
+    ranked = []
+    for kind, (required, optional) in SIGNATURES.items():
+        signs = also_required.get(kind, set())
+        explained = observed & (required | optional)
+        unexplained_needs = (observed - explained) & NEEDS.keys()
+        is_ruled_out = any(sign in observed and kind not in kinds for sign, kinds in ONLY_OF.items())
+        if required | signs <= observed and not unexplained_needs and not is_ruled_out:
+            evidence = tuple(phrase for name, phrase in phrases.items() if name in explained | signs)
+            ranked.append((len(explained), Suspect(kind, evidence)))
+    ranked.sort(key=lambda each: -each[0])
+    return tuple(suspect for _, suspect in ranked)

@@ -16,11 +16,17 @@ from harness.kinds.tokens import BANK_SIZE
 from harness.tracer.folder import read_folder
 from harness.tracer.model.adapter import LOAD_ROUTE, adapted
 from harness.tracer.model.checkpoint import token_name
-from tests.mock_server import mock_server
+from tests.mock_server import event, mock_server
 from tests.tracer.server import with_mistake
 
 BLOCK_TOKENS = 16
 POOL_BLOCKS = 40
+CONTROL_ROUTES = (
+    "/reset_prefix_cache",
+    "/reset_prefix_cache?reset_running_requests=true",
+    "/pause?mode=keep&clear_cache=false",
+    "/resume",
+)
 
 
 class Crash(Exception):
@@ -35,10 +41,17 @@ class Step:
     start: int
     end: int
     is_on_recycled_blocks: bool
+    taken_blocks: int
+    body: dict
 
 
 def flatten_a_head(scores, positions, age):
     scores[2:] *= 0.25
+
+
+def tokenize(body):
+    """A text prompt is a row of token ids."""
+    return 200, json.dumps({"tokens": list(map(int, body["prompt"].split()))})
 
 
 class ScriptedEngine:
@@ -56,6 +69,12 @@ class ScriptedEngine:
             max_model_tokens=number("--max-model-len", 2048),
             max_requests=number("--max-num-seqs", 2),
             prefix_caching=False,
+            cuda_graphs="off" if "--enforce-eager" in command.args else "full",
+            async_scheduling="--async-scheduling" in command.args,
+            tp=number("--tensor-parallel-size", 1),
+            pp=number("--pipeline-parallel-size", 1),
+            dcp=number("--decode-context-parallel-size", 1),
+            kv_connector="Mine" if "--kv-transfer-config" in command.args else "off",
             groups=(GroupGeometry("FullAttentionSpec", 4, block_tokens=BLOCK_TOKENS),),
         )
         self.free_blocks = cycle(range(1, self.geometry.blocks))
@@ -71,7 +90,7 @@ class ScriptedEngine:
         self.taken_blocks += count
         new_blocks = list(islice(self.free_blocks, count))
         self.steps.append([(body.get("request_id", ""), start, end - start, start == 0, [new_blocks])])
-        step = Step(self.command, start, end, self.taken_blocks >= self.geometry.blocks)
+        step = Step(self.command, start, end, self.taken_blocks >= self.geometry.blocks, self.taken_blocks, body)
         tracer = self.wrong if self.is_wrong(step) else adapted(self.right, self.adapters.get(body["model"]))
         if not positions:
             return []
@@ -85,7 +104,8 @@ class ScriptedEngine:
         tag = self.right.spec.tag
         named_top = top and {token_name(tag, each): logprob for each, logprob in top.items()}
         logprobs = {"tokens": [token_name(tag, token)], "top_logprobs": [named_top]}
-        return {"choices": [{"text": "x", "logprobs": logprobs, "finish_reason": finish_reason}]}
+        text = token_name(tag, token)
+        return {"choices": [{"text": text, "logprobs": logprobs, "token_ids": [token], "finish_reason": finish_reason}]}
 
     def _events(self, body):
         sequence = list(body["prompt"])
@@ -103,6 +123,8 @@ class ScriptedEngine:
                 tops = self._step(body, sequence, len(sequence) - 1, len(sequence), [len(sequence) - 1])
 
     def complete(self, body, _):
+        if body["prompt"] == "Hello":
+            return (500, "dead") if self.has_crashed else [event("x", "length", usage={"completion_tokens": 1})]
         with self.lock:
             try:
                 return (500, "dead") if self.has_crashed else list(self._events(body))
@@ -129,6 +151,7 @@ class ScriptedEngine:
 def scripted_engine(command, is_wrong):
     """`is_wrong(step)` may also raise Crash."""
     engine = ScriptedEngine(command, is_wrong)
-    routes = {"/collective_rpc": engine.call_worker, LOAD_ROUTE: engine.load_adapter}
+    routes = {"/collective_rpc": engine.call_worker, LOAD_ROUTE: engine.load_adapter, "/tokenize": tokenize}
+    routes |= dict.fromkeys(CONTROL_ROUTES, lambda _: (200, "{}"))
     with mock_server(engine.complete, other_routes=routes) as url:
         yield Endpoint(url, "mock"), engine.geometry

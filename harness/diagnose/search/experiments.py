@@ -1,0 +1,256 @@
+"""Finds what a failure needs. A need is stated only if the failure goes away on a fresh engine without it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from harness.cases.failure import Failure, Rounds, Symptom, prompt_tokens
+from harness.cases.reduce import alone, ending_at, resized
+from harness.cases.trials import Outcome, plays_of
+from harness.core.trace import Fault
+from harness.diagnose.search.setup import (
+    Change,
+    Feature,
+    Pool,
+    Setup,
+    deployed_features,
+    is_padded,
+    is_split,
+    kernel_block_tokens,
+)
+from harness.tracer import conditions as c
+
+# A pool grows by so much that the same requests neither go round it nor reach its top.
+SMALL_POOL_GROWTH = 32
+POOL_GROWTH = 4
+MAX_DECODED_TOKENS = 512
+
+NEEDS = {
+    "graphs": "CUDA graphs",
+    "async": "async scheduling",
+    "dcp": "decode context parallelism",
+    "tp": "tensor parallelism",
+    "pp": "pipeline parallelism",
+    "connector": "the KV connector",
+    "padding": "padding",
+    "split": "blocks split into kernel blocks",
+    "second block": "a second block",
+    "long prompt": "a prompt beyond one chunk",
+    "window": "a sliding window",
+    "beyond window": "a sequence beyond the window",
+    "company": "more than one request",
+    "parted prefix": "prompts that part inside a block",
+    "preemption": "a preemption",
+    "high ids": "high block ids",
+    "recycled": "a recycled pool",
+    "same batch": "requests that run together",
+    "wide batch": "a wide batch",
+    "cache hit": "prefix caching",
+    "long context": "a long context",
+    "in decode": "a decode step",
+    "in prefill": "a prefill step",
+}
+OF_A_DEPLOYMENT = {
+    "graphs": Feature.GRAPHS,
+    "async": Feature.ASYNC_SCHEDULING,
+    "dcp": Feature.DCP,
+    "tp": Feature.TP,
+    "pp": Feature.PP,
+    "connector": Feature.CONNECTOR,
+}
+
+# Plays rounds on a fresh engine, at most that many times. It returns None without time or without an engine.
+Rerun = Callable[[Setup, Rounds, int], Outcome | None]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Records one trial. `name` is a key of NEEDS, `need` says it for this failure, and `change` took it away."""
+
+    name: str
+    need: str
+    change: str
+    failure: Literal["gone", "stays", "untested"]
+
+
+@dataclass
+class Experimenter:
+    """Takes away each thing that the smallest case has. `fault` and `wrong_widths` come from a tracer's whole check."""
+
+    setup: Setup
+    failure: Failure
+    fault: Fault | None
+    wrong_widths: frozenset[int]
+    rerun: Rerun
+    say: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        self.geometry = self.failure.geometry
+        self.requests = self.failure.requests
+        self.longest_sequence = max(len(request.prompt) + request.max_tokens for request in self.requests)
+        self.run_together = any(len(each.requests) > 1 for each in self.failure.rounds)
+        self.experiments: list[Experiment] = []
+
+    def run_all(self) -> tuple[Experiment, ...]:
+        self._deployment()
+        self._pages()
+        self._window()
+        self._chunks()
+        self._pool()
+        self._scheduling()
+        if self.failure.is_lone and not self._needs("recycled", "high ids"):
+            self._context()
+            self._phase()
+        return tuple(self.experiments)
+
+    def _needs(self, *names: str) -> bool:
+        return not needed(self.experiments).isdisjoint(names)
+
+    def _try(self, name: str, change: str, setup: Setup, rounds: Rounds | None = None, need: str = "") -> None:
+        self.say(f"Trying it {change}")
+        rounds = self.failure.rounds if rounds is None else rounds
+        plays = 1 if name == "company" else plays_of(rounds)  # A second play would have had company.
+        outcome = self.rerun(setup, rounds, plays) if rounds else None
+        self.experiments.append(Experiment(name, need or NEEDS[name], change, self._result(setup, outcome)))
+
+    def _result(self, setup: Setup, outcome: Outcome | None) -> Literal["gone", "stays", "untested"]:
+        if outcome is None:
+            return "untested"
+        if setup.change and not setup.change.took_effect(outcome.geometry, c.LATER_CHUNK in outcome.conditions):
+            return "untested"
+        if self.failure.symptom in outcome.failures:
+            return "stays"
+        if outcome.failures or outcome.failed_request:
+            return "untested"
+        return "gone"
+
+    def _without(self, feature: Feature, size: int = 0) -> Setup:
+        return replace(self.setup, change=Change(feature, size))
+
+    def _in_one_chunk(self, tokens: int) -> Setup:
+        return self._without(Feature.CHUNKS, max(tokens, self.geometry.chunk_tokens or 0))
+
+    def _deployment(self) -> None:
+        features = deployed_features(self.geometry)
+        for name, feature in OF_A_DEPLOYMENT.items():
+            is_implied = feature is Feature.TP and self._needs("dcp")  # That divides the work among the same workers.
+            if feature in features and not is_implied:
+                self._try(name, f"without {NEEDS[name]}", self._without(feature))
+
+    def _pages(self) -> None:
+        if is_padded(self.geometry):
+            self._try("padding", "without padding", self._without(Feature.PADDING))
+        if is_split(self.geometry):
+            tokens = kernel_block_tokens(self.geometry)
+            setup = self._without(Feature.SPLIT, tokens)
+            if setup.pool:
+                blocks = setup.pool.blocks * (self.geometry.block_tokens or tokens) // tokens
+                setup = replace(setup, pool=replace(setup.pool, blocks=blocks))
+            self._try("split", f"with blocks of {tokens}", setup)
+
+    def _window(self) -> None:
+        window = self.geometry.window_tokens
+        if not window:
+            return
+        self._try("window", "without the window", self._without(Feature.WINDOW))
+        longest = self.longest_sequence
+        if self._needs("window") and longest > window:
+            self._try("beyond window", f"with a window of {longest}", self._without(Feature.NARROW_WINDOW, longest))
+
+    def _chunks(self) -> None:
+        chunk = self.geometry.chunk_tokens
+        is_long = chunk is not None and any(len(request.prompt) > chunk for request in self.requests)
+        if is_long or c.LATER_CHUNK in self.failure.conditions:  # The steps of a round that crashes are lost.
+            need = "" if is_long else "a prompt that is prefilled in several chunks"
+            setup = self._in_one_chunk(prompt_tokens(self.failure.rounds) + len(self.requests))
+            self._try("long prompt", "with every prompt in one chunk", setup, need=need)
+
+    def _pool(self) -> None:
+        blocks = self.geometry.blocks
+        longest = self.geometry.max_model_tokens
+        highest = self.failure.highest_block
+        if not (blocks and longest and self.geometry.block_tokens):
+            return
+
+        def with_blocks(name: str, count: int, need: str = "") -> None:
+            setup = replace(self.setup, pool=Pool(longest, count))
+            self._try(name, f"with {count:,} blocks in place of {blocks:,}", setup, need=need)
+
+        if self.setup.pool or 2 * highest >= blocks:
+            larger = blocks * (SMALL_POOL_GROWTH if self.setup.pool else POOL_GROWTH)
+            only_in_last_block = self.fault is not None and c.LAST_BLOCK in self.fault.conditions
+            if len(self.requests) > 1 and self.failure.on_recycled_blocks and not only_in_last_block:
+                with_blocks("recycled", larger)
+            else:
+                with_blocks("high ids", larger, "block ids at the top of the pool")
+
+        fills_it_in_turn = len(self.requests) > 1 and not self.run_together
+        least = Pool.for_one_request(self.geometry, -(-longest // self.geometry.block_tokens)).blocks
+        if fills_it_in_turn and least < highest and not (self.setup.pool or self._needs("recycled", "high ids")):
+            with_blocks("high ids", max(highest // 2, least))
+
+    def _scheduling(self) -> None:
+        failure = self.failure
+        if len(self.requests) > 1 and not self._needs("recycled", "high ids"):
+            rounds = alone(failure.request, failure.rounds[-1].preempt_after)
+            self._try("company", "with the wrong request alone", self.setup, rounds)
+        if self.run_together:
+            self._try("same batch", "with one request a batch", self._without(Feature.WIDE_BATCHES, 1))
+        width = min(self.wrong_widths, default=len(failure.rounds[-1].requests)) - 1
+        if self._needs("same batch") and width > 1:
+            setup = self._without(Feature.WIDE_BATCHES, width)
+            self._try("wide batch", f"with {width} requests a batch", setup, need=f"a batch of over {width} requests")
+        if any(each.preempt_after for each in failure.rounds):
+            rounds = tuple(replace(each, preempt_after=None) for each in failure.rounds)
+            self._try("preemption", "without the preemption", self.setup, rounds)
+        if c.AFTER_HIT in failure.conditions or (failure.symptom is Symptom.CRASH and len(self.requests) > 1):
+            self._try("cache hit", "without prefix caching", self._without(Feature.PREFIX_CACHING))
+
+    @property
+    def _right_up_to(self) -> int:
+        """Returns the context up to which no step was ever seen wrong."""
+        if self.fault:
+            return min(self.failure.position, self.fault.contexts[0] - 1)
+        return self.failure.position
+
+    def _context(self) -> None:
+        tokens = self._right_up_to
+        block = kernel_block_tokens(self.geometry)
+        if tokens < block:
+            return
+        edges = {"beyond window": self.geometry.window_tokens, "long prompt": self.geometry.chunk_tokens}
+        if any(self._needs(name) and tokens < (edge or 0) + 2 * block for name, edge in edges.items()):
+            return  # That need says it already.
+        name = "second block" if tokens < 2 * block else "long context"
+        need = NEEDS[name] if tokens == block else f"a context over {tokens:,} tokens"
+        self._try(
+            name, f"with a context of up to {tokens:,}", self.setup, ending_at(self.failure.request, tokens), need
+        )
+
+    def _phase(self) -> None:
+        """Computes the wrong position in the other phase, if every wrong step that was seen is in one."""
+        failure = self.failure
+        request = replace(failure.request, prompt=(*failure.request.prompt, *failure.answer))
+        if self.fault and self.fault.phase == "prefill":
+            length = max(self._right_up_to, 1)
+            steps = max(failure.context - length + 1, 2)
+            rounds = resized(request, length, steps) if steps <= MAX_DECODED_TOKENS else ()
+            self._try("in prefill", "with that position decoded", self.setup, rounds)
+        elif (self.fault or failure).phase == "decode" and not self._needs("long prompt"):
+            setup = self._in_one_chunk(self.longest_sequence + 1)  # A last chunk of one token would be a decode.
+            rounds = resized(replace(request, echo=True), max(failure.context, 2), 1)
+            self._try("in decode", "with that position prefilled", setup, rounds)
+
+
+def needed(experiments: tuple[Experiment, ...] | list[Experiment]) -> set[str]:
+    return {experiment.name for experiment in experiments if experiment.failure == "gone"}
+
+
+def needs_in_words(experiments: tuple[Experiment, ...]) -> tuple[str, ...]:
+    """Says each need. A phase joins its context: "a context over 256 tokens, in decode"."""
+    phrases = {experiment.name: experiment.need for experiment in experiments if experiment.failure == "gone"}
+    for phase in ("in decode", "in prefill"):
+        if phase in phrases and "long context" in phrases:
+            del phrases[phase]
+            phrases["long context"] += f", {phase}"
+    return tuple(phrases.values())

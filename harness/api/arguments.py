@@ -1,4 +1,4 @@
-"""Bad arguments and bad paths, as a UsageError."""
+"""Turns bad arguments and bad paths into a UsageError."""
 
 import errno
 import inspect
@@ -19,7 +19,7 @@ BAD_PATH = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryEr
 
 
 def is_bad_path(error: OSError) -> bool:
-    """False for a failure of the machine, such as a full disk."""
+    """Tells a user's bad path from a failure of the machine, such as a full disk."""
     return isinstance(error, BAD_PATH) or error.errno in (errno.ENAMETOOLONG, errno.ELOOP)
 
 
@@ -69,7 +69,7 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def as_path(value: StrPath) -> Path:
-    """No shell has expanded `~` for a Python caller."""
+    """Checks a path and expands `~`, which no shell has done for a Python caller."""
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise UsageError(f"expected a path, not this {type(value).__name__}")
     return Path(os.path.expanduser(value))  # noqa: PTH111 (Path.expanduser raises for an unknown user)

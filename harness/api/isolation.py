@@ -44,7 +44,7 @@ def _event_loop_set_aside() -> Iterator[None]:
 
 @contextmanager
 def _hydra_set_aside() -> Iterator[None]:
-    """Hydra can be initialised only once at a time, and the caller may be a Hydra application."""
+    """Sets aside the caller's own Hydra, which can be initialised only once at a time."""
     from hydra.core.global_hydra import GlobalHydra
 
     callers = GlobalHydra.instance().hydra
@@ -57,7 +57,7 @@ def _hydra_set_aside() -> Iterator[None]:
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Also a decorator. Libraries set variables as they are imported, and `diagnose` moves secrets there."""
+    """Restores the environment afterwards: libraries set variables, and `diagnose` moves secrets there."""
     with _one_at_a_time, ExitStack() as stack:
         stack.callback(_restore_environment, dict(os.environ))
         if "asyncio" in sys.modules:

@@ -1,4 +1,4 @@
-"""Python keywords as Hydra overrides, which are then read like those of the command line."""
+"""Turns Python keywords into Hydra overrides, which are then read like those of the command line."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from itertools import islice
 from numbers import Real
 from typing import Any
 
-from harness.config.override_line import MAX_CELLS, literal
+from harness.config.override_line import MAX_CELLS, literal_text
 from harness.util.errors import UsageError
 
 # These keys take a list as their one value. A list of lists sweeps them.
@@ -46,7 +46,7 @@ def _value_text(key: str, value: Any) -> str:
         return str(value)
     if isinstance(value, str | os.PathLike):
         text = os.fsdecode(value)
-        return text if NEEDS_NO_QUOTES.fullmatch(text) else literal(key, text).partition("=")[2]
+        return text if NEEDS_NO_QUOTES.fullmatch(text) else literal_text(text)
     if _is_list(value):
         return "[" + ",".join(_value_text(key, item) for item in _items(key, value)) + "]"
     if isinstance(value, Mapping) and key.lower() == "parts":
@@ -66,7 +66,7 @@ def _axis_values(key: str, value: Any) -> list[Any]:
 
 
 def override_lines(keys: Mapping[str, Any]) -> list[str]:
-    """A list sweeps its key, a dict sets nested keys, and text is taken as it is: no comma or `${` in it is read."""
+    """Writes an override for each key. A list sweeps its key, a dict sets nested keys, and text stays as it is."""
     lines = []
     for key, value in _dotted(keys):
         texts = [_value_text(key, each) for each in _axis_values(key, value)]

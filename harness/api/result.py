@@ -1,4 +1,4 @@
-"""What every function of the API returns."""
+"""Defines what every function of the API returns."""
 
 import html
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ EVIDENCE_COLUMNS = ("reason", "detectors", "directory", "rerun")
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Result:
-    """`status` is "planned" where nothing was measured by design. `details` is the command's JSON object."""
+    """Holds a command's outcome. `status` is "planned" where nothing was measured by design."""
 
     status: Status
     reason: str
@@ -63,7 +63,7 @@ class Result:
         raise AssertionError(printable("\n".join(lines)))
 
     def __bool__(self) -> bool:
-        """Or `assert kvharness.sweep(...)` could never fail."""
+        """Is true for exit code 0, so that `assert kvharness.sweep(...)` can fail."""
         return self.exit_code == EXIT_OK
 
     def __repr__(self) -> str:
@@ -79,7 +79,7 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class ListResult(Result):
-    """The worst of `results`, which are by the names of their runs."""
+    """Stands for the worst of `results`, which are by the names of their runs."""
 
     results: dict[str, Result]
 

@@ -11,7 +11,7 @@ from harness.util.text import printable
 R = TypeVar("R")
 
 SPELLINGS = {"shots": ["--shots", "--num-fewshot"], "from_file": ["--from"]}
-REQUIRED_FLAGS = ("against", "out")  # The API also takes these by position.
+ALWAYS_FLAGS = ("against", "out")  # The API also takes these by position.
 METAVARS = {
     **dict.fromkeys(("out", "config_dir", "tracer"), "DIR"),
     **dict.fromkeys(("block_size", "kernel_block_size", "max_model_len", "max_tokens"), "TOKENS"),
@@ -48,7 +48,7 @@ def add_flags(parser: argparse.ArgumentParser, function: Callable[..., Any], hel
         help_text = helps.get(name, "")
         if name == "quiet" or parameter.kind is parameter.VAR_KEYWORD:
             continue
-        if parameter.kind is parameter.KEYWORD_ONLY or name in REQUIRED_FLAGS:
+        if parameter.kind is parameter.KEYWORD_ONLY or name in ALWAYS_FLAGS:
             _add_flag(parser, parameter, help_text)
         elif parameter.kind is parameter.VAR_POSITIONAL:
             parser.add_argument(name, nargs="*", metavar=name.upper(), help=help_text)

@@ -1,4 +1,4 @@
-"""Block size, padding and waste under each policy, from a model's config.json alone."""
+"""Show block size, padding and waste under each policy, from a model's config.json alone."""
 
 import argparse
 import json
@@ -8,33 +8,29 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from harness.api.plan import BUDGET_GIB, CACHE_DTYPES, DTYPES, GIB, plan
-from harness.kv import planner
+from harness.api.plan import GIB, plan
+from harness.cli.flags import add_flags, add_json_flag, call, show
 
 MIB = 2**20
 HEADING = """\
 {model} ({model_type}, {dtype}, tp={tp}), sequences of {lengths} tokens
 Sized from {source}, with keys and values in {kv_cache_dtype}:"""
+HELP = {
+    "model": "a hub name, a model's folder or a config.json",
+    "tp": "the tensor-parallel size; all figures are for one device",
+    "dtype": "auto is half precision, as in vLLM",
+    "state_dtype": "vLLM's --mamba-ssm-cache-dtype",
+    "kv_cache_dtype": "auto is what vLLM would choose",
+    "block_size": "also show the manual policy at this size",
+    "kernel_block_size": "the attention kernel's smallest block",
+    "lengths": "the mix of sequence lengths, such as 300,1000-4000; by default 1-8192, or up to the model's limit",
+    "budget_gib": "the KV memory of one device",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub name, a model's folder or a config.json")
-    add("--tp", type=int, default=1, help="tensor-parallel size; all figures are for one device")
-    add("--dtype", type=str.lower, choices=DTYPES, default="auto", help="auto: half precision, as in vLLM")
-    add("--state-dtype", type=str.lower, choices=DTYPES, default="auto", help="vLLM's --mamba-ssm-cache-dtype")
-    add("--kv-cache-dtype", type=str.lower, choices=CACHE_DTYPES, default="auto", help="auto: as vLLM would")
-    add("--block-size", type=int, metavar="TOKENS", help="also show the manual policy at this size")
-    add(
-        "--kernel-block-size",
-        type=int,
-        default=planner.KERNEL_BLOCK_TOKENS,
-        metavar="TOKENS",
-        help="the attention kernel's smallest block (default: %(default)s)",
-    )
-    add("--lengths", help="the mix of sequence lengths, such as 300,1000-4000 (default: 1-8192, or the model's limit)")
-    add("--budget-gib", type=float, default=BUDGET_GIB, help="KV memory of one device (default: %(default)s)")
-    add("--json", action="store_true", help="print one JSON object")
+    add_flags(parser, plan, HELP)
+    add_json_flag(parser)
 
 
 def _kind_line(kind: dict[str, Any]) -> str:
@@ -74,30 +70,20 @@ def _print_table(details: dict[str, Any]) -> None:
     for label in columns[0]:
         table.add_row(label, *(column[label] for column in columns))
 
-    print(HEADING.format(**details))
+    show(HEADING.format(**details))
     for kind in details["kinds"]:
-        print(_kind_line(kind))
+        show(_kind_line(kind))
     Console().print(table)
     for note in details["notes"]:
-        print(note)
+        show(note)
     for policy, figures in details["policies"].items():
         if figures["reason"]:
             subject = policy if policy == "manual" else f"{policy} falls back to stock"
-            print(f"{subject}: {figures['reason']}.")
+            show(f"{subject}: {figures['reason']}.")
 
 
 def run(args: argparse.Namespace) -> int:
-    result = plan(
-        args.model,
-        tp=args.tp,
-        dtype=args.dtype,
-        state_dtype=args.state_dtype,
-        kv_cache_dtype=args.kv_cache_dtype,
-        block_size=args.block_size,
-        kernel_block_size=args.kernel_block_size,
-        lengths=args.lengths,
-        budget_gib=args.budget_gib,
-    )
+    result = call(plan, args)
     if args.json:
         print(json.dumps(result.details, indent=2))
     else:

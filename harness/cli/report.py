@@ -1,21 +1,20 @@
 """Rebuild the report of a stored run."""
 
 import argparse
-from pathlib import Path
 
 from rich.console import Console
 
 from harness.api.runs import report
-from harness.cli.flags import show
+from harness.cli.flags import add_flags, call, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
-    parser.add_argument("--out", type=Path, help="the report's folder (default: where the sweep put it)")
+    helps = {"run_dir": "a stored run", "out": "the report's folder; by default, where the sweep put it"}
+    add_flags(parser, report, helps)
 
 
 def run(args: argparse.Namespace) -> int:
-    result = report(args.run_dir, args.out)
+    result = call(report, args)
     judged = result.judged
 
     from harness.report.terminal import print_summary

@@ -42,6 +42,7 @@ EXTRA_MODULES = {"ray": "hydra_plugins.hydra_ray_launcher", "slurm": "hydra_plug
 
 ConfigStore.instance().store(name="schema", node=SweepConfig)
 OmegaConf.register_new_resolver("detected_platform", lambda: "gpu" if gpus() else "cpu", replace=True)
+OmegaConf.register_new_resolver("shipped", lambda path: str(CONF / path), replace=True)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The keys and presets that `sweep --help` shows. It imports nothing slow, so not the schema either."""
+"""Lists the main keys and the presets for `sweep --help`. It imports nothing slow, so not the schema either."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ MAIN_CELL_KEYS = {
     "padding": "of each page: none, align or double",
     "allocator": "integrated (kvharness's own), stock (vLLM's), or a YAML file",
     "dtype": "float32, bfloat16, float16 or auto",
-    "tp": "the tensor-parallel size",
+    "tp": "the tensor-parallel size; likewise pp and dcp",
     "dataset": "gsm8k, builtin-word-problems, or an lm-eval task or group",
     "fault": "a bug to inject; `kvharness reproduce` lists them",
     "kv_cache_dtype": "such as fp8, which is held against the 16-bit cache",
@@ -19,7 +19,8 @@ MAIN_CELL_KEYS = {
     "runner": "v1 or v2",
     "chunk_size": "the most tokens in one step, or off",
     "speculation": "off, or METHOD[-TOKENS][:DRAFT_MODEL], such as ngram",
-    "kv_connector": "off, a name such as OffloadingConnector, or a class path",
+    "kv_connector": "off, NixlConnector, OffloadingConnector, or a class path",
+    "prefill.KEY": "any of these keys, for a connector's prefill server alone",
     "flags.NAME": "any other flag of `vllm serve` to test, as in flags.max-num-seqs=4,64",
     "engine.args": "more flags for `vllm serve`, which the baseline gets too",
     "engine.python": "the Python that has the vLLM to test",

@@ -1,4 +1,4 @@
-"""How many cells of a sweep run at once, and where."""
+"""Decides how many cells of a sweep run at once, and where."""
 
 import os
 
@@ -14,7 +14,7 @@ def launched_by(config: SweepConfig, launcher: str) -> bool:
 
 
 def has_private_ray(config: SweepConfig) -> bool:
-    """Whether the sweep starts a Ray cluster for itself."""
+    """Says whether the sweep starts a Ray cluster for itself."""
     if not launched_by(config, "RayLauncher"):
         return False
     return (config.cluster["ray"]["init"].get("address") or os.getenv("RAY_ADDRESS") or "local") == "local"

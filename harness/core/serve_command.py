@@ -1,4 +1,4 @@
-"""A `vllm serve` command line as data."""
+"""Holds a `vllm serve` command line as data."""
 
 import re
 import shlex

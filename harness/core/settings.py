@@ -1,4 +1,4 @@
-"""How much to measure. These are also the schemas of the config groups of the same names."""
+"""Says how much to measure. These are also the schemas of the config groups of the same names."""
 
 from dataclasses import dataclass, field
 from typing import Any

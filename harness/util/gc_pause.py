@@ -1,4 +1,4 @@
-"""Pausing Python's cycle collector, where its passes would cost time and find nothing."""
+"""Pauses Python's cycle collector, where its passes would cost time and find nothing."""
 
 import gc
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Where this installation keeps its configs, and the command that adds an extra to it."""
+"""Finds this installation's configs, and the command that adds an extra to it."""
 
 import json
 import re
@@ -13,7 +13,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 
 
 def pip_command(*arguments: str, python: str | None = None) -> str:
-    """With the installer that put kvharness here, since an environment that uv made has no pip."""
+    """Uses the installer that put kvharness here, since an environment that uv made has no pip."""
     python = python or sys.executable
     by_uv = (distribution("kvharness").read_text("INSTALLER") or "").strip() == "uv"
     words = ["uv", "pip", "install", "--python", python] if by_uv else [python, "-m", "pip", "install"]
@@ -26,7 +26,7 @@ def requirements(extra: str) -> list[str]:
 
 
 def install_command(extra: str) -> str:
-    """kvharness is on no index, so this names the folder, wheel or git commit that it came from (PEP 610)."""
+    """Names the folder, wheel or git commit that kvharness came from (PEP 610), since it is on no index."""
     origin = json.loads(distribution("kvharness").read_text("direct_url.json") or "{}")
     url = urlsplit(origin.get("url", ""))
     if vcs := origin.get("vcs_info"):

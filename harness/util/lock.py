@@ -1,4 +1,4 @@
-"""One writer to a folder at a time."""
+"""Lets one process at a time write to a folder."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -7,7 +7,7 @@ from harness.util.installation import CONF
 
 
 def test_the_help_names_real_keys():
-    assert set(MAIN_CELL_KEYS) <= {*CELL_KEYS, "flags.NAME"}
+    assert set(MAIN_CELL_KEYS) <= {*CELL_KEYS, "flags.NAME", "prefill.KEY"}
     assert set(MAIN_SWEEP_KEYS) <= set(ALL_KEYS) - set(CELL_KEYS)
 
 

@@ -1,7 +1,7 @@
-"""`verify` of a server that someone else started."""
+"""Verifies a server that someone else started."""
 
 import asyncio
-import os
+import tempfile
 import uuid
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +10,12 @@ from harness.api.verdicts import VerdictResult, verdict_result
 from harness.cases.case import check_bundle_folder
 from harness.cases.verification import check_server, keep_failure
 from harness.client.http import Client
+from harness.client.keys import api_key_for
 from harness.core.trace import Trace
-from harness.engine.attach import Attached, Unreachable, attach
+from harness.engine.attach import Attached, describe
 from harness.report.trace_view import TraceView
 from harness.tracer.conditions import KNOWN_TO_THE_CLIENT
-from harness.tracer.discover import CannotBeChecked, discover_limits
+from harness.tracer.discover import CannotBeChecked, Discovery
 from harness.tracer.folder import read_folder
 from harness.tracer.limits import Effort, Limits
 from harness.tracer.model.errors import NotThisTracer
@@ -26,35 +27,58 @@ from harness.verdict.judge import conclude
 from harness.verdict.records import Verdict
 from harness.verdict.tracer import judge_trace
 
-MAX_LAP_TOKENS = 200_000  # A larger pool is not filled: nothing would confirm that it went round.
+
+def _limits_in_words(limits: Limits) -> str:
+    said = f"{limits.max_tokens:,} tokens, {limits.widest} requests at once, {limits.top_logprobs} top logprobs"
+    if not limits.echoes:
+        said += ", no logprobs of prompts"
+    return said
 
 
-def _limits_in_words(limits: Limits) -> list[str]:
-    said = [f"{limits.max_tokens:,} tokens", f"{limits.widest} requests at once", f"{limits.top_logprobs} top logprobs"]
-    return [", ".join(said) + ("" if limits.echoes else ", no logprobs of prompts")]
+def _check_out(out: Path) -> None:
+    """Refuses a folder that could not take a replay, and creates nothing."""
+    existing = next(path for path in (out, *out.absolute().parents) if path.exists() or path.is_symlink())
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise UsageError(f"--out {out} cannot be written: {existing}: {error.strerror}") from error
+    check_bundle_folder(out)
 
 
 async def _verify(
     server: Attached, tracer: Tracer, concurrency: int, seed: int, minutes: float, out: Path
 ) -> tuple[Trace, Limits]:
-    async with Client(server.endpoint) as client:
-        limits = await discover_limits(client, tracer, server.max_model_tokens, concurrency)
-        effort = Effort(max_lap_tokens=MAX_LAP_TOKENS if (limits.pool_tokens or 0) <= MAX_LAP_TOKENS else 0)
-        session = Session(Sender(client, tracer, limits, salt=uuid.uuid4().hex), None, seed, effort)
-        return keep_failure(await check_server(session, None, minutes), out), limits
+    endpoint = server.endpoint
+    stated_tokens = server.max_model_tokens and min(server.max_model_tokens, tracer.spec.max_tokens)
+    limits = Limits(
+        max_tokens=stated_tokens or tracer.spec.max_tokens,
+        stated_tokens=stated_tokens,
+        max_requests=concurrency,
+        window=tracer.spec.window,
+        takes_salts=endpoint.vllm,
+        can_preempt=endpoint.dev_routes,
+    )
+    async with Client(endpoint) as client:
+        sender = Sender(client, tracer, limits, salt=uuid.uuid4().hex)
+        discovery = Discovery(sender)
+        await discovery.run()
+        session = Session(sender, None, seed, Effort(), discovery.answered)
+        return keep_failure(await check_server(session, None, minutes), out), sender.limits
 
 
 def _result(url: str, view: TraceView, limits: Limits) -> VerdictResult:
-    missing = view.trace.coverage.missing
-    unconfirmed = [condition for condition in missing if condition not in KNOWN_TO_THE_CLIENT]
+    coverage = view.trace.coverage
+    not_covered = [each for each in coverage.missing if each in KNOWN_TO_THE_CLIENT or each in coverage.required]
+    unconfirmed = len(coverage.missing) - len(not_covered)
     result = verdict_result(
         {url: conclude([judge_trace(view.trace)])},
         finding=list(view.findings()),
         replay=[view.replay_command] if view.replay else [],
         checked=[f"{view.extent} {view.shrunk}".rstrip()],
-        limits=_limits_in_words(limits),
-        not_covered=[condition for condition in missing if condition in KNOWN_TO_THE_CLIENT],
-        unconfirmed=[f"{len(unconfirmed)} conditions of the scheduler, which only a cell's engine reports"],
+        limits=[_limits_in_words(limits)],
+        note=list(view.trace.notes),
+        not_covered=not_covered,
+        unconfirmed=[f"{unconfirmed} conditions of the scheduler, which only a cell's engine reports"],
     )
     return replace(result, details=result.details | {"exit_code": result.exit_code, "tracer": view.as_json()})
 
@@ -72,13 +96,10 @@ def verify_url(
     allow_reset: bool,
 ) -> VerdictResult:
     tracer = read_folder(folder)
-    key = os.getenv("OPENAI_API_KEY") or os.getenv("VLLM_API_KEY")
-    check_bundle_folder(out)
+    _check_out(out)
+    server = describe(url, model, api_key_for(url), allow_reset, timeout)
     try:
-        server = attach(url, model, key, allow_reset, timeout)
         trace, limits = asyncio.run(_verify(server, tracer, concurrency, seed, minutes, out))
-    except Unreachable as error:
-        return verdict_result({url: Verdict("error", str(error))})
     except CannotBeChecked as reason:
         return verdict_result({url: Verdict("unsupported", str(reason))})
     except NotThisTracer as error:

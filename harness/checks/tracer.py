@@ -1,4 +1,4 @@
-"""One cell's tracer: a fresh engine with the cell's settings, held against the oracle and stopped."""
+"""Checks one cell with its tracer: it builds the model, has the engine serve it, and reduces a failure."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,15 +10,15 @@ from harness.cases.verification import Check, check_server, keep_failure
 from harness.client.http import Client
 from harness.core.cell import AUTO, Cell, Result
 from harness.core.evidence import Evidence, Geometry
-from harness.core.serve_command import ServeCommand, settings_of
-from harness.core.settings import TRACER, TracerSettings
+from harness.core.serve_command import settings_of
+from harness.core.settings import TracerSettings
 from harness.engine.command import serve_command
 from harness.engine.deployment import Deployment
 from harness.engine.kernels_run import with_kernels
 from harness.engine.launchers import Launchers
 from harness.engine.run import run_engine
 from harness.engine.server import Timeouts
-from harness.engine.tracer_model import tracer_engine
+from harness.engine.tracer_model import TracerEngine, tracer_engine
 from harness.kinds.base import CannotMirror
 from harness.store.run import CellFolder
 from harness.tracer.model.oracle import tracer_of
@@ -27,17 +27,26 @@ from harness.tracer.session import Session
 from harness.util.errors import UsageError
 
 
-def _with_features_kept(cell: Cell, tracer_command: ServeCommand) -> Cell:
-    """Without the features that the tracer's command has dropped or changed, such as a draft model."""
+def _as_served(cell: Cell, engine: TracerEngine) -> Cell:
+    """Returns the cell without the features that the tracer's command has dropped or changed."""
     own = settings_of(serve_command(cell))
-    of_tracer = settings_of(tracer_command)
+    of_tracer = settings_of(engine.command)
 
     def is_kept(name: str) -> bool:
         flag = "--" + name.partition(".")[0]
         return own.get(flag) == of_tracer.get(flag)
 
+    if not is_kept("speculative-config"):
+        cell = replace(cell, speculation=AUTO)
     flags = tuple((name, value) for name, value in cell.flags if is_kept(name))
-    return replace(cell, flags=flags, speculation=cell.speculation if is_kept("speculative-config") else AUTO)
+    return replace(cell, flags=flags, dtype=engine.spec.dtype, window=engine.spec.window)
+
+
+async def _check(deployment: Deployment, geometry: Geometry, engine: TracerEngine, settings: TracerSettings) -> Check:
+    async with Client(deployment.endpoint) as client:
+        sender = Sender(client, tracer_of(engine.spec), engine.limits(geometry, settings.preempt))
+        session = Session(sender, geometry, settings.seed, engine.effort.scaled(settings.effort))
+        return await check_server(session, geometry, settings.minutes)
 
 
 def run_tracer(
@@ -54,39 +63,33 @@ def run_tracer(
         return Result("unsupported", f"no tracer mirrors this model: {reason}")
     except UsageError as error:
         return Result("error", f"the model's config.json could not be read: {error}")
-    expected = _with_features_kept(cell, engine.command)
-    lost = [f"{name}={value}" for name, value in cell.features.items() if name not in expected.features]
-    if lost and cell.dataset == TRACER:
-        return Result("unsupported", f"the tracer cannot run with {', '.join(lost)}; a sweep tests the real model")
     engine.write_model()
+    served = _as_served(cell, engine)
+    lost = [f"{name}={value}" for name, value in cell.features.items() if name not in served.features]
+    check: Check | None = None
 
-    checks: list[Check] = []
-
-    async def check(server: Deployment, geometry: Geometry) -> Check:
-        async with Client(server.endpoint) as client:
-            sender = Sender(client, tracer_of(engine.spec), engine.limits(geometry, settings.preempt))
-            session = Session(sender, geometry, settings.seed, engine.effort.scaled(settings.effort))
-            return await check_server(session, geometry, settings.minutes)
-
-    def measure(server: Deployment, geometry: Geometry | None) -> Result:
+    def measure(deployment: Deployment, geometry: Geometry | None) -> Result:
+        nonlocal check
         on_phase("checking the tracer")
-        checks.append(asyncio.run(check(server, geometry or Geometry())))
-        trace = replace(checks[0].trace, notes=engine.notes, effort=settings.effort, preempt=settings.preempt)
-        trace = replace(trace, not_mirrored=tuple(lost))
-        trace = with_kernels(trace, server, engine.command, engine.limits(geometry or Geometry()))
-        if not trace.failures:
-            return Result("measured", evidence=Evidence(geometry), trace=trace)
-        crashes = int(not server.responsive)
-        return Result(
-            "error", f"a request failed: {trace.failures[0]}", Evidence(geometry), crashes=crashes, trace=trace
+        check = asyncio.run(_check(deployment, geometry or Geometry(), engine, settings))
+        trace = replace(
+            check.trace,
+            notes=engine.notes + check.trace.notes,
+            not_mirrored=(*check.trace.not_mirrored, *lost),
+            effort=settings.effort,
+            preempt=settings.preempt,
         )
+        trace = with_kernels(trace, deployment, engine.command, check.player.limits)
+        if trace.failures:
+            reason = f"a request failed: {trace.failures[0]}"
+            return Result("error", reason, Evidence(geometry), crashes=int(not deployment.responsive), trace=trace)
+        return Result("measured", evidence=Evidence(geometry), trace=trace)
 
     on_start = partial(on_phase, "starting the tracer's engine")
-    expected = replace(expected, dtype=engine.spec.dtype, window=engine.spec.window)
-    result = run_engine(expected, engine.command, measure, launchers, folder.log, timeouts, on_start)
-    if result.trace is None or checks[0].first is None:
+    result = run_engine(served, engine.command, measure, launchers, folder.log, timeouts, on_start)
+    if result.trace is None or check is None or check.first is None:
         return result
     on_phase("reducing the failure")
     engines = Engines(launchers, folder.replay, timeouts)
-    trace = keep_failure(replace(checks[0], trace=result.trace), folder.replay, (engine, engines))
+    trace = keep_failure(replace(check, trace=result.trace), folder.replay, (engine, engines))
     return replace(result, trace=trace)

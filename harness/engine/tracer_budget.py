@@ -21,7 +21,7 @@ INTERPRETED_EFFORT = Effort(
     step_cost=4,
     decode_steps=3,
     long_decode_steps=40,
-    lap_prompt_tokens=64,
+    fill_prompt_tokens=64,
     abandoned_chunks=0,
 )
 INTERPRETED_RUNNER_EFFORT = Effort(drawn_cost=12_000, decode_steps=8, long_decode_steps=140)

@@ -18,6 +18,7 @@ from harness.plugin import settings as plugin
 from harness.tracer.folder import cached_folder, write_folder
 from harness.tracer.limits import Effort, Limits
 from harness.tracer.mirror import FULL, mirror, with_window
+from harness.tracer.model.oracle import tracer_of
 from harness.tracer.model.spec import SPEC_FILE, TracerSpec
 
 LARGEST_USUAL_BLOCK = 128
@@ -57,25 +58,7 @@ class TracerEngine:
             write_folder(self.spec, folder)
 
     def limits(self, geometry: Geometry, preempt: bool | None = None) -> Limits:
-        attention = geometry.attention
-        sizes = (attention.block_tokens, attention.kernel_block_tokens) if attention else ()
-        usable_blocks = geometry.blocks and geometry.blocks - 1  # vLLM holds back block 0.
-        return Limits(
-            max_tokens=geometry.max_model_tokens or self.spec.max_tokens,
-            max_requests=geometry.max_requests or Limits.max_requests,
-            block_tokens=tuple(dict.fromkeys(size for size in sizes if size)),
-            chunk_tokens=geometry.chunk_tokens,
-            pool_tokens=usable_blocks and geometry.block_tokens and usable_blocks * geometry.block_tokens,
-            pool_requests=usable_blocks and max(usable_blocks // max(len(geometry.groups), 1), 1),
-            window=self.spec.window,
-            caches_prefixes=geometry.prefix_caching is not False,
-            can_preempt=_survives_preemption(geometry) if preempt is None else preempt,
-        )
-
-
-def _survives_preemption(geometry: Geometry) -> bool:
-    """After a forced one, vLLM 0.30 fails an assertion if this connector loads the request's blocks."""
-    return geometry.kv_connector != "OffloadingConnector" or not str(geometry.vllm_version).startswith("0.30.")
+        return Limits.of(geometry, tracer_of(self.spec), preempt)
 
 
 def _json_flag(settings: Settings, flag: str) -> dict[str, Any]:
@@ -165,6 +148,8 @@ def _takes_float32(command: ServeCommand, model: ModelLayers) -> bool:
 def _budget_settings(budget: Budget, spec: TracerSpec, command: ServeCommand) -> Settings:
     settings = settings_of(command)
     limited: Settings = {}
+    if not budget.pool_tokens or plugin.POOL_TOKENS in settings:  # Such a pool may be too large to fill.
+        limited[plugin.NARROW_POOL] = ("1",)
     if budget.pool_tokens:
         for_widest_batch = budget.pool_blocks * min(block_size_of(command), LARGEST_USUAL_BLOCK)
         pool_tokens = max(budget.pool_tokens, for_widest_batch, spec.max_tokens * 3 // 2)

@@ -18,6 +18,8 @@ def general() -> None:
         register_backend(AttentionBackendEnum.CUSTOM, backend)
     if os.getenv(settings.BLOCK_POLICY, "stock") != "stock":
         import_module("harness.plugin.block_policy").install()
+    if os.getenv(settings.NARROW_POOL):
+        import_module("harness.plugin.pool").install()
     if fault := os.getenv(settings.FAULT):
         inject = import_module("harness.plugin.faults.inject").inject
         import_module("harness.plugin.versions").adapter().install_fault(lambda: inject(fault))

@@ -236,14 +236,7 @@ class Probe:
     def kvharness_steps(self: Any) -> list[Any] | None:
         """The scheduler's steps since the last call. The first call starts the recording."""
         if "kvharness_recorder" not in vars(self):
-            self.kvharness_recorder = StepRecorder()
-            execute_model = self.execute_model
-
-            def recorded(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-                self.kvharness_recorder.record(scheduler_output)
-                return execute_model(scheduler_output, *args, **kwargs)
-
-            self.execute_model = recorded
+            self.kvharness_recorder = StepRecorder(self)
         return self.kvharness_recorder.take()
 
     def kvharness_stop_counting(self: Any) -> None:

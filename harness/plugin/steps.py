@@ -1,44 +1,81 @@
-"""A record of the steps that the scheduler hands the worker, for the harness to read."""
+"""Records the steps that a worker runs, for the harness to read."""
 
 from typing import Any
 
+from harness.plugin.activity import watch_graphs
 
-def _rows(step: Any) -> list[Any]:
-    """For each request: its name, the tokens computed and scheduled, whether it was just admitted, and new blocks.
 
-    Then its draft tokens, and in its first step its adapter's name.
-    """
-    scheduled = step.num_scheduled_tokens
+def _row(step: Any, name: str, computed: int, admitted: bool, blocks: Any, adapter: str | None = None) -> tuple:
+    """Describes one request in one step, in the order of tracer.schedule.Row."""
+    new_blocks = [list(group) for group in blocks or ()]  # The runner goes on to change these lists.
+    drafts = len(getattr(step, "scheduled_spec_decode_tokens", {}).get(name, ()))
+    return name, computed, step.num_scheduled_tokens[name], admitted, new_blocks, drafts, adapter
+
+
+def _rows(step: Any) -> list[tuple]:
     rows = []
     for new in step.scheduled_new_reqs:
-        rows.append((new.req_id, new.num_computed_tokens, scheduled[new.req_id], True, new.block_ids))
+        adapter = new.lora_request and new.lora_request.lora_name
+        rows.append(_row(step, new.req_id, new.num_computed_tokens, True, new.block_ids, adapter))
     cached = step.scheduled_cached_reqs
     resumed = getattr(cached, "resumed_req_ids", ())  # Without this, they come as new requests.
     for name, computed, blocks in zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True):
-        rows.append((name, computed, scheduled[name], name in resumed, blocks))
-    drafts = getattr(step, "scheduled_spec_decode_tokens", {})
-    adapters = {new.req_id: new.lora_request.lora_name for new in step.scheduled_new_reqs if new.lora_request}
-    # The runner goes on to change these lists.
-    return [
-        (name, *row, [list(group) for group in blocks or ()], list(drafts.get(name, ())), adapters.get(name))
-        for name, *row, blocks in rows
-    ]
+        rows.append(_row(step, name, computed, name in resumed, blocks))
+    return rows
+
+
+def _note_sampled(output: Any, sampled: dict[str, int]) -> None:
+    """Notes how many tokens each request got. With async scheduling that is known only when vLLM asks."""
+    if hasattr(output, "get_output"):
+
+        def get_and_note() -> Any:
+            del output.get_output
+            finished = output.get_output()
+            _note_sampled(finished, sampled)
+            return finished
+
+        output.get_output = get_and_note
+    elif getattr(output, "sampled_token_ids", None):
+        for name, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False):
+            sampled[name] = len(tokens)
 
 
 class StepRecorder:
-    def __init__(self) -> None:
-        self.steps: list[Any] | None = []
+    """Wraps a worker's two halves of a step. Each record has the step's rows, its graph and what it sampled."""
 
-    def record(self, step: Any) -> None:
+    def __init__(self, worker: Any) -> None:
+        self.steps: list[dict[str, Any]] = []
+        self.unreadable = False
+        self.sampled: dict[str, int] = {}  # Of the step that runs.
+        self.take_graph = watch_graphs(worker.model_runner)
+        self.execute_model = worker.execute_model
+        self.sample_tokens = worker.sample_tokens
+        worker.execute_model = self._execute_model
+        worker.sample_tokens = self._sample_tokens
+
+    def _execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        rows = []
         try:
-            if self.steps is not None and step.num_scheduled_tokens:
-                self.steps.append(_rows(step))
+            rows = _rows(scheduler_output)
         except Exception:  # The scheduler of an unknown version. Recording must never end an engine.
-            self.steps = None
+            self.unreadable = True
+        self.take_graph()
+        output = self.execute_model(scheduler_output, *args, **kwargs)
+        if rows:
+            self.sampled = {}
+            self.steps.append({"rows": rows, "graph": self.take_graph(), "sampled": self.sampled})
+            _note_sampled(output, self.sampled)
+        return output
 
-    def take(self) -> list[Any] | None:
-        """None once a step could not be read."""
+    def _sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.sample_tokens(*args, **kwargs)
+        _note_sampled(output, self.sampled)
+        return output
+
+    def take(self) -> list[dict[str, Any]] | None:
+        """Returns the steps since the last call, or None once a step could not be read."""
         steps = self.steps
-        if steps is not None:
-            self.steps = []
+        self.steps = []
+        if self.unreadable:
+            return None
         return steps

@@ -1,6 +1,10 @@
-"""The conditions under which a step can be computed. The workload is steered by these, and by no known fault."""
+"""Names the conditions under which a step can be computed, and says which of them a pass needs.
 
-from itertools import combinations
+The workload is steered by these, and by no known fault.
+"""
+
+from collections.abc import Mapping
+from itertools import chain, combinations, pairwise, product
 
 from harness.tracer.limits import Limits
 
@@ -36,6 +40,7 @@ UNALIGNED_CHUNK = "prefill chunk that starts inside a block"
 INSIDE_CHUNK = "positions inside a chunk"
 LAST_BLOCK = "last block of the pool"
 AFTER_CANCEL = "blocks of a cancelled request"
+POOL_FILLED = "step after the pool was filled"
 EVICTED = "prompt that returns after its eviction"
 INTERRUPTED = "prompt that returns after a cancelled prefill"
 
@@ -48,6 +53,7 @@ REUSES = (SHARED, FORKED, REPEATED, CONTINUED, SPLICED, SALTED)
 
 # Each of these groups is drawn and counted only where its feature is on.
 DRAFTS = "step with drafts"
+ACCEPTED = "accepted drafts"
 ALL_ACCEPTED = "all drafts accepted"
 SOME_ACCEPTED = "some drafts accepted"
 ALL_REJECTED = "all drafts rejected"
@@ -56,6 +62,7 @@ DRAFTS_AFTER_ACCEPTED = "drafts after accepted ones"
 PLAIN_AFTER_ACCEPTED = "step without drafts after accepted ones"
 OF_SPECULATION = (
     DRAFTS,
+    ACCEPTED,
     ALL_ACCEPTED,
     SOME_ACCEPTED,
     ALL_REJECTED,
@@ -76,10 +83,21 @@ LOADED = "blocks loaded by a connector"
 LOADED_AFTER_HIT = "loaded blocks after cached ones"
 OF_A_CONNECTOR = (LOADED, LOADED_AFTER_HIT)
 
+LOADED_WINDOW = "loaded blocks of a context beyond the window"
+AFTER_CANCELLED_LOAD = "step after a request was cancelled in transit"
+RECOMPUTED = "prompt computed again after a failed load"
+OF_A_PAIR = (AFTER_CANCELLED_LOAD, RECOMPUTED)
+
+FULL_GRAPH = "full graph"
+PIECEWISE_GRAPH = "piecewise graph"
+PADDED = "batch padded to a graph's size"
+SHRINKING_IN_GRAPH = "shrinking batch in a graph"
+EAGER = "step that falls back to eager"
+
 MUST_MISS = (SALTED, OTHER_ADAPTER, SWAPPED)
 
 # These hold whatever the scheduler does, so they are known of any server.
-KNOWN_TO_THE_CLIENT = (DECODE, *CONTEXTS, BEYOND_WINDOW, ONE_TOKEN, LONGEST, INSIDE_CHUNK)
+KNOWN_TO_THE_CLIENT = (DECODE, *CONTEXTS, BEYOND_WINDOW, ONE_TOKEN, LONGEST, INSIDE_CHUNK, POOL_FILLED)
 
 IMPOSSIBLE_PAIRS = (
     ("batch of 1", MIXED),
@@ -90,9 +108,96 @@ IMPOSSIBLE_PAIRS = (
     *(("context of 1-16", other) for other in (AFTER_HIT, SHARED, BEYOND_WINDOW)),
 )
 
+# A pass needs a context of this share of the stated length, and of this many tokens on another's server.
+CONTEXT_SHARE = 0.9
+MIN_CONTEXT_TOKENS = 60
+NIXL = "NixlConnector"
+
 
 def band(bands: dict[str, int], value: int) -> str:
     return next(name for name, largest in bands.items() if value <= largest)
+
+
+def holding(conditions: Mapping[str, object]) -> list[str]:
+    """Returns the conditions whose values are true."""
+    return [condition for condition, holds in conditions.items() if holds]
+
+
+def graph_of(tokens: int) -> str:
+    return f"graph of size {tokens}"
+
+
+def least_context(limits: Limits) -> int:
+    tokens = int(CONTEXT_SHARE * (limits.stated_tokens or 0))
+    if limits.is_ours:
+        return tokens
+    return max(tokens, MIN_CONTEXT_TOKENS)
+
+
+def long_context(limits: Limits) -> str:
+    return f"context of {least_context(limits):,} tokens or more"
+
+
+def graph_size_ranges(limits: Limits) -> list[range]:
+    """Lists, for each captured graph that a step can reach, the counts of tokens that are padded to it."""
+    most_tokens = limits.widest
+    if limits.graphs_of_prefills:
+        most_tokens = limits.chunk_tokens or limits.max_tokens
+    ranges = []
+    for below, size in pairwise((0, *limits.graph_sizes)):
+        if below < most_tokens and (limits.graphs_of_prefills or size <= limits.max_requests):
+            ranges.append(range(below + 1, size + 1))
+    return ranges
+
+
+def of_graphs(limits: Limits) -> list[str]:
+    if limits.graphs == "off":
+        return []
+    ranges = graph_size_ranges(limits)
+    outgrows_graphs = (limits.chunk_tokens or 0) > max(limits.graph_sizes, default=0)
+    conditions = holding(
+        {
+            FULL_GRAPH: limits.graphs != "piecewise",
+            PIECEWISE_GRAPH: limits.graphs in ("piecewise", "full_and_piecewise"),
+            PADDED: any(len(counts) > 1 for counts in ranges),
+            SHRINKING_IN_GRAPH: limits.widest > 1,
+            EAGER: outgrows_graphs or not limits.graphs_of_prefills,
+        }
+    )
+    return conditions + [graph_of(counts[-1]) for counts in ranges]
+
+
+def required(limits: Limits) -> list[str]:
+    """Lists the conditions that the server's settings call for. Without each of them there is no pass."""
+    longest = limits.max_tokens - 2
+    passes_window = limits.window and limits.window < longest - 1
+    can_hit = limits.is_ours and limits.caches_prefixes and 2 * limits.block < longest
+    needed = holding(
+        {
+            DECODE: True,
+            long_context(limits): True,
+            BEYOND_WINDOW: passes_window,
+            PREEMPTED: limits.can_preempt,
+            POOL_FILLED: limits.pool_tokens and limits.caches_prefixes,
+            RECYCLED: limits.is_ours,
+            AFTER_HIT: can_hit,
+            LATER_CHUNK: limits.chunk_tokens and limits.chunk_tokens < longest,
+            DRAFTS: limits.draft_tokens,
+            ACCEPTED: limits.draft_tokens,
+            ALL_REJECTED: limits.draft_tokens,
+            ADAPTER: limits.adapters,
+            ADAPTER_HIT: limits.adapters and can_hit,
+            LOADED: limits.connector,
+            LOADED_AFTER_HIT: limits.pair and can_hit,
+            LOADED_WINDOW: limits.pair and passes_window,
+            # Only of this connector is it known that its loads can be held back and made to fail.
+            AFTER_CANCELLED_LOAD: limits.pair and limits.connector == NIXL,
+            RECOMPUTED: limits.can_lose_loads and limits.connector == NIXL,
+        }
+    )
+    if limits.draft_tokens:  # Drafts decide how many tokens a step has, so no size can be aimed at.
+        return needed + [each for each in of_graphs(limits) if each in (FULL_GRAPH, PIECEWISE_GRAPH)]
+    return needed + of_graphs(limits)
 
 
 def _reachable(bands: dict[str, int], largest: int) -> list[str]:
@@ -101,25 +206,44 @@ def _reachable(bands: dict[str, int], largest: int) -> list[str]:
 
 
 def _dimensions(limits: Limits) -> list[list[str]]:
-    """The conditions that are counted in pairs. Those of one dimension exclude each other."""
-    flags = [MIXED, RECYCLED, HIGH_IDS, SHARED, PREEMPTED]
+    """Lists the conditions that are counted in pairs. Those of one dimension exclude each other."""
+    dimensions = [
+        list(WORK),
+        _reachable(WIDTHS, limits.max_requests),
+        _reachable(CONTEXTS, limits.max_tokens - 1),
+        [BLOCK_END, BLOCK_START],
+        [MIXED],
+        [RECYCLED],
+        [HIGH_IDS],
+        [SHARED],
+        [PREEMPTED],
+    ]
     if limits.window:
-        flags.append(BEYOND_WINDOW)
-    exclusive = [list(WORK), _reachable(WIDTHS, limits.max_requests), _reachable(CONTEXTS, limits.max_tokens - 1)]
-    return [*exclusive, [BLOCK_END, BLOCK_START], *([flag] for flag in flags)]
+        dimensions.append([BEYOND_WINDOW])
+    return dimensions
 
 
 def all_conditions(limits: Limits) -> list[str]:
-    paired = [condition for dimension in _dimensions(limits) for condition in dimension]
-    batches = [WIDEST, GROWING, SHRINKING, SEVERAL_PREFILLS, ONE_PREFIX]
-    chunks = [ONE_TOKEN_CHUNK, FULL_CHUNK, UNALIGNED_CHUNK, INSIDE_CHUNK]
-    of_pool = [LAST_BLOCK, AFTER_CANCEL, EVICTED, INTERRUPTED]
-    return list(dict.fromkeys([*paired, ONE_TOKEN, LONGEST, *batches, *chunks, *of_pool, *REUSES]))
+    conditions = list(chain(*_dimensions(limits)))
+    conditions += [ONE_TOKEN, LONGEST, WIDEST, GROWING, SHRINKING, SEVERAL_PREFILLS, ONE_PREFIX]
+    conditions += [ONE_TOKEN_CHUNK, FULL_CHUNK, UNALIGNED_CHUNK, INSIDE_CHUNK]
+    conditions += [POOL_FILLED, LAST_BLOCK, AFTER_CANCEL, EVICTED, INTERRUPTED, *REUSES]
+    if limits.draft_tokens:
+        conditions += OF_SPECULATION
+    if limits.adapters:
+        conditions += OF_ADAPTERS
+    if limits.connector:
+        conditions += OF_A_CONNECTOR
+    if limits.pair:
+        conditions += OF_A_PAIR
+    return list(dict.fromkeys(conditions + of_graphs(limits)))
 
 
 def all_pairs(limits: Limits) -> set[frozenset[str]]:
-    pairs = set()
+    pairs: set[frozenset[str]] = set()
     for one, other in combinations(_dimensions(limits), 2):
-        pairs |= {frozenset((first, second)) for first in one for second in other}
-    reached_at_once = {frozenset((FIRST_CHUNK, name)) for name in _reachable(CONTEXTS, limits.chunk_tokens or 1)}
-    return pairs - (set(map(frozenset, IMPOSSIBLE_PAIRS)) - reached_at_once)
+        pairs.update(map(frozenset, product(one, other)))
+    impossible = set(map(frozenset, IMPOSSIBLE_PAIRS))
+    for context in _reachable(CONTEXTS, limits.chunk_tokens or 1):  # A first chunk reaches these.
+        impossible.discard(frozenset((FIRST_CHUNK, context)))
+    return pairs - impossible

@@ -22,6 +22,7 @@ SLACK = 1.5  # A wrong computation rounds differently from the right one.
 class Fit:
     description: str
     tokens: tuple[int, int] | None = None
+    mistake: str = "other"  # As in Fault.
 
 
 @dataclass(frozen=True)
@@ -117,8 +118,8 @@ def _windows(reads: Reads) -> _Family:
     return _Family(reads.logits(total, _newest_first(reads, reads.any_weight).cumsum(axis=-1)), name)
 
 
-def _single(logits: np.ndarray, description: str) -> _Family:
-    return _Family(logits.reshape(-1, 1), lambda _: Fit(description))
+def _single(logits: np.ndarray, description: str, mistake: str = "other") -> _Family:
+    return _Family(logits.reshape(-1, 1), lambda _: Fit(description, None, mistake))
 
 
 def _scales(reads: Reads) -> Iterator[_Family]:
@@ -138,9 +139,9 @@ def _scales(reads: Reads) -> Iterator[_Family]:
     yield _single(reads.with_score_factor(math.exp(best)), f"scores scaled by {math.exp(best):.3g}")
 
 
-def _block_fit(block: int, block_tokens: int, what: str) -> Fit:
+def _block_fit(block: int, block_tokens: int, what: str, mistake: str = "other") -> Fit:
     first = block * block_tokens
-    return Fit(f"tokens {first}-{first + block_tokens - 1} {what}", (first, first + block_tokens - 1))
+    return Fit(f"tokens {first}-{first + block_tokens - 1} {what}", (first, first + block_tokens - 1), mistake)
 
 
 def _of_blocks(reads: Reads, size: int) -> Iterator[_Family]:
@@ -156,7 +157,9 @@ def _of_blocks(reads: Reads, size: int) -> Iterator[_Family]:
     yield _single(reads.with_mask(reads.visible & (blocks_back > 0)), f"the last block of {size} tokens is lost")
     if reads.window:
         whole_blocks = reads.visible & (blocks_back < -(-reads.window // size))
-        yield _single(reads.with_mask(whole_blocks), "the window's oldest block is lost where it is not aligned")
+        yield _single(
+            reads.with_mask(whole_blocks), "the window's oldest block is lost where it is not aligned", "window edge"
+        )
 
 
 def _in_place_of(reads: Reads, block: int, size: int) -> Iterator[_Family]:
@@ -168,11 +171,13 @@ def _in_place_of(reads: Reads, block: int, size: int) -> Iterator[_Family]:
     other_mass = reads.mass - mass[..., block, None]
 
     def name(source: int) -> Fit:
-        return _block_fit(block, size, f"are read from tokens {source * size}-{source * size + size - 1}")
+        return _block_fit(block, size, f"are read from tokens {source * size}-{source * size + size - 1}", "foreign")
 
     yield _Family(reads.logits(other_total + total, other_mass + mass), name)
     zero_mass = slots.sum(axis=-1) * np.exp(np.minimum(-reads.peak, 200))
-    yield _Family(reads.logits(other_total, other_mass + zero_mass), lambda _: _block_fit(block, size, "are zero"))
+    yield _Family(
+        reads.logits(other_total, other_mass + zero_mass), lambda _: _block_fit(block, size, "are zero", "foreign")
+    )
 
 
 def _lost_tokens(reads: Reads, what: str) -> _Family:
@@ -197,7 +202,7 @@ def _families(reads: Reads, block_sizes: Sequence[int]) -> Iterator[_Family]:
     for size in block_sizes:
         yield from _of_blocks(reads, size)
     first_tokens = reads.logits((reads.weight * reads.terms).cumsum(axis=-1), reads.weight.cumsum(axis=-1))
-    yield _Family(first_tokens, lambda last: Fit(f"only the first {last + 1} tokens are read"))
+    yield _Family(first_tokens, lambda last: Fit(f"only the first {last + 1} tokens are read", None, "truncated"))
     for size in block_sizes:
         for block in np.argsort(-foreign_block_evidence(reads, size))[:3].tolist():
             yield from _in_place_of(reads, block, size)

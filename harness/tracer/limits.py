@@ -1,20 +1,26 @@
-"""What a server can take, and how much of that a check uses."""
+"""Says what a server can take, which of its features are on, and how much of that a check uses."""
 
 from dataclasses import dataclass, replace
+from typing import Self
 
+from harness.core.evidence import Geometry
 from harness.kinds.tokens import BANK_SIZE
+from harness.tracer.model.adapter import adaptable_layers
+from harness.tracer.model.oracle import Tracer
 
 COMMON_BLOCK_TOKENS = (16, 32, 64, 128)
 MAX_OPEN_REQUESTS = 512  # Half of the usual limit on open files.
+LOOKUP_TOKENS = 8  # For a drafting method that does not say how long a match it needs.
 
 
 @dataclass(frozen=True)
 class Limits:
-    """None is a size that the server does not tell. `block_tokens` is the manager's block, then the kernel's."""
+    """Describes a server to the workload. None is a size that the server does not tell."""
 
     max_tokens: int
+    stated_tokens: int | None = None  # The longest context that the server says it takes.
     max_requests: int = 64
-    block_tokens: tuple[int, ...] = ()
+    block_tokens: tuple[int, ...] = ()  # The scheduler's block, and then any smaller ones.
     chunk_tokens: int | None = None
     pool_tokens: int | None = None
     pool_requests: int | None = None  # How many short requests the pool holds.
@@ -25,7 +31,54 @@ class Limits:
     caches_prefixes: bool = True
     takes_salts: bool = True
     can_preempt: bool = False
-    queues: bool = True  # Otherwise it is never sent more than `max_requests` at once.
+    # We started it, so it reports its steps, may be paused, and may be sent more requests than it runs.
+    is_ours: bool = False
+
+    draft_tokens: int = 0
+    lookup_tokens: int = LOOKUP_TOKENS
+    adapters: bool = False
+    connector: str | None = None  # Its class.
+    pair: bool = False  # A prefill server computes its prompts.
+    can_lose_loads: bool = False  # A load can be made to fail, and is then computed again.
+    cascade: bool = False
+    graphs: str = "off"  # The mode of its CUDA graphs.
+    graph_sizes: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, geometry: Geometry, tracer: Tracer, preempt: bool | None = None) -> Self:
+        """Reads them from what an engine really uses, whichever key or flag asked for it."""
+        max_tokens = min(worker.max_model_tokens or tracer.spec.max_tokens for worker in geometry.workers)
+        block_tokens = _block_sizes(geometry)
+        pool_tokens = pool_requests = None
+        if geometry.blocks and block_tokens:
+            blocks = geometry.blocks - 1  # vLLM holds back block 0.
+            pool_tokens = blocks * block_tokens[0]
+            pool_requests = max(blocks // len(geometry.groups), 1)
+        if preempt is None:
+            preempt = _survives_preemption(geometry)
+        pair = geometry.role == "decode"
+        return cls(
+            max_tokens=max_tokens,
+            stated_tokens=max_tokens,
+            max_requests=geometry.max_requests or cls.max_requests,
+            block_tokens=block_tokens,
+            chunk_tokens=geometry.chunk_tokens,
+            pool_tokens=pool_tokens,
+            pool_requests=pool_requests,
+            window=tracer.spec.window,
+            caches_prefixes=geometry.prefix_caching is not False,
+            can_preempt=preempt,
+            is_ours=True,
+            draft_tokens=geometry.draft_tokens or 0,
+            lookup_tokens=geometry.lookup_tokens or LOOKUP_TOKENS,
+            adapters=bool(geometry.max_loras and adaptable_layers(tracer)),
+            connector=None if geometry.kv_connector == "off" else geometry.kv_connector,
+            pair=pair,
+            can_lose_loads=pair and bool(geometry.recomputes_failed_loads),
+            cascade=bool(geometry.cascade_attention),
+            graphs=geometry.cuda_graphs or "off",
+            graph_sizes=tuple(sorted(geometry.graph_sizes)),
+        )
 
     @property
     def widest(self) -> int:
@@ -35,10 +88,29 @@ class Limits:
     def block(self) -> int:
         return (self.block_tokens or COMMON_BLOCK_TOKENS)[0]
 
+    @property
+    def graphs_of_prefills(self) -> bool:
+        return self.graphs not in ("off", "full_decode_only")
+
+
+def _block_sizes(geometry: Geometry) -> tuple[int, ...]:
+    """Lists the tokens under one block id, which spans all ranks of dcp, in a rank's block and in a kernel's."""
+    if not geometry.block_tokens:
+        return ()
+    sizes = [geometry.block_tokens * (geometry.dcp or 1), geometry.block_tokens]
+    if geometry.attention and geometry.attention.kernel_block_tokens:
+        sizes.append(geometry.attention.kernel_block_tokens)
+    return tuple(dict.fromkeys(sizes))
+
+
+def _survives_preemption(geometry: Geometry) -> bool:
+    """Says no for vLLM 0.30's offloading, which fails an assertion if it loads a preempted request's blocks."""
+    return geometry.kv_connector != "OffloadingConnector" or not str(geometry.vllm_version).startswith("0.30.")
+
 
 @dataclass(frozen=True)
 class Effort:
-    """Costs are counted in prompt tokens, never in seconds, so that a slow machine checks as much as a fast one."""
+    """Sizes a workload. Costs count prompt tokens, so that a slow machine checks as much as a fast one."""
 
     drawn_cost: float = 26_000  # Of the rounds that are drawn for what has not yet occurred.
     echo_cost: float = 4
@@ -46,12 +118,11 @@ class Effort:
     step_cost: float = 60
     decode_steps: int = 12  # The usual length of an answer.
     long_decode_steps: int = 280
-    max_lap_tokens: int = 8_000_000
-    lap_prompt_tokens: int = 320
+    fill_prompt_tokens: int = 320
     abandoned_chunks: int = 10  # Of prompts that wait to be prefilled when all of them are cancelled.
 
     def scaled(self, factor: float) -> "Effort":
-        """Below 1, the fixed rounds shrink too: their answers get shorter, and fewer prompts are abandoned."""
+        """Scales the drawn rounds. Below 1 it also shortens the answers, and abandons fewer prompts."""
 
         def shrunk(size: int, least: int) -> int:
             return min(max(round(size * factor), least), size)

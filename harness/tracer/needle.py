@@ -1,4 +1,4 @@
-"""A second look at the token of a long context that seems to be lost.
+"""Takes a second look at the token of a long context that seems to be lost.
 
 Among thousands of tokens, one that is lost moves each step by less than the bound. Many steps together point to it, but
 that sum is no verdict, since a healthy kernel's rounding may add up too. It only says where to put a needle: one token
@@ -54,7 +54,7 @@ def _noisiest_readouts(tracer: Tracer, errors: Errors, steps: np.ndarray) -> lis
 
 
 def _sigmas(samples: list[Reads], size: int) -> np.ndarray:
-    """For each run of `size` tokens, how far its loss correlates with the errors beyond chance."""
+    """Says for each run of `size` tokens how far its loss correlates with the errors beyond chance."""
     agreement = variance = np.zeros(1)
     for reads in samples:
         errors = (reads.reported - reads.exact) / reads.noise
@@ -67,7 +67,7 @@ def _sigmas(samples: list[Reads], size: int) -> np.ndarray:
 
 
 def suspects_of(tracer: Tracer, errors: Errors, block_tokens: int) -> list[Suspect]:
-    """Likely lost tokens, the likeliest first. Of a block, its likeliest token stands for it."""
+    """Lists the tokens that seem lost, the likeliest first. A block's likeliest token stands for it."""
     age = np.arange(len(errors.positions))[::-1]
     last_steps = age < LAST_STEPS
     sample_count = min(math.ceil(len(errors.sequence) / TOKENS_PER_SAMPLE), MAX_SAMPLES)
@@ -85,7 +85,7 @@ def suspects_of(tracer: Tracer, errors: Errors, block_tokens: int) -> list[Suspe
 
 
 def _query_for(tracer: Tracer, suspect: Suspect, context: np.ndarray) -> int:
-    """The token that scores this needle furthest above the others and the filler, and has a logit that shows it."""
+    """Finds the token that scores this needle furthest above all else, and has a logit that shows it."""
     readout = suspect.readout
     mixer = tracer.mixers[readout.layer]
     assert isinstance(mixer, Attention)
@@ -105,7 +105,7 @@ def _query_for(tracer: Tracer, suspect: Suspect, context: np.ndarray) -> int:
 
 
 def needle_round(tracer: Tracer, request: TracerRequest, errors: Errors, block_tokens: int) -> Round | None:
-    """The first request fills the cache and decodes. Then each query comes alone, and at the end of a chunk."""
+    """Fills the cache with needles and decodes. Each needle's query then comes alone, and at a chunk's end."""
     tracer = adapted(tracer, request.adapter)
     context = np.full((len(errors.sequence) - DECODE_STEPS - 1) // block_tokens * block_tokens, FILLER)
     needles: list[Suspect] = []
@@ -116,7 +116,7 @@ def needle_round(tracer: Tracer, request: TracerRequest, errors: Errors, block_t
     if not needles:
         return None
 
-    filling = TracerRequest((*context.tolist(), FILLER), DECODE_STEPS, adapter=request.adapter)
+    filling = TracerRequest((*context.tolist(), FILLER), DECODE_STEPS, salt=request.salt, adapter=request.adapter)
     requests = [filling]
     for needle in needles:
         query = _query_for(tracer, needle, context)

@@ -1,241 +1,159 @@
-"""Rounds of requests, drawn from a seed: first the extremes, then whatever has not yet occurred."""
+"""Orders the rounds of a check: first the scenarios, and then whatever has not yet occurred.
+
+To test something new, name its conditions in conditions.py, write a scenario that brings them about,
+list that in `feature_scenarios`, and count the conditions in schedule.py or tally.py.
+"""
 
 import math
-import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from harness.core.trace import Round, TracerRequest
-from harness.kinds.tokens import VOCABULARY_SIZE
+from harness.core.trace import Round
 from harness.tracer import conditions as c
-from harness.tracer.limits import COMMON_BLOCK_TOKENS, Effort, Limits
+from harness.tracer import features, scenarios
+from harness.tracer.draws import Draws, Recipe
+from harness.tracer.limits import Limits
 
 CANDIDATES = 24
-LAP_REQUESTS = 2000  # About how many it takes to fill a large pool.
-LAP_WIDTH = 8
-DISTINCT_LAP_TOKENS = 100_000  # Past that, a few prompts come again under new salts, and the oracle remembers them.
-LAP_PROMPTS = 7
-EVERY_WIDTH_UP_TO = 40
-LADDER_ROUNDS = 3
-WIDEST_BATCH_CONTEXT = 2048
-MAX_ECHO_TOKENS = 32_768
-COMMON_PREFIX_TOKENS = 600
-COMMON_PREFIX_WIDTH = 16
-PREEMPT_AFTER_TOKENS = 3
-CHUNKS_IN_AN_ABANDONED_PROMPT = 5
-MAX_ABANDONED_PROMPTS = 8
+FEATURES_SHARE = 0.2  # Of the draws.
+MAX_REFUSED_DRAWS = 20
+MAX_ATTEMPTS = 3
+# A pool fill ends at either of these.
+MAX_FILL_TOKENS = 50_000_000
+MAX_FILL_REQUESTS = 20_000
 
-Tokens = tuple[int, ...]
+Wanted = set[frozenset[str]]
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """What a round is meant to bring about. The scheduler decides what really occurs."""
+class Scenario:
+    """Pairs rounds with the conditions that they aim at. They are repeated while a required one is missing."""
 
-    width: int
-    context: int
-    reuse: str | None = None
-    echo: bool = False
-    staggered: bool = False
-    cancel: bool = False
-    preempt: bool = False
+    rounds: Callable[[Draws], Iterator[Round]]
+    conditions: Sequence[str]
+
+
+def feature_scenarios(limits: Limits) -> list[Scenario]:
+    """Lists the scenarios of the features that the server has switched on."""
+    table = [
+        (limits.draft_tokens, Scenario(features.drafts, (*c.OF_SPECULATION, c.FULL_GRAPH))),
+        (limits.adapters, Scenario(features.adapters, c.OF_ADAPTERS)),
+        (limits.connector, Scenario(features.loads, c.OF_A_CONNECTOR)),
+        (limits.connector and not limits.pair, Scenario(features.overfilled_pool, ())),
+        (limits.pair, Scenario(features.transfers, c.OF_A_PAIR)),
+        (limits.cascade, Scenario(features.cascade, (c.ONE_PREFIX,))),
+        (limits.graphs != "off", Scenario(features.graphs, c.of_graphs(limits))),
+    ]
+    return [scenario for is_on, scenario in table if is_on]
+
+
+USUAL_SCENARIOS = (
+    Scenario(scenarios.preemption, (c.PREEMPTED,)),
+    Scenario(scenarios.chunked_prompt, (c.LATER_CHUNK,)),
+    Scenario(scenarios.every_reuse, (c.AFTER_HIT,)),
+)
 
 
 class Workload:
-    def __init__(self, seed: int, limits: Limits, effort: Effort) -> None:
-        self.rng = random.Random(seed)
-        self.limits = limits
-        self.effort = effort
+    def __init__(self, draws: Draws) -> None:
+        self.draws = draws
+        self.limits = draws.limits
+        self.features = feature_scenarios(draws.limits)
         self.tries: Counter[frozenset[str]] = Counter()
-        self.earlier: list[tuple[Tokens, Tokens]] = []  # The prompts and answers of the last round.
-        self.salts = 0
-        self.oldest: tuple[TracerRequest, ...] = ()
+        self.pool_filled = False
+        self.pool_too_large = False
 
-    def _tokens(self, count: int) -> Tokens:
-        return tuple(self.rng.choices(range(VOCABULARY_SIZE), k=count))
+    def fixed_rounds(self, used_last_block: Callable[[], bool]) -> Iterator[Round]:
+        """Yields the scenarios that every check begins with."""
+        draws = self.draws
+        for scenario in self.features:
+            yield from scenario.rounds(draws)
 
-    def _request(self, prompt: Tokens, steps: int, **options: object) -> TracerRequest:
-        """Cut to what the server takes."""
-        prompt = prompt[: self.limits.max_tokens - 1]
-        request = TracerRequest(prompt, min(steps, self.limits.max_tokens - len(prompt)), **options)  # type: ignore[arg-type]
-        return replace(request, echo=request.echo and self.limits.echoes and 1 < len(prompt) <= MAX_ECHO_TOKENS)
+        # Nothing empties the prefix cache from here until these return, so theirs are the first to be evicted.
+        oldest = [draws.request(draws.tokens(blocks * self.limits.block + 1), 2) for blocks in (1, 3)]
+        yield Round(tuple(oldest))
+        yield from scenarios.long_answer(draws)
+        yield from scenarios.longest_context(draws)
+        yield from scenarios.every_reuse(draws)
+        yield from self._pool_fill(used_last_block)
+        yield Round(tuple(replace(request, reuse=c.EVICTED) for request in oldest))
+        yield from scenarios.abandoned_prefills(draws)
+        yield from scenarios.preemption(draws)
 
-    def _new_salt(self) -> str:
-        self.salts += 1
-        return f"salt{self.salts}"
-
-    def _near_an_edge(self, largest: int) -> int:
-        """A length up to `largest`: half of the time next to the end of a block, a chunk or the window."""
-        length = self.rng.randint(max(largest // 2, 1), max(largest, 1))
+    def _pool_fill(self, used_last_block: Callable[[], bool]) -> Iterator[Round]:
+        """Fills what is left of the pool, and evicts its oldest blocks with one round more."""
         limits = self.limits
-        units = [*(limits.block_tokens or COMMON_BLOCK_TOKENS), limits.chunk_tokens, limits.window]
-        unit = self.rng.choice([unit for unit in units if unit])
-        if self.rng.random() < 0.5 and largest >= unit:
-            length = max(length // unit, 1) * unit + self.rng.choice((-3, -1, 0, 0, 1, 1))
-        return max(length, 1)
+        if not (limits.pool_tokens and limits.caches_prefixes):
+            return
+        needed = limits.pool_tokens * 5 // 4
+        most = min(MAX_FILL_TOKENS, MAX_FILL_REQUESTS * limits.max_tokens // 2)
+        if needed > most and not limits.is_ours:  # The pool of our own engine is narrowed.
+            self.pool_too_large = True
+            return
+        sent = 0
+        for drawn in scenarios.pool_fill(self.draws):
+            is_full = used_last_block()
+            yield drawn
+            sent += sum(len(request.prompt) for request in drawn.requests)
+            self.pool_filled = is_full or sent >= needed
+            if self.pool_filled or sent >= most:
+                return
+
+    def repeated_rounds(self, missing: Callable[[], Collection[str]]) -> Iterator[Round]:
+        """Repeats the scenarios of the required conditions that have not occurred."""
+        for attempt in range(1, MAX_ATTEMPTS + 1):
+            self.draws.attempt = attempt
+            for scenario in (*self.features, *USUAL_SCENARIOS):
+                if set(scenario.conditions).intersection(missing()):
+                    yield from scenario.rounds(self.draws)
+        self.draws.attempt = 0
+
+    def drawn_rounds(self, wanted: Callable[[], Wanted]) -> Iterator[Round]:
+        """Draws until the effort is spent. A round that would go far over it gives way to another."""
+        effort = self.draws.effort.drawn_cost
+        left = effort
+        refusals = 0
+        while left > 0 and refusals < MAX_REFUSED_DRAWS:
+            for drawn in self.draw(wanted()):
+                cost = self.cost(drawn)
+                if cost > min(left + effort / 8, effort * 3 / 4):
+                    refusals += 1
+                    break
+                left -= cost
+                yield drawn
+
+    def draw(self, wanted: Wanted) -> Iterator[Round]:
+        """Yields a feature's scenario, or the random round that promises most of `wanted` for its cost."""
+        draws = self.draws
+        if self.features and draws.rng.random() < FEATURES_SHARE:
+            yield from draws.rng.choice(self.features).rounds(draws)
+            return
+        candidates = [self._recipe() for _ in range(CANDIDATES)]
+        recipe = max(candidates, key=lambda each: self._promise(each, wanted))
+        self.tries.update(self._intended(recipe))
+        yield features.varied(draws, draws.round_of(recipe))
 
     def cost(self, drawn: Round) -> float:
-        effort = self.effort
+        effort = self.draws.effort
         cost = effort.step_cost * max(request.after_tokens + request.max_tokens for request in drawn.requests)
-        for at, request in enumerate(drawn.requests):
-            cached = at and request.reuse and not request.echo and self.limits.caches_prefixes
-            cost += len(request.prompt) * (effort.echo_cost if request.echo else 0.1 if cached else 1)
+        for index, request in enumerate(drawn.requests):
+            per_token = 1.0
+            if request.echo:
+                per_token = effort.echo_cost
+            elif index and request.reuse and self.limits.caches_prefixes:
+                per_token = 0.1
+            cost += per_token * len(request.prompt)
             cost += effort.decode_cost * (request.cancel_after or request.max_tokens)
         return cost
 
-    # The extremes
-
-    def opening(self) -> Iterator[Round]:
-        """Nothing here empties the prefix cache, so the first round's blocks are the first to be evicted."""
-        self.oldest = tuple(self._request(self._tokens(blocks * self.limits.block + 1), 2) for blocks in (1, 3))
-        yield Round(self.oldest)
-        yield self._long_answer()
-        longest = self._longest()
-        yield Round((longest,))
-        yield from self._ladder(longest.prompt)
-        yield self._on_one_prefix(longest.prompt)
-        yield self._widest(longest.prompt)
-        yield self._every_reuse()
-        yield self._ending_around_a_block()
-        yield self._continued_and_spliced()
-
-    def after_the_lap(self) -> Iterator[Round]:
-        yield Round(tuple(replace(request, reuse=c.EVICTED) for request in self.oldest))
-        if self.limits.chunk_tokens and self.effort.abandoned_chunks:
-            yield from self._abandoned_prefills(self.limits.chunk_tokens)
-        yield self.round_of(Recipe(6, 4 * self.limits.block, cancel=True, preempt=True))
-
-    def _abandoned_prefills(self, chunk_tokens: int) -> Iterator[Round]:
-        """Long prompts queue up beside a decoding request, which counts the steps, and are dropped half way.
-
-        Another prompt then takes fresh blocks, and they all come again.
-        """
-        chunks = self.effort.abandoned_chunks
-        length = min(CHUNKS_IN_AN_ABANDONED_PROMPT * chunk_tokens, self.limits.max_tokens - 2)
-        count = min(math.ceil(chunks * chunk_tokens / length), MAX_ABANDONED_PROMPTS)
-        queued = [self._request(self._tokens(length), 2, after_tokens=1) for _ in range(count)]
-        counter = self._request(self._tokens(2), 2 * chunks)
-        yield Round((counter, *(replace(request, abandon_at=chunks * 4 // 5) for request in queued)))
-        yield Round((self._request(self._tokens(min(length, 2 * chunk_tokens)), 2), *queued))
-
-    def _longest(self) -> TracerRequest:
-        """Every prefill position up to the longest context, and enough decode steps there to look at every token."""
-        limits = self.limits
-        longest = min(limits.max_tokens, limits.pool_tokens or limits.max_tokens)
-        steps = min(4 * self.effort.decode_steps + longest // 64, longest // 2, 400)
-        return self._request(self._tokens(longest - steps), steps, echo=True)
-
-    def _ladder(self, cached: Tokens) -> Iterator[Round]:
-        """Decodes across the round lengths at which kernels change tiles or split a sequence."""
-        lengths = {2**power for power in range(5, len(cached).bit_length())}
-        if self.limits.caches_prefixes:
-            rung = max(2 ** (len(cached).bit_length() - 4), 32)
-            lengths.update(range(rung, len(cached), rung))
-        requests = [self._request(cached[: length - 3], 6, reuse=c.SHARED) for length in sorted(lengths)]
-        for first in range(LADDER_ROUNDS):
-            if requests[first::LADDER_ROUNDS]:
-                yield Round(tuple(requests[first::LADDER_ROUNDS]))
-
-    def _long_answer(self) -> Round:
-        """From a context of one token, and alone at first. A batch joins it and leaves one a step, then single ones."""
-        steps = self.effort.decode_steps
-        alone = 2 * steps
-        width = min(self.limits.widest, EVERY_WIDTH_UP_TO, 4 * steps)
-        lengths = self.rng.sample(range(steps // 2, steps // 2 + width - 1), width - 1)
-        requests = [self._request(self._tokens(1), self.effort.long_decode_steps)]
-        for length in lengths:
-            prompt = self._tokens(self._near_an_edge(24))
-            requests.append(self._request(prompt, length, after_tokens=alone, echo=self.rng.random() < 0.5))
-        for joins in range(alone + steps + width, requests[0].max_tokens - steps, 2 * steps):
-            prompt = self._tokens(self._near_an_edge(self.rng.choice((48, 48, 400))))
-            requests.append(self._request(prompt, steps, after_tokens=joins, echo=self.rng.random() < 0.7))
-        return Round(tuple(requests))
-
-    def _every_reuse(self) -> Round:
-        rounds = [self.round_of(Recipe(4, 3 * self.limits.block, reuse)) for reuse in c.REUSES]
-        return Round(tuple(request for each in rounds for request in each.requests))
-
-    def _on_one_prefix(self, cached: Tokens) -> Round:
-        """A batch in which every request begins with the same blocks, which a kernel may then read just once."""
-        prefix = cached[: min(COMMON_PREFIX_TOKENS, len(cached) - self.limits.block)]
-        width = min(self.limits.widest, COMMON_PREFIX_WIDTH) if self.limits.caches_prefixes else 2
-        steps = self.effort.decode_steps + 2
-        return Round(tuple(self._reusing(c.SHARED, prefix or cached, (), steps) for _ in range(width)))
-
-    def _ending_around_a_block(self) -> Round:
-        """Their answers end one token before the end of a block, on it, and one after."""
-        steps = min(self.effort.decode_steps, 4)
-        prompts = [self._tokens(max(3 * self.limits.block + past - steps, 1)) for past in (-1, 0, 1)]
-        return Round(tuple(self._request(prompt, steps) for prompt in prompts))
-
-    def _continued_and_spliced(self) -> Round:
-        """Each of the last round's sequences goes on. The blocks of one come after another's, in place and shifted."""
-        block = self.limits.block
-        steps = self.effort.decode_steps
-        requests = [self._reusing(c.CONTINUED, prompt, answer, steps) for prompt, answer in self.earlier]
-        one = self.earlier[0][0]
-        other = self.earlier[-1][0]
-        for prompt in (other[:block] + one[block:], other[:block] + one):
-            requests.append(self._request(prompt + self._tokens(1), steps, reuse=c.SPLICED))
-        return Round(tuple(requests))
-
-    def _widest(self, cached: Tokens) -> Round:
-        """The earlier a request is sent, the longer its answer, so that it lasts until the last one is admitted.
-
-        A few more wait for those that end early. Late prompts have one new token, which is all that a full batch may
-        have room for. Some prompts begin with cached blocks, so that long contexts are in the batch too.
-        """
-        limits = self.limits
-        width = limits.widest + limits.widest // 16
-        whole_blocks = min(len(cached), WIDEST_BATCH_CONTEXT) // limits.block if limits.caches_prefixes else 0
-        requests = []
-        for sent in range(1, width + 1):
-            steps = 4 + round(self.effort.decode_steps * 0.4 * math.log(width / sent)) + self.rng.randint(0, 1)
-            new = self._tokens(self.rng.choice((1, 2, 3, self.rng.randint(4, 15))) if sent < width / 2 else 1)
-            if whole_blocks and self.rng.random() < min(0.3, 8 / limits.block):
-                blocks = math.ceil(whole_blocks * self.rng.random() ** 4)
-                requests.append(self._request(cached[: blocks * limits.block] + new, steps, reuse=c.SHARED))
-            else:
-                requests.append(self._request(new, steps))
-        return Round(tuple(requests))
-
-    def lap(self) -> Iterator[Round]:
-        """Fills the pool once, with prompts short enough that one wrong token in any block shows clearly."""
-        limits = self.limits
-        tokens_left = min(limits.pool_tokens or 0, self.effort.max_lap_tokens) * 5 // 4
-        length = max(self.effort.lap_prompt_tokens, 2 * limits.block, tokens_left // LAP_REQUESTS)
-        repeating = []
-        if tokens_left > DISTINCT_LAP_TOKENS and limits.takes_salts:
-            repeating = [self._filling_its_blocks(length, 2) for _ in range(LAP_PROMPTS)]
-        while tokens_left > 0 and limits.caches_prefixes:
-            if repeating:
-                prompts = self.rng.choices(repeating, k=4 * LAP_WIDTH)
-                requests = [self._request(prompt, 2, salt=self._new_salt()) for prompt in prompts]
-            else:
-                steps = self.effort.decode_steps // 3 + 1
-                requests = [self._request(self._filling_its_blocks(length, steps), steps) for _ in range(LAP_WIDTH)]
-            tokens_left -= sum(len(request.prompt) for request in requests)
-            yield Round(tuple(requests))
-
-    def _filling_its_blocks(self, longest: int, steps: int) -> Tokens:
-        """With its answer it ends a block, so that all of its blocks stay cached."""
-        block = self.limits.block
-        blocks = max(min(longest, self.limits.max_tokens - 1) // block, 1)
-        return self._tokens(max(self.rng.randint((blocks + 1) // 2, blocks) * block - steps + 1, 1))
-
-    def read_again(self, cached: TracerRequest) -> Round:
-        """A long answer over its cached blocks, while another request writes to the pool."""
-        steps = 3 * self.effort.decode_steps
-        reader = self._request(cached.prompt + self._tokens(1), steps, salt=cached.salt, adapter=cached.adapter)
-        return Round((reader, self._request(self._tokens(3), steps // 2)))
-
-    # What has not yet occurred
-
     def _recipe(self) -> Recipe:
-        rng, limits = self.rng, self.limits
-        width = 1 if rng.random() < 0.15 else round(math.exp(rng.uniform(math.log(2), math.log(limits.widest + 1))))
+        rng = self.draws.rng
+        limits = self.limits
+        width = 1
+        if rng.random() >= 0.15:
+            width = round(math.exp(rng.uniform(math.log(2), math.log(limits.widest + 1))))
         context = round(math.exp(rng.uniform(math.log(8), math.log(max(limits.max_tokens, 8) * 1.5))))
         return Recipe(
             width=min(width, limits.widest),
@@ -247,87 +165,29 @@ class Workload:
             preempt=rng.random() < 0.3,
         )
 
-    def _intended(self, recipe: Recipe) -> set[frozenset[str]]:
-        """The conditions, and the pairs of them, that a recipe may bring about."""
+    def _promise(self, recipe: Recipe, wanted: Wanted) -> float:
+        """Weighs what a recipe may gain against its cost. What was tried before counts less."""
+        gain = math.fsum(0.5 ** self.tries[each] for each in self._intended(recipe) & wanted)
+        if gain <= 0.1:
+            return 0.0
+        return gain / math.sqrt(recipe.context * min(recipe.width, 3) + recipe.width * 100 + 1000)
+
+    def _intended(self, recipe: Recipe) -> Wanted:
+        """Returns the conditions, and the pairs of them, that a recipe may bring about."""
         limits = self.limits
         conditions = {c.DECODE, c.FIRST_CHUNK, c.RECYCLED, c.BLOCK_END, c.BLOCK_START}
-        conditions |= {c.band(c.WIDTHS, recipe.width), c.band(c.CONTEXTS, recipe.context)}
+        conditions.update((c.band(c.WIDTHS, recipe.width), c.band(c.CONTEXTS, recipe.context)))
         holds = {
             c.MIXED: recipe.width > 1,
             c.LATER_CHUNK: recipe.context * min(recipe.width, 4) > (limits.chunk_tokens or 0),
-            c.AFTER_HIT: recipe.reuse is not None,
-            c.SHARED: recipe.reuse is not None and recipe.width > 1,
+            c.AFTER_HIT: recipe.reuse,
+            c.SHARED: recipe.reuse and recipe.width > 1,
             c.PREEMPTED: recipe.preempt,
             c.AFTER_CANCEL: recipe.cancel,
-            c.BEYOND_WINDOW: recipe.context > (limits.window or recipe.context),
-            c.INSIDE_CHUNK: recipe.echo,
-            str(recipe.reuse): recipe.reuse is not None,
+            c.BEYOND_WINDOW: limits.window and recipe.context > limits.window,
+            c.INSIDE_CHUNK: recipe.echo and not recipe.preempt,
         }
-        conditions |= {condition for condition, true in holds.items() if true}
-        return {frozenset(pair) for size in (1, 2) for pair in combinations(conditions, size)}
-
-    def draw(self, wanted: set[frozenset[str]]) -> Round:
-        """Of some random recipes, the one that promises most of `wanted` for its cost. What was tried counts less."""
-
-        def promise(recipe: Recipe) -> float:
-            gain = math.fsum(0.5 ** self.tries[each] for each in self._intended(recipe) & wanted)
-            cost = recipe.context * min(recipe.width, 3) + recipe.width * 100 + 1000
-            return gain / math.sqrt(cost) if gain > 0.1 else 0.0
-
-        recipe = max((self._recipe() for _ in range(CANDIDATES)), key=promise)
-        self.tries.update(self._intended(recipe))
-        return self.round_of(recipe)
-
-    def round_of(self, recipe: Recipe) -> Round:
-        """The first request leads. Only a few others are as long, unless they share its blocks."""
-        rng, limits = self.rng, self.limits
-        steps = self.effort.decode_steps if recipe.width <= 32 else self.effort.decode_steps // 3 + 2
-        context = recipe.context if recipe.reuse is None else max(recipe.context, 2 * limits.block + 2)
-        lead_prompt = self._tokens(self._near_an_edge(min(context, limits.max_tokens - 2 * steps)))
-        lead = self._request(lead_prompt, 2 * steps, echo=recipe.echo and recipe.width < 3 and not recipe.reuse)
-        if recipe.width == 1 and recipe.reuse and self.earlier:
-            prompt, answer = rng.choice(self.earlier)
-            lead = self._reusing(recipe.reuse, prompt, answer, steps)
-        requests = [lead]
-        for at in range(1, recipe.width):
-            own_steps = rng.randint(steps // 2 + 1, steps + 1)
-            if recipe.reuse and at % 4:
-                source = rng.choice(self.earlier) if recipe.reuse == c.CONTINUED and self.earlier else (lead.prompt, ())
-                request = self._reusing(recipe.reuse if at < 8 else c.SHARED, *source, own_steps)
-            else:
-                length = self._near_an_edge(context if at < 3 else min(context, 1500 // recipe.width + 2))
-                request = self._request(self._tokens(length), own_steps, echo=recipe.echo and at < 6)
-            joins = rng.randint(1, steps // 2 + 1) if recipe.staggered else int(request.reuse is not None and at > 1)
-            cancel_after = rng.randint(1, 3) if recipe.cancel and at % 3 == 1 else None
-            if cancel_after:
-                request = replace(request, max_tokens=min(4 * steps, limits.max_tokens - len(request.prompt)))
-            requests.append(replace(request, after_tokens=joins, cancel_after=cancel_after))
-        preempts = recipe.preempt and limits.can_preempt
-        return Round(tuple(requests), max(PREEMPT_AFTER_TOKENS, steps // 2) if preempts else None)
-
-    def _reusing(self, reuse: str, prompt: Tokens, answer: Tokens, steps: int) -> TracerRequest:
-        """A request that begins as another did."""
-        rng, block = self.rng, self.limits.block
-        tail = self._tokens(rng.choice((1, 1, 2, rng.randint(3, 24))))
-        salt = None
-        if reuse == c.FORKED:  # One token differs, anywhere in one of the last whole blocks.
-            whole_blocks = max(len(prompt) // block * block, 1)
-            place = rng.choice((whole_blocks - 1, rng.randrange(max(whole_blocks - 2 * block, 0), whole_blocks)))
-            prompt = (*prompt[:place], (prompt[place] + 1) % VOCABULARY_SIZE, *prompt[place + 1 :], *tail)
-        elif reuse == c.CONTINUED:
-            prompt = (*prompt, *answer, *tail)
-        elif reuse == c.SPLICED and self.earlier:  # Both parts are cached, but not one after the other.
-            other = max((earlier for earlier, _ in self.earlier), key=len)
-            prompt = (*other[:block], *prompt[rng.choice((0, block, block)) :], *tail)
-        elif reuse == c.SALTED and self.limits.takes_salts:
-            salt = self._new_salt()
-        elif reuse != c.REPEATED:
-            prompt = (*prompt[: rng.choice((len(prompt), max(len(prompt) // block * block, 1)))], *tail)
-        return self._request(prompt, steps, reuse=reuse, salt=salt)
-
-    def remember(self, requests: Sequence[TracerRequest], answers: Sequence[Tokens]) -> None:
-        """Later rounds come back to the longest of these."""
-        pairs = [
-            (request.prompt, answer) for request, answer in zip(requests, answers, strict=True) if not request.salt
-        ]
-        self.earlier = sorted(pairs, key=lambda pair: -len(pair[0]))[:3] or self.earlier
+        conditions.update(c.holding(holds))
+        if recipe.reuse:
+            conditions.add(recipe.reuse)
+        return set(map(frozenset, [*combinations(conditions, 1), *combinations(conditions, 2)]))

@@ -89,7 +89,8 @@ class ScriptedEngine:
         count = len(range(0, end, BLOCK_TOKENS)) - len(range(0, start, BLOCK_TOKENS))
         self.taken_blocks += count
         new_blocks = list(islice(self.free_blocks, count))
-        self.steps.append([(body.get("request_id", ""), start, end - start, start == 0, [new_blocks])])
+        row = (body.get("request_id", ""), start, end - start, start == 0, [new_blocks], 0, None)
+        self.steps.append({"rows": [row], "graph": None, "sampled": {}})
         step = Step(self.command, start, end, self.taken_blocks >= self.geometry.blocks, self.taken_blocks, body)
         tracer = self.wrong if self.is_wrong(step) else adapted(self.right, self.adapters.get(body["model"]))
         if not positions:

@@ -5,15 +5,18 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from harness.api import verify_url
-from harness.tracer.folder import read_folder
+from harness.kinds.attention import AttentionLayer
+from harness.tracer.folder import read_folder, write_folder
 from harness.tracer.limits import Effort
 from harness.tracer.model.oracle import Tracer
-from tests.tracer.server import serving, with_mistake
+from harness.tracer.model.spec import TracerSpec
+from tests.tracer.server import Server, serving, with_mistake
 
 CONFIG = {
     "model_type": "llama",
@@ -28,28 +31,25 @@ CONFIG = {
 
 
 @pytest.fixture
-def folder(cli, tmp_path, monkeypatch):
+def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(verify_url, "Effort", partial(Effort, drawn_cost=1500, decode_steps=6, long_decode_steps=40))
-    (tmp_path / "model").mkdir()
-    (tmp_path / "model" / "config.json").write_text(json.dumps(CONFIG))
-    code, output, _ = cli("tracer", "model", "--out", "tracer", "--layers", "2", "--json")
-    assert (code, json.loads(output)["shrunk"]) == (0, ["2 of 80 layers"])
+    monkeypatch.setattr(verify_url, "Effort", partial(Effort, drawn_cost=500, decode_steps=4, long_decode_steps=24))
+    write_folder(TracerSpec((AttentionLayer(4, 2, 16, 16),) * 2, max_tokens=160), tmp_path / "tracer")
     return tmp_path / "tracer"
 
 
 @pytest.fixture
 def verify(cli, folder):
-    def run(tracer, **limits):
-        with serving(tracer, **limits) as url:
-            code, output, _ = cli("verify", "--url", url, "--tracer", folder, "--concurrency", "4", "--json")
+    def run(tracer, *flags, **modes):
+        with serving(tracer, **modes) as url:
+            code, output, _ = cli("verify", "--url", url, "--tracer", folder, "--concurrency", "4", "--json", *flags)
         return code, json.loads(output)
 
     return run
 
 
 def test_a_right_server_passes_within_its_own_limits(verify, folder):
-    code, result = verify(read_folder(folder), top_logprobs=5, max_tokens=100, token_ids=False, echo=False)
+    code, result = verify(read_folder(folder), top_logprobs=5, max_tokens=100, token_ids=False, echo_status=400)
     assert (code, result["status"]) == (0, "pass")
     assert result["limits"] == ["100 tokens, 4 requests at once, 5 top logprobs, no logprobs of prompts"]
     assert result["tracer"]["longest_context"] == 99
@@ -94,8 +94,10 @@ def test_the_replay_script_tells_broken_from_fixed_from_absent(verify, folder):
     codes.append(subprocess.run([sys.executable, "-I", script, url], capture_output=True).returncode)
     assert codes == [1, 0, 125]
 
+    case = Path(script).with_name("case.json").read_bytes()
     assert verify(right)[0] == 0
-    assert (folder.parent / script).exists()
+    assert verify(right, hangs_up=True)[0] == 3
+    assert Path(script).with_name("case.json").read_bytes() == case
 
 
 def test_a_failed_request_is_no_wrong_answer_and_no_pass(verify, folder):
@@ -108,6 +110,100 @@ def test_a_server_with_one_logprob_cannot_be_checked(verify, folder):
     assert (code, result["status"]) == (3, "unsupported")
 
 
+@pytest.mark.parametrize(
+    ("modes", "needed"),
+    [({"states": 160, "max_tokens": 100}, 144), ({"max_tokens": 40}, 60), ({"states": 8, "max_tokens": 8}, 60)],
+)
+def test_a_server_that_takes_too_little_is_no_pass(verify, folder, modes, needed):
+    code, result = verify(read_folder(folder), **modes)
+    assert (code, result["status"]) == (3, "inconclusive")
+    assert f"context of {needed} tokens or more" in result["reason"]
+
+
+@pytest.mark.parametrize("modes", [{"stops_at": 158}, {"stops_at": 158, "prompt_refused_from": 154}])
+def test_the_usable_length_is_found_where_a_server_stops_early_or_refuses_in_its_stream(verify, folder, modes):
+    code, result = verify(read_folder(folder), states=160, **modes)
+    assert code == 0
+    assert result["tracer"]["longest_context"] == modes.get("prompt_refused_from", 157)
+
+
+def test_a_server_that_fails_every_echo_is_an_error(verify, folder):
+    code, result = verify(read_folder(folder), echo_status=500)
+    assert (code, result["status"]) == (3, "error")
+    assert "HTTP 500" in result["reason"]
+
+
+def test_a_server_that_ignores_echo_is_checked_without(verify, folder):
+    code, result = verify(read_folder(folder), ignores_echo=True)
+    assert code == 0 and "no logprobs of prompts" in result["limits"][0]
+
+
+def test_the_very_first_answer_is_judged(verify, folder):
+    right = read_folder(folder)
+    code, result = verify(right, wrong=with_mistake(right.spec, 0, sharpen), wrong_first=1)
+    assert (code, result["status"]) == (1, "regression")
+
+
+def test_a_server_that_fails_at_once_is_an_error_after_one_request(verify, folder):
+    server = Server(read_folder(folder), hangs_up=True)
+    code, result = verify(server)
+    assert (code, result["status"], len(server.bodies)) == (3, "error", 1)
+
+
+def in_bfloat16(logprobs):
+    return ((logprobs.astype(np.float32).view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.float32)
+
+
+@pytest.mark.parametrize(("rounded", "words"), [(in_bfloat16, "bfloat16"), (partial(np.round, decimals=2), "0.01")])
+def test_rounded_logprobs_raise_no_alarm_and_hide_no_fault(verify, folder, rounded, words):
+    right = read_folder(folder)
+    code, result = verify(right, rounded=rounded)
+    assert code == 0 and words in result["note"][0]
+    assert verify(right, rounded=rounded, wrong=with_mistake(right.spec, 0, sharpen), wrong_first=2)[0] == 1
+
+
+def test_logprobs_too_coarse_to_tell_anything_cannot_be_checked(verify, folder):
+    code, result = verify(read_folder(folder), rounded=np.round)
+    assert code == 3 and "rounds its logprobs" in result["reason"]
+
+
+@pytest.mark.long
+def test_a_pool_of_over_200_000_tokens_is_filled(verify, folder):
+    server = Server(read_folder(folder), pool_blocks=12_600)
+    assert verify(server)[0] == 0
+    assert sum(len(body["prompt"]) for body in server.bodies) > 16 * 12_600
+
+
+def test_a_pool_that_cannot_be_filled_is_no_pass(verify, folder):
+    code, result = verify(read_folder(folder), pool_blocks=10**8)
+    assert code == 3 and "after the pool was filled" in result["reason"]
+    assert "too large to fill" in result["note"][0]
+
+
+@pytest.mark.parametrize(("preempts", "code"), [(True, 0), (False, 3)])
+def test_a_preemption_that_was_asked_for_must_show_in_the_metrics(verify, folder, preempts, code):
+    assert verify(read_folder(folder), "--allow-reset", pool_blocks=20, preempts=preempts)[0] == code
+
+
+def test_only_a_key_that_is_named_for_this_server_is_sent(verify, folder, monkeypatch):
+    server = Server(read_folder(folder), hangs_up=True)
+    for name in ("VLLM_API_KEY", "KVHARNESS_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("OPENAI_API_KEY", "for-openai")
+    verify(server)
+    monkeypatch.setenv("KVHARNESS_API_KEY", "for-this-one")
+    verify(server)
+    assert server.keys == {None, "Bearer for-this-one"}
+
+
+def test_an_out_that_cannot_be_written_is_refused_before_any_request(cli, folder):
+    server = Server(read_folder(folder))
+    with serving(server) as url:
+        code, _, error = cli("verify", "--url", url, "--tracer", folder, "--out", folder / "tracer.json" / "replay")
+    assert (code, server.bodies) == (2, [])
+    assert "cannot be written" in error
+
+
 def test_another_tracer_is_refused(cli, folder):
     spec = read_folder(folder).spec
     with serving(Tracer(replace(spec, layers=spec.layers[:1]))) as url:
@@ -115,10 +211,18 @@ def test_another_tracer_is_refused(cli, folder):
     assert code == 2 and "does not serve the tracer" in error
 
 
-def test_a_models_own_folder_is_never_overwritten(cli, folder):
-    code, _, error = cli("tracer", "model", "--out", "model")
+def test_a_models_tracer_is_written_beside_it_and_never_over_it(cli, tmp_path):
+    model = tmp_path / "model"
+    model.mkdir()
+    (model / "config.json").write_text(json.dumps(CONFIG))
+    code, _, error = cli("tracer", model, "--out", model)
     assert code == 2 and "holds other files" in error
-    assert json.loads((folder.parent / "model" / "config.json").read_text()) == CONFIG
+    assert json.loads((model / "config.json").read_text()) == CONFIG
+
+    code, output, _ = cli("tracer", model, "--out", tmp_path / "tracer", "--layers", "2", "--json")
+    written = json.loads(output)
+    assert (code, written["shrunk"]) == (0, ["2 of 80 layers"])
+    assert len(read_folder(tmp_path / "tracer").spec.layers) == 2
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"layers": [{"kind": "Other"}]}', '{"layers": [], "shrunk": []}'])

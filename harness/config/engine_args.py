@@ -16,6 +16,7 @@ MEANT_AS_JSON = re.compile(r"""(?:-[^\s=]+=)?(\{\s*\\?['"]?[\w.-]+\\?['"]?\s*:.*
 
 
 def _split(text: str) -> list[str]:
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # A web page may put these between the words.
     protected = ""
     position = 0
     while match := QUOTED_OR_BRACKET.search(text, position):

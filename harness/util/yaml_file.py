@@ -107,6 +107,8 @@ def read_yaml(path: Path, max_values: int = MAX_YAML_VALUES) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
+        if "\N{NO-BREAK SPACE}" in text:
+            context += "; the file holds a no-break space, which YAML does not take for a space"
         raise UsageError(f"{path}, line {line}: {error.problem}{context}") from error
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1

@@ -89,6 +89,11 @@ def test_a_value_that_was_taken_apart_is_refused(typed, message):
         cells(f"engine.args={typed}")
 
 
+def test_a_no_break_space_parts_words(preset):
+    (cell,) = cells("experiment=mine", folder=preset("engine.args: --seed\u00a01"))
+    assert cell.args == ("--seed", "1")
+
+
 def test_words_and_variables_stay_as_typed():
     (cell,) = cells("engine.args=[--revision,1.10,-cc.debug,true]", "engine.env={A: 1.10}", "engine.env={B: true}")
     assert cell.args == ("--revision", "1.10", "-cc.debug", "true")

@@ -81,6 +81,7 @@ def test_a_users_files_replace_shipped_files_and_axes(tmp_path):
         ("limit: 1\nLimit: 2", "line 2: limit is set twice"),
         ("name: a\nplatform: gpu", "line 2: .*override /platform"),
         (b"limit: 1\nname: caf\xe9", "line 2: not UTF-8"),
+        ("name: a\nlimit:\u00a03\nmargin: 2", "no-break space"),
         ("- a", "line 1: expected lines"),
         ("", "mine.yaml: the file sets nothing"),
         ("# @package _global_\nengine:\n", "mine.yaml: the file sets nothing"),

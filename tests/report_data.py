@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
-from harness.core.cell import Cell, Result
+from harness.core.cell import Activity, Cell, Result
 from harness.core.evidence import (
     FLEXIBLE,
     STRICT,
@@ -24,9 +24,15 @@ from harness.core.evidence import (
     TimedRequest,
 )
 from harness.core.known_failure import KnownFailure
+from harness.core.trace import ErrorMap, Fault, Trace
 from harness.kv.geometry import padded_bytes
+from harness.report.axes import cell_names
+from harness.report.groups import cell_groups
+from harness.util.files import digest
+from harness.verdict.judge import conclude
 from harness.verdict.paired import paired_score
 from harness.verdict.records import Comparison, Divergence, Outlier, PairedScore, Rules, SpeedChange, Verdict
+from harness.verdict.tracer import judge_trace
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUILTIN = "builtin-word-problems"
@@ -203,6 +209,10 @@ def run_of(*cells, notes=()):
     return JudgedRun("demo", "2026-01-05 09:30 UTC", "2 CPU cores", "kvharness sweep", None, Rules(), notes, cells)
 
 
+def groups_of(run):
+    return cell_groups(run, cell_names(run))
+
+
 def default_run():
     base = baseline()
     grid = product(("sdpa", "paged"), (16, 128), ("none", "align"))
@@ -322,3 +332,61 @@ def large_run(models=1, wrong_text=None, broken=lambda backend, size: backend ==
         axes = {"backend": backend, "block_size": size, "padding": padding, "allocator": allocator}
         cells.append(judged(bases[at % models], status, lost, 0.7 + at % 13 / 20, wrong_text, layout=layout, **axes))
     return run_of(*bases, *cells)
+
+
+WRONG_STEPS = {
+    "wrong_steps": 12,
+    "largest_error": 480.0,
+    "fault": Fault(
+        (0, 1), (1,), "decode", (17, 64), hypothesis="tokens 16-31 are another request's", mistake="foreign"
+    ),
+    "error_map": ErrorMap(
+        ((0, 0), (0, 1)), (16, 32, 64), ((1.0, 1.0, None),) * 2, ((1.0, 2.0, 1.0), (1.0, 480.0, 90.0))
+    ),
+    "smallest_step": ("decode", 17),
+}
+
+
+def traced(activity=None, **changes):
+    """A cell of `verify`. Each keyword is a field of its Cell or of its Trace."""
+    of_trace = {name: value for name, value in changes.items() if name in Trace.__dataclass_fields__}
+    axes = {"backend": "sdpa", "block_size": 16} | {name: changes[name] for name in changes.keys() - of_trace.keys()}
+    cell = replace(Cell(MODEL, "cpu", "tracer"), **axes)
+    trace = Trace("{}", 0, 6.0, requests=20, prefill_steps=100, decode_steps=200, largest_error=1.0, complete=True)
+    trace = replace(trace, **of_trace)
+    result = Result("measured", evidence=Evidence(geometry(cell)), trace=trace, activity=activity)
+    name = f"cell-{digest(repr(cell))[:8]}"
+    overrides = tuple(f"{key}={value}" for key, value in axes.items())
+    no_questions = QuestionSet("tracer", "tracer", 0, False, 0, 0, 0, (), ())
+    verdict = conclude([judge_trace(trace)])
+    return JudgedCell(
+        name, cell, None, overrides, Path("runs/demo/cells", name), no_questions, result, verdict, tracer=result
+    )
+
+
+def refused(reason="it needs a GPU", **axes):
+    result = Result("unsupported", reason)
+    return replace(traced(**axes), result=result, tracer=result, verdict=Verdict("unsupported", reason))
+
+
+def deployed_run():
+    """Prefill and decode servers, with graphs. Where the prefill server has one worker, rank 1 reads wrongly."""
+    cells = []
+    for prefill_tp in (1, 2):
+        places = [("decode", 0), ("decode", 1), *(("prefill", rank) for rank in range(prefill_tp))]
+        counts = tuple(Activity(graph_replays=40, role=role, rank=rank) for role, rank in places)
+        activity = Activity(
+            graph_replays=40,
+            external_hit_tokens=900,
+            transferred_bytes=3 * 2**20,
+            stand_ins=("a copy for the swap",),
+            workers=counts,
+        )
+        wrong = WRONG_STEPS | {"fault": replace(WRONG_STEPS["fault"], ranks=(1,))} if prefill_tp == 1 else {}
+        made = traced(activity, tp=2, cuda_graphs="full", kv_connector="NixlConnector", **wrong)
+        used = made.result.evidence.geometry
+        first, *peers = (replace(used, role=role, rank=rank, layer_indices=(0, 1)) for role, rank in places)
+        result = replace(made.result, evidence=Evidence(replace(first, peers=tuple(peers))))
+        cell = replace(made.cell, prefill=replace(made.cell, tp=1)) if prefill_tp == 1 else made.cell
+        cells.append(replace(made, id=f"pair-{prefill_tp}", cell=cell, result=result, tracer=result))
+    return run_of(*cells)

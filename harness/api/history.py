@@ -1,4 +1,4 @@
-"""`history`."""
+"""Follows cells over stored runs."""
 
 import sys
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from harness.util.text import one_line
 
 RUNS_DIR = Path("runs")
 REPORT_DIR = Path("reports/history")
+DRAW_AGAIN = "`kvharness history` draws this page again."
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -22,21 +23,22 @@ class HistoryResult(Result):
     text: str
 
 
+def _is_history(page: Path) -> bool:
+    content = page.read_bytes()
+    return b"<title>kvharness history" in content or DRAW_AGAIN.encode() in content
+
+
 def _withdraw(page: Path, headline: str) -> None:
-    """Replaces an earlier page, which may be green."""
+    """Replaces an earlier history page, which may be green."""
     from harness.report.unfinished import placeholder_page
 
-    if page.is_file() and b"<title>kvharness" in page.read_bytes():
+    if page.is_file() and _is_history(page):
         page.unlink()
-        write_atomic(page, placeholder_page("No verdict", headline, "`kvharness history` draws this page again."))
-
-
-def refuse_history(out: Path, error: UsageError) -> None:
-    _withdraw(out / "index.html", f"The last command was refused: {error}")
+        write_atomic(page, placeholder_page("No verdict", headline, DRAW_AGAIN))
 
 
 def _row(series: dict[str, Any]) -> dict[str, Any]:
-    """A cell with its figures in the last run that had it."""
+    """Returns a cell with its figures in the last run that had it."""
     return {name: series[name] for name in ("cell", "model", "hardware", "points")} | series["last"]
 
 
@@ -52,6 +54,9 @@ def history(
     out = as_path(out)
     if out.exists() and not out.is_dir():
         raise UsageError(f"--out {out}: not a folder")
+    page = out / "index.html"
+    if page.is_file() and not _is_history(page):
+        raise UsageError(f"--out {out}: its index.html is not a history page; choose another folder")
 
     from harness.history.events import history_of
     from harness.history.page import write_history
@@ -62,14 +67,13 @@ def history(
         if not quiet:
             print(f"kvharness: {one_line(message)}", file=sys.stderr)
 
-    page = out / "index.html"
     try:
         _withdraw(page, "The history has not been drawn yet.")
         folders = [as_path(folder) for folder in runs_dirs or [RUNS_DIR]]
         start = None if since is None else moment(str(since))
         trends = history_of(load_runs(folders, start, say))
     except UsageError as error:
-        refuse_history(out, error)
+        _withdraw(page, f"The last command was refused: {error}")
         raise
     addresses = write_history(trends, out, say)
     reports = {run: f"{out.absolute().as_uri()}/{address}" for run, address in addresses.items()}

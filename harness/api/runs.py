@@ -24,18 +24,10 @@ class RunResult(Result):
 
 def run_result(judged: "JudgedRun", run_dir: Path, report: Path | None = None) -> RunResult:
     """The table is made at once: a later sweep of the same name replaces the files that it is read from."""
-    import pandas as pd
-
-    from harness.report.overview import Overview
     from harness.report.status import status_json
     from harness.report.table import cells_frame
 
-    overview = Overview(judged)
-    details = json.loads(status_json(overview))
-    cells = cells_frame(overview.entries)
-    cells["canary"] = [view.judged.canary for view in overview.entries]
-    cells["directory"] = pd.array([str(view.judged.directory) for view in overview.entries], "string[python]")
-    cells["rerun"] = pd.array([view.rerun for view in overview.entries], "string[python]")
+    details = json.loads(status_json(judged))
     return RunResult(
         status=details["status"],
         reason=details["headline"],
@@ -44,7 +36,7 @@ def run_result(judged: "JudgedRun", run_dir: Path, report: Path | None = None) -
         report=report,
         run_dir=run_dir,
         judged=judged,
-        _rows=cells,
+        _rows=cells_frame(judged),
     )
 
 

@@ -13,7 +13,7 @@ from harness.client.http import Client
 from harness.client.keys import api_key_for
 from harness.core.trace import Trace
 from harness.engine.attach import Attached, describe
-from harness.report.trace_view import TraceView
+from harness.report.tracer import TraceView
 from harness.tracer.conditions import KNOWN_TO_THE_CLIENT
 from harness.tracer.discover import CannotBeChecked, Discovery
 from harness.tracer.folder import read_folder

@@ -5,7 +5,7 @@ import argparse
 from rich.console import Console
 
 from harness.api.runs import report
-from harness.cli.flags import add_flags, call, show
+from harness.cli.flags import add_flags, call
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +19,5 @@ def run(args: argparse.Namespace) -> int:
 
     from harness.report.terminal import print_summary
 
-    print_summary(judged, Console())
-    show(f"Report: {result.report}")
+    print_summary(judged, Console(), result.report)
     return judged.exit_code

@@ -42,8 +42,7 @@ def print_result(result: Result) -> None:
     if isinstance(result, RunResult):
         from harness.report.terminal import print_summary
 
-        print_summary(result.judged, Console())
-        show(f"Report: {result.report}")
+        print_summary(result.judged, Console(), result.report)
     elif isinstance(result, ListResult):
         for name, of_file in result.results.items():
             show(f"\n== {name}")

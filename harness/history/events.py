@@ -1,4 +1,4 @@
-"""Steps gathered by the run in which they began: one upgrade that breaks thirty cells is one event."""
+"""Gathers steps by the run in which they began, and gives the verdict on the whole history."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import get_args
 
-from harness.core.settings import TRACER
-from harness.history.findings import Shift, State, never_passed, steps_of
+from harness.history.changes import changes_between
+from harness.history.findings import Shift, State, steps_of
 from harness.history.runs import Loaded, Run
 from harness.history.series import Point, Series, name_of, series_of
-from harness.store.records import Entry
+from harness.report.next_step import key_of, measure_command
 from harness.store.run import RunFolder
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 from harness.util.text import count, one_line, shell
@@ -24,11 +24,13 @@ TITLES: dict[State, str] = {
     "recovered": "Recovered",
     "improvement": "Improved",
 }
-RUN_KEYS = ("name=", "against=", "anchor=", "runs_dir=", "reports_dir=", "remeasure=")
+RUN_KEYS = ("against", "anchor", "runs_dir", "reports_dir")
 
 
 @dataclass(frozen=True, eq=False)
 class Event:
+    """Holds steps that share their runs and state: an upgrade that breaks thirty cells is one event."""
+
     state: State
     last_run: Run
     first_run: Run
@@ -47,197 +49,106 @@ class Event:
         return f"{TITLES[self.state]}: {', '.join(what)} in {count(len(self.by_series), 'cell')}"
 
     @property
-    def facts(self) -> dict[str, str]:
-        improved = self.state == "improvement"
-        facts = {
-            "First better run" if improved else "First bad run": self.first_run.label,
-            "Run before" if improved else "Last good run": self.last_run.label,
-            "What changed": "; ".join(self.changes) or "nothing that the runs record",
-            "Hardware": self.steps[0].series.hardware,
-        }
-        if gaps := max(step.first - step.last - 1 for step in self.steps):
-            facts["Between them"] = f"{count(gaps, 'run')} without a result, where it may have begun"
-        reasons = [step.first_point.figures.reason for step in self.steps if step.metric is None]
-        if reasons and reasons[0]:
-            facts["Verdict"] = reasons[0]
-        if self.recovery:
-            facts["Well again"] = self.recovery.label
-        if pruned := [run.manifest.name for run in self.runs if run.pruned]:
-            facts["Pruned"] = f"The answers and logs of {', '.join(pruned)} have been deleted."
-        return facts
-
-    @property
-    def recovery(self) -> Run | None:
-        """The run in which the last of its cells was well again."""
-        runs = [step.recovered_point.run for step in self.steps if step.recovered_point]
-        return max(runs, key=lambda run: run.started, default=None)
-
-    @property
     def runs(self) -> list[Run]:
-        """Those that its evidence is in, oldest first."""
+        """Lists the runs that its evidence is in: the two around it, then any in which it ended."""
         recoveries = {step.recovered_point.run for step in self.steps if step.recovered_point}
-        return list(dict.fromkeys([self.last_run, self.first_run, *sorted(recoveries, key=lambda run: run.started)]))
-
-    @cached_property
-    def changes(self) -> list[str]:
-        cells = len(self.by_series)
-        tally = Counter(str(change) for steps in self.by_series.values() for change in steps[0].changes)
-        return [f"{change}{'' if n == cells else f' ({n} of {cells} cells)'}" for change, n in tally.most_common()]
+        return [self.last_run, self.first_run, *sorted(recoveries, key=lambda run: run.started)]
 
     @cached_property
     def commands(self) -> list[str]:
-        """Only those that the stored files allow: `compare` reads a folder's latest index, and needs its cells."""
+        """Lists the commands that the stored files allow. `compare` reads a folder's latest index."""
         step = self.steps[0]
         good = step.last_point
         bad = step.first_point
         commands = []
-        is_latest_index = all(point.run.folder == RunFolder(point.run.folder.path) for point in (good, bad))
-        if is_latest_index and _is_on_disk(good) and _is_on_disk(bad) and not bad.entry.tracer_only:
-            commands.append(["compare", str(good.run.folder.path), str(bad.run.folder.path)])
+        if bad.entry.checks.evaluation and _can_be_compared(good) and _can_be_compared(bad):
+            commands.append(shell(["kvharness", "compare", str(good.run.folder.path), str(bad.run.folder.path)]))
         for point in step.series.points[step.first : step.recovered]:
-            if point.figures.status == "regression" and _is_on_disk(point):
-                commands.append(["diagnose", str(point.run.folder.cell(point.entry.id).path)])
+            if point.figures.status == "regression" and point.directory.is_dir():
+                commands.append(shell(["kvharness", "diagnose", str(point.directory)]))
                 break
-        if not commands:
-            commands.append(_measure_again(bad.entry))
-        return [shell(["kvharness", *words]) for words in commands]
-
-
-def _measure_again(entry: Entry) -> list[str]:
-    overrides = [word for word in entry.overrides if not word.startswith(RUN_KEYS) and word != f"dataset={TRACER}"]
-    if entry.tracer_only:
-        return ["verify", *overrides, "name=recheck"]
-    return ["sweep", *overrides, "name=recheck", "remeasure=true"]
-
-
-def _is_on_disk(point: Point) -> bool:
-    return point.run.folder.cell(point.entry.id).path.is_dir()
+        overrides = [line for line in bad.entry.overrides if key_of(line) not in RUN_KEYS]
+        return commands or [measure_command(overrides, bad.entry.checks.evaluation, "recheck")]
 
 
 @dataclass(frozen=True)
 class History:
-    """`events` are ordered by state, and the newest first within one."""
-
     runs: tuple[Run, ...]
     skipped: tuple[str, ...]
-    series: tuple[Series, ...]
-    events: tuple[Event, ...]
-    skipped_newest: tuple[str, ...] = ()
-
-    def having(self, *states: State) -> list[Event]:
-        return [event for event in self.events if event.state in states]
-
-    @cached_property
-    def _counted(self) -> list[Series]:
-        """The series of the latest run, other than known failures."""
-        return [
-            series for series in self.series if series.current is not None and not series.points[-1].figures.excused
-        ]
-
-    def _now(self, status: str) -> list[str]:
-        """Names the cells that have this status in the latest run, even those that no run has measured."""
-        latest = self.runs[-1]
-        names = []
-        for entry in latest.manifest.entries:
-            figures = latest.figures.get(entry.id)
-            if figures and figures.status == status:
-                names.append(f"{entry.cell.model} {name_of(entry)}")
-        return names
-
-    @cached_property
-    def always_broken(self) -> list[Series]:
-        """Regressions from their first run on, which have no step to show for it."""
-        return [series for series in self._counted if never_passed(series)]
-
-    @cached_property
-    def no_verdict(self) -> list[str]:
-        """Lists the reasons for exit code 3. A regression is a verdict, so beside one there are none."""
-        if self.having("standing") or self.always_broken:
-            return []
-        reasons = [f"the newest run may be one that cannot be read ({reason})" for reason in self.skipped_newest]
-        latest = self.runs[-1]
-        statuses = Counter(figures.status for figures in latest.figures.values() if not figures.excused)
-        if statuses["error"]:
-            reasons.append(f"the latest run could not measure {count(statuses['error'], 'cell')}")
-        if statuses["inconclusive"]:
-            reasons.append(f"the latest run is inconclusive in {count(statuses['inconclusive'], 'cell')}")
-        if unproven := [series for series in self._counted if not _has_passed(series)]:
-            reasons.append(f"no run has passed {_some(_names(unproven))}")
-        if not reasons and not _tests_a_cell(latest):
-            reasons.append("the latest run passed no cell other than a baseline")
-        return reasons
-
-    @property
-    def further_reasons(self) -> list[str]:
-        """Those of `no_verdict` that the headline does not give."""
-        return self.no_verdict[1:]
-
-    @property
-    def exit_code(self) -> int:
-        if self.having("standing") or self.always_broken:
-            return EXIT_REGRESSION
-        return EXIT_NO_VERDICT if self.no_verdict else EXIT_OK
-
-    @property
-    def headline(self) -> str:
-        if standing := self.having("standing"):
-            cells = len({series for event in standing for series in event.by_series})
-            since = min(event.first_run.started for event in standing)
-            return f"{count(cells, 'cell')} got worse and did not recover, starting on {since:%Y-%m-%d}"
-        if self.always_broken:
-            return f"A regression from the first run on stands in {count(len(self.always_broken), 'cell')}"
-        if self.no_verdict:
-            return f"No verdict: {one_line(self.no_verdict[0], 400)}"
-        if left := {series for event in self.having("not rerun") for series in event.by_series}:
-            return f"No bad step stands in the latest run, but it lacks {count(len(left), 'cell')} that had one"
-        if all(len(series.points) < 2 for series in self.series):
-            return "No cell has been measured twice yet"
-        return "No bad step stands in the latest run"
+    series: list[Series]
+    events: list[Event]  # By state, and the newest first within one.
+    exit_code: int
+    headline: str
+    no_verdict: list[str]  # The reasons for exit code 3. The headline gives the first.
+    notes: list[str]  # What a history without steps must not be taken to cover.
 
     @property
     def scope(self) -> str:
         span = f"{self.runs[0].started:%Y-%m-%d} to {self.runs[-1].started:%Y-%m-%d}"
-        return f"{count(len(self.runs), 'run')} from {span}, {len(self.series)} series. Latest: {self.runs[-1].label}."
-
-    @property
-    def notes(self) -> list[str]:
-        """What a history without steps must not be taken to cover."""
-        kinds = {
-            "A regression from the first run on, so without a step": _names(filter(never_passed, self.series)),
-            "No measurement in the latest run": self._now("error"),
-            "Inconclusive in the latest run": self._now("inconclusive"),
-        }
-        notes = [f"{title}: {_some(series)}." for title, series in kinds.items() if series]
-        if self.skipped:
-            notes.append(f"{count(len(self.skipped), 'run')} could not be read.")
-        if self.skipped_newest:
-            notes[-1] += " The newest run may be among them."
-        return notes
+        runs = count(len(self.runs), "run")
+        return f"{runs} from {span}, {len(self.series)} series. Latest: {self.runs[-1].label}."
 
 
-def _has_passed(series: Series) -> bool:
-    return any(point.figures.status == "pass" for point in series.points)
+def _can_be_compared(point: Point) -> bool:
+    return point.run.folder == RunFolder(point.run.folder.path) and point.directory.is_dir()
 
 
-def _tests_a_cell(run: Run) -> bool:
-    for entry in run.manifest.entries:
-        figures = run.figures.get(entry.id)
-        if not entry.is_baseline and figures and (figures.status == "pass" or figures.excused):
-            return True
-    return False
+def event_facts(event: Event) -> dict[str, list[str]]:
+    """Says when an event began and what changed then, under a heading for each fact."""
+    first, last = "First bad run", "Last good run"
+    if event.state == "improvement":
+        first, last = "First better run", "Run before"
+    facts = {first: [event.first_run.label], last: [event.last_run.label]}
+    facts["What changed"] = _changes(event) or ["nothing that the runs record"]
+    facts["Hardware"] = [event.steps[0].series.hardware]
+    if gaps := max(step.first - step.last - 1 for step in event.steps):
+        facts["Between them"] = [f"{count(gaps, 'run')} without a result, where it may have begun"]
+    if event.steps[0].metric is None and (reason := event.steps[0].first_point.figures.reason):
+        facts["Verdict"] = [reason]
+    if recoveries := event.runs[2:]:
+        facts["Well again"] = [recoveries[-1].label]
+    if pruned := [run.manifest.name for run in event.runs if run.pruned]:
+        facts["Pruned"] = [f"The answers and logs of {', '.join(pruned)} have been deleted."]
+    return facts
 
 
-def _names(series: Iterable[Series]) -> list[str]:
-    return [f"{one.model} {one.name}" for one in series]
-
-
-def _some(names: Sequence[str], most: int = 3) -> str:
-    listed = "; ".join(names[:most])
-    return listed + (f"; and {len(names) - most} more" if len(names) > most else "")
+def _changes(event: Event) -> list[str]:
+    tally: Counter[str] = Counter()
+    for steps in event.by_series.values():
+        tally.update(map(str, changes_between(steps[0].last_point, steps[0].first_point)))
+    cells = len(event.by_series)
+    return [change if n == cells else f"{change} ({n} of {cells} cells)" for change, n in tally.most_common()]
 
 
 def history_of(loaded: Loaded) -> History:
     series = series_of(loaded.runs)
+    events = _events(series)
+    counted = [one for one in series if one.current is not None and not one.points[-1].figures.excused]
+    standing = [event for event in events if event.state == "standing"]
+    left_behind = _series_in(event for event in events if event.state == "not rerun")
+    no_verdict = []
+    exit_code = EXIT_REGRESSION
+    if standing:
+        since = min(event.first_run.started for event in standing)
+        cells = count(len(_series_in(standing)), "cell")
+        headline = f"{cells} got worse and did not recover, starting on {since:%Y-%m-%d}"
+    elif always_broken := list(filter(_never_passed, counted)):
+        headline = f"A regression from the first run on stands in {count(len(always_broken), 'cell')}"
+    elif no_verdict := _reasons_for_no_verdict(loaded, counted):
+        exit_code = EXIT_NO_VERDICT
+        headline = f"No verdict: {one_line(no_verdict[0], 400)}"
+    else:
+        exit_code = EXIT_OK
+        headline = "No bad step stands in the latest run"
+        if left_behind:
+            headline += f", but it lacks {count(len(left_behind), 'cell')} that had one"
+        elif all(len(one.points) < 2 for one in series):
+            headline = "No cell has been measured twice yet"
+    notes = _notes(loaded, series)
+    return History(loaded.runs, loaded.skipped, series, events, exit_code, headline, no_verdict, notes)
+
+
+def _events(series: Sequence[Series]) -> list[Event]:
     groups = defaultdict(list)
     for one in series:
         for step in steps_of(one):
@@ -246,5 +157,51 @@ def history_of(loaded: Loaded) -> History:
     for (state, last_run, first_run, _), steps in groups.items():
         status_first = sorted(steps, key=lambda step: step.metric is not None)
         events.append(Event(state, last_run, first_run, tuple(status_first)))
-    events.sort(key=lambda event: (STATES.index(event.state), -event.first_run.started.timestamp(), -len(event.steps)))
-    return History(loaded.runs, loaded.skipped, tuple(series), tuple(events), loaded.skipped_newest)
+    events.sort(key=lambda event: (event.first_run.started, len(event.steps)), reverse=True)
+    return sorted(events, key=lambda event: STATES.index(event.state))
+
+
+def _series_in(events: Iterable[Event]) -> set[Series]:
+    return {series for event in events for series in event.by_series}
+
+
+def _never_passed(series: Series) -> bool:
+    """Says whether a cell was broken from its first run, and so has no step to show for it."""
+    return "regression" in series.statuses and not {"pass", "inconclusive"} & set(series.statuses)
+
+
+def _reasons_for_no_verdict(loaded: Loaded, counted: Sequence[Series]) -> list[str]:
+    reasons = [f"the newest run may be one that cannot be read ({why})" for why in loaded.skipped_newest]
+    latest = loaded.runs[-1]
+    statuses = Counter(figures.status for figures in latest.figures.values() if not figures.excused)
+    if statuses["error"]:
+        reasons.append(f"the latest run could not measure {count(statuses['error'], 'cell')}")
+    if statuses["inconclusive"]:
+        reasons.append(f"the latest run is inconclusive in {count(statuses['inconclusive'], 'cell')}")
+    if unproven := [one.full_name for one in counted if "pass" not in one.statuses]:
+        reasons.append(f"no run has passed {_some(unproven)}")
+    swept = [figures for entry, figures in latest.cells() if not entry.is_baseline]
+    if not reasons and not any(figures.status == "pass" or figures.excused for figures in swept):
+        reasons.append("the latest run passed no cell other than a baseline")
+    return reasons
+
+
+def _notes(loaded: Loaded, series: Sequence[Series]) -> list[str]:
+    notes = []
+    if broken := [one.full_name for one in series if _never_passed(one)]:
+        notes.append(f"A regression from the first run on, so without a step: {_some(broken)}.")
+    for status, title in (("error", "No measurement"), ("inconclusive", "Inconclusive")):
+        entries = [entry for entry, figures in loaded.runs[-1].cells() if figures.status == status]
+        if names := [f"{entry.cell.model} {name_of(entry)}" for entry in entries]:
+            notes.append(f"{title} in the latest run: {_some(names)}.")
+    if loaded.skipped:
+        notes.append(f"{count(len(loaded.skipped), 'run')} could not be read.")
+    if loaded.skipped_newest:
+        notes[-1] += " The newest run may be among them."
+    return notes
+
+
+def _some(names: Sequence[str], most: int = 3) -> str:
+    if len(names) <= most:
+        return "; ".join(names)
+    return f"{'; '.join(names[:most])}; and {len(names) - most} more"

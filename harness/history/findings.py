@@ -1,4 +1,4 @@
-"""The steps of each series, in its figures and in its status, and whether they still stand."""
+"""Finds the steps in a series' figures and status, and whether they still stand."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 
-from harness.history.changes import Change, changes_between
 from harness.history.metrics import ALL_METRICS, Metric
 from harness.history.series import Point, Series
 from harness.history.steps import Level, Sensitivity, find_levels
@@ -17,7 +16,7 @@ State = Literal["standing", "not rerun", "known failure", "unconfirmed", "recove
 
 @dataclass(frozen=True)
 class Shift:
-    """One step of a series. `last`, `first` and `recovered` are indices of its points."""
+    """Describes one step of a series. `last`, `first` and `recovered` are indices of its points."""
 
     series: Series
     metric: Metric | None  # None for a change of status, which has no `before` and `after`.
@@ -41,10 +40,6 @@ class Shift:
         return None if self.recovered is None else self.series.points[self.recovered]
 
     @property
-    def changes(self) -> tuple[Change, ...]:
-        return changes_between(self.last_point, self.first_point)
-
-    @property
     def movement(self) -> str:
         if self.metric is None:
             return f"{self.last_point.figures.status} -> regression"
@@ -58,12 +53,6 @@ def steps_of(series: Series) -> list[Shift]:
     return steps
 
 
-def never_passed(series: Series) -> bool:
-    """A cell that was broken from its first run has no step, and is not healthy either."""
-    statuses = {point.figures.status for point in series.points}
-    return "regression" in statuses and not statuses & {"pass", "inconclusive"}
-
-
 def _state(series: Series, first: int, recovered: int | None) -> State:
     if recovered is not None:
         return "recovered"
@@ -73,8 +62,8 @@ def _state(series: Series, first: int, recovered: int | None) -> State:
 
 
 def _status_steps(series: Series) -> Iterator[Shift]:
-    """Only a pass ends a regression. An inconclusive run is the last good one only where none has passed."""
-    statuses = [point.figures.status for point in series.points]
+    """Finds regressions, which only a pass ends. An inconclusive run is good only until one passes."""
+    statuses = series.statuses
     good: int | None = None
     first: int | None = None
     for place, status in enumerate(statuses):
@@ -92,12 +81,11 @@ def _status_steps(series: Series) -> Iterator[Shift]:
 
 
 def _figure_steps(series: Series, metric: Metric) -> Iterator[Shift]:
-    """A cell that was stopped early answered only the questions that stopped it. Its status speaks for it."""
-    places = [
-        place
-        for place, point in enumerate(series.points)
-        if getattr(point.figures, metric.key) is not None and not point.figures.stopped_early
-    ]
+    """Finds steps in one figure. It skips cells that were stopped early, whose status speaks for them."""
+    places = []
+    for place, point in enumerate(series.points):
+        if getattr(point.figures, metric.key) is not None and not point.figures.stopped_early:
+            places.append(place)
     if len(places) < 2:
         return
     figures = [series.points[place].figures for place in places]
@@ -124,7 +112,7 @@ def _figure_steps(series: Series, metric: Metric) -> Iterator[Shift]:
 
 
 def _recovery(old: Level, new: Level, levels: Sequence[Level], sensitivity: Sensitivity) -> Level | None:
-    """The first later level that is better than `new` and not materially worse than `old`."""
+    """Finds the first later level that is better than `new` and not materially worse than `old`."""
     for later in levels:
         is_better = later.start > new.start and later.value < new.value
         if is_better and later.value - old.value < sensitivity.required(old.indices, later.indices):

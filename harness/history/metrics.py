@@ -1,4 +1,4 @@
-"""The figures that history follows: the scale on which each is searched, and how far it has to move."""
+"""Defines the figures that history follows, and how far each has to move to count."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 
 from harness.history.steps import Sensitivity
-from harness.report.trace_view import error_in_words
+from harness.report.tracer import error_in_words
 from harness.store.figures import Figures
 from harness.util.text import number, percent
 from harness.verdict.divergence import MAX_RATIO_TO_FLOOR
@@ -29,13 +29,13 @@ Scale = Callable[[np.ndarray, list[Figures], Rules], tuple[np.ndarray, Sensitivi
 
 @dataclass(frozen=True)
 class Metric:
-    """`key` is a field of Figures. On `scale`, higher is worse. The newest level needs `confirm_runs` to count."""
-
-    key: str
+    key: str  # A field of Figures.
     title: str
     show: Callable[[float], str]
-    scale: Scale
-    confirm_runs: int
+    scale: Scale  # On it, higher is worse.
+    confirm_runs: int = 2  # The newest level needs so many runs to count.
+    least_span: float = math.log(1.5)  # Of its chart's axis.
+    least: float = RESOLUTION_NATS / 1e3  # The smallest value on a logarithmic axis.
 
 
 def _accuracy(values: np.ndarray, figures: list[Figures], rules: Rules) -> tuple[np.ndarray, Sensitivity]:
@@ -76,17 +76,16 @@ def _slowness(sign: int) -> Scale:
     return scale
 
 
-METRICS = (
-    Metric("accuracy", "accuracy", percent, _accuracy, confirm_runs=1),
-    Metric("divergence_nats", "divergence", lambda nats: f"{nats:.2g} nats", _divergence, confirm_runs=2),
-    Metric("ttft_p50_ms", "TTFT", lambda ms: f"{number(ms)} ms", _slowness(1), confirm_runs=2),
-    Metric("output_tokens_per_s", "throughput", lambda rate: f"{number(rate)} tok/s", _slowness(-1), confirm_runs=2),
+def _show_tracer_error(times_bound: float) -> str:
+    return error_in_words(times_bound) + (" of the bound" if times_bound <= 1 else " the bound")
+
+
+ACCURACY = Metric("accuracy", "accuracy", percent, _accuracy, confirm_runs=1, least_span=0.1)
+METRICS = (  # Those of a real model.
+    ACCURACY,
+    Metric("divergence_nats", "divergence", "{:.2g} nats".format, _divergence, least_span=math.log(10)),
+    Metric("ttft_p50_ms", "TTFT", lambda ms: f"{number(ms)} ms", _slowness(1)),
+    Metric("output_tokens_per_s", "throughput", lambda rate: f"{number(rate)} tok/s", _slowness(-1)),
 )
-TRACER_ERROR = Metric(
-    "tracer_times_bound",
-    "tracer error",
-    lambda times: f"{error_in_words(times)} {'of ' if times <= 1 else ''}the bound",
-    _tracer_error,
-    confirm_runs=2,
-)
-ALL_METRICS = (*METRICS, TRACER_ERROR)  # METRICS are those of a real model.
+TRACER_ERROR = Metric("tracer_times_bound", "tracer error", _show_tracer_error, _tracer_error, least=0.01)
+ALL_METRICS = (*METRICS, TRACER_ERROR)

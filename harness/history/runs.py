@@ -1,4 +1,4 @@
-"""Stored runs with their figures, oldest first."""
+"""Loads stored runs with their figures, oldest first."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,7 +19,7 @@ from harness.store.figures import (
     unfinished_cells,
 )
 from harness.store.pages import page_path
-from harness.store.records import Manifest
+from harness.store.records import Entry, Manifest
 from harness.store.run import RunFolder
 from harness.util.errors import UsageError
 
@@ -39,36 +39,42 @@ class Run:
 
     @cached_property
     def pruned(self) -> bool:
-        """Whether its cells' folders were deleted, as `nightly` does to old nights."""
+        """Says whether its cells' folders were deleted, as `nightly` does to old nights."""
         return not any(self.folder.cell(entry.id).path.is_dir() for entry in self.manifest.entries)
 
-    def still_has(self, cell_id: str) -> bool:
-        """False if the cell was deleted, or a later sweep has measured it again."""
-        folder = self.folder.cell(cell_id)
-        return folder.path.is_dir() and folder.summary().finished_at == self.figures[cell_id].finished_at
+    def cells(self) -> list[tuple[Entry, Figures]]:
+        entries = self.manifest.entries
+        return [(entry, self.figures[entry.id]) for entry in entries if entry.id in self.figures]
+
+    def is_intact(self) -> bool:
+        """Says whether no cell was deleted, or measured again by a later sweep."""
+        if unfinished_cells(self.folder, self.manifest):
+            return False
+        for entry, figures in self.cells():
+            if self.folder.cell(entry.id).summary().finished_at != figures.finished_at:
+                return False
+        return True
 
     def measured_at(self, figures: Figures) -> datetime:
-        """Before the run's start, for a result that it found in the store."""
+        """Returns a time before the run's start for a result that it found in the store."""
         return _moment_or_none(figures.finished_at) or self.started
 
     @cached_property
     def as_of(self) -> datetime:
-        """Its start. A run that only lists stored results is as old as the newest of them."""
+        """Returns its start. A run that only lists stored results is as old as the newest of them."""
         tried = [figures for figures in self.figures.values() if figures.status != "unsupported"]
         return min(self.started, max(map(self.measured_at, tried), default=self.started))
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """`skipped` says of each run that was left out why. `skipped_newest` are those that may be newer than any other."""
-
     runs: tuple[Run, ...]
-    skipped: tuple[str, ...]
-    skipped_newest: tuple[str, ...] = ()
+    skipped: tuple[str, ...]  # Why each run that was left out could not be read.
+    skipped_newest: tuple[str, ...] = ()  # Those that may be newer than any other run.
 
 
 def moment(text: str) -> datetime:
-    """An ISO 8601 date or time. Without a zone it is UTC."""
+    """Reads an ISO 8601 date or time. Without a zone it is UTC."""
     try:
         parsed = datetime.fromisoformat(text.strip().upper())
         return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)

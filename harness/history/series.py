@@ -5,21 +5,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from operator import attrgetter
+from pathlib import Path
 
 from scipy.optimize import linear_sum_assignment
 
 from harness.analysis.twins import AXES, KV_AXES
 from harness.core.cell import Cell
 from harness.history.runs import Run
-from harness.report.axes import axes_of, varying
+from harness.report.axes import aligned_axes, axes_of, varying
 from harness.store.figures import Figures
 from harness.store.records import Entry
 
-SETTINGS = tuple(setting.name for setting in fields(Cell) if setting.name not in AXES + KV_AXES)
+SERIES_AXES = {*AXES, *KV_AXES, "pp", "dcp"} - {"prefill"}
+SETTINGS = [setting.name for setting in fields(Cell) if setting.name not in {*SERIES_AXES, "prefill"}]
 ALWAYS_NAMED = ("backend", "block_size", "padding", "allocator")
 SCORED = ("pass", "regression", "inconclusive")
 
-_axes = attrgetter(*AXES, *KV_AXES)
+_axes = attrgetter(*SERIES_AXES)
 _settings = attrgetter(*SETTINGS)
 
 
@@ -33,24 +35,34 @@ class Point:
     def measured_at(self) -> datetime:
         return self.run.measured_at(self.figures)
 
+    @property
+    def directory(self) -> Path:
+        return self.run.folder.cell(self.entry.id).path
+
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """`points` are in the order of measurement. `current` indexes the last, unless the latest run lacks the cell."""
-
     name: str
     hardware: str
-    points: tuple[Point, ...]
-    current: int | None
+    points: tuple[Point, ...]  # In the order of measurement.
+    current: int | None  # The index of the last, unless the latest run lacks the cell.
 
     @property
     def model(self) -> str:
         return self.points[-1].entry.cell.model
 
+    @property
+    def full_name(self) -> str:
+        return f"{self.model} {self.name}"
+
+    @property
+    def statuses(self) -> list[str]:
+        return [point.figures.status for point in self.points]
+
 
 @dataclass(eq=False)
 class _Draft:
-    """A series while it is being built. `places` finds the index of a stored result that was seen before."""
+    """Collects a series. `places` finds the index of a stored result that was seen before."""
 
     points: list[Point] = field(default_factory=list)
     places: dict[tuple[object, ...], int] = field(default_factory=dict)
@@ -66,7 +78,7 @@ class _Draft:
         return self.last.entry.is_baseline
 
     def add(self, point: Point, run_number: int) -> None:
-        """A stored cell that a later sweep lists again or borrows, or a copy of its run, stays one point."""
+        """Keeps one point for a result that is listed again, borrowed, or found in a copy of its run."""
         stored = (point.entry.id, point.figures.finished_at)
         keys: list[tuple[object, ...]] = [(*stored, point.run.folder.path), (*stored, point.run.started)]
         if point.measured_at < point.run.started:  # Borrowed: any earlier run may have measured it.
@@ -83,7 +95,7 @@ class _Draft:
 
 
 def _listed_again(first: Point, again: Point) -> Point:
-    """The later verdict counts. But a run that only borrowed the result has other references, and clears no alarm."""
+    """Takes the later verdict, except that a run which only borrowed the result clears no alarm."""
     if first.figures.status == "regression" and first.run.folder.path != again.run.folder.path:
         return replace(first, figures=replace(first.figures, excused=again.figures.excused))
     # A reused result is listed without timings, but those of its first run were real.
@@ -97,7 +109,8 @@ def _listed_again(first: Point, again: Point) -> Point:
 
 def series_of(runs: Sequence[Run]) -> list[Series]:
     groups = _drafts_by_axes(runs)
-    axes = {draft: axes_of(draft.last.entry.cell) for group in groups for draft in group}
+    drafts = [draft for group in groups for draft in group]
+    axes = dict(zip(drafts, aligned_axes([draft.last.entry.cell for draft in drafts]), strict=True))
     among_baselines = varying([axes[draft] for draft in axes if draft.is_baseline])
     among_cells = varying([axes[draft] for draft in axes if not draft.is_baseline])
     series = []
@@ -114,14 +127,14 @@ def series_of(runs: Sequence[Run]) -> list[Series]:
 
 
 def _drafts_by_axes(runs: Sequence[Run]) -> list[list[_Draft]]:
-    """Each list has the same hardware and axes, and differs in other settings. Cells that never ran are left out."""
+    """Returns lists that each share hardware and axes. Cells that never ran are left out."""
     drafts: dict[tuple[object, ...], list[_Draft]] = defaultdict(list)
     for run_number, run in enumerate(runs):
         groups = defaultdict(list)
-        for entry in run.manifest.entries:
-            if figures := run.figures.get(entry.id):
-                key = (figures.hardware, entry.is_baseline, _axes(entry.cell))
-                groups[key].append(Point(run, entry, figures))
+        for entry, figures in run.cells():
+            prefill_axes = _axes(entry.cell.prefill or entry.cell)
+            key = (figures.hardware, entry.is_baseline, _axes(entry.cell), prefill_axes)
+            groups[key].append(Point(run, entry, figures))
         for key, points in groups.items():
             for draft, point in zip(_continued(drafts[key], points, len(runs)), points, strict=True):
                 draft.add(point, run_number)
@@ -133,7 +146,7 @@ def _was_scored(draft: _Draft) -> bool:
 
 
 def _continued(drafts: list[_Draft], points: list[Point], runs: int) -> list[_Draft]:
-    """A draft for each of one run's cells with the same axes: the most alike, then the most recent, or a new one."""
+    """Gives each point the draft that is most like it, then the most recent, or else a new one."""
     if len(drafts) == len(points) == 1:
         return drafts
 
@@ -152,6 +165,8 @@ def _continued(drafts: list[_Draft], points: list[Point], runs: int) -> list[_Dr
 def name_of(entry: Entry, varied: Sequence[str] = ()) -> str:
     """Names a cell by its main axes and by those in `varied`."""
     axes = axes_of(entry.cell)
-    if entry.is_baseline:
-        return " ".join(["baseline", *(f"{name}={axes[name]}" for name in varied)])
-    return " ".join(f"{name}={axes[name]}" for name in dict.fromkeys([*ALWAYS_NAMED, *varied]))
+    words = ["baseline"]
+    if not entry.is_baseline:
+        words = [f"{name}={axes[name]}" for name in ALWAYS_NAMED]
+    words += [f"{name}={axes[name]}" for name in varied if name in axes]
+    return " ".join(dict.fromkeys(words))

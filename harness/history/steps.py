@@ -33,7 +33,7 @@ class Sensitivity:
 
 @dataclass(frozen=True)
 class Level:
-    """The median of the values from `start` to just before `stop`."""
+    """Holds the median of the values from `start` to just before `stop`."""
 
     start: int
     stop: int
@@ -65,7 +65,7 @@ def find_levels(values: np.ndarray, sensitivity: Sensitivity) -> list[Level]:
 
 
 def _proposed(values: np.ndarray, sensitivity: Sensitivity) -> list[np.ndarray]:
-    """The indices of each segment that PELT finds."""
+    """Returns the indices of each segment that PELT finds."""
     if np.ptp(values) < sensitivity.material:
         return [np.arange(len(values))]
     noise = median_abs_deviation(np.diff(values), scale="normal") / math.sqrt(2)
@@ -90,7 +90,7 @@ def _without_outliers(values: np.ndarray, parts: list[np.ndarray], min_runs: int
 
 
 def _strengths(values: np.ndarray, parts: list[np.ndarray], sensitivity: Sensitivity) -> np.ndarray:
-    """For each change point, the lesser of its size and its significance, each as a share of what is required.
+    """Rates each change point by the lesser of its size and significance, as shares of what is needed.
 
     The test is Student's, with a variance that is widened for autocorrelation.
     """
@@ -108,6 +108,6 @@ def _strengths(values: np.ndarray, parts: list[np.ndarray], sensitivity: Sensiti
 
 
 def _change_point(values: np.ndarray, start: int, stop: int, before: float, after: float) -> int:
-    """The first index of the level `after`. Values are clipped to the two levels, so an outlier cannot move it."""
+    """Finds where the level `after` begins. Values are clipped, so that an outlier cannot move it."""
     leaning = np.clip((values[start : stop - 1] - before) / (after - before), 0, 1) - 0.5
     return start + 1 + int(np.argmin(np.cumsum(leaning)))

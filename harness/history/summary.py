@@ -1,15 +1,15 @@
-"""History for a terminal, and as JSON."""
+"""Writes history for a terminal, and as JSON."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from typing import Any
 
-from harness.history.events import Event, History
+from harness.history.changes import changes_between
+from harness.history.events import Event, History, event_facts
 from harness.history.findings import Shift
 from harness.history.metrics import METRICS, TRACER_ERROR
 from harness.history.runs import Run
 from harness.history.series import Series
-from harness.report.entry import cell_anchor
+from harness.report.cells import cell_anchor
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 from harness.util.text import count, printable
 
@@ -20,20 +20,20 @@ MAX_CELLS = 6
 
 
 def _evidence(step: Shift, reports: Mapping[Run, str]) -> str | None:
-    """The address of the cell in the report of the step's first run."""
+    """Returns the address of the cell in the report of the step's first run."""
     point = step.first_point
     return f"{reports[point.run]}#{cell_anchor(point.entry.id)}" if point.run in reports else None
 
 
-def summary_text(history: History, reports: Mapping[Run, str] | None = None) -> str:
-    """The worst comes last, where a terminal leaves it in view. `reports` has the address of each run's page."""
+def summary_text(history: History, reports: Mapping[Run, str]) -> str:
+    """Puts the worst last, where a terminal leaves it in view. `reports` has the runs' addresses."""
     lines = [history.scope]
     if (hidden := len(history.events) - MAX_EVENTS) > 0:
         lines.append(f"The page has {count(hidden, 'more event')}.")
     for event in reversed(history.events[:MAX_EVENTS]):
-        lines += ["", *_event_lines(event, reports or {})]
+        lines += ["", *_event_lines(event, reports)]
     lines += ["", *(f"Note: {note}" for note in history.notes)]
-    lines += [f"No verdict: {reason}." for reason in history.further_reasons]
+    lines += [f"No verdict: {reason}." for reason in history.no_verdict[1:]]
     lines.append(f"{history.headline}.")
     return "\n".join(printable(line.replace("\n", " ")) for line in lines)
 
@@ -41,18 +41,20 @@ def summary_text(history: History, reports: Mapping[Run, str] | None = None) -> 
 def _event_lines(event: Event, reports: Mapping[Run, str]) -> Iterator[str]:
     yield event.title
     for series, steps in list(event.by_series.items())[:MAX_CELLS]:
-        yield f"  {series.model} {series.name}"
+        yield f"  {series.full_name}"
         yield f"    {'; '.join(step.movement for step in steps)}"
     if len(event.by_series) > MAX_CELLS:
         yield f"  and {count(len(event.by_series) - MAX_CELLS, 'more cell')}"
-    yield from (f"  {name + ':':<18}{value}" for name, value in event.facts.items())
+    facts = event_facts(event)
     if evidence := _evidence(event.steps[0], reports):
-        yield f"  {'Evidence:':<18}{evidence}"
+        facts["Evidence"] = [evidence]
+    for name, values in facts.items():
+        yield f"  {name + ':':<18}{'; '.join(values)}"
     if event.state not in ("recovered", "improvement"):
         yield from (f"  {'Next:':<18}{command}" for command in event.commands)
 
 
-def summary_json(history: History, reports: Mapping[Run, str] | None = None) -> dict[str, Any]:
+def summary_json(history: History, reports: Mapping[Run, str]) -> dict[str, Any]:
     return {
         "format": FORMAT_VERSION,
         "status": STATUSES[history.exit_code],
@@ -63,7 +65,7 @@ def summary_json(history: History, reports: Mapping[Run, str] | None = None) -> 
         "runs": [_run(run) for run in history.runs],
         "skipped": history.skipped,
         "series": [_series(series) for series in history.series],
-        "steps": [_step(step, event, reports or {}) for event in history.events for step in event.steps],
+        "steps": [_step(step, event, reports) for event in history.events for step in event.steps],
     }
 
 
@@ -88,6 +90,7 @@ def _series(series: Series) -> dict[str, Any]:
 def _step(step: Shift, event: Event, reports: Mapping[Run, str]) -> dict[str, Any]:
     statuses = (step.last_point.figures.status, step.first_point.figures.status)
     before, after = (step.before, step.after) if step.metric else statuses
+    changes = changes_between(step.last_point, step.first_point)
     return _identity(step.series) | {
         "cell_id": step.first_point.entry.id,
         "metric": step.metric.key if step.metric else "status",
@@ -97,7 +100,7 @@ def _step(step: Shift, event: Event, reports: Mapping[Run, str]) -> dict[str, An
         "run_before": _run(event.last_run),
         "first_run": _run(event.first_run),
         "recovered_in": step.recovered_point and _run(step.recovered_point.run),
-        "changes": [asdict(change) for change in step.changes],
+        "changes": [{"what": each.what, "before": each.before, "after": each.after} for each in changes],
         "next": event.commands,
         "evidence": _evidence(step, reports),
     }

@@ -1,95 +1,195 @@
-"""The settings that tell cells apart, and those that tell failing cells from passing ones."""
+"""Names cells by the settings that tell them apart, and finds those that failing cells share."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
 
-from harness.core.cell import AUTO, FLAG_PREFIX, NONE, Cell
-from harness.util.text import printable, shell
+from harness.analysis.judged_run import JudgedCell, JudgedRun
+from harness.core.cell import AUTO, FEATURES, NONE, Cell
+from harness.core.evidence import Geometry
+from harness.util.text import clip_start, one_line, printable, shell
 
 Axes = dict[str, str]
+
+PREFILL = "prefill."
 MAX_TERMS = 3
 MAX_AXES_IN_FULL = 4
-UNSET = {"padding": NONE, "window_layers": "all"}  # For any other axis, it is `auto`.
-FOLLOW_FROM_OTHERS = ("extensions", "layers")
+MAX_NAME_CHARS = 160
+# Any other axis is unset when it is `auto`.
+UNSET = {"padding": NONE, "window_layers": "all", "tp": "1", "pp": "1", "dcp": "1"}
+DEPLOYMENT_AXES = ("tp", "pp", "dcp", "kv_cache_dtype", *FEATURES)
+DERIVED_AXES = ("extensions", "layers")
 # Titles give the model and the machine, and a fault has its own mark.
-NOT_IN_LABELS = ("model", "platform", "fault", *FOLLOW_FROM_OTHERS)
+NOT_IN_LABELS = ("model", "platform", "fault")
 
 
-class _WithFlags(Axes):
-    """A flag that only other cells set is `auto` in this one."""
+@dataclass(frozen=True)
+class CellName:
+    """Tells a cell from the others of its run. What all of them share is left empty."""
 
-    def __missing__(self, name: str) -> str:
-        if name.startswith(FLAG_PREFIX):
-            return AUTO
-        raise KeyError(name)
+    label: str
+    axes: Axes
+    model: str
+    hardware: str
+    build: str
 
-    def __or__(self, other: Any) -> Any:
-        return _WithFlags({**self, **other})
+    @property
+    def short(self) -> str:
+        """Cuts a long label in the middle, because paths and flags differ at their ends."""
+        label = one_line(self.label, 10_000)
+        if len(label) <= MAX_NAME_CHARS:
+            return label
+        return label[: MAX_NAME_CHARS // 2] + clip_start(label, MAX_NAME_CHARS // 2)
+
+    @property
+    def context(self) -> str:
+        return " · ".join(filter(None, (self.model, self.hardware, self.build)))
+
+
+Names = dict[str, CellName]  # By cell id.
 
 
 def axes_of(cell: Cell) -> Axes:
-    composite = {
-        "args": shell(cell.args),
-        "env": shell(f"{name}={value}" for name, value in sorted(cell.env.items())),
-        "extensions": ", ".join(extension.name for extension in cell.extensions),
-    }
-    values = {field.name: getattr(cell, field.name) for field in fields(cell) if field.name != "flags"}
-    axes = _WithFlags()
-    for name, value in (values | composite | cell.features).items():
+    """Returns a cell's settings as text, with those in which its prefill server differs."""
+    values = vars(cell) | cell.features
+    del values["flags"], values["prefill"]
+    values["args"] = shell(cell.args)
+    values["env"] = shell(f"{name}={value}" for name, value in sorted(cell.env.items()))
+    values["extensions"] = ", ".join(extension.name for extension in cell.extensions)
+    axes = {}
+    for name, value in values.items():
         axes[name] = AUTO if value is None else printable(str(value)) or NONE
+    if cell.prefill:
+        for name, value in axes_of(cell.prefill).items():
+            if value != axes.get(name) and name not in DERIVED_AXES:
+                axes[PREFILL + name] = value
     return axes
 
 
-def varying(cells: Sequence[Axes]) -> list[str]:
-    names = dict.fromkeys(name for cell in cells for name in cell if name not in FOLLOW_FROM_OTHERS)
-    return [name for name in names if len({cell[name] for cell in cells}) > 1]
+def aligned_axes(cells: Sequence[Cell]) -> list[Axes]:
+    """Returns each cell's axes, with the flags and prefill keys that only other cells set."""
+    table = [axes_of(cell) for cell in cells]
+    names = dict.fromkeys(name for axes in table for name in axes)
+    for cell, axes in zip(cells, table, strict=True):
+        for name in names:
+            implied = AUTO
+            if name.startswith(PREFILL) and cell.kv_connector != AUTO:
+                implied = axes.get(name.removeprefix(PREFILL), AUTO)
+            axes.setdefault(name, implied)
+    return table
 
 
-def label_of(cell: Axes, names: Sequence[str]) -> str:
-    """Such as `paged block_size=128 padding=align`. A backend's name needs no key.
+def varying(table: Sequence[Axes]) -> list[str]:
+    """Lists the axes whose values differ among these aligned cells."""
+    names = []
+    for name in next(iter(table), ()):
+        if name not in DERIVED_AXES and len({axes[name] for axes in table}) > 1:
+            names.append(name)
+    return names
 
-    Where many axes vary, as between a sweep's `parts`, those that the cell leaves unset are not named.
-    """
+
+def is_set(axes: Axes, name: str) -> bool:
+    return axes[name] != UNSET.get(name, AUTO)
+
+
+def label_of(axes: Axes, names: Sequence[str]) -> str:
+    """Writes a label such as `paged block_size=128`. Among many axes it omits the unset ones."""
     names = [name for name in names if name not in NOT_IN_LABELS]
-    if len(names) > MAX_AXES_IN_FULL:
-        names = [name for name in names if cell[name] != UNSET.get(name, AUTO)]
     words = []
     for name in names:
-        if name == "backend" and cell[name] != AUTO:
-            words.append(cell[name])
-        else:
-            words.append(f"{name}={cell[name]}")
+        if name == "backend" and is_set(axes, name):
+            words.append(axes[name])
+        elif is_set(axes, name) or len(names) <= MAX_AXES_IN_FULL:
+            words.append(f"{name}={axes[name]}")
     return " ".join(words)
 
 
+def cell_names(run: JudgedRun) -> Names:
+    table = aligned_axes([cell.cell for cell in run.cells])
+    baselines = []
+    swept = []
+    for cell, axes in zip(run.cells, table, strict=True):
+        if cell.is_baseline:
+            baselines.append(axes)
+        elif not cell.canary:
+            swept.append(axes)
+    among_baselines = varying(baselines)
+    among_cells = varying(swept) or varying(baselines + swept)  # A lone cell differs from stock.
+    several_models = len({cell.cell.model for cell in run.cells}) > 1
+    several_machines = len({cell.hardware or run.hardware for cell in run.cells}) > 1
+    builds = _builds(run.cells)
+
+    names = {}
+    for cell, axes in zip(run.cells, table, strict=True):
+        if cell.canary:
+            label = "canary"
+        elif cell.is_baseline:
+            label = f"baseline {label_of(axes, among_baselines)}".rstrip()
+        else:
+            label = label_of(axes, among_cells) or label_of(axes, ["backend"])
+        build = builds.get(cell.id, "")
+        if build:
+            axes["python"] += f" ({build})"
+        axes["hardware"] = cell.hardware or run.hardware
+        model = cell.cell.model if several_models else ""
+        hardware = axes["hardware"] if several_machines else ""
+        names[cell.id] = CellName(label, axes, model, hardware, build)
+    return names
+
+
+def _builds(cells: Sequence[JudgedCell]) -> dict[str, str]:
+    """Names each cell's vLLM, if the run has several.
+
+    An engine that never reported its version had that of another from the same interpreter.
+    """
+
+    def source(cell: JudgedCell) -> tuple[str | None, ...]:
+        return cell.cell.python, cell.cell.env.get("PYTHONPATH"), cell.hardware
+
+    reported = {}
+    by_source = {}
+    for cell in cells:
+        if version := (cell.result.evidence.geometry or Geometry()).vllm_version:
+            reported[cell.id] = by_source[source(cell)] = version
+    if len({cell.cell.python for cell in cells}) < 2 and len(set(reported.values())) < 2:
+        return {}
+    builds = {}
+    for cell in cells:
+        version = reported.get(cell.id) or by_source.get(source(cell), "unknown")
+        builds[cell.id] = f"vLLM {one_line(version, 60)}"
+    return builds
+
+
 def separating(failing: Sequence[Axes], passing: Sequence[Axes]) -> list[str]:
-    """A few conditions that no passing cell meets and that together cover every failing one, or []."""
+    """Finds a few conditions that no passing cell meets and that cover every failing one."""
     if not failing or not passing:
         return []
     names = varying([*failing, *passing])
-    subsets = [subset for terms in range(1, MAX_TERMS + 1) for subset in combinations(names, terms)]
-    values = {name: list(dict.fromkeys(cell[name] for cell in failing)) for name in names}
-    for subset in subsets:  # One cause: the fewest axes whose failing values no passing cell has all of.
+    values = {name: dict.fromkeys(cell[name] for cell in failing) for name in names}
+    subsets: list[tuple[str, ...]] = []
+    for terms in range(1, MAX_TERMS + 1):
+        subsets += combinations(names, terms)
+    for subset in subsets:
         if not any(all(cell[name] in values[name] for name in subset) for cell in passing):
             return [" and ".join(f"{name}={','.join(values[name])}" for name in subset)]
-    return _cover(failing, passing, subsets)
+    return _several_causes(failing, passing, subsets)
 
 
-def _cover(failing: Sequence[Axes], passing: Sequence[Axes], subsets: list[tuple[str, ...]]) -> list[str]:
-    """Several independent causes: greedily, the condition that explains the most failing cells that are left."""
+def _several_causes(failing: Sequence[Axes], passing: Sequence[Axes], subsets: list[tuple[str, ...]]) -> list[str]:
+    """Takes the condition that explains the most failing cells, until none is left."""
 
-    def conditions(cell: Axes) -> list[tuple[tuple[str, str], ...]]:
-        return [tuple((name, cell[name]) for name in subset) for subset in subsets]
+    def conditions(cell: Axes) -> list[tuple[str, ...]]:
+        return [tuple(f"{name}={cell[name]}" for name in subset) for subset in subsets]
 
-    healthy = {condition for cell in passing for condition in conditions(cell)}
-    unexplained = [[condition for condition in conditions(cell) if condition not in healthy] for cell in failing]
+    healthy = set().union(*map(conditions, passing))
+    unexplained = []
+    for cell in failing:
+        unexplained.append([each for each in conditions(cell) if each not in healthy])
     causes: list[str] = []
     while unexplained and all(unexplained) and len(causes) < MAX_TERMS:
-        votes = Counter(condition for candidates in unexplained for condition in candidates)
+        votes = Counter(each for candidates in unexplained for each in candidates)
         best = max(votes, key=lambda condition: (votes[condition], -len(condition)))
-        causes.append(" and ".join(f"{name}={value}" for name, value in best))
+        causes.append(" and ".join(best))
         unexplained = [candidates for candidates in unexplained if best not in candidates]
     return [] if unexplained else causes

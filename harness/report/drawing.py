@@ -1,48 +1,41 @@
-"""A figure as narrow as a phone, with a labelled row for each cell. Lengths are pixels, and y runs down.
+"""Draws figures as narrow as a phone, with a labelled row for each cell. Lengths are pixels.
 
-matplotlib draws the axes and the data, at fixed places. The words are added as SVG text: to lay them out and measure
-them would cost matplotlib more than all the rest, and the browser does it anyway.
+matplotlib draws the axes and the data. The labels are added as SVG text, so that they can be links.
 """
 
 import io
 import re
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from html import escape
+from textwrap import wrap
 from typing import Any
 
-import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import Rectangle
-from matplotlib.transforms import Affine2D
-
-from harness.report.plotted import INK, PlottedCell
-from harness.util.text import printable
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 WIDTH = 372
 MARGIN = 6
 LINE_HEIGHT = 13
-TRACK_HEIGHT = 20
+TRACK_HEIGHT = 15
 AXIS_HEIGHT = 36
-VALUE_WIDTH = 58  # Right of a track, for its figure.
+SCATTER_HEIGHT = 190
+LINE_CHARS = 60
+CHAR_WIDTH = 5.4
+FAINT_ALPHA = 0.45
 
-# report.css gives each of these, and INK, another value in the dark theme.
+# report.css gives each of these another value in the dark theme.
+INK = "#1f2933"
 SOFT = "#566372"
 GREY = "#9aa5b1"
 PALE = "#dde2e8"
 RED = "#b42318"
-FAINT_ALPHA = 0.45
-STYLE: dict[Any, Any] = {
+STYLE: dict[str, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "kvharness",
-    "text.parse_math": False,
-    "text.color": INK,
-    "font.size": 10.5,
-    "font.family": "DejaVu Sans",  # Only to measure with. The browser draws the text, in its own font.
+    "font.size": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.facecolor": "none",
@@ -55,105 +48,158 @@ STYLE: dict[Any, Any] = {
     "lines.markersize": 8,
     "xtick.color": SOFT,
     "ytick.color": SOFT,
-    "xtick.labelsize": 10,
-    "ytick.labelsize": 10,
 }
-# What is wrong inside a page: the prologue, a style for every element, and ids that repeat. Then the indentation.
+# What is wrong inside a page: the prologue, a style for every element, repeated ids, indentation.
 NOT_INLINE = re.compile(r'\A.*?(?=<svg)|<style.*?</style>|(?<=<g) id="[^"]*"|(?<=>)\s+(?=<)', re.S)
 
+Span = tuple[float, float]
 
-def _text(x: float, y: float, words: str, colour: str, anchor: str = "start", weight: str = "normal") -> str:
-    """`y` is the middle of the line."""
-    look = f'text-anchor="{anchor}" style="fill: {colour}; font-weight: {weight}"'
+
+@dataclass(frozen=True)
+class Label:
+    """Says how a cell is named and marked in every plot."""
+
+    text: str
+    anchor: str
+    colour: str
+    marker: str
+    alarmed: bool
+
+
+@dataclass(frozen=True)
+class Track:
+    """Describes one line under a label. Without `x` or `bars` it has only its text."""
+
+    text: str
+    x: float | None = None
+    interval: Span | None = None
+    faint: bool = False
+    dotted: bool = False
+    bars: Sequence[tuple[Span, str, int]] = ()  # Each with its colour and thickness.
+
+
+@dataclass(frozen=True)
+class Scale:
+    title: str
+    limits: Span
+    rules: Sequence[tuple[float, str]] = ()  # Upright marks on every track, with their colours.
+    whole_ticks: Callable[[float], str] | None = None  # Labels the ticks, at whole numbers only.
+
+
+@dataclass(frozen=True)
+class ScatterPoint:
+    label: Label | None  # None is a grey dot.
+    x: float
+    y: float
+    x_interval: Span | None
+    y_interval: Span
+    faint: bool
+
+
+def _text(x: float, y: float, words: str, colour: str = SOFT, anchor: str = "start") -> str:
+    look = f'text-anchor="{anchor}" style="fill: {colour}"'
     return f'<text x="{x:g}" y="{y + 3.5:g}" {look}>{escape(words)}</text>'
 
 
-@contextmanager
-def our_style() -> Iterator[None]:
-    with matplotlib.rc_context(), warnings.catch_warnings():
-        matplotlib.rcdefaults()
-        matplotlib.rcParams.update(STYLE)
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        yield
+def _link(label: Label, left: float, top: float) -> tuple[str, float]:
+    """Returns a label as a link to the cell's evidence, and the y of its lower edge."""
+    colour = RED if label.alarmed else INK
+    lines = wrap(label.text, LINE_CHARS, break_on_hyphens=False, max_lines=4, placeholder="…")
+    svg = f'<a href="#{label.anchor}">'
+    for line in lines:
+        svg += _text(left, top + 8, line, colour)
+        top += LINE_HEIGHT
+    return f"{svg}</a>", top
 
 
-class Drawing:
-    """The rows start at `top`. With `tracks` each has a line for its data below its label, and else a key beside it."""
+def _axes(height: float, left: float, top: float, width: float, bottom: float) -> Axes:
+    """Makes a figure of this height with one pair of axes."""
+    figure = Figure(figsize=(WIDTH / 72, height / 72), dpi=72)
+    return figure.add_axes((left / WIDTH, 1 - bottom / height, width / WIDTH, (bottom - top) / height))
 
-    def __init__(self, cells: Sequence[PlottedCell], top: int = 0, tracks: bool = True) -> None:
-        self.top = top
-        self.texts: list[str] = []
-        self.row_tops: dict[PlottedCell, float] = {}
-        self.track_ys: dict[PlottedCell, float] = {}
-        self.bottom = float(top)
-        for cell in cells:
-            self.row_tops[cell] = self.bottom
-            self.bottom += LINE_HEIGHT * len(cell.label_lines) + (TRACK_HEIGHT if tracks else 3)
-            self.track_ys[cell] = self.bottom - TRACK_HEIGHT + 8
-        self.height = self.bottom + (AXIS_HEIGHT if tracks else 2)
-        self.figure = Figure(figsize=(WIDTH / 72, self.height / 72), dpi=72)
-        self.pixels = Affine2D().scale(1, -1).translate(0, self.height)
 
-    def write(self, x: float, y: float, words: str, anchor: str = "start", bold: bool = False) -> None:
-        self.texts.append(_text(x, y, words, INK if bold else SOFT, anchor, "bold" if bold else "normal"))
+def _svg(axes: Axes, texts: list[str]) -> str:
+    file = io.StringIO()
+    metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+    axes.figure.canvas.print_figure(file, format="svg", metadata=metadata)
+    drawn = NOT_INLINE.sub("", file.getvalue()).rstrip().removesuffix("</svg>")
+    return f'{drawn}<g font-size="10.5" font-family="sans-serif">{"".join(texts)}</g></svg>'
 
-    def draw(self, xs: Sequence[float], ys: Sequence[float], **look: Any) -> None:
-        self.figure.add_artist(Line2D(xs, ys, transform=self.pixels, **look))
 
-    def label_rows(self, keys: bool = False) -> None:
-        """A label links to its cell's evidence. `keys` puts the cell's marker before it."""
-        bottoms = [*list(self.row_tops.values())[1:], self.bottom]
-        left = MARGIN + (14 if keys else 0)
-        for (cell, top), bottom in zip(self.row_tops.items(), bottoms, strict=False):
-            colour = RED if cell.view.standing == "regression" else INK
-            if cell.view.troubled:
-                band = Rectangle((0, top), WIDTH, bottom - top - 1, transform=self.pixels, zorder=-1)
-                band.set(facecolor=RED if colour == RED else GREY, alpha=0.1, linewidth=0)
-                self.figure.add_artist(band)
-            if keys:
-                self.draw([MARGIN + 4], [top + 8], marker=cell.marker, color=cell.colour)
-            self.texts.append(f'<a href="#{cell.view.anchor}"><title>{escape(printable(cell.view.id))}</title>')
-            for number, line in enumerate(cell.label_lines):
-                self.texts.append(_text(left, top + 8 + number * LINE_HEIGHT, line, colour))
-            self.texts.append("</a>")
+def track_plot(rows: Sequence[tuple[Label, Sequence[Track]]], scale: Scale) -> str:
+    """Draws each row's tracks on one scale, with each track's text to its right."""
+    texts = []
+    drawn = []
+    bottom = 0.0
+    for label, tracks in rows:
+        link, bottom = _link(label, MARGIN, bottom)
+        texts.append(link)
+        for track in tracks:
+            texts.append(_text(WIDTH - MARGIN, bottom + 8, track.text, anchor="end"))
+            if track.x is not None or track.bars:
+                drawn.append((label, track, bottom + 8))
+            bottom += TRACK_HEIGHT
+        bottom += 5
+    texts.append(_text(WIDTH / 2, bottom + AXIS_HEIGHT - 8, scale.title, anchor="middle"))
 
-    def axes(self, left: float, top: float, width: float, height: float) -> Axes:
-        bottom = self.height - top - height
-        return self.figure.add_axes((left / WIDTH, bottom / self.height, width / WIDTH, height / self.height))
+    text_width = CHAR_WIDTH * max(len(track.text) for _, track, _ in drawn)
+    axes = _axes(bottom + AXIS_HEIGHT, 16, 0, WIDTH - 36 - text_width, bottom)
+    ys = [y for _, _, y in drawn]
+    axes.hlines(ys, *scale.limits, color=PALE, linewidth=1, zorder=0)
+    for x, colour in scale.rules:
+        axes.plot([x] * len(ys), ys, "|", color=colour, markersize=13, markeredgewidth=1.2)
+    for label, track, y in drawn:
+        _draw_track(axes, label, track, y)
+    axes.set(xlim=scale.limits, ylim=(bottom, 0))
+    axes.yaxis.set_visible(False)
+    axes.spines["left"].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=bool(scale.whole_ticks)))
+    if tick_text := scale.whole_ticks:
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: tick_text(x)))
+    return _svg(axes, texts)
 
-    def tracks(self, cells: Sequence[PlottedCell], left: float, width: float) -> Axes:
-        """Axes over all rows, with a faint line for each of `cells`. Its y is that of `track_ys`."""
-        axes = self.axes(left, self.top, width, self.bottom - self.top)
-        axes.set_ylim(self.bottom, self.top)
-        axes.yaxis.set_visible(False)
-        axes.spines["left"].set_visible(False)
-        ys = [self.track_ys[cell] for cell in cells]
-        axes.hlines(ys, 0, 1, transform=axes.get_yaxis_transform(), color=PALE, linewidth=1, zorder=0)
-        return axes
 
-    def rule(self, axes: Axes, cells: Sequence[PlottedCell], x: float, colour: str) -> None:
-        """An upright line that crosses each track and spares the labels."""
-        ys = [self.track_ys[cell] for cell in cells]
-        axes.plot([x] * len(ys), ys, "|", color=colour, markersize=13, markeredgewidth=1.2, zorder=1)
+def _draw_track(axes: Axes, label: Label, track: Track, y: float) -> None:
+    for span, colour, thickness in track.bars:
+        axes.add_artist(Line2D(span, [y, y], color=colour, linewidth=thickness))
+    if track.interval:
+        axes.plot(track.interval, [y, y], ":" if track.dotted else "-", color=label.colour, linewidth=2)
+    if track.x is not None:
+        alpha = FAINT_ALPHA if track.faint else 1
+        axes.add_artist(Line2D([track.x], [y], marker=label.marker, color=label.colour, alpha=alpha))
 
-    def point(self, axes: Axes, cell: PlottedCell, x: float, faint: bool = False) -> None:
-        """Like `interval`, it leaves the limits of `axes` to the caller."""
-        alpha = FAINT_ALPHA if faint else 1
-        axes.add_artist(Line2D([x], [self.track_ys[cell]], ls="", marker=cell.marker, color=cell.colour, alpha=alpha))
 
-    def interval(self, axes: Axes, cell: PlottedCell, ends: Sequence[float], dotted: bool = False) -> None:
-        ys = [self.track_ys[cell]] * 2
-        axes.add_artist(Line2D(ends, ys, linestyle=":" if dotted else "-", color=cell.colour, linewidth=2))
+def scatter_plot(points: Sequence[ScatterPoint], x_title: str, y_title: str) -> str:
+    """Draws each point with its intervals, and lists the labelled ones below as the legend."""
+    texts = [_text(WIDTH / 2, SCATTER_HEIGHT + 35, x_title, anchor="middle")]
+    keys = []
+    bottom = SCATTER_HEIGHT + 48.0
+    for point in points:
+        if point.label:
+            keys.append((point.label, bottom + 8))
+            link, bottom = _link(point.label, MARGIN + 14, bottom)
+            texts.append(link)
+            bottom += 3
 
-    def value(self, cell: PlottedCell, words: str, right: float = WIDTH - MARGIN) -> None:
-        self.write(right, self.track_ys[cell], words, "end")
-
-    def axis_title(self, words: str) -> None:
-        self.write(WIDTH / 2, self.height - 8, words, "middle")
-
-    def svg(self) -> str:
-        """To stand inside the page, where its links work and its colours follow the theme."""
-        file = io.StringIO()
-        FigureCanvasSVG(self.figure).print_svg(file, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-        drawn = NOT_INLINE.sub("", file.getvalue()).rstrip().removesuffix("</svg>")
-        return f'{drawn}<g font-size="10.5" font-family="sans-serif">{"".join(self.texts)}</g></svg>'
+    axes = _axes(bottom, 50, MARGIN, WIDTH - 64, SCATTER_HEIGHT + MARGIN)
+    for label, y in keys:
+        key = Line2D([(MARGIN + 4) / WIDTH], [1 - y / bottom], marker=label.marker, color=label.colour)
+        axes.figure.add_artist(key)
+    for point in reversed(points):  # The worst is drawn last, on top.
+        if point.label is None:
+            axes.plot(point.x, point.y, ".", color=GREY, markersize=6)
+            continue
+        axes.plot([point.x] * 2, point.y_interval, color=PALE, linewidth=1, zorder=1)
+        if point.x_interval:
+            axes.plot(point.x_interval, [point.y] * 2, color=point.label.colour, linewidth=1, zorder=1)
+        alpha = FAINT_ALPHA if point.faint else 1
+        axes.plot(point.x, point.y, marker=point.label.marker, color=point.label.colour, alpha=alpha)
+        if point.label.alarmed:
+            axes.plot(point.x, point.y, "o", color=RED, fillstyle="none", markeredgewidth=1.2, markersize=15)
+    axes.margins(0.08)
+    left, right = axes.get_xlim()
+    middle = (left + right) / 2
+    axes.set_xlim(min(left, 0.9 * middle), max(right, 1.1 * middle))  # Equal speeds look equal.
+    axes.locator_params(nbins=5)
+    axes.set_ylabel(y_title)
+    return _svg(axes, texts)

@@ -1,17 +1,18 @@
-"""From a judged run to the figures that history keeps of it."""
+"""Reduces a judged run to the figures that history keeps of it."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.core.evidence import QuestionSet, TimedBatch
-from harness.report.entry import CellView
+from harness.report.cells import comparison_with, geometry_of, reason_of, score_summary, timing_summary, tracer_summary
+from harness.report.overview import commits_of
 from harness.store.figures import Figures, save_figures
 from harness.store.pages import page_path, save_page
 from harness.store.run import RunFolder
 from harness.util.files import digest
 from harness.util.text import one_line
-from harness.verdict.records import Divergence
 
 REASON_CHARS = 300
 
@@ -26,54 +27,51 @@ def record(run: RunFolder, judged: JudgedRun, report: Path | None = None) -> Non
 
 
 def figures_of(judged: JudgedRun) -> dict[str, Figures]:
-    """By cell id. A cell with an injected fault has none."""
+    """Returns the figures by cell id. A cell with an injected fault has none."""
     by_id = {cell.id: cell for cell in judged.cells}
-    protocols = {cell.id: _question_facts(cell.exam) for cell in judged.cells if not cell.baseline_id}
+    protocols = {cell.id: _question_facts(cell.exam) for cell in judged.cells if cell.is_baseline}
     figures = {}
     for cell in judged.cells:
         baseline = by_id[cell.baseline_id or cell.id]
         if not cell.cell.faulty:
-            figures[cell.id] = _figures(cell, baseline, protocols[baseline.id], judged.hardware)
+            figures[cell.id] = _figures(cell, baseline, protocols.get(baseline.id, {}), judged.hardware)
     return figures
 
 
 def _figures(cell: JudgedCell, baseline: JudgedCell, protocol: dict[str, str], run_hardware: str) -> Figures:
-    view = CellView(cell)
-    score = view.answers.lead
-    divergence = _divergence(view)
+    facts = _engine_facts(cell) | protocol | commits_of(cell)
     # An engine that died before it reported its versions had those of a baseline from the same build.
-    same_build = all(getattr(cell.cell, key) == getattr(baseline.cell, key) for key in ("python", "env"))
-    borrowed = _versions(baseline) if same_build and cell.result.evidence.geometry is None else {}
-    facts = borrowed | _versions(cell) | _engine_facts(view) | protocol | _load_facts(view.evidence.timings)
-    facts |= _commits(cell)
-    if view.trace:
-        facts["tracer seed"] = str(view.trace.trace.seed)
-    return Figures(
+    same_build = (cell.cell.python, cell.cell.env) == (baseline.cell.python, baseline.cell.env)
+    if same_build and cell.result.evidence.geometry is None:
+        facts = _versions(baseline) | facts
+    figures = Figures(
         status=cell.verdict.status,
         hardware=cell.hardware or run_hardware,
-        reason="" if view.status == "pass" else one_line(view.reason, REASON_CHARS),
+        reason="" if cell.verdict.status == "pass" else one_line(reason_of(cell), REASON_CHARS),
         finished_at=cell.result.finished_at,
-        excused=cell.known_failure is not None,
-        stopped_early=view.evidence.stopped_early,
-        questions=score.n if score else 0,
-        accuracy=score.value if score else None,
-        divergence_nats=_finite(divergence.mean_nats) if divergence else None,
-        floor_nats=_finite(divergence.floor_mean_nats) if divergence else None,
-        ttft_p50_ms=None if view.timing_mark else _finite(view.ttft_p50_ms),
-        output_tokens_per_s=None if view.timing_mark else _finite(view.output_tokens_per_s),
-        facts=facts,
-        tracer_times_bound=_finite(view.trace.times_bound) if view.trace else None,
+        excused=cell.known_failure is not None and (cell.excused or cell.recovered),
     )
+    if summary := score_summary(cell):
+        figures = replace(figures, stopped_early=summary.stopped_early)
+        facts |= _load_facts(cell.result.evidence.timings)
+        if score := summary.answers.lead:
+            figures = replace(figures, questions=score.n, accuracy=score.value)
+    comparison = comparison_with(cell, "noise floor" if cell.is_baseline else "baseline")
+    if comparison and (divergence := comparison.divergence):
+        floor_nats = _finite(divergence.floor_mean_nats)
+        figures = replace(figures, divergence_nats=_finite(divergence.mean_nats), floor_nats=floor_nats)
+    timing = timing_summary(cell)
+    if timing and not timing.unreliable:
+        rate = _finite(timing.tokens_per_s)
+        figures = replace(figures, ttft_p50_ms=_finite(timing.ttft_ms), output_tokens_per_s=rate)
+    if tracer := tracer_summary(cell):
+        figures = replace(figures, tracer_times_bound=_finite(tracer.times_bound))
+        facts["tracer seed"] = str(tracer.trace.seed)
+    return replace(figures, facts=facts)
 
 
 def _finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
-
-
-def _divergence(view: CellView) -> Divergence | None:
-    """From the baseline; a baseline's own is from its noise floor."""
-    reference = "noise floor" if view.judged.is_baseline else "baseline"
-    return next((each.divergence for each in view.comparisons if each.reference == reference), None)
 
 
 def _known(facts: dict[str, object]) -> dict[str, str]:
@@ -81,38 +79,20 @@ def _known(facts: dict[str, object]) -> dict[str, str]:
 
 
 def _versions(cell: JudgedCell) -> dict[str, str]:
-    used = CellView(cell).geometry
-    return _known(
-        {
-            "vLLM": used.vllm_version,
-            "torch": used.torch_version,
-            "driver": cell.result.driver,
-            "model revision": used.model_revision,
-        }
-    )
+    used = geometry_of(cell)
+    versions: dict[str, object] = {"vLLM": used.vllm_version, "torch": used.torch_version}
+    return _known(versions | {"driver": cell.result.driver, "model revision": used.model_revision})
 
 
-def _commits(cell: JudgedCell) -> dict[str, str]:
-    commits = {}
-    for source in cell.result.sources:
-        if source.commit:
-            edits = " with edits" if source.dirty else ""
-            commits[f"{source.name or source.role} commit"] = source.commit[:10] + edits
-    return commits
-
-
-def _engine_facts(view: CellView) -> dict[str, str]:
-    """What `auto` came to, which a new build may decide otherwise."""
-    return _known(
-        {
-            "runner": view.geometry.runner,
-            "backend used": view.attention.backend,
-            "block size used": view.attention.block_tokens,
-            "kernel block size": view.attention.kernel_block_tokens,
-            "layout used": view.geometry.layout,
-            "dtype used": view.geometry.dtype,
-        }
-    )
+def _engine_facts(cell: JudgedCell) -> dict[str, str]:
+    """Records the versions, and what `auto` came to, which a new build may decide otherwise."""
+    used = geometry_of(cell)
+    facts: dict[str, object] = {"runner": used.runner, "layout used": used.layout, "dtype used": used.dtype}
+    if attention := used.attention:
+        facts["backend used"] = attention.backend
+        facts["block size used"] = attention.block_tokens
+        facts["kernel block size"] = attention.kernel_block_tokens
+    return _versions(cell) | _known(facts)
 
 
 def _question_facts(exam: QuestionSet) -> dict[str, str]:

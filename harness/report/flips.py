@@ -1,79 +1,71 @@
-"""Questions that a cell and its baseline answered differently, and where the answers part."""
+"""Finds the place at which a cell's answer parts from its baseline's."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from harness.analysis.totals import Differences
-from harness.core.evidence import Completion, Question, Sample
-from harness.report.entry import CellView
+from harness.core.evidence import Completion
 from harness.util.text import clip, clip_start
 
 WORD = re.compile(r"\s*\S+|\s+")
 
 
 @dataclass(frozen=True)
-class Side:
-    """`marked` is empty where this answer ends and the other goes on."""
-
-    sample: Sample
+class Excerpt:
     before: str
-    marked: str
+    marked: str  # Empty where this answer ends and the other goes on.
     after: str
 
 
 @dataclass(frozen=True)
-class Flip:
-    kind: str
-    question: Question
+class Parting:
     unit: str
     position: int | None
-    reference: Side
-    actual: Side
+    reference: Excerpt
+    actual: Excerpt
 
 
-def differences_of(entry: CellView, baseline: CellView | None) -> Differences:
-    comparable = baseline and baseline is not entry and baseline.scored and entry.scored
-    return entry.judged.differences(baseline.evidence) if baseline and comparable else Differences()
-
-
-def side_by_side(kind: str, reference: Sample, sample: Sample, question: Question, chars: int) -> Flip:
+def parting(reference: Completion, actual: Completion, chars: int) -> Parting:
+    """Marks the first different token, or the first different word where no token is stored."""
     unit = "token"
-    expected = _tokens(reference.completion)
-    actual = _tokens(sample.completion)
-    position = _first_difference(expected, actual)
-    if _lacks_token(reference.completion, expected, position) or _lacks_token(sample.completion, actual, position):
+    expected = _tokens(reference)
+    found = _tokens(actual)
+    position = _first_difference(expected, found)
+    if _lacks_token(reference, expected, position) or _lacks_token(actual, found, position):
         unit = "word"
-        expected = WORD.findall(reference.completion.text)
-        actual = WORD.findall(sample.completion.text)
-        position = _first_difference(expected, actual)
-    left = _side(reference, expected, position, chars)
-    right = _side(sample, actual, position, chars)
-    return Flip(kind, question, unit, position, left, right)
+        expected = WORD.findall(reference.text)
+        found = WORD.findall(actual.text)
+        position = _first_difference(expected, found)
+    return Parting(unit, position, _excerpt(expected, position, chars), _excerpt(found, position, chars))
 
 
 def _lacks_token(completion: Completion, tokens: Sequence[str], position: int | None) -> bool:
-    """Only an answer's first tokens are stored. Past them, the rest of its text is one piece."""
+    """Says whether the position lies past the stored tokens, where the text is one piece."""
     return not tokens or (position is not None and len(completion.steps) <= position < len(tokens))
 
 
 def _first_difference(expected: Sequence[str], actual: Sequence[str]) -> int | None:
-    return next((at for at, (left, right) in enumerate(zip_longest(expected, actual)) if left != right), None)
+    for position, (left, right) in enumerate(zip_longest(expected, actual)):
+        if left != right:
+            return position
+    return None
 
 
 def _tokens(completion: Completion) -> list[str]:
-    """Empty unless the stored tokens spell the text or its start. They may run past it, into a stop string."""
+    """Returns the stored tokens if they spell the text, its start, or it and a stop string."""
     tokens = [step.token for step in completion.steps]
     spelt = "".join(tokens)
     if spelt.startswith(completion.text):
         return tokens
-    return [*tokens, completion.text[len(spelt) :]] if tokens and completion.text.startswith(spelt) else []
+    if tokens and completion.text.startswith(spelt):
+        return [*tokens, completion.text[len(spelt) :]]
+    return []
 
 
-def _side(sample: Sample, pieces: Sequence[str], position: int | None, chars: int) -> Side:
+def _excerpt(pieces: Sequence[str], position: int | None, chars: int) -> Excerpt:
     at = len(pieces) if position is None else position
     before = "".join(pieces[:at])
     marked = "".join(pieces[at : at + 1])
     after = "".join(pieces[at + 1 :])
-    return Side(sample, clip_start(before, chars // 2), clip(marked, chars // 4), clip(after, chars))
+    return Excerpt(clip_start(before, chars // 2), clip(marked, chars // 4), clip(after, chars))

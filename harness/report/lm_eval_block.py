@@ -1,14 +1,18 @@
-"""The block for a pull request, from two outputs of lm-eval."""
+"""Writes scores as lm-eval tabulates them, and the pull-request block for two outputs of lm-eval."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from harness.analysis.compare_samples import MetricScore, Remarks
-from harness.report.lm_eval_table import ScoreRow, paired_table, score_table
 from harness.report.markdown_text import bullets, grid, shell_block, table_row
 from harness.store.lm_eval_about import About, TaskFacts
-from harness.util.text import GLYPHS, count
-from harness.verdict.records import SEVERITY, Verdict, worst
+from harness.util.text import GLYPHS, change, count
+from harness.verdict.records import SEVERITY, PairedScore, Verdict, worst
 
+SCORE_COLUMNS = ("Tasks", "Version", "Filter", "n-shot", "Metric", "", "Value", "", "Stderr")
+PAIRED_COLUMNS = ("score", "questions", "before", "after", "change, points", "95% interval", "lost", "gained")
+UNKNOWN = "N/A"
 MAX_SCORES = 40
 MAX_REMARKS = 8
 NOT_IN_THESE_FILES = (
@@ -17,6 +21,54 @@ NOT_IN_THESE_FILES = (
 )
 
 NamedScore = tuple[str, MetricScore]
+
+
+@dataclass(frozen=True)
+class ScoreRow:
+    task: str
+    version: str | None
+    filter: str
+    shots: str | None
+    metric: str
+    value: float  # The mean of `n` marks of 0 or 1.
+    n: int
+
+    @property
+    def stderr(self) -> str:
+        """Computes the standard error as lm-eval does, from the sample's standard deviation."""
+        if self.n < 2:
+            return UNKNOWN
+        return f"{math.sqrt(self.value * (1 - self.value) / (self.n - 1)):.4f}"
+
+
+def score_table(scores: Iterable[ScoreRow]) -> str:
+    """Names a task in its first row only, as lm-eval does."""
+    rows = []
+    named = set()
+    for score in sorted(scores, key=lambda score: (score.task, score.metric, score.filter)):
+        task = ["", ""] if score.task in named else [score.task, score.version or UNKNOWN]
+        named.add(score.task)
+        figures = ["↑", f"{score.value:.4f}", "±", score.stderr]
+        rows.append(table_row([*task, score.filter, score.shots or UNKNOWN, score.metric, *figures], 80))
+    return grid(SCORE_COLUMNS, rows)
+
+
+def paired_table(scores: Iterable[tuple[str, PairedScore]]) -> str:
+    rows = []
+    for name, score in sorted(scores, key=lambda named: named[0]):
+        least_drop, most_drop = score.drop_interval
+        fields = [
+            name,
+            f"{score.n:,}",
+            f"{score.reference_score:.4f}",
+            f"{score.score:.4f}",
+            change(score.drop),
+            f"{change(most_drop)} to {change(least_drop)}",
+            f"{score.lost:,}",
+            f"{score.gained:,}",
+        ]
+        rows.append(table_row(fields, 160))
+    return grid(PAIRED_COLUMNS, rows)
 
 
 def _scores(verdicts: Mapping[str, Verdict]) -> list[NamedScore]:

@@ -1,13 +1,24 @@
-"""summary.md: the verdict and the worst cells, short enough for a pull-request comment."""
-
-from itertools import accumulate
+"""Writes summary.md: the verdict and the worst cells, short enough for a pull-request comment."""
 
 from harness.analysis.before_after import changes_in
-from harness.analysis.judged_run import JudgedRun
+from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.analysis.scores import short_name
-from harness.report.entry import CellView, worst_first
+from harness.report import overview
+from harness.report.axes import Names, cell_names
+from harness.report.cells import (
+    detector_summary,
+    marks,
+    reason_of,
+    score_summary,
+    severity,
+    shown_status,
+    timing_summary,
+    tracer_summary,
+)
+from harness.report.groups import cell_groups, speed_ranking
 from harness.report.markdown_text import as_text, bullets, grid, shell_block, table_row
-from harness.report.overview import Overview, as_overview
+from harness.report.next_step import next_step
+from harness.report.policies import policy_tables
 from harness.report.pull_request import pull_request_block
 from harness.util.text import GLYPHS, MISSING, change, count, number, percent
 
@@ -17,81 +28,95 @@ MAX_BEFORE_AFTER_BYTES = 16_000
 MAX_LISTED = 8
 MAX_POLICY_TABLES = 3
 MAX_COMMAND_CHARS = 2000
-COLUMNS = ("cell", "status", "dataset", "n", "score", "change, points", "TTFT ms", "tokens/s", "evidence")
-TRACER_COLUMNS = ("cell", "status", "steps checked", "error, of bound", "evidence")
+ANSWER_COLUMNS = ("dataset", "n", "score", "change, points", "TTFT ms", "tokens/s")
+TRACER_COLUMNS = ("steps checked", "error, of bound")
 
 
-def summary_md(judged: JudgedRun | Overview) -> str:
-    overview = as_overview(judged)
-    run = overview.run
-    facts = [
-        overview.fault_warning,
-        *overview.notes[:MAX_LISTED],
-        overview.where,
-        " ".join(overview.certainty[:-1]),
-        *overview.certainty[-1:],  # The longest, which would be cut off after the others.
-        overview.uncovered and f"Not covered: {overview.uncovered}.",
-    ]
-    for group in overview.families[:MAX_LISTED]:
-        facts.append(f"{group.title}: {group.protocol}. {group.ranking}")
-    about = [run.name, overview.hardware, *overview.references, overview.tally]
+def summary_md(run: JudgedRun) -> str:
+    names = cell_names(run)
+    groups = cell_groups(run, names)
+    notes = overview.run_notes(run, names) + overview.tracer_notes(run)
+    facts = [overview.fault_warning(run), *notes[:MAX_LISTED]]
+    if location := overview.locate(run, names):
+        facts.append(location.sentence)
+    for gap in overview.not_tested(run, names)[:MAX_LISTED]:
+        facts.append(f"Not tested: {gap}.")
+    facts += [*overview.emulation(run.cells), " ".join(overview.certainty(run))]
+    for group in groups[:MAX_LISTED]:
+        facts.append(f"{group.title}: {group.protocol}. {speed_ranking(group, names)}")
+    about = [*overview.run_facts(run)[:MAX_LISTED], overview.tally(run)]
+
     blocks = [
-        f"## {GLYPHS[overview.status]} kvharness: {overview.headline}",
-        "Run " + " · ".join(as_text(part) for part in about if part),
-        " ".join(overview.definitions),
-        bullets(facts),
+        f"## {GLYPHS[run.status]} kvharness: {overview.headline(run)}",
+        "Run " + " · ".join(map(as_text, filter(None, about))),
+        " ".join(overview.TERMS[term] for term in overview.terms_of(run)),
+        bullets(facts, 700),
     ]
-    if (command := overview.next_command) and len(command) <= MAX_COMMAND_CHARS:
-        blocks += [as_text(overview.next_step, 500), shell_block(command)]
-    for table in overview.policy_tables[:MAX_POLICY_TABLES]:
+    step = next_step(run)
+    if step.command and len(step.command) <= MAX_COMMAND_CHARS:
+        blocks += [as_text(step.advice, 500), shell_block(step.command)]
+    for table in policy_tables(groups, names)[:MAX_POLICY_TABLES]:
         rows = [table_row(row, 60) for row in table.rows[:MAX_ROWS]]
         blocks += [f"### {as_text(table.title)}", grid(table.columns, rows), as_text(table.caption)]
-    blocks += _table(overview.entries, overview.tracers_only)
-    return "\n\n".join([*blocks, *_before_and_after(run)]) + "\n"
-
-
-def _before_and_after(run: JudgedRun) -> list[str]:
-    if not run.against:
-        return []
+    blocks += _table(run, names)
     if any(cell.before for cell in run.cells):
-        return [pull_request_block(changes_in(run), max_bytes=MAX_BEFORE_AFTER_BYTES).rstrip()]
-    return ["This run holds no figures of the `against` run. `kvharness compare BEFORE AFTER --markdown` gives them."]
+        block = pull_request_block(changes_in(run), max_bytes=MAX_BEFORE_AFTER_BYTES)
+        blocks.append(block.rstrip())
+    elif run.against:
+        blocks.append("`kvharness compare BEFORE AFTER --markdown` gives the `against` run's figures.")
+    return "\n\n".join(blocks) + "\n"
 
 
-def _table(entries: list[CellView], tracers_only: bool) -> list[str]:
-    rows = [_row(view, tracers_only) for view in worst_first(entries)[:MAX_ROWS]]
-    shown = sum(total <= MAX_TABLE_BYTES for total in accumulate(len(row.encode()) for row in rows))
-    table = grid(TRACER_COLUMNS if tracers_only else COLUMNS, rows[:shown])
-    hidden = len(entries) - shown
-    return [table, f"{count(hidden, 'more cell')}, none worse, in index.html."] if hidden else [table]
+def _table(run: JudgedRun, names: Names) -> list[str]:
+    evaluated = any(cell.checks.evaluation for cell in run.cells)
+    rows = []
+    room_bytes = MAX_TABLE_BYTES
+    for cell in sorted(run.cells, key=severity)[:MAX_ROWS]:
+        figures = _answer_figures(cell) if evaluated else _tracer_figures(cell)
+        row = _row(cell, names[cell.id].context, figures)
+        room_bytes -= len(row.encode())
+        if room_bytes < 0:
+            break
+        rows.append(row)
+    columns = ANSWER_COLUMNS if evaluated else TRACER_COLUMNS
+    blocks = [grid(["cell", "status", *columns, "evidence"], rows)]
+    if hidden := len(run.cells) - len(rows):
+        blocks.append(f"{count(hidden, 'more cell')}, none worse, in index.html.")
+    return blocks
 
 
-def _row(view: CellView, tracers_only: bool) -> str:
-    fields = [
-        f"{view.id} ({view.context})" if view.context else view.id,
-        "; ".join([f"{GLYPHS[view.standing]} {view.standing}", *view.marks]),
-        *(_tracer_figures(view) if tracers_only else _answer_figures(view)),
-        view.grounds if view.status == "pass" else "; ".join(filter(None, (view.grounds, view.reason))),
-    ]
-    return table_row(fields)
+def _row(cell: JudgedCell, context: str, figures: list[str]) -> str:
+    name = f"{cell.id} ({context})" if context else cell.id
+    status = shown_status(cell)
+    evidence = [detector_summary(cell)]
+    if cell.verdict.status != "pass":
+        evidence.append(reason_of(cell))
+    marked_status = "; ".join([f"{GLYPHS[status]} {status}", *marks(cell).values()])
+    return table_row([name, marked_status, *figures, "; ".join(filter(None, evidence))])
 
 
-def _tracer_figures(view: CellView) -> list[str]:
-    return [number(view.trace.trace.steps), view.trace.error] if view.trace else [MISSING, MISSING]
+def _tracer_figures(cell: JudgedCell) -> list[str]:
+    if tracer := tracer_summary(cell):
+        return [f"{tracer.trace.steps:,}", tracer.error]
+    return [MISSING] * len(TRACER_COLUMNS)
 
 
-def _answer_figures(view: CellView) -> list[str]:
-    answers = view.answers
-    paired = view.paired
-    odd = {"failed": answers.failed, "empty": answers.empty, "reached max_tokens": answers.cut}
-    asides = ", ".join(f"{times} {name}" for name, times in odd.items() if times)
-    scores = ", ".join(f"{percent(s.value)} {short_name(name)}" for name, s in answers.scores.items())
-    low, high = paired.drop_interval if paired else (None, None)
-    return [
-        view.judged.exam.dataset,
-        f"{answers.n}{asides and f' ({asides})'}" if view.scored else MISSING,
-        scores or MISSING,
-        f"{change(paired.drop)} ({change(high)} to {change(low)})" if paired else MISSING,
-        number(view.ttft_p50_ms),
-        number(view.output_tokens_per_s),
-    ]
+def _answer_figures(cell: JudgedCell) -> list[str]:
+    figures = dict.fromkeys(ANSWER_COLUMNS, MISSING)
+    if cell.checks.evaluation:
+        figures["dataset"] = cell.exam.dataset
+    if summary := score_summary(cell):
+        answers = summary.answers
+        figures["n"] = str(answers.n)
+        odd = {"failed": answers.failed, "empty": answers.empty, "reached max_tokens": answers.cut}
+        if asides := ", ".join(f"{times} {name}" for name, times in odd.items() if times):
+            figures["n"] += f" ({asides})"
+        scores = [f"{percent(each.value)} {short_name(name)}" for name, each in answers.scores.items()]
+        figures["score"] = ", ".join(scores) or MISSING
+        if paired := summary.paired:
+            low, high = paired.drop_interval
+            figures["change, points"] = f"{change(paired.drop)} ({change(high)} to {change(low)})"
+    if timing := timing_summary(cell):
+        figures["TTFT ms"] = number(timing.ttft_ms)
+        figures["tokens/s"] = number(timing.tokens_per_s)
+    return list(figures.values())

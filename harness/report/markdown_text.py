@@ -1,4 +1,4 @@
-"""Foreign text that stays text in GitHub's Markdown."""
+"""Escapes foreign text so that it stays text in GitHub's Markdown."""
 
 import re
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ def table_row(fields: Sequence[str], chars: int = 300) -> str:
 
 
 def grid(columns: Sequence[str], rows: Sequence[str]) -> str:
-    """`rows` come from `table_row`."""
+    """Joins rows that come from `table_row` into a table."""
     return "\n".join([table_row(columns), "|---" * len(columns) + "|", *rows])
 
 

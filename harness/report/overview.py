@@ -1,270 +1,281 @@
-"""A run's four answers: is anything broken, where, how sure, and what to run next."""
+"""Answers a reader's questions about a run: what is broken, where, how sure, and what is untested."""
 
-import shlex
+import re
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
-from harness.analysis.judged_run import JudgedRun
-from harness.report.axes import separating
-from harness.report.entry import PASSED_BY, TROUBLE, WORST_FIRST, CellView, entries_of, worst_first
-from harness.report.family import CellGroup, families_of
-from harness.report.policies import PolicyTable, policy_tables
-from harness.report.remedy import SUPPORTED_CELL, Remedy, remedy_for
-from harness.report.rerun import rerun_command
-from harness.report.terms import definitions_for
-from harness.util.errors import EXIT_OK, EXIT_REGRESSION
+from harness.analysis.judged_run import JudgedCell, JudgedRun
+from harness.report.axes import Names, separating
+from harness.report.cells import (
+    PASSED_BY,
+    WORST_FIRST,
+    accuracy_untested,
+    emulated_graphs,
+    geometry_of,
+    having,
+    not_covered,
+    reason_of,
+    score_summary,
+    shown_status,
+    stand_ins,
+    threshold_verdict,
+    timing_summary,
+    trace_of,
+)
 from harness.util.text import count, points
 
-FALSE_ALARM_BASIS = (
-    "That is proven for accuracy, whose tests are exact. The rest assume a Gumbel tail (peak), t tests (shift, speed), "
-    "and answers that part at a like rate with and without logprobs (text). docs/verdicts.md says what was measured."
-)
-
-
-def as_overview(run: "JudgedRun | Overview") -> "Overview":
-    return run if isinstance(run, Overview) else Overview(run)
+NAMED_CELLS = 3
+TERMS = {
+    "cell": "A cell is one engine configuration.",
+    "baseline": "A cell's baseline is the engine it is compared with, by default stock vLLM.",
+    "tracer": "A tracer is a tiny made-up model with the real one's KV cache, and known logits.",
+    "step": "A step is one token whose logits were checked.",
+    "bound": "The bound is the largest error that rounding can explain.",
+    "divergence": "Divergence is how far logprobs move from the reference's, in nats.",
+    "noise floor": "The noise floor is the divergence between two healthy engines.",
+    "probe": "A probe is a made-up prompt that exercises one condition of the KV cache.",
+    "canary": "A canary is a cell with a fault injected on purpose, which the run must catch.",
+    "anchor": "The anchor is a fixed earlier run, kept to catch slow drift.",
+}
 
 
 @dataclass(frozen=True)
-class Overview:
-    run: JudgedRun
+class Location:
+    """Says which axis values separate the failing cells from the passing ones."""
 
-    @cached_property
-    def entries(self) -> list[CellView]:
-        return entries_of(self.run)
+    sentence: str
+    condition: str = ""  # As the page's filter reads it.
 
-    @cached_property
-    def families(self) -> list[CellGroup]:
-        return families_of(self.entries)
 
-    @cached_property
-    def policy_tables(self) -> list[PolicyTable]:
-        return policy_tables(self.families)
+def terms_of(run: JudgedRun) -> list[str]:
+    """Lists the terms that this run's report needs."""
+    terms = ["cell"]
+    if any(cell.checks.tracer for cell in run.cells):
+        terms += ["tracer", "step", "bound"]
+    if any(cell.checks.evaluation for cell in run.cells):
+        terms += ["baseline", "divergence"]
+    if any(cell.canary for cell in run.cells):
+        terms.append("canary")
+    if run.anchor:
+        terms.append("anchor")
+    return terms
 
-    @cached_property
-    def counts(self) -> dict[str, int]:
-        return {standing: len(self.having(standing)) for standing in WORST_FIRST}
 
-    def having(self, *standings: str) -> list[CellView]:
-        return worst_first([view for view in self.entries if view.standing in standings])
+def status_counts(run: JudgedRun) -> dict[str, int]:
+    counts = Counter(map(shown_status, run.cells))
+    return {status: counts[status] for status in WORST_FIRST}
 
-    @property
-    def troubled(self) -> list[CellView]:
-        return self.having(*TROUBLE)
 
-    @property
-    def tracers_only(self) -> bool:
-        return all(cell.tracer_only for cell in self.run.cells)
+def tally(run: JudgedRun) -> str:
+    return ", ".join(f"{cells} {status}" for status, cells in status_counts(run).items() if cells)
 
-    @property
-    def datasets(self) -> str:
-        return ", ".join(dict.fromkeys(view.judged.exam.dataset for view in self.entries))
 
-    @property
-    def status(self) -> str:
-        undecided = "error" if self.counts["error"] else "inconclusive"
-        return {EXIT_OK: "pass", EXIT_REGRESSION: "regression"}.get(self.run.exit_code, undecided)
+def headline(run: JudgedRun) -> str:
+    counts = status_counts(run)
+    if run.status == "regression":
+        return f"Regression in {count(counts['regression'], 'cell')}"
+    if run.status == "pass":
+        return f"No regression in {count(counts['pass'], 'measured cell')}"
+    if undecided := counts["error"] + counts["inconclusive"]:
+        return f"No verdict on {count(undecided, 'cell')}"
+    if counts["pass"]:
+        return "No verdict: part of what was asked for never ran"
+    if counts["expected"]:
+        return "No verdict: the only cells measured were expected to fail"
+    if counts["baseline"]:
+        return "No verdict: no cell was measured against a baseline"
+    return "No verdict: no cell was measured"
 
-    @property
-    def headline(self) -> str:
-        if self.status == "regression":
-            return f"Regression in {count(self.counts['regression'], 'cell')}"
-        if self.status == "pass":
-            return f"No regression in {count(self.counts['pass'], 'measured cell')}"
-        if self.troubled:
-            return f"No verdict on {count(len(self.troubled), 'cell')}"
-        if self.counts["expected"]:
-            return "No verdict: the only cells measured were expected to fail"
-        return f"No verdict: no cell was measured{'' if self.tracers_only else ' against a baseline'}"
 
-    @cached_property
-    def hardware(self) -> str:
-        kinds = dict.fromkeys(cell.hardware or self.run.hardware for cell in self.run.cells)
-        return "; ".join(kinds) or self.run.hardware
+def hardware_of(run: JudgedRun) -> str:
+    kinds = dict.fromkeys(cell.hardware or run.hardware for cell in run.cells)
+    return "; ".join(kinds) or run.hardware
 
-    @property
-    def references(self) -> list[str]:
-        places = {"against": self.run.against, "anchor": self.run.anchor}
-        return [f"{key} {place}" for key, place in places.items() if place]
 
-    @property
-    def tally(self) -> str:
-        return ", ".join(f"{number} {standing}" for standing, number in self.counts.items() if number)
+def run_facts(run: JudgedRun) -> list[str]:
+    """Lists the run's name, hardware, references and code."""
+    facts = [run.name, hardware_of(run)]
+    if run.against:
+        facts.append(f"against {run.against}")
+    if run.anchor:
+        facts.append(f"anchor {run.anchor}")
+    for cell in run.cells:
+        if version := geometry_of(cell).vllm_version:
+            facts.append(f"vLLM {version}")
+        facts += [f"{name} {commit}" for name, commit in commits_of(cell).items()]
+    return list(dict.fromkeys(facts))
 
-    @property
-    def fault_warning(self) -> str:
-        faulty = [view.judged for view in self.entries if view.fault_mark]
-        names = ", ".join(dict.fromkeys(judged.cell.fault for judged in faulty))
-        return f"Injected fault in {count(len(faulty), 'cell')}: {names}. {self._canaries}".rstrip() if faulty else ""
 
-    @property
-    def _canaries(self) -> str:
-        caught = [cell.excused for cell in self.run.cells if cell.canary]
-        if any(cell.canary and cell.verdict.status == "error" for cell in self.run.cells):
-            return "The canary could not run."
-        if not caught:
-            return ""
-        if len(caught) == 1:
-            return "The canary was caught." if caught[0] else "The canary was NOT caught."
-        if all(caught):
-            return f"All {len(caught)} canaries were caught."
-        return f"Canaries NOT caught: {caught.count(False)} of {len(caught)}."
+def commits_of(cell: JudgedCell) -> dict[str, str]:
+    commits = {}
+    for source in cell.result.sources:
+        if source.commit:
+            edits = " with edits" if source.dirty else ""
+            commits[f"{source.name or source.role} commit"] = source.commit[:10] + edits
+    return commits
 
-    @cached_property
-    def notes(self) -> list[str]:
-        """The run's own, after one for each listed failure. Those that pass again come first."""
-        passing = Counter(cell.known_failure for cell in self.run.cells if cell.known_failure and cell.recovered)
-        failing = Counter(cell.known_failure for cell in self.run.cells if cell.known_failure and cell.excused)
-        notes = []
-        for known, cells in passing.items():
-            advice = "" if known in failing else ", so take it off the list"
-            notes.append(f"Known failure passes again in {count(cells, 'cell')}{advice}: {known.reason} ({known.link})")
-        for known, cells in failing.items():
-            notes.append(f"Known failure still fails in {count(cells, 'cell')}: {known.reason} ({known.link})")
-        return [*notes, *self._gate_notes(), *self.run.notes, *self._tracer_notes(), *self._timing_notes()]
 
-    def _gate_notes(self) -> list[str]:
-        gate = next((cell.gate for cell in self.run.cells), None)
-        statuses = Counter(view.gate.status for view in self.entries if view.gate)
-        if not gate or not statuses:
-            return []
-        tally = ", ".join(f"{cells} {status}" for status, cells in statuses.items())
-        return [f"By vLLM's threshold in {gate.file}: {tally}. The exit code follows the paired verdicts alone."]
+def name_cells(cells: Sequence[JudgedCell], names: Names) -> str:
+    """Names the first few cells, and counts the rest."""
+    labels = []
+    for cell in cells[:NAMED_CELLS]:
+        name = names[cell.id]
+        labels.append(f"{name.short} ({name.context})" if name.context else name.short)
+        if cell.cell.faulty:
+            labels[-1] += f" fault={cell.cell.fault}"
+    if len(cells) > NAMED_CELLS:
+        labels.append(f"and {len(cells) - NAMED_CELLS} more")
+    return "; ".join(labels)
 
-    def _tracer_notes(self) -> list[str]:
-        notes = [note for view in self.entries if view.trace for note in view.trace.trace.notes]
-        lacking = [view.judged.tracer for view in self.entries if view.scored and view.judged.tracer]
-        reasons = Counter(tracer.reason for tracer in lacking if tracer.state == "unsupported")
-        for reason, cells in reasons.items():
-            notes.append(f"Probes took the tracer's place in {count(cells, 'cell')}: {reason}")
-        return list(dict.fromkeys(notes))
 
-    def _timing_notes(self) -> list[str]:
-        disturbed = [view for view in self.entries if view.timing == "disturbed"]
-        if not disturbed:
-            return []
-        return [
-            f"The timings of {count(len(disturbed), 'cell')} were disturbed, so they are neither judged nor ranked. "
-            f"In {disturbed[0].name}, {disturbed[0].timing_reason}."
-        ]
+def distinct_failures(run: JudgedRun, *statuses: str) -> list[list[JudgedCell]]:
+    """Gathers the cells that failed alike: by the same mistake, or for the same reason but for its numbers."""
+    alike: dict[object, list[JudgedCell]] = {}
+    for cell in having(run.cells, *statuses):
+        cause: object = re.sub(r"\d[\d,.]*", "", reason_of(cell))
+        trace = trace_of(cell)
+        if trace and trace.fault:
+            fault = trace.fault
+            cause = (fault.mistake, fault.phase, fault.layers, fault.ranks, fault.nan)
+        alike.setdefault((cell.verdict.status, cell.cell.fault, cause), []).append(cell)
+    return list(alike.values())
 
-    @property
-    def _failing(self) -> list[CellView]:
-        if self.status == "pass":
-            return []
-        return [view for view in self.having(self.status) if not view.judged.is_baseline]
 
-    @cached_property
-    def condition(self) -> str:
-        """The axis values that separate the cells of the run's status from the passing ones. The filter reads it."""
-        failing = [view.traits for view in self._failing]
-        passing = [view.traits for view in self.having("pass")]
-        return "; or ".join(separating(failing, passing))
+def locate(run: JudgedRun, names: Names) -> Location | None:
+    """Returns None unless the run has both failing and passing cells."""
+    failing = [names[cell.id].axes for cell in having(run.cells, run.status) if not cell.is_baseline]
+    passing = [names[cell.id].axes for cell in having(run.cells, "pass")]
+    if run.status == "pass" or not failing or not passing:
+        return None
+    if condition := "; or ".join(separating(failing, passing)):
+        return Location(f"Every {run.status} cell, and no passing one, has {condition}.", condition)
+    return Location(f"No short list of settings separates the {run.status} cells from the others.")
 
-    @cached_property
-    def where(self) -> str:
-        if not self._failing:
-            return ""
-        if not self.having("pass"):
-            return "No cell passed, so no axis value stands out."
-        if not self.condition:
-            return f"No short list of axis values separates the {self.status} cells from the passing ones."
-        return f"Every {self.status} cell, and no passing one, has {self.condition}."
 
-    @cached_property
-    def certainty(self) -> list[str]:
-        sentences = [
-            self._evidence("regression", "Alarms raised by", {}),
-            self._evidence("pass", "Evidence for the passes:", PASSED_BY),
-        ]
-        if untested := sum(view.accuracy_untested for view in self.entries):
-            margin = self.run.rules.margin_points
-            sentences.append(
-                f"Accuracy untested in {count(untested, 'passing cell')}: "
-                f"the scores cannot rule out a drop of {margin:g} points."
-            )
-        if errors := [view.trace.times_bound for view in self.having("pass", "baseline") if view.trace]:
-            sentences.append(f"A passing tracer's largest error was {max(errors):.0%} of the bound.")
-        sentences.append(self._sensitivity())
-        if any(view.comparisons for view in self.entries):
-            rate = self.run.rules.false_alarm_rate
-            sentences.append(f"False alarms are budgeted at {100 * rate:g}% of healthy sweeps. {FALSE_ALARM_BASIS}")
-        return [sentence for sentence in sentences if sentence]
+def not_tested(run: JudgedRun, names: Names) -> list[str]:
+    """Lists what the run leaves open, each with the cells that it concerns."""
+    ran = having(run.cells, "inconclusive", "pass", "baseline")
+    cells_by_gap: dict[str, list[JudgedCell]] = {}
+    for cell in ran:
+        gaps = ["accuracy"] if accuracy_untested(cell) else []
+        for gap in gaps + not_covered(cell):
+            cells_by_gap.setdefault(gap, []).append(cell)
+    gaps_by_place: dict[str, list[str]] = {}
+    for gap, cells in cells_by_gap.items():
+        place = f" (in {name_cells(cells, names)})"
+        if len(cells) == len(run.cells):
+            place = ""
+        elif len(cells) > 1 and cells in (having(ran, "pass"), having(ran, "pass", "baseline")):
+            place = " (in any passing cell)"
+        gaps_by_place.setdefault(place, []).append(gap)
+    lines = list(run.untested)
+    for place, gaps in gaps_by_place.items():
+        lines.append(", ".join(gaps) + place)
+    return lines
 
-    @property
-    def uncovered(self) -> str:
-        """Conditions that were missed in equally many cells share one count."""
-        missed = Counter(name for view in self.entries for name in view.uncovered)
-        by_cells: dict[int, list[str]] = {}
-        for name, cells in missed.items():
-            by_cells.setdefault(cells, []).append(name)
-        listed = "; ".join(f"{', '.join(names)} ({count(cells, 'cell')})" for cells, names in by_cells.items())
-        unprobed = [view for view in self.entries if view.uncovered and not (view.evidence.conditions or view.trace)]
-        return f"{listed}. No probe was sent to {count(len(unprobed), 'cell')}" if unprobed else listed
 
-    @property
-    def definitions(self) -> list[str]:
-        """Of the terms that the terminal's summary and summary.md use."""
-        texts = [
-            self.fault_warning,
-            self.where,
-            self.uncovered,
-            self.next_step,
-            *self.references,
-            *self.notes,
-            *self.certainty,
-        ]
-        texts += [view.label for view in self.entries]
-        texts += [view.reason for view in self.troubled]
-        return definitions_for(" ".join(texts), "cell tracer" if self.tracers_only else "cell baseline")
+def emulation(cells: Sequence[JudgedCell]) -> list[str]:
+    """Says what a CPU did in the place of a GPU."""
+    sentences = []
+    if any(map(emulated_graphs, cells)):
+        sentences.append("CUDA graphs were emulated on the CPU.")
+    if any(trace and trace.interpreted for trace in map(trace_of, cells)):
+        sentences.append("Triton kernels were interpreted on the CPU, for short contexts only.")
+    if used := sorted(set().union(*map(stand_ins, cells))):
+        sentences.append(f"Stand-ins: {'; '.join(used)}.")
+    return sentences
 
-    @cached_property
-    def _remedy(self) -> Remedy:
-        """For an inconclusive run."""
-        return remedy_for(self.troubled[0], self.run) if self.troubled else SUPPORTED_CELL
 
-    @cached_property
-    def next_command(self) -> str | None:
-        if self.status == "pass":
-            return None
-        if self.status != "inconclusive":
-            return self.troubled[0].diagnose or self.troubled[0].rerun
-        cells = self.troubled or self.having("baseline")
-        if not cells:
-            return None
-        overrides = list(cells[0].judged.overrides)
-        if cells[0].judged.canary or (len(self.troubled) > 1 and not self.having("pass")):
-            with suppress(ValueError):  # No cell's verdict stands, so the whole sweep is run again.
-                overrides = shlex.split(self.run.command)[2:]
-        return rerun_command(self._remedy.applied_to(overrides), self.run.name)
+def fault_warning(run: JudgedRun) -> str:
+    faults = [cell.cell.fault for cell in run.cells if cell.cell.faulty]
+    if not faults:
+        return ""
+    warning = f"Injected fault in {count(len(faults), 'cell')}: {', '.join(dict.fromkeys(faults))}."
+    canaries = [cell for cell in run.cells if cell.canary]
+    missed = sum(not cell.excused for cell in canaries)
+    if not canaries:
+        return warning
+    if any(cell.verdict.status == "error" for cell in canaries):
+        return f"{warning} The canary could not run."
+    if missed:
+        return f"{warning} Canaries NOT caught: {missed} of {len(canaries)}."
+    return f"{warning} Canaries caught: {len(canaries)} of {len(canaries)}."
 
-    @property
-    def next_step(self) -> str:
-        if self.status == "regression":
-            return "Reduce the failure and name its likely cause."
-        if self.status == "error":
-            return "Read the end of the cell's log, then run it again."
-        if self.status == "inconclusive":
-            return self._remedy.advice
-        if any(cell.recovered for cell in self.run.cells):
-            return "Take what passes again off the list of known failures."
-        if any(cell.known_failure and cell.excused for cell in self.run.cells):
-            return "Nothing new to fix."
-        return "Nothing to fix."
 
-    def _evidence(self, standing: str, lead: str, wording: dict[str, str]) -> str:
-        used = Counter(name for view in self.having(standing) for name in view.judged.verdict.detectors)
-        listed = ", ".join(f"{wording.get(name, name)} ({count(cells, 'cell')})" for name, cells in used.most_common())
-        return f"{lead} {listed}." if used else ""
+def run_notes(run: JudgedRun, names: Names) -> list[str]:
+    """Lists the notes on known failures, vLLM's threshold, the sweep, the tracer and timings."""
+    passing = Counter(cell.known_failure for cell in run.cells if cell.recovered)
+    failing = Counter(cell.known_failure for cell in run.cells if cell.excused)
+    notes = []
+    for known in filter(None, passing):
+        advice = "" if known in failing else ", so take it off the list"
+        cells = count(passing[known], "cell")
+        notes.append(f"Known failure passes again in {cells}{advice}: {known.reason} ({known.link})")
+    for known in filter(None, failing):
+        cells = count(failing[known], "cell")
+        notes.append(f"Known failure still fails in {cells}: {known.reason} ({known.link})")
 
-    def _sensitivity(self) -> str:
-        paired = [view.paired for view in self.entries if view.paired]
-        drops = sorted(score.detectable_drop for score in paired if score.detectable_drop is not None)
-        if not drops:
-            return "With so few right answers, even a total loss could go unnoticed in the score." if paired else ""
-        span = " to ".join(dict.fromkeys((points(drops[0]), points(drops[-1]))))
-        blind = len(paired) - len(drops)
-        rest = f"; in {count(blind, 'cell')}, even a total loss could go unnoticed" if blind else ""
-        return f"Smallest detectable drop in score: {span} points{rest}."
+    thresholds = Counter(each.status for each in map(threshold_verdict, run.cells) if each)
+    if thresholds and (gate := run.cells[0].gate):
+        outcomes = ", ".join(f"{cells} {status}" for status, cells in thresholds.items())
+        notes.append(f"By vLLM's threshold in {gate.file}: {outcomes}.")
+    notes += run.notes
+
+    disturbed = []
+    for cell in run.cells:
+        timing = timing_summary(cell)
+        if timing and timing.state == "disturbed":
+            disturbed.append(f"In {names[cell.id].short}, {timing.reason}.")
+        if cell.result.state == "measured" and cell.tracer and cell.tracer.state == "unsupported":
+            notes.append(f"Probes took the tracer's place: {cell.tracer.reason}")
+    if disturbed:
+        cells = count(len(disturbed), "cell")
+        notes.append(f"The timings of {cells} were disturbed, and are not judged. {disturbed[0]}")
+    return list(dict.fromkeys(notes))
+
+
+def tracer_notes(run: JudgedRun) -> list[str]:
+    notes: list[str] = []
+    for trace in filter(None, map(trace_of, run.cells)):
+        notes += trace.notes
+    return list(dict.fromkeys(notes))
+
+
+def certainty(run: JudgedRun) -> list[str]:
+    """Says what the verdicts rest on, and how small a drop in score the run could have seen."""
+    sentences = []
+    if alarms := _detectors(having(run.cells, "regression"), {}):
+        sentences.append(f"Alarms raised by {alarms}.")
+    if support := _detectors(having(run.cells, "pass"), PASSED_BY):
+        sentences.append(f"Evidence for the passes: {support}.")
+    if untested := sum(map(accuracy_untested, run.cells)):
+        sentences.append(
+            f"Accuracy untested in {count(untested, 'passing cell')}: "
+            f"the scores cannot rule out a drop of {run.rules.margin_points:g} points."
+        )
+    traces = filter(None, map(trace_of, having(run.cells, "pass", "baseline")))
+    if errors := [trace.largest_error / trace.bound for trace in traces]:
+        sentences.append(f"A passing tracer's largest error was {max(errors):.0%} of the bound.")
+    paired = [score.paired for score in map(score_summary, run.cells) if score and score.paired]
+    if paired:
+        sentences.append(_sensitivity([score.detectable_drop for score in paired]))
+        rate = 100 * run.rules.false_alarm_rate
+        sentences.append(f"False alarms are budgeted at {rate:g}% of healthy sweeps.")
+    return sentences
+
+
+def _detectors(cells: Iterable[JudgedCell], wording: dict[str, str]) -> str:
+    used = Counter(name for cell in cells for name in cell.verdict.detectors)
+    return ", ".join(f"{wording.get(name, name)} ({count(n, 'cell')})" for name, n in used.most_common())
+
+
+def _sensitivity(detectable_drops: list[float | None]) -> str:
+    drops = sorted(drop for drop in detectable_drops if drop is not None)
+    if not drops:
+        return "With so few right answers, even a total loss could go unnoticed in the score."
+    span = " to ".join(dict.fromkeys((points(drops[0]), points(drops[-1]))))
+    sentence = f"Smallest detectable drop in score: {span} points"
+    if blind := len(detectable_drops) - len(drops):
+        sentence += f"; in {count(blind, 'cell')}, even a total loss could go unnoticed"
+    return f"{sentence}."

@@ -1,31 +1,29 @@
-"""index.html: one file that needs no network."""
+"""Writes index.html: one file that needs no network."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from jinja2 import Environment
-
-from harness.analysis.judged_run import JudgedRun
+from harness.analysis.judged_run import JudgedCell, JudgedRun
+from harness.analysis.judging import tracer_comparison
 from harness.analysis.scores import short_name
 from harness.analysis.totals import KEPT_DIFFERENCES
-from harness.report.configuration import settings_of
-from harness.report.flips import differences_of, side_by_side
-from harness.report.grid import grid_of
-from harness.report.overview import FALSE_ALARM_BASIS, Overview, as_overview
-from harness.report.plots import plots_of
-from harness.report.plotted import plotted_cells
+from harness.core.cell import AUTO, NONE
+from harness.core.evidence import Geometry, GroupGeometry
+from harness.report import cells, next_step, overview, tracer
+from harness.report.axes import PREFILL, CellName, cell_names
+from harness.report.flips import parting
+from harness.report.groups import cell_groups, heat_map, speed_ranking
+from harness.report.plots import plots_of, plotted_cells
+from harness.report.policies import policy_tables
 from harness.report.templating import templates_of
-from harness.report.terms import TERMS
-from harness.report.trace_view import error_in_words
-from harness.util import text
+from harness.util.text import one_line, printable
 
 MAX_PAGE_BYTES = 9_500_000
-MAX_PLOTTED_FAMILIES = 12
+MAX_PLOTTED_GROUPS = 12
 
 
 @dataclass(frozen=True)
 class Excerpts:
-    """How much text each cell shows: more where the cell is in trouble."""
+    """Says how much text each cell shows."""
 
     troubled_flips: int
     sound_flips: int
@@ -34,61 +32,84 @@ class Excerpts:
     sound_details: bool = False  # The tracer's conditions, and its map where nothing is wrong.
 
 
-LONGEST_FIRST = (Excerpts(KEPT_DIFFERENCES, 3, 600, 4000, True), Excerpts(4, 1, 400, 2000), Excerpts(1, 0, 160, 600))
+LONGEST_FIRST = (
+    Excerpts(KEPT_DIFFERENCES, 3, 600, 4000, sound_details=True),
+    Excerpts(4, 1, 400, 2000),
+    Excerpts(1, 0, 160, 600),
+)
 
 
-def index_html(judged: JudgedRun | Overview) -> str:
-    overview = as_overview(judged)
-    families = overview.families
-    context = {
-        "overview": overview,
-        "run": overview.run,
-        "plots": [(family, plots_of(family, overview.run.rules)) for family in families[:MAX_PLOTTED_FAMILIES]],
-        "questions_of": lambda group: {question.id: question for question in group.exam.questions},
-    }
-    template = _environment().get_template("index.html")
-    for excerpts in LONGEST_FIRST[:-1]:
-        if page := _within(template.generate(context, excerpts=excerpts), MAX_PAGE_BYTES):
-            return page
-    return text.printable(template.render(context, excerpts=LONGEST_FIRST[-1]))
-
-
-def _within(pieces: Iterable[str], room_bytes: int) -> str | None:
-    """Gives up as soon as the page is too large."""
-    kept = []
-    for piece in map(text.printable, pieces):
-        kept.append(piece)
-        room_bytes -= len(piece.encode())
-        if room_bytes < 0:
-            return None
-    return "".join(kept)
-
-
-def _environment() -> Environment:
+def index_html(run: JudgedRun) -> str:
+    """Renders the page with the longest excerpts that keep it within its size limit."""
+    names = cell_names(run)
+    groups = cell_groups(run, names)
     environment = templates_of("harness.report")
-    filters = (
-        text.change,
-        text.clip,
-        text.clip_start,
-        text.log_end,
-        text.number,
-        text.percent,
-        text.points,
-        text.size,
-        text.visible,
-    )
-    environment.filters.update({function.__name__: function for function in (*filters, short_name)})
-    environment.filters["of_bound"] = error_in_words
+    environment.filters.update(short_name=short_name, of_bound=tracer.error_in_words)
     environment.globals.update(
-        FALSE_ALARM_BASIS=FALSE_ALARM_BASIS,
-        GLYPHS=text.GLYPHS,
-        MISSING=text.MISSING,
-        TERMS=TERMS,
-        count=text.count,
-        differences_of=differences_of,
-        grid_of=grid_of,
-        plotted_cells=plotted_cells,
-        settings_of=settings_of,
-        side_by_side=side_by_side,
+        run=run,
+        names=names,
+        groups=groups,
+        plots=[plots_of(group, names, run.rules) for group in groups[:MAX_PLOTTED_GROUPS]],
+        policy_tables=policy_tables(groups, names),
+        cells=cells,
+        commands=next_step,
+        overview=overview,
+        tracers=tracer,
     )
-    return environment
+    for function in (filter_keys, heat_map, parting, plotted_cells, settings_of, speed_ranking, tracer_comparison):
+        environment.globals[function.__name__] = function
+    template = environment.get_template("index.html")
+    for excerpts in LONGEST_FIRST:
+        page = printable(template.render(excerpts=excerpts))
+        if len(page.encode()) <= MAX_PAGE_BYTES:
+            break
+    return page
+
+
+def filter_keys(cell: JudgedCell, name: CellName) -> dict[str, str]:
+    """Returns what the page's filter holds `key=value` against."""
+    keys = name.axes | {"status": cells.shown_status(cell), "id": cell.id}
+    return {key: one_line(value, 600) for key, value in keys.items()}
+
+
+def settings_of(cell: JudgedCell, name: CellName) -> list[tuple[str, str, str | None]]:
+    """Lists each setting with what the cell asked for, and what the engine really used."""
+    geometry = cells.geometry_of(cell)
+    used = _used_settings(geometry)
+    if prefill := next((worker for worker in geometry.workers if worker.role == "prefill"), None):
+        for key, value in _used_settings(prefill).items():
+            if value != used.get(key) or PREFILL + key in name.axes:
+                used[PREFILL + key] = value
+    for proof in cell.proofs:
+        used[proof.name] = ": ".join(filter(None, (used.get(proof.name), proof.detail)))
+    chosen = [key for key, value in name.axes.items() if value not in (AUTO, NONE)]
+    hidden = ("hardware", "chunk_size" if cell.cell.chunk_size == AUTO else "chunk_tokens")
+    settings = []
+    for key in dict.fromkeys([*used, *chosen]):
+        if key not in hidden:
+            settings.append((key, name.axes.get(key, ""), used.get(key)))
+    return settings
+
+
+def _used_settings(geometry: Geometry) -> dict[str, str]:
+    attention = geometry.attention or GroupGeometry(kind="", layers=0)
+    used = {
+        "backend": attention.backend,
+        "decode kernel": attention.decode_kernel,
+        "block_size": attention.block_tokens,
+        "kernel block size": attention.kernel_block_tokens,
+        "block size in the kernel's metadata": attention.metadata_block_tokens,
+        "window": geometry.window_tokens,
+        "max_model_len": geometry.max_model_tokens,
+        **geometry.features,
+        "captured batch sizes": ", ".join(map(str, geometry.graph_sizes)) or None,
+        "vLLM": geometry.vllm_version,
+        "torch": geometry.torch_version,
+        "model revision": geometry.model_revision,
+    }
+    same_name = ("block_policy", "padding", "layout", "allocator", "dtype", "kv_cache_dtype")
+    for key in (*same_name, "tp", "pp", "dcp", "chunk_tokens", "blocks"):
+        used[key] = getattr(geometry, key)
+    if len(geometry.groups) == 1 and geometry.blocks and attention.block_tokens:
+        used["pool_tokens"] = geometry.blocks * attention.block_tokens
+    return {key: str(value) for key, value in used.items() if value is not None}

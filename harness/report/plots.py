@@ -1,207 +1,259 @@
-"""One baseline's plots. Words and shapes carry the meaning; colour only repeats it."""
+"""Decides what the plots of one baseline show. Colour only repeats what words and shapes say."""
 
-import base64
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
+from itertools import cycle
 
-import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
+import matplotlib.style
 
-from harness.analysis.scores import short_name
-from harness.report.drawing import FAINT_ALPHA, GREY, MARGIN, PALE, RED, VALUE_WIDTH, WIDTH, Drawing, our_style
-from harness.report.entry import CellView
-from harness.report.family import CellGroup
-from harness.report.plotted import PlottedCell, plotted_cells
-from harness.report.speed_plots import speed_plot, spoiled_timings
-from harness.report.trace_view import error_in_words
-from harness.util.text import change, one_line, size
+from harness.analysis.judged_run import JudgedCell
+from harness.report.axes import CellName, Names
+from harness.report.cells import (
+    TROUBLE,
+    cell_anchor,
+    having,
+    score_summary,
+    shown_status,
+    speed_changes,
+    timing_flaw,
+    timing_summary,
+    tracer_summary,
+)
+from harness.report.drawing import GREY, INK, RED, STYLE, Label, Scale, ScatterPoint, Track, scatter_plot, track_plot
+from harness.report.groups import CellGroup, top_timings
+from harness.report.tracer import error_in_words
+from harness.util.text import GLYPHS, change, one_line
 from harness.verdict.records import Rules
 
-SHARE_RANGE = (1e-4, 1e4)
-SHARE_TICKS = ("≤0.01%", "0.1%", "1%", "10%", "100%", "10\u00d7", "100\u00d7", "1,000\u00d7", "≥10,000\u00d7")
-TRACK_LEFT = 16
-SCATTER_HEIGHT = 190
-MIN_RATE_REACH = 1.1  # To each side of the throughput axis's middle, so that equal speeds look equal.
-# Each part of a request's memory: its colour, and how thick its bar is.
-MEMORY_PARTS = {"used": ("#7da7c9", 9), "unused tail": ("#d98a00", 4), "padding": ("#c2589b", 12)}
-SVG_URI = "data:image/svg+xml;base64,"
+MAX_ROWS = 16
+MAX_TROUBLED = 64
+MAX_EXPONENT = 4
+# These read on white and on black. Eight colours and nine markers make 72 looks.
+COLOURS = ("#2b83d3", "#d98a00", "#0a9e74", "#cc79a7", "#3fb0d9", "#9068d0", "#8f9a1f", "#a9744f")
+MARKERS = "os^vP<>p*"
+MEMORY_BARS = (("#7da7c9", 9), ("#d98a00", 4), ("#c2589b", 12))
+SPEED_TITLES = {
+    "ttft": ("Time to first token", "median TTFT, times the baseline's: left is faster"),
+    "throughput": ("Throughput", "output tokens/s, times the baseline's: right is faster"),
+}
 
-Drawn = tuple[Drawing, str]  # With its caption.
+Labelled = Sequence[tuple[JudgedCell, Label]]
+Rows = list[tuple[Label, list[Track]]]
 
 
 @dataclass(frozen=True)
 class Plot:
     title: str
     caption: str
-    uri: str
-
-    @cached_property
-    def svg(self) -> str:
-        return base64.b64decode(self.uri.removeprefix(SVG_URI)).decode()
+    svg: str
 
 
-def plots_of(family: CellGroup, rules: Rules) -> list[Plot]:
-    """A plot that has nothing to show is left out."""
-    cells = plotted_cells(family)
-    judged = [cell for cell in cells if cell.view is not family.baseline]
-    timed = [replace(cell, in_timing_plot=True) for cell in cells]
-    timed_judged = [cell for cell in timed if cell.view is not family.baseline]
-    plots = []
-    with our_style():
-        drawings = {
-            "Accuracy against the baseline": _accuracy(judged, rules.margin_points),
-            "Divergence from the baseline": _divergence(judged),
-            "Tracer error": _tracer_error(cells),
-            "Time to first token": speed_plot(timed_judged, family.baseline, "ttft"),
-            "Throughput": speed_plot(timed_judged, family.baseline, "throughput"),
-            "Accuracy against throughput": _trade_off(timed, family),
-            "KV memory used and wasted": _memory(cells),
-        }
-        for title, drawn in drawings.items():
-            if drawn:
-                drawing, caption = drawn
-                plots.append(Plot(title, caption, SVG_URI + base64.b64encode(drawing.svg().encode()).decode()))
-    return plots
+def plots_of(group: CellGroup, names: Names, rules: Rules) -> list[Plot]:
+    """Draws the plots that have something to show."""
+    looks = zip(cycle(COLOURS), cycle(MARKERS))
+    labelled = []
+    for cell in plotted_cells(group):
+        colour, marker = (INK, "D") if cell.is_baseline else next(looks)
+        text = _label_text(cell, names[cell.id])
+        alarmed = shown_status(cell) == "regression"
+        labelled.append((cell, Label(text, cell_anchor(cell.id), colour, marker, alarmed)))
+    compared = [(cell, label) for cell, label in labelled if not cell.is_baseline]
+    with matplotlib.style.context(["default", STYLE]):
+        plots = [
+            _accuracy(compared, rules.margin_points),
+            _against_bound(compared, _divergence, "Divergence from the baseline"),
+            _against_bound(labelled, _tracer_error, "Tracer error"),
+            _speed(compared, group.baseline, "ttft"),
+            _speed(compared, group.baseline, "throughput"),
+            _trade_off(labelled, group),
+            _memory(labelled),
+        ]
+    return list(filter(None, plots))
 
 
-def _one_track_each(
-    cells: list[PlottedCell],
-    measured: list[PlottedCell],
-    top: int = 0,
-    keys: bool = False,
-    value_width: int = VALUE_WIDTH,
-) -> tuple[Drawing, Axes]:
-    """A cell in trouble keeps its row even if it lacks the figure."""
-    rows = [cell for cell in cells if cell in measured or cell.view.troubled]
-    drawing = Drawing(rows, top)
-    drawing.label_rows(keys)
-    for cell in rows:
-        if cell not in measured:
-            drawing.value(cell, "stopped early" if cell.view.evidence.stopped_early else "no figure")
-    return drawing, drawing.tracks(measured, TRACK_LEFT, WIDTH - TRACK_LEFT - value_width)
+def plotted_cells(group: CellGroup) -> list[JudgedCell]:
+    """Takes the cells in trouble, and then the sound ones that come first by some figure."""
+    troubled = having(group.members, *TROUBLE)[:MAX_TROUBLED]
+    sound = having(group.members, "expected", "pass", "baseline")
+    figures = {cell.id: _figures(cell) for cell in sound}
+    best_rank = dict.fromkeys(figures, len(sound))
+    for name in {name for own in figures.values() for name in own}:
+        values = {cell_id: own[name] for cell_id, own in figures.items() if name in own}
+        if len(set(values.values())) > 1:
+            for rank, cell_id in enumerate(sorted(values, key=values.__getitem__, reverse=True)):
+                best_rank[cell_id] = min(best_rank[cell_id], rank)
+    sound.sort(key=lambda cell: (not cell.is_baseline, not cell.excused, best_rank[cell.id]))
+    room = max(MAX_ROWS - len(troubled), MAX_ROWS // 4)
+    notable = {cell.id for cell in sound[:room]}
+    return troubled + [cell for cell in group.members if cell.id in notable]
 
 
-def _accuracy(cells: list[PlottedCell], margin_points: float) -> Drawn | None:
-    scores = {cell: cell.view.paired for cell in cells if cell.view.paired}
-    if not scores:
+def _figures(cell: JudgedCell) -> dict[str, float]:
+    """Returns what can make a sound cell worth a row. Higher stands out more."""
+    figures = {"divergence": _divergence(cell), "tracer": _tracer_error(cell)}
+    if score := score_summary(cell):
+        figures["drop"] = score.paired.drop if score.paired else None
+        figures["waste"] = score.memory.wasted_share if score.memory else None
+    if timing := timing_summary(cell):
+        figures.update(ttft=timing.ttft_ms, fast=timing.tokens_per_s, slow=-timing.tokens_per_s)
+    return {name: value for name, value in figures.items() if value is not None}
+
+
+def _label_text(cell: JudgedCell, name: CellName) -> str:
+    text = name.short
+    status = shown_status(cell)
+    if status not in ("pass", "baseline"):
+        text = f"{GLYPHS[status]} {status}: {text}"
+    if name.build:
+        text += f", {name.build}"
+    if cell.cell.faulty:
+        text += f" (fault: {cell.cell.fault})"
+    return one_line(text)
+
+
+def _rows(labelled: Labelled, tracks_of: Callable[[JudgedCell], list[Track]]) -> Rows:
+    """Gives a row to each cell with the figure or in trouble, or none if nothing can be drawn."""
+    rows = []
+    for cell, label in labelled:
+        tracks = tracks_of(cell)
+        if not tracks and shown_status(cell) in TROUBLE:
+            tracks = [Track("stopped early" if cell.result.evidence.stopped_early else "no figure")]
+        if tracks:
+            rows.append((label, tracks))
+    has_data = any(track.x is not None or track.bars for _, tracks in rows for track in tracks)
+    return rows if has_data else []
+
+
+def _limits(rows: Rows, *included: float) -> tuple[float, float]:
+    ends = list(included)
+    for _, tracks in rows:
+        for track in tracks:
+            ends += [span[1] for span, _, _ in track.bars]
+            if track.x is not None:
+                ends += [track.x, *(track.interval or ())]
+    air = 0.05 * (max(ends) - min(ends))
+    return min(ends) - air, max(ends) + air
+
+
+def _accuracy(labelled: Labelled, margin_points: float) -> Plot | None:
+    def tracks(cell: JudgedCell) -> list[Track]:
+        score = score_summary(cell)
+        if not score or not score.paired:
+            return []
+        text = change(score.paired.drop)
+        if score.partial:
+            text += f" (n={score.paired.n})"
+        least, most = score.paired.drop_interval
+        interval = (-100 * most, -100 * least)
+        return [Track(text, -100 * score.paired.drop, interval, score.partial, not score.has_power)]
+
+    if not (rows := _rows(labelled, tracks)):
         return None
-    has_partial = any(cell.view.answered_part for cell in scores)
-    drawing, axes = _one_track_each(cells, list(scores), value_width=92 if has_partial else 44)
-    drawing.rule(axes, list(scores), 0, GREY)
-    drawing.rule(axes, list(scores), -margin_points, RED)
-    for cell, score in scores.items():
-        has_power = cell.view.score_has_power
-        drawing.interval(axes, cell, [-100 * end for end in score.drop_interval], dotted=not has_power)
-        drawing.point(axes, cell, -100 * score.drop, faint=cell.view.answered_part)
-        drawing.value(cell, change(score.drop) + (f" (n={score.n})" if cell.view.answered_part else ""))
-    extremes = [0, -margin_points, *(-100 * end for score in scores.values() for end in score.drop_interval)]
-    air = 0.05 * (max(extremes) - min(extremes))
-    axes.set_xlim(min(extremes) - air, max(extremes) + air)
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    drawing.axis_title("change in score, points")
+    rules = [(0, GREY), (-margin_points, RED)]
+    scale = Scale("change in score, points", _limits(rows, 0, -margin_points), rules)
     caption = "Paired change with its 95% interval, dotted where the test has no power. Red mark: the margin."
-    if has_partial:
-        caption += " Faint, with n: stopped early or answered only in part."
-    return drawing, caption
+    return Plot("Accuracy against the baseline", caption, track_plot(rows, scale))
 
 
-def _divergence(cells: list[PlottedCell]) -> Drawn | None:
-    drawing = _against_bound(cells, lambda view: view.share_of_bound, "divergence, of what is allowed")
-    return (drawing, "Logprobs of greedy decoding. Left of the red mark is rounding noise.") if drawing else None
+def _divergence(cell: JudgedCell) -> float | None:
+    score = score_summary(cell)
+    return score.share_of_bound if score else None
 
 
-def _tracer_error(cells: list[PlottedCell]) -> Drawn | None:
-    def times_bound(view: CellView) -> float | None:
-        return view.trace.times_bound if view.trace else None
-
-    drawing = _against_bound(cells, times_bound, "largest error, of the bound")
-    return (drawing, "Against the tracer's exact logits. Left of the red mark is rounding.") if drawing else None
+def _tracer_error(cell: JudgedCell) -> float | None:
+    tracer = tracer_summary(cell)
+    return tracer.times_bound if tracer else None
 
 
-def _against_bound(
-    cells: list[PlottedCell], share_of: Callable[[CellView], float | None], title: str
-) -> Drawing | None:
-    shares = {cell: share for cell in cells if (share := share_of(cell.view)) is not None}
-    if not shares:
+def _against_bound(labelled: Labelled, share_of: Callable[[JudgedCell], float | None], title: str) -> Plot | None:
+    def tracks(cell: JudgedCell) -> list[Track]:
+        share = share_of(cell)
+        if share is None:
+            return []
+        exponent: float = MAX_EXPONENT
+        if share < 10**MAX_EXPONENT:  # NaN is not.
+            exponent = math.log10(max(share, 10**-MAX_EXPONENT))
+        return [Track(error_in_words(share), exponent)]
+
+    def tick_text(exponent: float) -> str:
+        return f"{100 * 10**exponent:g}%" if exponent <= 0 else error_in_words(10**exponent)
+
+    if not (rows := _rows(labelled, tracks)):
         return None
-    drawing, axes = _one_track_each(cells, list(shares), value_width=66)
-    drawing.rule(axes, list(shares), 0, RED)
-    exponents = np.log10(np.clip(np.nan_to_num(list(shares.values()), nan=np.inf), *SHARE_RANGE))
-    for (cell, share), exponent in zip(shares.items(), exponents, strict=True):
-        drawing.point(axes, cell, exponent)
-        drawing.value(cell, error_in_words(share))
-    lowest = math.floor(min(*exponents, -2))
-    highest = math.ceil(max(*exponents, 1))
-    decades_per_tick = 1 if highest - lowest < 6 else 2
-    ticks = [tick for tick in range(lowest, highest + 1) if tick % decades_per_tick == 0]
-    axes.set_xticks(ticks, [SHARE_TICKS[tick + len(SHARE_TICKS) // 2] for tick in ticks])
-    axes.set_xlim(lowest - 0.3, highest + 0.3)
-    drawing.axis_title(title)
-    return drawing
+    scale = Scale("share of what is allowed", _limits(rows, -2, 1), [(0, RED)], tick_text)
+    return Plot(title, "Left of the red mark is rounding.", track_plot(rows, scale))
 
 
-def _trade_off(cells: list[PlottedCell], group: CellGroup) -> Drawn | None:
-    """The rows below the plot are its legend."""
-    top = group.concurrency or 0
-    scores = {view: view.answers.lead for view in group.members if view.answers.lead and top in view.speed}
-    if len(scores) < 2:
+def _speed_tracks(cell: JudgedCell, baseline: JudgedCell | None, metric: str) -> list[Track]:
+    """Draws a ratio only with its interval, at the lowest, middle and highest concurrency."""
+    if flaw := timing_flaw(cell):
+        return [Track(f"timing {flaw}: not compared")]
+    changes = [each for each in speed_changes(cell, baseline, "baseline") if each.metric == metric]
+    if len(changes) > 3:
+        changes = [changes[0], changes[len(changes) // 2], changes[-1]]
+    tracks = []
+    for each in changes:
+        if not each.ratio_interval:
+            tracks.append(Track(f"at {each.concurrency}: too few repeats"))
+            continue
+        low, high = each.ratio_interval
+        text = f"at {each.concurrency}: {each.ratio:.2f} ({low:.2f} to {high:.2f})"
+        tracks.append(Track(text, each.ratio, (low, min(high, 2 * each.ratio))))
+    return tracks
+
+
+def _speed(labelled: Labelled, baseline: JudgedCell | None, metric: str) -> Plot | None:
+    if not (rows := _rows(labelled, partial(_speed_tracks, baseline=baseline, metric=metric))):
         return None
-    points = {view: (view.speed[top]["output_tokens_per_s"], 100 * score.value) for view, score in scores.items()}
-    named = [cell for cell in cells if cell.view in points]
-    drawing = Drawing(named, SCATTER_HEIGHT + 48, tracks=False)
-    drawing.label_rows(keys=True)
-    axes = drawing.axes(46, 6, WIDTH - 60, SCATTER_HEIGHT)
-    caption = "Each score with its 95% Wilson interval."
-
-    if unnamed := points.keys() - {cell.view for cell in named}:
-        axes.plot(*np.array(sorted(map(points.__getitem__, unnamed))).T, ".", color=GREY, markersize=6)
-        caption += f" Grey dots: {len(unnamed)} more."
-    for cell in reversed(named):  # The worst is drawn last, on top.
-        view = cell.view
-        rate, score = points[view]
-        axes.plot([rate, rate], [100 * end for end in scores[view].interval], color=PALE, linewidth=1, zorder=1)
-        axes.plot(rate, score, marker=cell.marker, color=cell.colour, alpha=FAINT_ALPHA if view.timing_mark else 1)
-        if view.standing == "regression":
-            axes.plot(rate, score, "o", color=RED, markerfacecolor="none", markeredgewidth=1.2, markersize=15)
-    axes.margins(0.08)
-    slowest, fastest = axes.get_xlim()
-    middle = (slowest + fastest) / 2
-    axes.set_xlim(min(slowest, middle / MIN_RATE_REACH), max(fastest, middle * MIN_RATE_REACH))
-    axes.locator_params(nbins=5)
-    filter_name = one_line(short_name(next(iter(scores.values())).filter), 20)
-    axes.set_ylabel(f"score ({filter_name}), %")
-    axes.yaxis.set_label_coords(-0.105, 0.5)
-    drawing.write(WIDTH / 2, SCATTER_HEIGHT + 35, f"output tokens/s at concurrency {top}", "middle")
-
-    if any(cell.view.standing == "regression" for cell in named):
-        caption += " Ringed: a regression."
-    if absent := [cell.label for cell in cells if cell.view.troubled and cell.view not in points]:
-        caption += f" Not drawn, for lack of a score or a timing: {'; '.join(absent[:3])}"
-        caption += f"; and {len(absent) - 3} more." if absent[3:] else "."
-    return drawing, caption + spoiled_timings(list(points))
+    title, axis_title = SPEED_TITLES[metric]
+    scale = Scale(axis_title, _limits(rows, 0.9, 1.1), [(1, GREY)])
+    caption = "One line for each concurrency, with its 95% interval. Grey mark: the baseline."
+    return Plot(title, caption, track_plot(rows, scale))
 
 
-def _memory(cells: list[PlottedCell]) -> Drawn | None:
-    memory = {cell: cell.view.memory for cell in cells if cell.view.memory}
-    if not memory:
+def _trade_off(labelled: Labelled, group: CellGroup) -> Plot | None:
+    timings = top_timings(group)
+    labels = {cell.id: label for cell, label in labelled}
+    points = []
+    for cell in [cell for cell, _ in labelled] + [cell for cell in group.members if cell.id not in labels]:
+        score = score_summary(cell)
+        timing = timings.get(cell.id)
+        if not (score and score.answers.lead and timing):
+            continue
+        label = labels.get(cell.id)
+        if label and timing.unreliable:
+            label = replace(label, text=f"{label.text} ({timing.state})")
+        lead = score.answers.lead
+        y_interval = (100 * lead.interval[0], 100 * lead.interval[1])
+        x, y = timing.tokens_per_s, 100 * lead.value
+        points.append(ScatterPoint(label, x, y, timing.interval, y_interval, timing.unreliable))
+    if len(points) < 2:
         return None
-    drawing, axes = _one_track_each(cells, list(memory), top=22, keys=True, value_width=70)
-    ys = [drawing.track_ys[cell] for cell in memory]
-    parts_mib = np.array([(held.used_bytes, held.tail_bytes, held.padding_bytes) for held in memory.values()]) / 2**20
-    ends = parts_mib.cumsum(axis=1)
-    for part, (name, (colour, thickness)) in enumerate(MEMORY_PARTS.items()):
-        axes.hlines(ys, ends[:, part] - parts_mib[:, part], ends[:, part], color=colour, linewidth=thickness)
-        key_left = MARGIN + 96 * part
-        drawing.draw([key_left, key_left + 14], [9, 9], color=colour, linewidth=thickness)
-        drawing.write(key_left + 19, 9, name)
-    for cell, held in memory.items():
-        drawing.value(cell, f"{held.wasted_share:.0%} wasted")
-    axes.set_xlim(0, ends.max())
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    drawing.axis_title("MiB held by the mean request")
-    pools = sorted(cell.view.geometry.pool_bytes for cell in memory if cell.view.geometry.pool_bytes)
-    pool = " to ".join(dict.fromkeys(map(size, pools[:1] + pools[-1:])))
-    return drawing, f"Pool: {pool}." if pool else ""
+    top = max(next(iter(timings.values())).levels)
+    svg = scatter_plot(points, f"output tokens/s at concurrency {top}", "score, %")
+    caption = "Each cell with its 95% intervals. A regression is ringed, and an unreliable timing is faint."
+    if untimed := [label.text for cell, label in labelled if label.alarmed and cell.id not in timings]:
+        caption += f" Not timed: {one_line('; '.join(untimed), 300)}."
+    return Plot("Accuracy against throughput", caption, svg)
+
+
+def _memory(labelled: Labelled) -> Plot | None:
+    def tracks(cell: JudgedCell) -> list[Track]:
+        score = score_summary(cell)
+        if not score or not score.memory:
+            return []
+        parts = (score.memory.used_bytes, score.memory.tail_bytes, score.memory.padding_bytes)
+        bars = []
+        start = 0.0
+        for part, (colour, thickness) in zip(parts, MEMORY_BARS, strict=True):
+            bars.append(((start, start + part / 2**20), colour, thickness))
+            start += part / 2**20
+        return [Track(f"{score.memory.wasted_share:.0%} wasted", bars=bars)]
+
+    if not (rows := _rows(labelled, tracks)):
+        return None
+    scale = Scale("MiB held by the mean request", (0, _limits(rows, 0)[1]))
+    caption = "Blue: used. Thin orange: the unused tail of its last block. Thick pink: padding."
+    return Plot("KV memory used and wasted", caption, track_plot(rows, scale))

@@ -1,17 +1,19 @@
-"""The block policies of a hybrid model side by side, worked out from the cache that each engine really held."""
+"""Compares the block policies of a hybrid model, by the cache that each engine really held."""
 
 from dataclasses import dataclass
 
+from harness.analysis.judged_run import JudgedCell
 from harness.core.evidence import Geometry
 from harness.kv.packing import Layer, Lengths
 from harness.kv.planner import Attention, CacheShape, Plan, parse_lengths, typical_lengths
 from harness.plugin.settings import LENGTHS
-from harness.report.entry import CellView
-from harness.report.family import CellGroup
+from harness.report.axes import Names, varying
+from harness.report.cells import geometry_of, having, shown_status, timing_flaw, timing_summary, was_evaluated
+from harness.report.groups import CellGroup
 from harness.util.text import MISSING, number, size
 
 SPEEDS = {"TTFT ms": "ttft_p50_ms", "TPOT ms": "tpot_p50_ms", "tok/s": "output_tokens_per_s"}
-SPOILED = "†"
+UNRELIABLE = "†"
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class PolicyTable:
 
 
 def held_plan(geometry: Geometry) -> Plan | None:
-    """None unless the worker reported every page of a hybrid model."""
+    """Returns None unless the worker reported every page of a hybrid model."""
     attention = []
     states_bytes = []
     layers: list[Layer] = []
@@ -44,63 +46,67 @@ def held_plan(geometry: Geometry) -> Plan | None:
     return Plan(CacheShape(tuple(attention), tuple(states_bytes)), block_tokens, tuple(layers), groups)
 
 
-def _lengths(view: CellView) -> Lengths:
-    mix = view.judged.cell.env.get(LENGTHS)
-    return parse_lengths(mix) if mix else typical_lengths(view.geometry.max_model_tokens or 1)
+def policy_tables(groups: list[CellGroup], names: Names) -> list[PolicyTable]:
+    """Returns a table for each group whose cells ran a hybrid model under several policies."""
+    tables = []
+    for group in groups:
+        planned = []
+        for cell in filter(was_evaluated, group.members):
+            if plan := held_plan(geometry_of(cell)):
+                planned.append((cell, plan))
+        if len({cell.cell.block_policy for cell, _ in planned}) > 1:
+            tables.append(_table(group, planned, names))
+    return tables
 
 
-def _name(view: CellView, group: CellGroup, hand_tuned: CellView | None) -> str:
-    cell = view.judged.cell
-    if view.judged.is_baseline and (cell.block_policy, cell.allocator) == ("stock", "stock"):
-        return "stock vLLM"
-    name = "hand-tuned" if view is hand_tuned else cell.block_policy
-    others = [axis for axis in view.axes if axis not in ("block_policy", "block_size")]
-    varied = [axis for axis in others if len({other.axes[axis] for other in group.cells}) > 1]
-    return " ".join([name, *(f"{axis}={view.axes[axis]}" for axis in varied)])
+def _table(group: CellGroup, planned: list[tuple[JudgedCell, Plan]], names: Names) -> PolicyTable:
+    cells = [cell for cell, _ in planned]
+    lengths = _lengths(cells[0])
+    waste_bytes = {cell.id: float(plan.waste_bytes(lengths)) for cell, plan in planned}
+    first_waste = waste_bytes[cells[0].id]
+    manual = [cell for cell in having(cells, "pass", "baseline") if cell.cell.block_policy == "manual"]
+    hand_tuned = min(manual, key=lambda cell: waste_bytes[cell.id], default=None)
+    varied = varying([names[cell.id].axes for cell in group.swept])
+    other_axes = [axis for axis in varied if axis not in ("block_policy", "block_size")]
 
-
-def _speeds(view: CellView) -> list[list[str]]:
-    """One row for each concurrency."""
-    mark = SPOILED if view.timing_mark else ""
     rows = []
-    for concurrency, figures in view.speed.items():
-        rows.append([str(concurrency), *(number(figures.get(key)) + mark for key in SPEEDS.values())])
-    return rows or [[MISSING] * (1 + len(SPEEDS))]
-
-
-def _table(group: CellGroup) -> PolicyTable | None:
-    plans = {view: plan for view in group.members if view.scored and (plan := held_plan(view.geometry))}
-    if len({view.judged.cell.block_policy for view in plans}) < 2:
-        return None
-    first = next(iter(plans))
-    lengths = _lengths(first)
-    waste_bytes = {view: float(plan.waste_bytes(lengths)) for view, plan in plans.items()}
-    manual = [view for view in plans if view.judged.cell.block_policy == "manual" and view.status == "pass"]
-    hand_tuned = min(manual, key=waste_bytes.__getitem__, default=None)
-    rows = []
-    for view, plan in plans.items():
-        memory = [
-            _name(view, group, hand_tuned),
-            view.standing,
-            str(plan.block_tokens),
-            size(waste_bytes[view]),
-            f"{waste_bytes[view] / waste_bytes[first]:.2f}" if waste_bytes[first] else MISSING,
-            str(plan.sequences((view.geometry.blocks or 0) * plan.block_bytes, lengths)),
-        ]
-        for speeds in _speeds(view):
+    for cell, plan in planned:
+        policy = "hand-tuned" if cell is hand_tuned else cell.cell.block_policy
+        name = " ".join([policy, *(f"{axis}={names[cell.id].axes[axis]}" for axis in other_axes)])
+        if cell.is_baseline and cell.cell.block_policy == cell.cell.allocator == "stock":
+            name = "stock vLLM"
+        ratio = f"{waste_bytes[cell.id] / first_waste:.2f}" if first_waste else MISSING
+        fit = plan.sequences((geometry_of(cell).blocks or 0) * plan.block_bytes, lengths)
+        memory = [name, shown_status(cell), str(plan.block_tokens), size(waste_bytes[cell.id]), ratio, str(fit)]
+        for speeds in _speeds(cell):
             rows.append(memory + speeds)
             memory = [""] * len(memory)
+
     spans = ", ".join(" to ".join(dict.fromkeys((str(span[0]), str(span[-1])))) for span in lengths)
     caption = f"Waste per sequence, and how many sequences fit the pool, over lengths of {spans} tokens."
     if hand_tuned:
         caption += " Hand-tuned is the passing manual size that wastes least."
-    if marks := sorted({view.timing_mark for view in plans if view.timing_mark}):
-        caption += f" {SPOILED} Timing {' or '.join(marks)}: not to be compared."
-    if any(view.timing == "unchecked" for view in plans):
+    if flaws := sorted(set(filter(None, map(timing_flaw, cells)))):
+        caption += f" {UNRELIABLE} Timing {' or '.join(flaws)}: not to be compared."
+    if any(timing and timing.state == "unchecked" for timing in map(timing_summary, cells)):
         caption += " Timings are unchecked for other work on the machine."
     columns = ["policy", "status", "block", "waste", "ratio", "fit", "batch", *SPEEDS]
     return PolicyTable(f"Block policies: {group.title}", caption, columns, rows)
 
 
-def policy_tables(families: list[CellGroup]) -> list[PolicyTable]:
-    return [table for group in families if (table := _table(group))]
+def _lengths(cell: JudgedCell) -> Lengths:
+    if mix := cell.cell.env.get(LENGTHS):
+        return parse_lengths(mix)
+    return typical_lengths(geometry_of(cell).max_model_tokens or 1)
+
+
+def _speeds(cell: JudgedCell) -> list[list[str]]:
+    """Returns one row for each concurrency."""
+    timing = timing_summary(cell)
+    if timing is None:
+        return [[MISSING] * (1 + len(SPEEDS))]
+    mark = UNRELIABLE if timing.unreliable else ""
+    rows = []
+    for concurrency, figures in timing.levels.items():
+        rows.append([str(concurrency), *(number(figures.get(key)) + mark for key in SPEEDS.values())])
+    return rows

@@ -1,11 +1,11 @@
-"""A reproduction on the terminal: the broken engine beside the fixed one."""
+"""Prints a reproduction: the broken engine beside the fixed one."""
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from harness.analysis.judged_run import JudgedCell
-from harness.analysis.scores import short_name, tally
+from harness.analysis.scores import short_name
 from harness.core.evidence import Completion
 from harness.core.faults import FAULTS
 from harness.util.text import MISSING, one_line
@@ -14,7 +14,7 @@ EXAMPLES = 3
 
 
 def _answers(cell: JudgedCell) -> dict[str, Completion]:
-    """By the question's text, or the probe's name."""
+    """Returns the answers by the question's text, or the probe's name."""
     evidence = cell.result.evidence
     questions = {question.id: question.text for question in cell.exam.questions}
     answers = {one_line(questions[sample.id], 90): sample.completion for sample in evidence.samples}
@@ -35,13 +35,11 @@ def print_side_by_side(broken: JudgedCell, fixed: JudgedCell, console: Console) 
         table.add_row(*(Text(one_line(text, 400)) for text in texts))
 
     row("status", *(cell.verdict.status for cell in cells))
-    tallies = [tally(cell.result.evidence.samples) for cell in cells]
+    tallies = [cell.totals.answers for cell in cells]
     for name in dict.fromkeys(name for answers in tallies for name in answers.scores):
-        scores = (answers.scores.get(name) for answers in tallies)
-        row(
-            f"{broken.exam.dataset}, {short_name(name)}",
-            *(f"{s.value:.4f} (n={s.n})" if s else MISSING for s in scores),
-        )
+        scores = [answers.scores.get(name) for answers in tallies]
+        figures = [f"{score.value:.4f} (n={score.n})" if score else MISSING for score in scores]
+        row(f"{broken.exam.dataset}, {short_name(name)}", *figures)
     row("empty / reached max_tokens", *(f"{answers.empty} / {answers.cut}" for answers in tallies))
     row("evidence", *(cell.verdict.reason for cell in cells))
     wrong = _answers(broken)

@@ -1,55 +1,48 @@
-"""One row per cell: a DataFrame, and cells.csv."""
+"""Builds one row per cell, for the API's DataFrame and for cells.csv."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
-from harness.analysis.judged_run import JudgedRun
+from harness.analysis.judged_run import JudgedCell, JudgedRun
+from harness.analysis.judging import tracer_comparison
 from harness.core.cell import FEATURES, FLAG_PREFIX
-from harness.core.evidence import FLEXIBLE, STRICT
-from harness.report.entry import CellView, entries_of
+from harness.core.evidence import FLEXIBLE, STRICT, GroupGeometry
+from harness.report import cells
+from harness.report.axes import PREFILL, Axes, aligned_axes
+from harness.report.next_step import rerun_command
 from harness.util.text import one_line
 
-REQUESTED = (
-    "model",
-    "dtype",
-    "kv_cache_dtype",
-    "tp",
-    "backend",
-    "block_size",
-    "block_policy",
-    "padding",
-    "layout",
-    "allocator",
-    "fault",
-)
+Row = dict[str, Any]
+
+REQUESTED = ["model", "dtype", "kv_cache_dtype", "tp", "backend", "block_size", "block_policy"]
+REQUESTED += ["padding", "layout", "allocator", "fault"]
 SCORE_COLUMNS = {STRICT: "exact_match_strict", FLEXIBLE: "exact_match_flexible"}
-FLAGS = ("baseline", "expected", "accuracy_tested", "shared_shots", "stopped_early", "features_active")
+FLAGS = ["baseline", "expected", "canary", "accuracy_tested", "shared_shots", "stopped_early"]
+FLAGS += ["features_active", "graphs_emulated"]
 COUNTS = ("shots", "min_tokens", "max_tokens", "n", "failed", "empty", "cut", "tracer_steps")
 FLOATS = ("detectable_drop", "ttft_p50_ms", "output_tokens_per_s", "tracer_times_bound")
 
 
-def cells_frame(run: JudgedRun | Sequence[CellView]) -> pd.DataFrame:
-    """The columns of cells.csv in pandas' nullable dtypes, with text as it is. Axes are text, since `auto` is one."""
-    views = entries_of(run) if isinstance(run, JudgedRun) else run
-    frame = pd.DataFrame(_rows(views), dtype=object)
-    frame["canary"] = [view.judged.canary for view in views]
-    frame["directory"] = pd.Series([str(view.judged.directory) for view in views], dtype=object)
-    frame["rerun"] = pd.Series([view.rerun for view in views], dtype=object)
+def cells_frame(run: JudgedRun) -> pd.DataFrame:
+    """Returns the columns of cells.csv in nullable dtypes. Axes are text, since `auto` is one."""
+    rows = _rows(run)
+    for row, cell in zip(rows, run.cells, strict=True):
+        row.update(canary=cell.canary, directory=str(cell.directory), rerun=rerun_command(cell, run))
+    frame = pd.DataFrame(rows, dtype=object)
     return frame.astype({name: _dtype(name) for name in frame.columns})
 
 
-def cells_csv(run: JudgedRun | list[CellView]) -> str:
-    entries = entries_of(run) if isinstance(run, JudgedRun) else run
-    frame = pd.DataFrame(_rows(entries), dtype=object)
-    fields = {name: pd.Series([_field(value) for value in frame[name]], dtype=object) for name in frame}
-    return pd.DataFrame(fields).to_csv(index=False, lineterminator="\n")
+def cells_csv(run: JudgedRun) -> str:
+    rows = [{name: _field(value) for name, value in row.items()} for row in _rows(run)]
+    return pd.DataFrame(rows, dtype=object).to_csv(index=False, lineterminator="\n")
 
 
 def _dtype(column: str) -> str:
-    if column in (*FLAGS, "canary"):
+    if column in FLAGS:
         return "boolean"
+    if column.startswith((PREFILL, FLAG_PREFIX)):
+        return "string[python]"
     if column in COUNTS or column.endswith(("_bytes", "_concurrency", "_block_size")):
         return "Int64"
     if column in FLOATS or column.startswith(("exact_match_", "score_", "drop", "divergence_")):
@@ -57,54 +50,89 @@ def _dtype(column: str) -> str:
     return "string[python]"  # Arrow's strings refuse the lone surrogates that a log can hold.
 
 
-def _rows(views: Sequence[CellView]) -> list[dict[str, Any]]:
-    flags = sorted({name for view in views for name in view.axes if name.startswith(FLAG_PREFIX)})
-    return [_row(view, flags) for view in views]
+def _field(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str):
+        return value
+    text = one_line(value)
+    if text.startswith(("=", "+", "-", "@")):  # A spreadsheet would run it as a formula.
+        return f"'{text}"
+    return text
 
 
-def _row(view: CellView, flags: Sequence[str]) -> dict[str, Any]:
-    judged = view.judged
-    geometry = view.geometry
-    attention = view.attention
-    answers = view.answers
-    paired = view.paired
-    memory = view.memory
-    counts = {"n": answers.n, "failed": answers.failed, "empty": answers.empty, "cut": answers.cut}
-    scores = {name: score.value for name, score in answers.scores.items()}
+def _rows(run: JudgedRun) -> list[Row]:
+    rows = []
+    for cell, axes in zip(run.cells, aligned_axes([cell.cell for cell in run.cells]), strict=True):
+        row = _verdict(cell, axes) | _accuracy(cell) | _speed_and_memory(cell) | _tracer(cell)
+        row |= _features(cell, axes)
+        row |= {"run_status": run.status, "run_untested": "; ".join(run.untested)}
+        if summary := cells.score_summary(cell):
+            for name, score in summary.answers.scores.items():
+                row[SCORE_COLUMNS.get(name) or f"score_{one_line(name)}"] = score.value
+        rows.append(row)
+    return rows
+
+
+def _verdict(cell: JudgedCell, axes: Axes) -> Row:
+    geometry = cells.geometry_of(cell)
     return {
-        "cell": view.id,
-        "baseline": judged.is_baseline,
-        "baseline_cell": judged.baseline_id,
-        **{name: view.axes[name] for name in REQUESTED},
+        "cell": cell.id,
+        "baseline": cell.is_baseline,
+        "baseline_cell": cell.baseline_id,
+        **{name: axes[name] for name in REQUESTED},
         "vllm_version": geometry.vllm_version,
-        "hardware": judged.hardware,
-        "runner": geometry.runner or judged.cell.features.get("runner"),
-        "status": view.status,
-        "reason": view.reason,
-        "expected": judged.excused,
-        "detectors": " ".join(judged.verdict.detectors),
-        "accuracy_tested": judged.verdict.accuracy_tested,
-        "dataset": judged.exam.dataset,
-        "shots": judged.exam.shots,
-        "shared_shots": judged.exam.shared_shots,
-        "min_tokens": judged.exam.min_tokens,
-        "max_tokens": judged.exam.max_tokens,
-        **(counts if view.scored else dict.fromkeys(counts)),
-        "stopped_early": view.evidence.stopped_early,
-        **{column: scores.get(name) for name, column in SCORE_COLUMNS.items()},
+        "hardware": cell.hardware,
+        "runner": geometry.runner or cell.cell.features.get("runner"),
+        "status": cell.verdict.status,
+        "reason": cells.reason_of(cell),
+        "expected": cell.excused,
+        "detectors": " ".join(cell.verdict.detectors),
+        "accuracy_tested": cell.verdict.accuracy_tested,
+    }
+
+
+def _accuracy(cell: JudgedCell) -> Row:
+    asked = cell.exam if cell.checks.evaluation else None
+    summary = cells.score_summary(cell)
+    answers = summary and summary.answers
+    paired = summary and summary.paired
+    divergence = summary and summary.divergence
+    return {
+        "dataset": cells.dataset_of(cell),
+        "shots": asked and asked.shots,
+        "shared_shots": asked and asked.shared_shots,
+        "min_tokens": asked and asked.min_tokens,
+        "max_tokens": asked and asked.max_tokens,
+        "n": answers and answers.n,
+        "failed": answers and answers.failed,
+        "empty": answers and answers.empty,
+        "cut": answers and answers.cut,
+        "stopped_early": bool(summary and summary.stopped_early),
+        **dict.fromkeys(SCORE_COLUMNS.values()),
         "paired_filter": paired and paired.filter,
         "drop": paired and paired.drop,
         "drop_low": paired and paired.drop_interval[0],
         "drop_high": paired and paired.drop_interval[1],
         "detectable_drop": paired and paired.detectable_drop,
-        "divergence_mean_nats": view.divergence and view.divergence.mean_nats,
-        "divergence_peak_nats": view.divergence and view.divergence.peak_nats,
-        "divergence_share_of_bound": view.share_of_bound,
-        "not_covered": "; ".join(view.uncovered),
-        "ttft_p50_ms": view.ttft_p50_ms,
-        "ttft_concurrency": min(view.speed, default=None),
-        "output_tokens_per_s": view.output_tokens_per_s,
-        "throughput_concurrency": max(view.speed, default=None),
+        "divergence_mean_nats": divergence and divergence.mean_nats,
+        "divergence_peak_nats": divergence and divergence.peak_nats,
+        "divergence_share_of_bound": summary and summary.share_of_bound,
+        "not_covered": "; ".join(cells.not_covered(cell)),
+    }
+
+
+def _speed_and_memory(cell: JudgedCell) -> Row:
+    timing = cells.timing_summary(cell)
+    summary = cells.score_summary(cell)
+    memory = summary and summary.memory
+    geometry = cells.geometry_of(cell)
+    attention = geometry.attention or GroupGeometry(kind="", layers=0)
+    return {
+        "ttft_p50_ms": timing and timing.ttft_ms,
+        "ttft_concurrency": timing and min(timing.levels),
+        "output_tokens_per_s": timing and timing.tokens_per_s,
+        "throughput_concurrency": timing and max(timing.levels),
         "effective_backend": attention.backend,
         "effective_dtype": geometry.dtype,
         "effective_layout": geometry.layout,
@@ -117,25 +145,31 @@ def _row(view: CellView, flags: Sequence[str]) -> dict[str, Any]:
         "request_used_bytes": memory and round(memory.used_bytes),
         "request_tail_bytes": memory and round(memory.tail_bytes),
         "request_padding_bytes": memory and round(memory.padding_bytes),
-        "timing": view.timing,
-        "timing_reason": view.timing_reason,
-        "tracer_status": view.tracer_comparison and view.tracer_comparison.status,
-        "tracer_steps": view.trace and view.trace.trace.steps,
-        "tracer_times_bound": view.trace and view.trace.times_bound,
-        "tracer_place": view.trace and view.trace.place,
-        **{name: view.axes[name] for name in FEATURES if name != "runner"},
-        **{name: view.axes[name] for name in flags},
-        "features_active": all(proof.active for proof in judged.proofs) if judged.proofs else None,
-        "feature_proofs": "; ".join(map(str, judged.proofs)),
-        **{f"score_{one_line(name)}": value for name, value in scores.items() if name not in SCORE_COLUMNS},
+        "timing": timing and timing.state,
+        "timing_reason": timing.reason if timing else "",
     }
 
 
-def _field(value: object) -> object:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, str):
-        text = one_line(value)
-        # A spreadsheet would run text that starts like a formula.
-        return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
-    return value
+def _tracer(cell: JudgedCell) -> Row:
+    tracer = cells.tracer_summary(cell)
+    return {
+        "tracer_status": cell.tracer and tracer_comparison(cell.tracer).status,
+        "tracer_steps": tracer and tracer.trace.steps,
+        "tracer_times_bound": tracer and tracer.times_bound,
+        "tracer_place": tracer and tracer.place,
+    }
+
+
+def _features(cell: JudgedCell, axes: Axes) -> Row:
+    row: Row = {name: axes[name] for name in (*FEATURES, "pp", "dcp") if name != "runner"}
+    for name in sorted(axes):
+        if name.startswith((FLAG_PREFIX, PREFILL)):
+            row[name] = axes[name]
+    proofs = cell.proofs
+    return row | {
+        "features_active": all(proof.active for proof in proofs) if proofs else None,
+        "feature_proofs": "; ".join(map(str, proofs)),
+        "graphs_emulated": cells.emulated_graphs(cell),
+        "stand_ins": "; ".join(sorted(cells.stand_ins(cell))),
+        "transferred_bytes": cells.transferred_bytes(cell),
+    }

@@ -1,138 +1,177 @@
-"""The closing table of a sweep. Everything is printed as `Text`, so nothing is read as markup."""
+"""Prints the end of a sweep. Everything is printed as `Text`, so nothing is read as markup."""
 
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from textwrap import fill
 
 from rich import box
 from rich.console import Console
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from harness.analysis.judged_run import JudgedRun
+from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.analysis.scores import short_name
-from harness.report.entry import CellView
-from harness.report.family import CellGroup
-from harness.report.overview import Overview
-from harness.report.policies import PolicyTable
-from harness.util.text import number, one_line, percent
+from harness.report import overview
+from harness.report.axes import CellName, Names, cell_names
+from harness.report.cells import (
+    TROUBLE,
+    failure_text,
+    marks,
+    score_summary,
+    shown_status,
+    timing_summary,
+    tracer_summary,
+)
+from harness.report.groups import CellGroup, cell_groups, speed_ranking
+from harness.report.next_step import next_step
+from harness.report.policies import policy_tables
+from harness.util.text import number, one_line, percent, printable
 
 STYLES = {"pass": "green", "regression": "bold red", "error": "magenta", "inconclusive": "yellow"}
+MAX_FAILURES = 8
+NOT_TESTED_CHARS = 400
 
 
 def print_summary(run: JudgedRun, console: Console, report: Path | None = None) -> None:
-    overview = Overview(run)
+    """Prints the table, each distinct failure once, what was not tested, and the next command."""
+    names = cell_names(run)
+    groups = cell_groups(run, names)
+    console.print()
+    for note in [*overview.run_notes(run, names), overview.fault_warning(run)]:
+        _say(console, note, "yellow")
+    if any(cell.checks.tracer for cell in run.cells):
+        _say(console, " ".join(overview.TERMS[term] for term in ("tracer", "step", "bound")), "dim")
+    for policies in policy_tables(groups, names):
+        _print_table(console, policies.title, policies.caption, policies.columns, policies.rows)
+    for group in groups:
+        _print_group(console, group, names)
+    _say(console, " ".join(overview.emulation(run.cells)), "dim")
 
-    def say(text: str, style: str = "", indent: int = 0) -> None:
-        if text:
-            console.print(Padding(Text(one_line(text), style), (0, 0, 0, indent), expand=False))
+    failures = overview.distinct_failures(run, *TROUBLE, "unsupported")
+    for cells in failures[:MAX_FAILURES]:
+        _print_failure(console, cells, names)
+    if len(failures) > MAX_FAILURES:
+        _say(console, f"The report has {len(failures) - MAX_FAILURES} more.")
 
     console.print()
-    say(" ".join(overview.definitions), "dim")
-    for group in overview.families:
-        console.print()
-        say(group.title, "bold")
-        say(group.protocol, "dim")
-        if group.members[0].judged.tracer_only:
-            console.print(_tracer_table(group))
-            continue
-        console.print(_table(group))
-        if any(view.accuracy_untested for view in group.members):
-            say("* Passed on logprobs alone: accuracy untested.")
-        say(_odd_answers(group))
-        say(group.ranking)
-    for policies in overview.policy_tables:
-        console.print()
-        say(policies.title, "bold")
-        console.print(_policy_table(policies))
-        say(policies.caption, "dim")
-    console.print()
-    for view in overview.having("regression", "error", "inconclusive", "unsupported"):
-        marks = "".join(f" ({mark})" for mark in (view.context, view.fault_mark) if mark)
-        say(f"{view.status}: {view.label}{marks}", STYLES.get(view.status, "dim"))
-        say(view.reason, indent=2)
-        if view.trace:
-            say(" ".join(view.trace.findings()), indent=2)
-        if view.trace and view.trace.replay:
-            console.print(Text(f"  Replay: {view.trace.replay_command}"), soft_wrap=True)
-    for note in overview.notes:
-        say(f"Note: {note}", "yellow")
-    say(overview.fault_warning, "bold yellow")
-    say(overview.uncovered and f"Not covered: {overview.uncovered}.")
-    say(" ".join(overview.certainty))
-    say(overview.where)
-    say(f"{overview.headline} ({overview.tally}).", f"bold {STYLES[overview.status]}")
-    if overview.status == "inconclusive":
-        say(overview.next_step)
+    if gaps := overview.not_tested(run, names):
+        _say(console, one_line(f"Not tested: {'; '.join(gaps)}.", NOT_TESTED_CHARS))
+    location = overview.locate(run, names)
+    verdict = f"{overview.headline(run)}."
+    if len(set(map(shown_status, run.cells))) > 1:
+        verdict += f" In all: {overview.tally(run)}."
+    if location and location.condition:
+        verdict += f" {location.sentence}"
+    _say(console, verdict, f"bold {STYLES[run.status]}")
     if report:
-        console.print(Text(f"Report: {report}"), soft_wrap=True)
-    if overview.next_command:
-        console.print(Text(f"Next: {overview.next_command}"), soft_wrap=True)
+        _say_unbroken(console, f"Report: {report}")
+    step = next_step(run)
+    if run.status == "inconclusive":
+        _say(console, step.advice)
+    if step.command:
+        _say_unbroken(console, f"Next: {step.command}")
 
 
-def _empty_table(*figures: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
-    table.add_column("cell", overflow="fold")
-    table.add_column("status", no_wrap=True)
-    for heading in figures:
-        table.add_column(Text(heading), justify="right", no_wrap=True)
-    return table
-
-
-def _tracer_table(group: CellGroup) -> Table:
-    table = _empty_table("steps", "error of bound", "seconds")
-    for view in group.members:
-        status = Text(view.standing, STYLES.get(view.standing, "dim"))
-        if view.trace:
-            trace = view.trace.trace
-            table.add_row(_name(view), status, f"{trace.steps:,}", view.trace.error, f"{trace.seconds:.0f}")
-        else:
-            table.add_row(_name(view), status)
-    return table
-
-
-def _table(group: CellGroup) -> Table:
-    leads = [view.answers.lead for view in group.members if view.answers.lead]
-    lead = leads[0].filter if leads else "score"
-    table = _empty_table("n", one_line(short_name(lead), 10), "TTFT ms", "tok/s")
-    for view in group.members:
-        score = view.answers.scores.get(lead)
-        figures = (
-            str(view.answers.n),
-            percent(score.value if score else None),
-            number(view.ttft_p50_ms),
-            number(view.output_tokens_per_s),
+def _say(console: Console, text: str, style: str = "", indent: str = "") -> None:
+    if text:
+        lines = fill(
+            one_line(text), console.width, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
         )
-        status = Text(view.standing, STYLES.get(view.standing, "dim"))
-        if view.accuracy_untested:
-            status.append("*")
-        table.add_row(_name(view), status, *(figures if view.scored else ()))
-    return table
+        console.print(Text(lines, style))
 
 
-def _policy_table(policies: PolicyTable) -> Table:
-    table = Table(*policies.columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
-    for column in table.columns:
-        column.overflow = "fold"
-    for row in policies.rows:
-        table.add_row(*(Text(one_line(field)) for field in row))
-    return table
+def _say_unbroken(console: Console, text: str) -> None:
+    """Prints a path or a command so that it can be copied."""
+    console.print(Text(printable(text)), soft_wrap=True)
 
 
-def _name(view: CellView) -> Text:
-    name = Text(one_line(view.label))
-    warnings = [mark for mark in (view.fault_mark, view.timing_warning) if mark]
-    for warning in warnings:
-        name.append(f"\n  {one_line(warning)}", "yellow")
-    shown_elsewhere = [*warnings, "accuracy untested"]
-    if details := [mark for mark in (view.build, *view.marks) if mark and mark not in shown_elsewhere]:
-        name.append(f"\n  {'; '.join(details)}", "dim")
-    return name
+def _print_table(
+    console: Console, title: str, about: str, columns: Sequence[str], rows: Iterable[Sequence[str | Text]]
+) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
+    table.add_column(Text(columns[0]), overflow="fold")
+    table.add_column(Text(columns[1]), no_wrap=True)
+    for heading in columns[2:]:
+        table.add_column(Text(heading), justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*(Text(one_line(field)) if isinstance(field, str) else field for field in row))
+    console.print()
+    _say(console, title, "bold")
+    _say(console, about, "dim")
+    console.print(table)
+
+
+def _print_group(console: Console, group: CellGroup, names: Names) -> None:
+    traced = any(cell.checks.tracer for cell in group.members)
+    leads = [score.answers.lead for score in map(score_summary, group.members) if score]
+    lead = next((score.filter for score in leads if score), "score")
+    columns = ["cell", "status"]
+    if not group.evaluated:
+        columns += ["steps", "error/bound", "seconds"]
+    else:
+        columns += ["error/bound"] * traced + ["n", one_line(short_name(lead), 10), "TTFT ms", "tok/s"]
+
+    rows = []
+    for cell in group.members:
+        status = shown_status(cell)
+        row: list[str | Text] = [_name(cell, names[cell.id]), Text(status, STYLES.get(status, "dim"))]
+        tracer = tracer_summary(cell)
+        if group.evaluated:
+            row += [tracer.error if tracer else ""] * traced + _answer_figures(cell, lead)
+        elif tracer:
+            row += [f"{tracer.trace.steps:,}", tracer.error, f"{tracer.trace.seconds:.0f}"]
+        rows.append(row)
+    _print_table(console, group.title, group.protocol, columns, rows)
+    _say(console, _odd_answers(group))
+    _say(console, speed_ranking(group, names))
+
+
+def _answer_figures(cell: JudgedCell, lead: str) -> list[str]:
+    figures = []
+    if summary := score_summary(cell):
+        score = summary.answers.scores.get(lead)
+        figures += [str(summary.answers.n), percent(score.value if score else None)]
+    if timing := timing_summary(cell):
+        figures += [number(timing.ttft_ms), number(timing.tokens_per_s)]
+    return figures
+
+
+def _name(cell: JudgedCell, name: CellName) -> Text:
+    """Writes the cell's label with its marks below. Untested accuracy has its place further down."""
+    text = Text(one_line(name.label))
+    remarks = marks(cell)
+    remarks.pop("accuracy", None)
+    for kind in ("fault", "timing"):
+        if kind in remarks:
+            text.append(f"\n  {one_line(remarks.pop(kind))}", "yellow")
+    if details := "; ".join(filter(None, (name.build, *remarks.values()))):
+        text.append(f"\n  {one_line(details)}", "dim")
+    return text
 
 
 def _odd_answers(group: CellGroup) -> str:
-    answers = [view.answers for view in group.members]
-    total = sum(tally.n for tally in answers)
-    empty = sum(tally.empty for tally in answers)
-    at_limit = sum(tally.cut for tally in answers)
-    failed = sum(tally.failed for tally in answers)
-    return f"Answers: {total:,} ({empty:,} empty, {at_limit:,} reached max_tokens). Failed requests: {failed:,}."
+    answers = [score.answers for score in map(score_summary, group.members) if score]
+    odd = {
+        "were empty": sum(each.empty for each in answers),
+        "reached max_tokens": sum(each.cut for each in answers),
+        "failed": sum(each.failed for each in answers),
+    }
+    listed = ", ".join(f"{times:,} {what}" for what, times in odd.items() if times)
+    total = sum(each.n + each.failed for each in answers)
+    return listed and f"Of {total:,} answers, {listed}."
+
+
+def _print_failure(console: Console, cells: list[JudgedCell], names: Names) -> None:
+    first = cells[0]
+    status = first.verdict.status
+    console.print()
+    _say(console, f"{status}: {overview.name_cells(cells, names)}", STYLES.get(status, "dim"))
+    reason = failure_text(first)
+    if any(failure_text(cell) != reason for cell in cells):
+        reason = f"In the first, {reason}"
+    _say(console, reason, indent="  ")
+    if tracer := tracer_summary(first):
+        for finding in tracer.findings():
+            _say(console, finding, indent="  ")
+        if tracer.replay:
+            _say_unbroken(console, f"  Replay: {tracer.replay_command}")

@@ -13,7 +13,7 @@ import kvharness
 from harness.core.cell import Result
 from harness.core.source import Source
 from harness.core.trace import Trace
-from harness.report.lm_eval_table import ScoreRow
+from harness.report.lm_eval_block import ScoreRow
 from harness.sweep import runner
 from tests.analysis.test_compare import CASES, rows
 from tests.conftest import write_jsonl

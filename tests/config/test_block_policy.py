@@ -11,10 +11,11 @@ from harness.engine.build import find_build
 from harness.engine.command import serve_command
 from harness.engine.deployment import serve
 from harness.engine.server import StartFailure, Timeouts
+from harness.report.axes import cell_names
 from harness.report.markdown import summary_md
-from harness.report.overview import Overview
+from harness.report.policies import policy_tables
 from harness.util.errors import UsageError
-from tests.report_data import baseline, judged, run_of
+from tests.report_data import baseline, groups_of, judged, run_of
 
 ONE_CELL = ("platform=cpu", "backend=auto", "block_size=auto", "padding=none")
 
@@ -98,15 +99,13 @@ def holding(cell, block_tokens, states_per_block):
 
 def test_the_report_compares_policies_and_picks_the_best_passing_size():
     base = baseline()
-    overview = Overview(
-        run_of(
-            holding(base, 64, 2),
-            holding(judged(base, block_policy="manual", block_size=32), 32, 1),
-            holding(judged(base, block_policy="manual", block_size=48), 48, 1),
-            holding(judged(base, "regression", block_policy="manual", block_size=40), 40, 1),
-        )
+    run = run_of(
+        holding(base, 64, 2),
+        holding(judged(base, block_policy="manual", block_size=32), 32, 1),
+        holding(judged(base, block_policy="manual", block_size=48), 48, 1),
+        holding(judged(base, "regression", block_policy="manual", block_size=40), 40, 1),
     )
-    (table,) = overview.policy_tables
+    (table,) = policy_tables(groups_of(run), cell_names(run))
     assert [row[:6] for row in table.rows if row[0]] == [
         ["stock vLLM", "baseline", "64", "700 B", "1.00", "4"],
         ["hand-tuned", "pass", "32", "700 B", "1.00", "4"],
@@ -114,5 +113,5 @@ def test_the_report_compares_policies_and_picks_the_best_passing_size():
         ["manual", "regression", "40", "540 B", "0.77", "5"],
     ]
     assert [(row[6], row[-1]) for row in table.rows[:3]] == [("1", "10"), ("4", "40"), ("8", "80")]
-    assert "| hand-tuned | pass | 32 |" in summary_md(overview)
-    assert Overview(run_of(base, judged(base, block_policy="aggregate"))).policy_tables == []
+    assert "| hand-tuned | pass | 32 |" in summary_md(run)
+    assert "Block policies" not in summary_md(run_of(base, judged(base, block_policy="aggregate")))

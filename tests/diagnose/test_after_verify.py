@@ -10,7 +10,6 @@ import pytest
 
 from harness.api.verify import as_sweep
 from harness.config.grid import literal
-from harness.report.overview import Overview
 from harness.report.status import status_json
 
 pytestmark = [pytest.mark.engine, pytest.mark.long]
@@ -23,7 +22,7 @@ CHECKOUT = Path(__file__).parents[2]
 def diagnosed(sweep, cli):
     def run(*overrides):
         verified = sweep(*as_sweep(*SMALL), *overrides)
-        program, *arguments = shlex.split(json.loads(status_json(Overview(verified)))["next"])
+        program, *arguments = shlex.split(json.loads(status_json(verified))["next"])
         code, output, _ = cli(*arguments, "--minutes", "60", "--json")
         assert (program, code) == ("kvharness", 1)
         return json.loads(output)

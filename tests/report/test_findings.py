@@ -7,16 +7,14 @@ from harness.analysis.judging import Judge
 from harness.analysis.memory import request_memory
 from harness.core.cell import Result
 from harness.core.evidence import Evidence, Geometry, GroupGeometry
-from harness.report.axes import label_of, separating
-from harness.report.entry import CellView
-from harness.report.flips import flips_of, side_by_side
-from harness.report.grid import grid_of
-from harness.report.overview import Overview
+from harness.report.axes import cell_names, label_of, separating
+from harness.report.flips import parting
+from harness.report.groups import heat_map, speed_ranking
 from harness.store.records import Entry as StoredEntry
 from harness.store.records import Twin
 from harness.store.run import RunFolder
 from harness.verdict.records import Rules
-from tests.report_data import baseline, broken_run, default_run, exam, judged, run_of, sample
+from tests.report_data import baseline, broken_run, default_run, groups_of, judged, run_of, sample
 
 GRID = [dict(zip(("backend", "size", "pad"), values, strict=True)) for values in product("ab", "123", "ny")]
 
@@ -36,10 +34,11 @@ def test_axis_values_that_separate_failing_cells(fails, conditions):
 
 
 def test_default_grid_has_backends_down_and_the_rest_across():
-    grid = grid_of(Overview(default_run()).families[0].cells)
+    run = default_run()
+    grid = heat_map(groups_of(run)[0].swept, cell_names(run))
     assert grid.rows == [("sdpa",), ("paged",)]
     assert grid.headings(0) == [("16", 2), ("128", 2)]
-    assert grid.slots[("paged",), ("128", "align")][0].status == "unsupported"
+    assert grid.slots[("paged",), ("128", "align")][0].verdict.status == "unsupported"
 
 
 def test_a_label_among_many_axes_leaves_out_those_that_are_unset():
@@ -50,17 +49,19 @@ def test_a_label_among_many_axes_leaves_out_those_that_are_unset():
 
 def test_each_baseline_keeps_its_cells_and_the_worst_come_first():
     first, second = baseline(model="first"), baseline(model="second")
-    families = Overview(run_of(first, second, judged(first), judged(second, "regression", lost=1))).families
-    models = [[entry.judged.cell.model for entry in family.members] for family in families]
+    groups = groups_of(run_of(first, second, judged(first), judged(second, "regression", lost=1)))
+    models = [[cell.cell.model for cell in group.members] for group in groups]
     assert models == [["second", "second"], ["first", "first"]]
 
 
 def test_the_fastest_cell_has_passed_and_has_no_fault():
     run = broken_run()
     dormant = judged(run.cells[0], pace=3, fault="row-stride")
-    (family,) = Overview(run_of(*run.cells, dormant)).families
-    assert family.fastest.id == "paged-b16-none-integrated-3fa2c1"
-    assert family.fastest_figures == "96 tokens/s at concurrency 8, 1.20 times the baseline's"
+    run = run_of(*run.cells, dormant)
+    assert speed_ranking(groups_of(run)[0], cell_names(run)) == (
+        "Fastest passing cell: paged block_size=16 padding=none, "
+        "96 tokens/s at concurrency 8, 1.20 times the baseline's."
+    )
 
 
 def test_memory_counts_tail_and_padding_over_all_groups():
@@ -83,7 +84,7 @@ def test_flips_pair_only_answers_to_the_same_prompt():
     )
     cell = judged(base)
     cell = replace(cell, result=replace(cell.result, evidence=Evidence(samples=answers)))
-    found = [(kind, answer.id) for kind, _, answer in flips_of(CellView(cell), CellView(base))]
+    found = [(kind, answer.id) for kind, _, answer in cell.differences(base.result.evidence).first]
     assert found == [("lost", 0), ("gained", 4), ("reworded", 5)]
 
 
@@ -96,7 +97,7 @@ def test_flips_pair_only_answers_to_the_same_prompt():
     ],
 )
 def test_the_first_difference_is_marked(index, text, unit, marked):
-    flip = side_by_side("lost", sample(index, True, "one two!"), sample(index, False, text), exam().questions[0], 99)
+    flip = parting(sample(index, True, "one two!").completion, sample(index, False, text).completion, 99)
     assert (flip.unit, (flip.reference.marked, flip.actual.marked)) == (unit, marked)
     assert flip.actual.before + flip.actual.marked + flip.actual.after == text
 
@@ -106,10 +107,10 @@ def test_the_first_difference_is_marked(index, text, unit, marked):
 )
 def test_an_answer_longer_than_its_stored_tokens_is_marked_by_token_within_them(text, unit, marked):
     def stored(text):
-        whole = sample(0, True, text)
-        return replace(whole, completion=replace(whole.completion, steps=whole.completion.steps[:4]))
+        whole = sample(0, True, text).completion
+        return replace(whole, steps=whole.steps[:4])
 
-    flip = side_by_side("lost", stored("one two! and more"), stored(text), exam().questions[0], 99)
+    flip = parting(stored("one two! and more"), stored(text), 99)
     assert (flip.unit, flip.actual.marked) == (unit, marked)
     assert flip.actual.before + flip.actual.marked + flip.actual.after == text
 

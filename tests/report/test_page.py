@@ -55,8 +55,8 @@ def test_first_screen_holds_the_verdict_and_the_whole_grid(show):
     expect(page.locator(".verdict")).to_contain_text("the passes: logprobs agree (7 cells). Accuracy untested")
     expect(page.locator(".verdict")).not_to_contain_text("beyond the window")
     expect(page.get_by_text("A cell is one engine configuration.")).to_be_in_viewport()
-    expect(page.locator(".family")).to_contain_text(BUILTIN)
-    expect(page.locator(".family")).to_contain_text("5-shot (shared shots), answers of 8 to 48 tokens")
+    expect(page.locator(".group")).to_contain_text(BUILTIN)
+    expect(page.locator(".group")).to_contain_text("5-shot (shared shots), answers of 8 to 48 tokens")
     expect(page.locator(".heatmap")).to_be_in_viewport(ratio=0.99)
     assert page.locator(".tile .badge").all_inner_texts() == ["✓ pass"] * 7 + ["∅ unsupported"]
     assert page.locator(".plots svg").count() == 6
@@ -114,12 +114,24 @@ def test_the_filter_reads_the_pages_own_wording_and_no_hidden_value(show):
         "stock": 0,
         "allocator=stock": 1,
         "(": 40,
-        "size=16": 8,
+        "size=16": 0,
+        "backend=FLASHINFER, padding=align": 5,
+        "backend=FLASHINFER,FLASH_ATTN,padding=align": 10,
+        "block_size!=16": 33,
+        "block_size != 16,32 and status!=pass": 2,
+        "3fa": 0,
+        "21": 0,
+        "FLASH_ATTN 48": 2,
     }.items():
         page.get_by_label("Filter cells").fill(words)
         assert page.locator("#cells tbody tr:visible").count() == rows, words
-    page.get_by_label("Filter cells").fill("kernel=16")
-    expect(page.locator("output")).to_contain_text("No key is called kernel")
+    for words, hint in {
+        "backend=FLASHINFER, kernel=16": "0 of 41 cells. No key is called kernel",
+        "block_size>16": "Use = or !=",
+        "block_size=12": "block_size has ",
+    }.items():
+        page.get_by_label("Filter cells").fill(words)
+        expect(page.locator("output")).to_contain_text(hint)
 
 
 def test_the_filter_reads_values_that_hold_spaces(show):
@@ -202,7 +214,7 @@ def test_expected_cells_say_why_and_the_canary_is_no_axis(show):
     expect(page.locator(".verdict")).to_contain_text("Take what passes again off the list")
     assert page.locator(".tile .mark").all_inner_texts() == ["known failure", "known failure, passes again"]
     expect(page.locator(".heatmap")).not_to_contain_text("fault")
-    page.locator(".family p", has_text="canary, caught").get_by_role("link").click()
+    page.locator(".group p", has_text="canary, caught").get_by_role("link").click()
     expect(page.get_by_role("dialog")).to_contain_text("Its status is ✖ regression, as expected of a fault")
 
 
@@ -210,7 +222,7 @@ def test_the_heat_map_names_hardware_versions_and_the_anchor_even_in_a_narrow_wi
     page = show(mixed_run)
     page.set_viewport_size({"width": 375, "height": 700})
     expect(page.locator("main > .aside").first).to_contain_text("A100; H100 · anchor runs/first-night")
-    expect(page.locator(".family h2")).to_contain_text(["H100", "A100"])
+    expect(page.locator(".group h2")).to_contain_text(["H100", "A100"])
     expect(page.locator(".tile")).to_contain_text(["vLLM 0.30.0", "vLLM 0.35.0"] * 4, use_inner_text=True)
     expect(page.locator(".tile.regression")).to_contain_text("reference: anchor", use_inner_text=True)
     assert page.evaluate("document.documentElement.scrollWidth") <= 375

@@ -1,4 +1,3 @@
-import base64
 import json
 import shlex
 from dataclasses import replace
@@ -8,16 +7,17 @@ import pytest
 from harness.analysis.judging import judge_run
 from harness.config.grid import expand
 from harness.core.evidence import GroupGeometry
+from harness.report.axes import cell_names
 from harness.report.figures import figures_of
+from harness.report.groups import speed_ranking
 from harness.report.markdown import summary_md
-from harness.report.overview import Overview
+from harness.report.next_step import rerun_command, rerun_name
 from harness.report.page import index_html
-from harness.report.plots import plots_of
-from harness.report.rerun import rerun_name
+from harness.report.policies import policy_tables
 from harness.report.status import status_json
 from harness.store.run import RunFolder
 from tests.report.test_files import rows, terminal, with_evidence
-from tests.report_data import BUSY, QUIET, baseline, judged, run_of, timings
+from tests.report_data import BUSY, QUIET, baseline, groups_of, judged, run_of, timings
 
 BASE = baseline()
 SLOW = judged(BASE, pace=1.1)
@@ -29,33 +29,30 @@ SPOILERS = {
 
 
 def ranking(*cells):
-    (family,) = Overview(run_of(*cells)).families
-    return family.ranking
+    run = run_of(*cells)
+    return speed_ranking(groups_of(run)[0], cell_names(run))
 
 
 @pytest.mark.parametrize("mark", SPOILERS)
 def test_a_spoiled_timing_is_marked_everywhere_and_not_ranked(mark):
     run = run_of(BASE, SLOW, SPOILERS[mark](FAST))
-    overview = Overview(run)
-    page = index_html(overview)
-    for text in (terminal(run), summary_md(overview), page):
+    page = index_html(run)
+    for text in (terminal(run), summary_md(run), page):
         assert f"timing {mark}" in text
         assert f"1 passing cell are {mark}" in text
         assert "Fastest" not in text
     assert page.count(f">{mark}</span>") == 3  # The tile, and both figures in the table.
-    assert page.count("slowdown (above") == 1
+    assert page.count("95% interval</tr>") == 1
     assert [row["timing"] for row in rows(run)] == ["quiet", "quiet", mark]
-    assert [cell["timing"] for cell in json.loads(status_json(overview))["cells"]] == ["quiet", "quiet", mark]
-    plots = plots_of(overview.families[0], run.rules)
-    marked = [plot.title for plot in plots if f"({mark})" in base64.b64decode(plot.uri.split(",")[1]).decode()]
-    assert marked == ["Time to first token", "Throughput", "Accuracy against throughput"]
+    assert [cell["timing"] for cell in json.loads(status_json(run))["cells"]] == ["quiet", "quiet", mark]
+    assert (page.count(f"timing {mark}: not compared"), page.count(f"paged ({mark})")) == (2, 1)
 
 
 @pytest.mark.parametrize("mark", SPOILERS)
 def test_nothing_is_held_against_a_spoiled_baseline(mark):
     cells = (SPOILERS[mark](BASE), SLOW, FAST)
     assert ranking(*cells) == "Fastest passing cell: paged, 160 tokens/s at concurrency 8."
-    assert "slowdown (above" not in index_html(Overview(run_of(*cells)))
+    assert "95% interval</tr>" not in index_html(run_of(*cells))
 
 
 @pytest.mark.parametrize("mark", SPOILERS)
@@ -74,7 +71,8 @@ def test_the_policy_table_marks_a_spoiled_timing(mark):
         return with_evidence(cell, geometry=replace(geometry, groups=(*geometry.groups, state)))
 
     cell = SPOILERS[mark](judged(BASE, block_policy="manual"))
-    (table,) = Overview(run_of(hybrid(BASE), hybrid(cell))).policy_tables
+    run = run_of(hybrid(BASE), hybrid(cell))
+    (table,) = policy_tables(groups_of(run), cell_names(run))
     assert [row[-1].endswith("†") for row in table.rows] == [False] * 3 + [True] * 3
     assert f"† Timing {mark}" in table.caption
 
@@ -93,20 +91,13 @@ def test_the_fastest_cell_has_an_interval_above_every_other():
 def test_timings_of_format_1_are_shown_as_unchecked(stored_run):
     old = with_evidence(FAST, timings=timings(2, None))
     assert ranking(BASE, SLOW, old).endswith("times the baseline's (unchecked for other work on the machine).")
-    assert {cell.timing for cell in Overview(judge_run(RunFolder(stored_run))).entries} == {"unchecked", None}
-
-
-def test_the_false_alarm_rate_says_what_is_proven():
-    stated = " ".join(Overview(run_of(BASE, SLOW)).certainty)
-    assert "at most" not in stated
-    assert "proven for accuracy" in stated
-    assert "docs/verdicts.md says what was measured" in summary_md(Overview(run_of(BASE, SLOW)))
+    assert {row["timing"] for row in rows(judge_run(RunFolder(stored_run)))} == {"unchecked", ""}
 
 
 def test_a_rerun_measures_again_under_another_name():
     cell = replace(SLOW, overrides=("name=demo", "++NAME=x", "backend=sdpa", "remeasure=false"))
-    entry = Overview(replace(run_of(BASE, cell), name="my night+1")).entries[1]
-    assert shlex.split(entry.rerun)[2:] == ["backend=sdpa", "name=my night+1-rerun", "remeasure=true"]
+    command = rerun_command(cell, replace(run_of(BASE, cell), name="my night+1"))
+    assert shlex.split(command)[2:] == ["backend=sdpa", "name=my night+1-rerun", "remeasure=true"]
 
 
 @pytest.mark.parametrize("name", ["night 1.10", "x" * 100, "x" * 94 + "-rerun", "rerun"])

@@ -8,18 +8,19 @@ import pytest
 
 from harness.config.grid import expand
 from harness.core.cell import Result
+from harness.report.axes import cell_names
 from harness.report.markdown import summary_md
-from harness.report.overview import Overview
-from harness.report.terms import TERMS
+from harness.report.next_step import next_step
+from harness.report.overview import TERMS, not_tested
 from harness.sweep import runner
 from harness.verdict.records import Rules
 from tests.replayed_sweep import BASELINE, FLOOR, ONE_CELL, ReplayedSweep
-from tests.report.test_files import terminal, with_evidence
+from tests.report.test_files import with_evidence
 from tests.report_data import baseline, broken_run, default_run, judged, nightly_run, run_of
 
 
 def labels(run):
-    return [view.label for view in Overview(run).entries]
+    return [name.label for name in cell_names(run).values()]
 
 
 def test_a_label_is_made_of_the_axes_that_vary():
@@ -31,20 +32,20 @@ def test_a_label_is_made_of_the_axes_that_vary():
 
 
 def test_terms_are_defined_where_they_are_used_and_in_the_glossary():
-    for show in (terminal, lambda run: summary_md(Overview(run))):
-        plain = " ".join(show(default_run()).split())
-        assert TERMS["cell"] in plain and "canary" not in plain
-        assert TERMS["canary"] in " ".join(show(nightly_run()).split())
+    plain = summary_md(default_run())
+    assert TERMS["cell"] in plain and "canary" not in plain
+    assert TERMS["canary"] in summary_md(nightly_run())
     glossary = (Path(__file__).parents[2] / "docs/glossary.md").read_text()
     assert all(f"| {term}" in glossary for term in TERMS)
 
 
 def test_without_probes_every_condition_that_the_model_has_is_not_covered():
     base = baseline()
-    assert Overview(run_of(base, judged(base))).uncovered == ""
-    uncovered = Overview(run_of(base, with_evidence(judged(base), conditions=()))).uncovered
-    assert "preemption" in uncovered and "window" not in uncovered
-    assert uncovered.endswith("No probe was sent to 1 cell")
+    run = run_of(base, judged(base), with_evidence(judged(base, block_size=32), conditions=()))
+    accuracy, conditions = not_tested(run, cell_names(run))
+    assert accuracy == "accuracy (in any passing cell)"
+    assert "preemption" in conditions and "window" not in conditions
+    assert conditions.endswith("(in block_size=32)")
 
 
 @pytest.fixture
@@ -118,14 +119,14 @@ def test_a_run_of_unsupported_cells_is_told_of_one_that_runs(sweep):
     ],
 )
 def test_each_lack_has_its_setting(questions, right, lacks, reference, supplied):
-    following = shlex.split(inconclusive(questions, right, lacks, reference).next_command)[2:]
+    following = shlex.split(next_step(inconclusive(questions, right, lacks, reference)).command)[2:]
     assert supplied in following
     assert len(expand(["platform=cpu", *following]).entries) == 1
 
 
 def test_more_questions_are_not_advised_to_a_model_that_cannot_score():
-    overview = inconclusive(300, 2, "questions", "baseline", has_power=False)
-    assert "scores too low" in overview.next_step and "require=any" in overview.next_command
+    step = next_step(inconclusive(300, 2, "questions", "baseline", has_power=False))
+    assert "scores too low" in step.advice and "require=any" in step.command
 
 
 def inconclusive(questions, right, lacks, reference, has_power=True):
@@ -135,4 +136,4 @@ def inconclusive(questions, right, lacks, reference, has_power=True):
     scores = tuple(replace(score, has_power=has_power) for score in comparison.scores)
     comparison = replace(comparison, lacks=lacks, reference=reference, scores=scores)
     cell = replace(cell, verdict=replace(cell.verdict, comparisons=(comparison,)))
-    return Overview(replace(run_of(base, cell), rules=Rules(require_accuracy=True)))
+    return replace(run_of(base, cell), rules=Rules(require_accuracy=True))

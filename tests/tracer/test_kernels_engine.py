@@ -14,7 +14,6 @@ from harness.core.cell import Cell
 from harness.engine.command import serve_command
 from harness.engine.deployment import serve
 from harness.engine.server import Timeouts
-from harness.report.overview import Overview
 from harness.report.status import status_json
 
 pytestmark = pytest.mark.engine
@@ -27,7 +26,7 @@ SMALL = ("dtype=bfloat16", "engine.max_model_len=512", "engine.pool_tokens=2048"
 @pytest.fixture
 def verify(sweep):
     def one_cell(*overrides):
-        (cell,) = json.loads(status_json(Overview(sweep(*as_sweep(*overrides)))))["cells"]
+        (cell,) = json.loads(status_json(sweep(*as_sweep(*overrides))))["cells"]
         return cell
 
     return one_cell

@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from harness.api.verify import as_sweep
-from harness.report.overview import Overview
 from harness.report.status import status_json
 
 pytestmark = pytest.mark.engine
@@ -17,7 +16,7 @@ SMALL = ("dtype=bfloat16", "engine.max_model_len=512", "engine.pool_tokens=2048"
 def verified(sweep):
     cells = ("window=120", "window_layers=alternate", "padding=align", "fault=none,window-span")
     run = sweep(*as_sweep(*SMALL, *cells))
-    return run, json.loads(status_json(Overview(run)))["cells"]
+    return run, json.loads(status_json(run))["cells"]
 
 
 def test_a_healthy_cell_passes_alone_and_the_scheduler_confirms_its_conditions(verified):

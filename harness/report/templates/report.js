@@ -6,23 +6,24 @@
   const facts = rows.map((row) => ({
     row,
     settings: new Map(Object.entries(JSON.parse(row.dataset.settings)).map(([key, value]) => [tidy(key), tidy(value)])),
-    text: tidy([...row.cells].map((cell) => cell.textContent).join(" ")),
+    text: shownText(row),
   }));
-  const keys = [...new Set(facts.flatMap(({ settings }) => [...settings.keys()]))];
-  for (const { settings } of facts) {
-    for (const key of keys) if (!settings.has(key)) settings.set(key, "auto"); // A flag that only other cells set.
+
+  function shownText(row) {
+    const copy = row.cloneNode(true);
+    copy.querySelector(".id").remove(); // Its hash would match any short number.
+    return tidy([...copy.cells].map((cell) => cell.textContent).join(" "));
   }
 
   function filter() {
-    const alternatives = parseFilter(search.value, keys);
-    for (const { row, settings, text } of facts) {
-      const matches = alternatives.some((clauses) => clauses.every((clause) => meets(clause, settings, text)));
-      row.hidden = !matches || !["", settings.get("status")].includes(status.value);
+    const { alternatives, problem } = parseFilter(search.value, facts);
+    for (const fact of facts) {
+      const matches = alternatives.some((clauses) => clauses.every((clause) => meets(clause, fact)));
+      fact.row.hidden = !matches || !["", fact.settings.get("status")].includes(status.value);
     }
     const visible = rows.filter((row) => !row.hidden).length;
-    shown.value = `${visible} of ${rows.length} cells`;
-    const unknown = tidy(search.value).match(/[\w.-]+(?==)/g)?.find((key) => !keys.includes(key));
-    if (unknown && !visible) shown.value += `. No key is called ${unknown}. There are: ${keys.join(", ")}.`;
+    const hint = problem ?? (visible ? "" : valuesOf(alternatives.flat(), facts));
+    shown.value = `${visible} of ${rows.length} cells${hint && ". "}${hint}`;
   }
 
   // The filter is part of the history entry, so Back and a reload bring back both its words and its rows.

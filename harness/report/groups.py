@@ -1,0 +1,175 @@
+"""Gathers each baseline with its cells, lays them out as a heat map, and ranks them by speed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from harness.analysis.judged_run import JudgedCell, JudgedRun
+from harness.core.cell import AUTO, FLAG_PREFIX
+from harness.report.axes import DEPLOYMENT_AXES, PREFILL, Names, is_set, varying
+from harness.report.cells import TimingSummary, geometry_of, severity, timing_summary, trace_of
+from harness.util.text import count, number
+
+MAX_COLUMNS = 10
+ROOMY_COLUMNS = 6
+ROOMY_CELLS = 12
+
+Key = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class CellGroup:
+    """Holds cells whose figures can be compared. `members` starts with the baseline, if any."""
+
+    title: str
+    protocol: str
+    baseline: JudgedCell | None
+    members: list[JudgedCell]
+
+    @property
+    def evaluated(self) -> bool:
+        return self.members[0].checks.evaluation
+
+    @property
+    def swept(self) -> list[JudgedCell]:
+        return [cell for cell in self.members if not (cell.is_baseline or cell.canary)]
+
+
+def cell_groups(run: JudgedRun, names: Names) -> list[CellGroup]:
+    """Groups cells by their baseline, or else by model and dtype. The worst group comes first."""
+    members: dict[object, list[JudgedCell]] = {}
+    for cell in sorted(run.cells, key=lambda cell: not cell.is_baseline):
+        key: object = (cell.cell.model, cell.cell.dtype)
+        if cell.checks.evaluation:
+            key = cell.baseline_id or cell.id
+        members.setdefault(key, []).append(cell)
+    groups = []
+    for cells in members.values():
+        baseline = cells[0] if cells[0].is_baseline else None
+        groups.append(CellGroup(_title(cells, names), _protocol(cells), baseline, cells))
+    return sorted(groups, key=lambda group: min(map(severity, group.members)))
+
+
+def _title(cells: list[JudgedCell], names: Names) -> str:
+    first = cells[0]
+    parts = [first.cell.model]
+    dtypes = [geometry_of(cell).dtype for cell in cells]
+    dtype = next(filter(None, dtypes), first.cell.dtype)
+    if dtype != AUTO:
+        parts.append(dtype)
+    if first.checks.evaluation:
+        parts.append(first.exam.dataset)
+    parts += [_shared_deployment(cells, names), names[first.id].hardware]
+    return " · ".join(filter(None, parts))
+
+
+def _shared_deployment(cells: list[JudgedCell], names: Names) -> str:
+    """Names the parallelism and features that all cells have, and that no label therefore shows."""
+    table = [names[cell.id].axes for cell in cells if not (cell.is_baseline or cell.canary)]
+    differing = varying(table)
+    words = []
+    for name in next(iter(table), ()):
+        is_deployment = name in DEPLOYMENT_AXES or name.startswith((PREFILL, FLAG_PREFIX))
+        if is_deployment and is_set(table[0], name) and name not in differing:
+            words.append(f"{name}={table[0][name]}")
+    return " ".join(words)
+
+
+def _protocol(cells: list[JudgedCell]) -> str:
+    if not cells[0].checks.evaluation:
+        sizes = dict.fromkeys(", ".join(trace.shrunk) for trace in map(trace_of, cells) if trace)
+        shrunk = "; or with ".join(filter(None, sizes))
+        return f"Checked by a tracer with {shrunk}" if shrunk else "Checked by a tracer"
+    asked = cells[0].exam
+    shots = f"{asked.shots}-shot"
+    if asked.shared_shots:
+        shots += " (shared shots)"
+    lengths = f"answers of {asked.min_tokens} to {asked.max_tokens} tokens"
+    questions = count(len(asked.questions), "question")
+    return ", ".join([questions, shots, *asked.manner, lengths, f"seed {asked.seed}"])
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    row_axes: list[str]
+    column_axes: list[str]
+    rows: list[Key]
+    columns: list[Key]
+    slots: dict[tuple[Key, Key], list[JudgedCell]]
+
+    @property
+    def dense(self) -> bool:
+        return len(self.columns) > ROOMY_COLUMNS or len(self.slots) > ROOMY_CELLS
+
+    def headings(self, level: int) -> list[tuple[str, int]]:
+        """Lists the values of one column axis, each with the number of columns that it spans."""
+        spans = groupby(self.columns, key=lambda column: column[: level + 1])
+        return [(prefix[-1], len(list(columns))) for prefix, columns in spans]
+
+
+def heat_map(cells: Sequence[JudgedCell], names: Names) -> HeatMap:
+    """Puts the first axis down the rows, with as many more as it takes for the rest to fit."""
+    table = [names[cell.id].axes for cell in cells]
+    varied = varying(table) or ["backend"]
+    sweep_order = {name: [axes[name] for axes in table] for name in varied}
+
+    def keys(axis_names: list[str]) -> list[Key]:
+        def places(key: Key) -> list[int]:
+            return [sweep_order[name].index(value) for name, value in zip(axis_names, key, strict=True)]
+
+        return sorted({tuple(axes[name] for name in axis_names) for axes in table}, key=places)
+
+    split = min(1, len(varied) - 1)
+    while len(keys(varied[split:])) > MAX_COLUMNS:
+        split += 1
+    slots: dict[tuple[Key, Key], list[JudgedCell]] = {}
+    for cell, axes in zip(cells, table, strict=True):
+        key = tuple(axes[name] for name in varied)
+        slots.setdefault((key[:split], key[split:]), []).append(cell)
+    return HeatMap(varied[:split], varied[split:], keys(varied[:split]), keys(varied[split:]), slots)
+
+
+def top_timings(group: CellGroup) -> dict[str, TimingSummary]:
+    """Returns, by cell id, the timings that reach the group's highest concurrency."""
+    timings = {}
+    for cell in group.members:
+        if timing := timing_summary(cell):
+            timings[cell.id] = timing
+    top = max((max(timing.levels) for timing in timings.values()), default=0)
+    return {cell_id: timing for cell_id, timing in timings.items() if top in timing.levels}
+
+
+def speed_ranking(group: CellGroup, names: Names) -> str:
+    """Names the passing cell that is shown to be faster than every other, or says why none is."""
+    timings = top_timings(group)
+    passing = {}
+    for cell in group.swept:
+        if cell.id in timings and cell.verdict.status == "pass" and not cell.cell.faulty:
+            passing[cell.id] = timings[cell.id]
+    if len(passing) < 2:
+        return ""
+    if flaws := [timing.state for timing in passing.values() if timing.unreliable]:
+        cells = count(len(flaws), "passing cell")
+        return f"No ranking by speed: the timings of {cells} are {' or '.join(sorted(set(flaws)))}."
+    leader = max(passing, key=lambda cell_id: passing[cell_id].tokens_per_s)
+    fastest = passing.pop(leader)
+    if not all(_is_faster(fastest, rival) for rival in passing.values()):
+        return "No ranking by speed: the timings do not separate the cells."
+
+    sentence = f"Fastest passing cell: {names[leader].label}, "
+    sentence += f"{number(fastest.tokens_per_s)} tokens/s at concurrency {max(fastest.levels)}"
+    if names[leader].build:
+        sentence += f" on {names[leader].build}"
+    compared = [fastest, *passing.values()]
+    baseline = group.baseline and timings.get(group.baseline.id)
+    if baseline and not baseline.unreliable:
+        compared.append(baseline)
+        if _is_faster(fastest, baseline) or _is_faster(baseline, fastest):
+            sentence += f", {fastest.tokens_per_s / baseline.tokens_per_s:.2f} times the baseline's"
+    if any(timing.state == "unchecked" for timing in compared):
+        sentence += " (unchecked for other work on the machine)"
+    return f"{sentence}."
+
+
+def _is_faster(one: TimingSummary, other: TimingSummary) -> bool:
+    return bool(one.interval and other.interval and one.interval[0] > other.interval[1])

@@ -1,0 +1,256 @@
+"""Chooses the command to run next: one that diagnoses a failure, or supplies what a verdict lacks."""
+
+import math
+import re
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from harness.analysis.judged_run import JudgedCell, JudgedRun
+from harness.core.faults import FAULTS
+from harness.core.settings import BUILTIN, GSM8K
+from harness.report.cells import TROUBLE, having, trace_of, was_evaluated
+from harness.util.text import shell
+from harness.verdict.records import Comparison
+
+MAX_NAME_CHARS = 100
+FLOOR_QUESTIONS = 32  # The noise-floor engine answers no more.
+DATASET_QUESTIONS = {GSM8K: 1319, BUILTIN: 1000}
+# Over margin², about the questions that rule out a drop of that many points when 4% of answers flip.
+QUESTIONS_AT_ONE_POINT = 4096
+ENOUGH_TO_KNOW_THE_SCORE = 256
+
+
+@dataclass(frozen=True)
+class NextStep:
+    advice: str
+    command: str | None = None
+
+
+@dataclass(frozen=True)
+class Remedy:
+    advice: str
+    settings: tuple[str, ...] = ()  # Overrides to add to the command.
+    dropped: str | None = None  # A key to take out of it, with all keys under it.
+
+
+STOCK_SETTINGS = (
+    "backend=auto",
+    "block_size=auto",
+    "block_policy=stock",
+    "padding=none",
+    "layout=auto",
+    "allocator=integrated",
+    "fault=none",
+)
+TRACER_REMEDIES = {
+    "steps": Remedy("Too few steps were checked. Allow longer contexts.", ("engine.max_model_len=2048",)),
+    "conditions": Remedy("Draw more requests, so that what is missing can happen.", ("tracer.minutes=2",)),
+    "counters": Remedy("Find in the cell's log why its worker reported no steps, then run it again."),
+}
+
+
+def next_step(run: JudgedRun) -> NextStep:
+    if run.status == "pass":
+        if any(cell.recovered for cell in run.cells):
+            return NextStep("Take what passes again off the list of known failures.")
+        return NextStep("Nothing new to fix." if having(run.cells, "expected") else "Nothing to fix.")
+    troubled = having(run.cells, *TROUBLE)
+    if not troubled:
+        return _after_unsupported(run)
+    worst = troubled[0]
+    if command := diagnose_command(worst):
+        return NextStep("Reduce the failure and name its likely cause.", command)
+    if run.status == "error":
+        return NextStep("Read the end of the cell's log, then run it again.", rerun_command(worst, run))
+    remedy = _remedy(worst, run)
+    overrides: Sequence[str] = worst.overrides
+    if worst.canary or (len(troubled) > 1 and not having(run.cells, "pass")):
+        overrides = _typed_overrides(run) or overrides  # No verdict stands, so all cells run again.
+    return NextStep(remedy.advice, _command(worst, _amended(overrides, remedy), run))
+
+
+def _after_unsupported(run: JudgedRun) -> NextStep:
+    """Handles a run that has no verdict although none of its cells is in trouble."""
+    refused = having(run.cells, "unsupported")
+    if refused and having(run.cells, "pass"):
+        advice = "Remove the cause that the unsupported cells name, or take them out of the grid."
+        return NextStep(advice, _command(refused[0], _typed_overrides(run) or refused[0].overrides, run))
+    remedy = Remedy("No cell was tested. Try one that leaves the choices to vLLM.", STOCK_SETTINGS)
+    cells = having(run.cells, "baseline") or refused
+    if not cells:
+        return NextStep(remedy.advice)
+    return NextStep(remedy.advice, _command(cells[0], _amended(cells[0].overrides, remedy), run))
+
+
+def diagnose_command(cell: JudgedCell) -> str | None:
+    """Returns a command for a regression or a crash, which are what `diagnose` can reduce."""
+    crashed = any(result and result.crashes for result in (cell.result, cell.tracer))
+    if cell.verdict.status == "regression" or (cell.verdict.status == "error" and crashed):
+        return shell(["kvharness", "diagnose", str(cell.directory)])
+    return None
+
+
+def rerun_command(cell: JudgedCell, run: JudgedRun) -> str:
+    return _command(cell, cell.overrides, run)
+
+
+def _command(cell: JudgedCell, overrides: Sequence[str], run: JudgedRun) -> str:
+    return measure_command(overrides, cell.checks.evaluation, rerun_name(run.name))
+
+
+def measure_command(overrides: Sequence[str], evaluation: bool, name: str) -> str:
+    """Writes a command that measures again, into a run of this name."""
+    if evaluation:
+        kept = _without(overrides, "name", "remeasure")
+        return shell(["kvharness", "sweep", *kept, f"name={name}", "remeasure=true"])
+    kept = _without(overrides, "name", "remeasure", "dataset")
+    return shell(["kvharness", "verify", *kept, f"name={name}"])
+
+
+def rerun_name(run_name: str) -> str:
+    """Turns `night` into `night-rerun`, and that into `night-rerun-2`."""
+    stem = run_name or "cell"
+    suffix = "-rerun"
+    if earlier := re.fullmatch(r"(.+)-rerun(?:-([0-9]{1,6}))?", run_name):
+        stem = earlier[1]
+        suffix = f"-rerun-{int(earlier[2] or 1) + 1}"
+    return stem[: MAX_NAME_CHARS - len(suffix)] + suffix
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].strip().lstrip("+~").lower()
+
+
+def _without(overrides: Sequence[str], *keys: str) -> list[str]:
+    return [line for line in overrides if key_of(line) not in keys]
+
+
+def _amended(overrides: Sequence[str], remedy: Remedy) -> list[str]:
+    kept = _without(overrides, *map(key_of, remedy.settings))
+    kept = [line for line in kept if key_of(line).partition(".")[0] != remedy.dropped]
+    return [*kept, *remedy.settings]
+
+
+def _typed_overrides(run: JudgedRun) -> list[str]:
+    with suppress(ValueError):
+        return shlex.split(run.command)[2:]
+    return []
+
+
+def _remedy(cell: JudgedCell, run: JudgedRun) -> Remedy:
+    """Finds the settings that supply what an inconclusive cell lacks."""
+    if cell.canary:
+        return _missed_canary(cell)
+    undecided = [each for each in cell.verdict.comparisons if each.status == "inconclusive"]
+    for comparison in undecided:
+        if comparison.lacks in TRACER_REMEDIES:
+            return TRACER_REMEDIES[comparison.lacks]
+    if not undecided and not cell.checks.evaluation:
+        return Remedy("The tracer did not exercise a feature. `kvharness sweep` tests it with the real model.")
+    if not undecided and any(proof.active is False for proof in cell.proofs):
+        advice = "A feature did nothing. The tracer brings it about, if this backend and model can use it."
+        return Remedy(advice, ("tracer.enabled=true",))
+    if not undecided or undecided[0].lacks is None:
+        return Remedy("The cell's answers are incomplete. Measure it again.")
+    if undecided[0].reference in ("against", "anchor"):
+        return _earlier_run(cell, undecided[0], run)
+    return _this_run(cell, undecided[0], run)
+
+
+def _this_run(cell: JudgedCell, comparison: Comparison, run: JudgedRun) -> Remedy:
+    if comparison.lacks == "tiebreak" and comparison.reference == "noise floor":
+        advice = "The baseline and the noise-floor engine disagree. Let transformers say whether the baseline is right."
+        return Remedy(advice, ("transformers_reference=true",))
+    if comparison.lacks == "floor" or (comparison.lacks, comparison.reference) == ("reference", "noise floor"):
+        return _other_floor(cell)
+    if comparison.lacks in ("reference", "tiebreak"):
+        return Remedy(f"The reference ({comparison.reference}) gave no usable answers. Read its log.")
+
+    asked = len(cell.exam.questions)
+    if comparison.lacks == "text" and _questions_with_logprobs(cell) < asked:
+        advice = "Answers differ where no logprobs were taken. Take them for every question."
+        return Remedy(advice, (f"accuracy.logprob_questions={asked}",))
+    if comparison.lacks == "logprobs" and (remedy := _more_logprobs(cell)):
+        if run.rules.require_accuracy:
+            scores = _more_questions(cell, comparison, run)
+            other_settings = _without(remedy.settings, "limit")
+            return Remedy(f"{remedy.advice} {scores.advice}", (*other_settings, *scores.settings))
+        return remedy
+    return _more_questions(cell, comparison, run)
+
+
+def _earlier_run(cell: JudgedCell, comparison: Comparison, run: JudgedRun) -> Remedy:
+    """Gives no command for the earlier run: from here, it might measure the build under test."""
+    place = run.against if comparison.reference == "against" else run.anchor
+    again = f"First measure {place} again on its own build"
+    if comparison.lacks == "floor":
+        return Remedy(f"That run has no noise floor. {again}, with one. Then run this.")
+    if comparison.lacks == "reference" or (comparison.lacks == "logprobs" and not _more_logprobs(cell)):
+        return Remedy(f"The two runs share too few usable answers. {again}, with this run's settings. Then run this.")
+    remedy = _this_run(cell, comparison, run)
+    return replace(remedy, advice=f"{remedy.advice} {again}, with {' '.join(remedy.settings)}. Then run this.")
+
+
+def _questions_with_logprobs(cell: JudgedCell) -> int:
+    return sum(bool(sample.completion.steps) for sample in cell.result.evidence.samples)
+
+
+def _more_logprobs(cell: JudgedCell) -> Remedy | None:
+    """Returns None if the cell already has all the prompts that the noise floor can cover."""
+    if not cell.result.evidence.waves:
+        advice = "Too few logprobs were compared. Turn on the probes, which supply them."
+        return Remedy(advice, ("probes.enabled=true",))
+    asked = len(cell.exam.questions)
+    settings = []
+    if asked < FLOOR_QUESTIONS and not _asked_all(cell):
+        settings.append(f"limit={FLOOR_QUESTIONS}")
+    if _questions_with_logprobs(cell) < min(asked, FLOOR_QUESTIONS):
+        settings.append(f"accuracy.logprob_questions={FLOOR_QUESTIONS}")
+    if not settings:
+        return None
+    return Remedy("Too few logprobs were compared. Take them for more questions.", tuple(settings))
+
+
+def _asked_all(cell: JudgedCell) -> bool:
+    """Says whether the dataset is known to have no more questions."""
+    question_set = cell.exam
+    asked = len(question_set.questions)
+    if question_set.dataset in DATASET_QUESTIONS:
+        return asked >= DATASET_QUESTIONS[question_set.dataset]
+    limits = [line.partition("=")[2].lower() for line in cell.overrides if key_of(line) == "limit"]
+    if not limits:
+        return cell.cell.platform == "gpu"  # Only a CPU has a default limit.
+    return limits[-1] == "null" or (limits[-1].isdecimal() and int(limits[-1]) > asked)
+
+
+def _more_questions(cell: JudgedCell, comparison: Comparison, run: JudgedRun) -> Remedy:
+    question_set = cell.exam
+    asked = len(question_set.questions)
+    score_is_known = asked >= ENOUGH_TO_KNOW_THE_SCORE or _asked_all(cell)
+    if run.rules.require_accuracy and score_is_known and not any(score.has_power for score in comparison.scores):
+        advice = "This model scores too low for an accuracy test. Choose a stronger one, or accept a pass on logprobs."
+        return Remedy(advice, ("require=any",))
+    if _asked_all(cell):
+        advice = "Every question was asked, and that did not settle it. Ask them with other prompts, or widen margin=."
+        return Remedy(advice, (f"accuracy.shots={question_set.shots + 1}",))
+    limit = max(4 * asked, math.ceil(QUESTIONS_AT_ONE_POINT / run.rules.margin_points**2))
+    limit = min(limit, DATASET_QUESTIONS.get(question_set.dataset, limit))
+    return Remedy("Too few questions were asked to settle the score. Ask more.", (f"limit={limit}",))
+
+
+def _other_floor(cell: JudgedCell) -> Remedy:
+    if any(key_of(line).partition(".")[0] == "floor" for line in cell.overrides):
+        return Remedy("The engine chosen with floor.* gave no noise floor. Use the default one.", dropped="floor")
+    if cell.cell.platform == "gpu":
+        advice = "The default engine gave no noise floor. Take it from another kernel."
+        return Remedy(advice, ("floor.backend=FLEX_ATTENTION",))
+    return Remedy("The noise-floor engine gave no floor. Read its log in the run's references/, then measure again.")
+
+
+def _missed_canary(cell: JudgedCell) -> Remedy:
+    if was_evaluated(cell) and not trace_of(cell) and (remedy := _more_logprobs(cell)):
+        return replace(remedy, advice=f"The canary was missed. {remedy.advice}")
+    other = next(fault for fault in FAULTS if fault != cell.cell.fault)
+    return Remedy("The canary's fault does not show with this model and engine. Try another.", (f"canary={other}",))

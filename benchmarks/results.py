@@ -20,6 +20,7 @@ BENCHMARKS = {
     "simulate": "benchmarks.simulate",
     "speed": "benchmarks.speed",
     "turns": "benchmarks.turns",
+    "night": "benchmarks.night",
 }
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "benchmarks" / "stored"

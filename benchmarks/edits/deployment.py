@@ -1,5 +1,102 @@
 """Bugs that need several workers, or a prefill and a decode server."""
 
+import shlex
+from pathlib import Path
+
 from benchmarks.edits.edit import Edit
 
-EDITS: tuple[Edit, ...] = ()
+MODELS = Path(__file__).parents[1] / "tracer" / "models"
+V1_RUNNER = "v1/worker/gpu_model_runner.py"
+SCHEDULER = "v1/core/sched/scheduler.py"
+NIXL_WORKER = "distributed/kv_transfer/kv_connector/v1/nixl/base_worker.py"
+
+
+def _cell(model: str, overrides: str, backend: str = "sdpa") -> str:
+    folder = shlex.quote(f"model={MODELS / model}")
+    return f"{folder} backend={backend} block_size=16 padding=none engine.max_model_len=512 {overrides}"
+
+
+TP = _cell("mha-32", "tp=2")
+PP = _cell("mha-32", "pp=2")
+DCP = _cell("mla", "tp=2 dcp=2 tracer.layers=2", backend="TRITON_MLA")
+PAIR = _cell("mha-32", "kv_connector=NixlConnector")
+
+EDITS = (
+    Edit(
+        "tp-ranks-cache-the-same-kv-heads",
+        "model_executor/parameter.py",
+        "else self.tp_rank // num_heads",
+        "else self.tp_rank % num_heads",
+        TP,
+    ),
+    Edit(
+        "tp-ranks-take-the-first-sinks",
+        "model_executor/model_loader/weight_utils.py",
+        "shard_size = param.data.shape[shard_axis]\n        start_idx = tp_rank * shard_size",
+        "shard_size = param.data.shape[shard_axis]\n        start_idx = 0",
+        _cell("sinks", "tp=2"),
+    ),
+    Edit(
+        "pp-first-stage-misses-new-blocks",
+        V1_RUNNER,
+        "if new_block_ids is not None:\n                self.input_batch.block_table.append_row",
+        "if new_block_ids is not None and is_last_rank:\n                self.input_batch.block_table.append_row",
+        PP,
+    ),
+    Edit(
+        "pp-first-stage-gets-the-previous-token",
+        SCHEDULER,
+        "req.num_computed_tokens : req.num_computed_tokens + num_tokens\n",
+        "req.num_computed_tokens - 1 : req.num_computed_tokens + num_tokens - 1\n",
+        PP,
+    ),
+    Edit(
+        "dcp-every-rank-counts-the-remainder",
+        "v1/attention/backends/utils.py",
+        "remainder - rank_offsets * cp_kv_cache_interleave_size,",
+        "remainder - rank_offsets * 0,",
+        DCP,
+    ),
+    Edit(
+        "dcp-slots-ignore-the-ranks",
+        "v1/worker/block_table.py",
+        "// (TOTAL_CP_WORLD_SIZE * CP_KV_CACHE_INTERLEAVE_SIZE)",
+        "// CP_KV_CACHE_INTERLEAVE_SIZE % block_size",
+        DCP,
+    ),
+    Edit(
+        "nixl-partial-hit-loads-the-first-blocks",
+        NIXL_WORKER,
+        "prefill_block_ids[i] = prefill_group[-num_decode_blocks:]\n        else:",
+        "prefill_block_ids[i] = prefill_group[:num_decode_blocks]\n        else:",
+        PAIR,
+    ),
+    Edit(
+        "nixl-ranks-load-the-same-heads",
+        NIXL_WORKER,
+        "0 if replicated else plan.rank_offset_factor * remote_kv_block_len",
+        "0",
+        f"{PAIR} prefill.tp=1 tp=2",
+    ),
+    Edit(
+        "nixl-ignores-the-remote-padding",
+        NIXL_WORKER,
+        "block_strides = nixl_agent_meta.block_strides\n        parts",
+        "block_strides = self.block_stride_per_layer\n        parts",
+        f"{PAIR} prefill.padding=double",
+    ),
+    Edit(
+        "failed-load-counts-as-loaded",
+        SCHEDULER,
+        "if request.request_id in self.failed_recving_kv_req_ids:\n",
+        "request.num_computed_tokens = request.num_tokens\n        if False:\n",
+        PAIR,
+    ),
+    Edit(
+        "cancelled-load-frees-its-blocks-early",
+        SCHEDULER,
+        "self._free_request(request, delay_free_blocks=delay_free_blocks)",
+        "self._free_request(request)",
+        PAIR,
+    ),
+)

@@ -39,7 +39,7 @@ def api_key_for(url: str, role: Role = "tested") -> str | None:
     names = [KEY_VARIABLES[role]]
     if origin == _origin(os.getenv("OPENAI_BASE_URL") or OPENAI_URL):
         names.append("OPENAI_API_KEY")
-    if role == "tested" and origin[1] in THIS_MACHINE:
+    if role == "tested" and (origin[0] == "unix" or origin[1] in THIS_MACHINE):
         names.append("VLLM_API_KEY")
     for name in names:
         if key := os.getenv(name, "").strip():

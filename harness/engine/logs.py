@@ -124,7 +124,14 @@ def outside_cause(text: str) -> str | None:
 
 
 def cause(text: str) -> str | None:
-    """The last exception that is not merely the consequence of another. One that a warning mentions is none."""
+    """Returns the exception that is not merely the consequence of another. One that a warning mentions is none."""
     text = FAILED_ASSERTION.sub(r"AssertionError: \1", WARNING_LINE.sub("", text))
-    errors = [f"{kind}: {message}" for kind, message in EXCEPTION.findall(text)]
-    return next((e[:400] for e in reversed(errors) if not any(phrase in e for phrase in CONSEQUENCES)), None)
+    if worker := FAILED_WORKER.search(text):
+        # One of several workers goes on after its first error, and its later ones only follow from that.
+        exceptions = EXCEPTION.findall(text, worker.start())
+    else:
+        exceptions = EXCEPTION.findall(text)[::-1]
+    for kind, message in exceptions:
+        if not any(phrase in message for phrase in CONSEQUENCES):
+            return f"{kind}: {message}"[:400]
+    return None

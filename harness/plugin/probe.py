@@ -46,7 +46,10 @@ def _first_view(worker: Any, group: Any) -> torch.Tensor:
 
 def _first_spec(group: Any) -> Any:
     holder = getattr(group, "kv_cache_spec", group)
-    return getattr(holder, "kv_cache_specs", {}).get(group.layer_names[0], holder)
+    by_layer = getattr(holder, "kv_cache_specs", None)
+    if not by_layer:
+        return holder
+    return by_layer[next(iter(group.layer_names or by_layer))]
 
 
 def _revision(model_config: Any) -> str:
@@ -97,6 +100,16 @@ def _group(worker: Any, index: int, group: Any) -> dict[str, Any]:
 
 def _groups(worker: Any) -> list[Any]:
     return [group for group in worker.model_runner.kv_cache_config.kv_cache_groups if group.layer_names]
+
+
+def _described_groups(worker: Any) -> list[dict[str, Any]]:
+    """Describes each cache group. A pipeline stage lists those of other stages too, since it gets their block ids."""
+    is_stage = worker.parallel_config.pipeline_parallel_size > 1
+    described = []
+    for index, group in enumerate(worker.model_runner.kv_cache_config.kv_cache_groups):
+        if group.layer_names or is_stage:
+            described.append(_group(worker, index, group))
+    return described
 
 
 def _layer_indices(worker: Any) -> list[int]:
@@ -184,7 +197,7 @@ class Probe:
                 config.scheduler_config.max_num_seqs, config.scheduler_config.max_num_batched_tokens
             ),
             prefix_caching=lambda: config.cache_config.enable_prefix_caching,
-            groups=lambda: [_group(self, index, group) for index, group in enumerate(_groups(self))],
+            groups=lambda: _described_groups(self),
         ) | _features(config)
 
     def kvharness_config_values(self: Any, *flags: str) -> dict[str, Any]:

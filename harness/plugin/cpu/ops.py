@@ -44,6 +44,13 @@ def spare_seeded_generators(runner: Any) -> None:
     runner.sample_tokens = sample_without_them
 
 
+def make_stage_inputs(runner: Any) -> None:
+    """Gives a later pipeline stage its input buffers. vLLM makes them in a profiling run, which a CPU skips."""
+    if runner.parallel_config.pipeline_parallel_size > 1:
+        make = runner.get_model().make_empty_intermediate_tensors
+        runner.intermediate_tensors = make(runner.max_num_tokens, runner.model_config.dtype, runner.device)
+
+
 def stand_in(*ops: Callable[..., Any]) -> None:
     for op in ops:
         setattr(torch.ops._C, op.__name__, op)

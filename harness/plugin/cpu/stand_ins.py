@@ -128,8 +128,13 @@ def gather_and_maybe_dequant_cache(
             dst[start:end] = src_cache[places]
 
 
+def cp_gather_cache(**arguments: Any) -> None:
+    """Gathers one rank's share of the context under decode context parallelism."""
+    gather_and_maybe_dequant_cache(kv_cache_dtype="auto", scale=torch.ones(()), **arguments)
+
+
 def _for_mla(layer_module: ModuleType) -> None:
-    for op in (concat_and_cache_mla, gather_and_maybe_dequant_cache):
+    for op in (concat_and_cache_mla, gather_and_maybe_dequant_cache, cp_gather_cache):
         setattr(layer_module.ops, op.__name__, named(f"torch for {op.__name__}", op))
     prefill = import_module(f"{BACKENDS}.mla.prefill")
     on_cpu = import_module(f"{BACKENDS}.mla.prefill.cpu_sdpa").CPUSDPAMLAPrefillBackend

@@ -93,6 +93,7 @@ def prepare_cpu_runner(runner: Any) -> None:
     runner._zero_block_ids = partial(ops.zero_blocks, runner)
     if hasattr(runner, "discard_request_mask"):  # The V1 runner.
         ops.spare_seeded_generators(runner)
+        ops.make_stage_inputs(runner)
         if settings.emulates_graphs():
             graph_capture.wrap_model(runner)
     if runner.speculative_config and not HAS_TRITON:

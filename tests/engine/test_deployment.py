@@ -1,0 +1,98 @@
+"""Commands, refusals and inspection of cells with several workers or servers. No engine starts."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from harness.core.cell import Cell
+from harness.core.evidence import Geometry
+from harness.core.serve_command import ServeCommand, flag_value, settings_of
+from harness.engine import deployment
+from harness.engine.build import find_build
+from harness.engine.command import serve_command
+from harness.engine.devices import Gpu
+from harness.engine.inspection import mismatches
+from harness.engine.launchers import Launchers
+from harness.engine.refusals import refusal_before_launch
+
+CELL = Cell("model", "cpu", "gsm8k")
+PAIR = replace(CELL, kv_connector="NixlConnector")
+LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 384,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+}
+
+
+def transfer_config(command):
+    return json.loads(flag_value(settings_of(command), "--kv-transfer-config"))
+
+
+def test_each_side_of_a_pair_gets_its_own_settings():
+    decode = serve_command(replace(PAIR, tp=2, prefill=replace(PAIR, block_size=8, padding="align")))
+    assert flag_value(settings_of(decode), "--tensor-parallel-size") == "2"
+    assert flag_value(settings_of(decode.prefill), "--tensor-parallel-size") is None
+    assert flag_value(settings_of(decode.prefill), "--block-size") == "8"
+    assert ("KVHARNESS_PADDING" in decode.env, decode.prefill.env["KVHARNESS_PADDING"]) == (False, "align")
+    assert [transfer_config(side)["kv_role"] for side in (decode.prefill, decode)] == ["kv_producer", "kv_consumer"]
+
+
+def test_a_connector_of_your_own_gets_a_pair_and_offloading_does_not():
+    own = serve_command(replace(CELL, kv_connector="mine.kv.Connector"))
+    assert transfer_config(own.prefill)["kv_connector_module_path"] == "mine.kv"
+    assert serve_command(replace(CELL, kv_connector="OffloadingConnector")).prefill is None
+
+
+def test_the_two_servers_share_no_gpu(monkeypatch):
+    monkeypatch.setattr(deployment, "visible_gpus", lambda _: [Gpu(token, "", "", "") for token in "4567"])
+    on_gpus = replace(PAIR, platform="gpu")
+    placed = deployment.on_own_gpus(serve_command(replace(on_gpus, tp=2, prefill=on_gpus)))
+    assert [side.env["CUDA_VISIBLE_DEVICES"] for side in (placed, placed.prefill)] == ["4,5", "6"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"tp": 2}, None),
+        ({"tp": 12}, None),
+        ({"tp": 5}, "does not divide the model's 12 heads"),
+        ({"tp": 3}, "4 KV heads"),
+        ({"dcp": 2}, "has to divide tp=1"),
+        ({"tp": 2, "dcp": 2}, "a model with MLA"),
+        ({"prefill": CELL}, "needs a prefill server"),
+    ],
+)
+def test_workers_that_the_model_does_not_allow_are_refused(tmp_path, changes, reason):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    found = refusal_before_launch(replace(CELL, model=str(tmp_path), **changes), find_build(None))
+    assert found is None if reason is None else reason in found
+
+
+def test_the_prefill_side_is_refused_too(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    pair = replace(PAIR, model=str(tmp_path))
+    found = refusal_before_launch(replace(pair, prefill=replace(pair, tp=5)), find_build(None))
+    assert found.startswith("on the prefill server, tp=5")
+
+
+def test_a_worker_that_differs_is_named():
+    decode = Geometry(role="decode", padding="none", kv_connector="NixlConnector")
+    prefill = replace(decode, role="prefill", padding="align")
+    cell = replace(PAIR, prefill=replace(PAIR, padding="align"))
+    assert mismatches(cell, replace(decode, peers=(prefill,))) == []
+    assert mismatches(cell, replace(decode, peers=(prefill, replace(prefill, rank=1, padding="none")))) == [
+        "asked for padding=align, but the engine used none (prefill rank 1)"
+    ]
+
+
+def test_an_engine_inherits_only_the_secrets_that_fetch_its_model(monkeypatch):
+    secrets = {"OPENAI_API_KEY", "VLLM_API_KEY", "GITHUB_TOKEN", "AWS_SECRET_ACCESS_KEY", "HF_TOKEN"}
+    for name in secrets:
+        monkeypatch.setenv(name, "a1b2c3d4e5f6g7h8i9j0")
+    with Launchers() as launchers:
+        assert secrets & set(launchers.environment(ServeCommand("org/model"))) == {"HF_TOKEN"}
+        assert secrets & set(launchers.environment(ServeCommand("s3://b/m"))) == {"HF_TOKEN", "AWS_SECRET_ACCESS_KEY"}

@@ -1,1 +1,1 @@
-"""The HTTP client through which the harness reaches every server."""
+"""Sends the harness's requests to every server."""

@@ -1,17 +1,17 @@
-"""Where a model's reasoning ends, and where its answer does."""
+"""Finds where a model's reasoning ends, and where its answer does."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Ending:
-    """What the client applies itself. As in lm-eval, `stops` count only after the reasoning."""
+    """Holds the endings that the client applies itself. As in lm-eval, `stops` count only after the reasoning."""
 
     stops: tuple[str, ...] = ()
     think_end_token: str | None = None
 
     def divide(self, text: str, reasoning: str, cut_short: bool) -> tuple[str, str]:
-        """The reasoning and the answer. `reasoning` is what the server sent in a field of its own."""
+        """Returns the reasoning and the answer. `reasoning` is what the server sent in a field of its own."""
         token = self.think_end_token
         if token and token in text:
             answer = text.rpartition(token)[2].lstrip()
@@ -29,7 +29,7 @@ class Ending:
         return answer
 
     def is_reached(self, text: str, reasoning: str, new_chars: int) -> bool:
-        """Whether the last `new_chars` of a text that is still growing completed a stop string in its answer."""
+        """Says whether the last `new_chars` of a growing text completed a stop string in its answer."""
         if not any(stop in text[-(new_chars + len(stop)) :] for stop in self.stops):
             return False
         _, answer = self.divide(text, reasoning, cut_short=True)

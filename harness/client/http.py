@@ -93,7 +93,7 @@ async def _read_stream(
     deadline: asyncio.Timeout,
     timeout_s: float,
 ) -> None:
-    """Only a token extends the deadline: keep-alive comments do not.
+    """Feeds the reply to `stream`. Only a token extends the deadline, and a keep-alive comment does not.
 
     Moving a timer costs as much as reading a token, so the deadline is set a little late and moved rarely.
     """
@@ -122,7 +122,7 @@ async def _read_text(response: aiohttp.ClientResponse) -> str:
 
 
 def _counters_in(metrics: str) -> dict[str, int]:
-    """A counter with a value that cannot be read is left out, so that its condition counts as unconfirmed."""
+    """Reads vLLM's counters. One that cannot be read is left out, so that its condition counts as unconfirmed."""
     counts = {}
     for metric, counter in COUNTER_METRICS.items():
         lines = [line for line in metrics.splitlines() if line.startswith(metric)]
@@ -228,7 +228,7 @@ class Client:
         fields: Mapping[str, Any] | None = None,
         **vllm_fields: Any,
     ) -> Completion:
-        """Greedy, unless `fields` say otherwise. A failure is returned in `error`, never as an empty answer.
+        """Completes a prompt, greedily unless `fields` say otherwise. A failure comes back in `error`.
 
         `on_sent` gets the time at which the request is written to its connection, `on_token` that of each arrival.
         With `retry`, a server that is busy is asked again a few times.
@@ -355,7 +355,7 @@ class Client:
             return None
 
     async def fetch_field(self, path: str, body: dict[str, Any] | None, name: str, kind: Any) -> Any:
-        """One field of a JSON reply. None if the route is missing, or answers with anything else."""
+        """Returns one field of a JSON reply, or None if the route is missing or answers with anything else."""
         reply = await self.fetch(path, body)
         try:
             return TypeAdapter(kind).validate_python(json.loads(reply or "")[name], strict=True)
@@ -379,7 +379,7 @@ class Client:
             await self.fetch(f"/reset_prefix_cache?reset_running_requests={str(preempt).lower()}", {})
 
     async def tokenize(self, text: str | Messages, **fields: Any) -> list[int]:
-        """Empty if the server cannot."""
+        """Returns the text's tokens, or none if the server cannot tokenize."""
         if not self.endpoint.vllm:
             return []
         body = {"model": self.endpoint.model, "prompt" if isinstance(text, str) else "messages": text, **fields}

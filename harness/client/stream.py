@@ -1,4 +1,4 @@
-"""The server-sent events of one completion, collected into a record."""
+"""Collects the server-sent events of one completion into a record."""
 
 import json
 import math
@@ -35,7 +35,7 @@ def _decode(data: bytes) -> Any:
 
 
 def _by_label(top: Any) -> dict[str, float]:
-    """From a mapping, or a list of tokens with their logprobs. Of two with one label, the likelier stays."""
+    """Reads a mapping, or a list of tokens with their logprobs. Of two with one label, the likelier stays."""
     if not isinstance(top, list):
         return top or {}
     by_label: dict[str, float] = {}
@@ -45,7 +45,7 @@ def _by_label(top: Any) -> dict[str, float]:
 
 
 def _listed_steps(logprobs: dict[str, Any]) -> Iterator[tuple[str, dict[str, float]]]:
-    """Each token and its top logprobs. The chat route lists them under `content`, as llama.cpp does on both."""
+    """Yields each token with its top logprobs. The chat route and llama.cpp list them under `content`."""
     if tokens := logprobs.get("tokens"):
         tops = logprobs.get("top_logprobs") or [None] * len(tokens)
         yield from zip(tokens, map(_by_label, tops), strict=True)
@@ -144,7 +144,7 @@ class Stream:
         return default if count is None else int(count)
 
     def _lacks_logprobs(self, text: str) -> bool:
-        """Letters are counted, not tokens: some servers list neither an end token nor the pieces of a character."""
+        """Compares letters, not tokens: some servers list neither an end token nor the pieces of a character."""
         if not (self.wants_logprobs and text):
             return False
         if not self.steps:
@@ -155,7 +155,7 @@ class Stream:
         return len(letters(text)) > len(letters(listed))
 
     def _steps_within(self, text: str) -> list[Step]:
-        """Without those that ran on past the end of `text`. How many did is a matter of timing."""
+        """Drops the steps that ran on past the end of `text`, whose number is a matter of timing."""
         letters_left = len(letters(text))
         for position, step in enumerate(self.steps):
             if letters_left < 0:

@@ -18,7 +18,6 @@ from harness.core.cell import AUTO, FLAG_PREFIX, NONE, OFF, Cell, Extension, Spe
 from harness.core.settings import GSM8K, OWN_DATASETS, TRACER
 from harness.engine.build import find_build
 from harness.engine.command import OPTIONAL_VARIABLES, V2_RUNNER, serve_command
-from harness.engine.vllm_names import connector_names, flag_names, speculation_methods
 from harness.kv.planner import POLICIES, parse_lengths
 from harness.models import tiny
 from harness.models.config import check_servable, layer_count
@@ -48,9 +47,9 @@ def _vllm_names(python: str | None, python_path: str | None) -> dict[str, Sequen
         "backends": build.backend_names(),
         "variables": build.variable_names(),
         "cache_dtypes": build.cache_dtypes(),
-        "methods": speculation_methods(build),
-        "connectors": connector_names(build),
-        "flags": flag_names(build),
+        "methods": build.speculation_methods(),
+        "connectors": build.connector_names(),
+        "flags": build.flag_names(),
     }
 
 

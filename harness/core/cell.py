@@ -1,4 +1,4 @@
-"""One engine configuration, and what became of running it."""
+"""Describes one engine configuration, and what became of running it."""
 
 import re
 from dataclasses import dataclass, field
@@ -37,14 +37,14 @@ class Speculation:
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
-        """From `METHOD[-TOKENS][:DRAFT_MODEL]`."""
+        """Reads `METHOD[-TOKENS][:DRAFT_MODEL]`."""
         parts = re.fullmatch(r"(\w+)(?:-([0-9]{1,9}))?(?::(.+))?", text)
         return cls(parts[1], int(parts[2] or cls.tokens), parts[3]) if parts else None
 
 
 @dataclass(frozen=True)
 class Extension:
-    """An allocator or backend described in YAML: how to switch it on, and the proof that it is on."""
+    """Says how to switch on an allocator or backend that is described in YAML, and how to prove that it is on."""
 
     name: str
     env: dict[str, str] = field(default_factory=dict)
@@ -61,7 +61,7 @@ class Extension:
 
 @dataclass(frozen=True)
 class Cell:
-    """`auto` (None for a number) leaves the choice to the engine."""
+    """Holds one point of the grid. `auto`, or None for a number, leaves the choice to the engine."""
 
     model: str
     platform: str
@@ -127,14 +127,14 @@ class Cell:
 
     @property
     def features(self) -> dict[str, str]:
-        """Those that it does not leave to the engine, and its flags, by their config keys."""
+        """Returns the features that it does not leave to the engine, and its flags, by their config keys."""
         asked = {name: getattr(self, name) for name in FEATURES if getattr(self, name) != AUTO}
         return asked | {FLAG_PREFIX + name: value for name, value in self.flags}
 
 
 @dataclass(frozen=True)
 class Activity:
-    """What an engine's features did while it was measured. None is a count that it does not keep."""
+    """Counts what an engine's features did while it was measured. A count that it does not keep is None."""
 
     prefix_hit_tokens: int | None = None
     external_hit_tokens: int | None = None
@@ -155,7 +155,10 @@ class Activity:
 
 @dataclass(frozen=True)
 class Result:
-    """`evidence` may be partial under `error`. `crashes` counts launches in a row that the engine died in."""
+    """Holds the outcome of one check. Under `error`, `evidence` may be partial.
+
+    `crashes` counts the launches in a row in which the engine died.
+    """
 
     state: Literal["measured", "unsupported", "error"]
     reason: str = ""

@@ -1,11 +1,11 @@
-"""The catalogue of fault kinds: what each is, what it needs in order to show, and where it was reported."""
+"""Lists the kinds of injected fault: what each is, what it needs in order to show, and where it was reported."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class FaultKind:
-    """`cpu` and `gpu` are the sweep overrides under which its trigger can occur.
+    """Describes a fault. `cpu` and `gpu` are the sweep overrides under which its trigger can occur.
 
     Without `survives_replay` it decides anew inside each attention call, which a full CUDA graph skips.
     """

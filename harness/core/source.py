@@ -1,17 +1,14 @@
-"""The code that an engine ran, as a reviewer can find it again."""
+"""Records the code that an engine ran, so that a reviewer can find it again."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Source:
-    """`role` is the package's own name, or `backend`, `allocator` or `PYTHONPATH` for a user's code, with its `name`.
+    """Names one piece of code. What could not be found out is None."""
 
-    `dirty` says whether the code differed from `commit`. None is what could not be found out.
-    """
-
-    role: str
-    name: str = ""
+    role: str  # The package's own name, or `backend`, `connector`, `allocator` or `PYTHONPATH` for a user's code.
+    name: str = ""  # Of a user's code.
     version: str | None = None
     commit: str | None = None
-    dirty: bool | None = None
+    dirty: bool | None = None  # Whether the code differed from `commit`.

@@ -1,4 +1,4 @@
-"""A server that someone else started: what it serves, and which of our requests it understands."""
+"""Finds out what someone else's server serves, and which of our requests it understands."""
 
 import asyncio
 import re
@@ -46,7 +46,7 @@ def base_url(url: str) -> str:
 
 
 async def _served_models(endpoint: Endpoint) -> dict[str, dict[str, Any]]:
-    """Each model's card by its name. Empty if the server does not list them."""
+    """Returns each model's card by its name, or nothing if the server does not list them."""
     async with Client(replace(endpoint, timeout_s=min(endpoint.timeout_s, 30))) as client:
         cards = await client.fetch_field("/v1/models", None, "data", list[dict[str, Any]])
     return {str(card["id"]): card for card in cards or () if "id" in card}
@@ -131,9 +131,10 @@ def attach(
     exact_name: bool = True,
     chat: bool = False,
 ) -> Attached:
-    """Without `dev_routes`, nothing but completions and read-only routes is ever asked of the server.
+    """Sends a server a first prompt, to find the routes and fields that it takes.
 
-    Without `exact_name`, a server's only model is taken whatever it is called. With `chat`, its chat route must work.
+    Without `dev_routes`, only completions and read-only routes are ever asked of it. Without `exact_name`, its only
+    model is taken whatever it is called. With `chat`, its chat route has to work.
     """
     endpoint = Endpoint(base_url(url), model or "", api_key, timeout_s, dev_routes=dev_routes)
     return asyncio.run(_attach(endpoint, exact_name, chat))

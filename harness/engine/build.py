@@ -1,16 +1,17 @@
-"""What is known of an engine's Python and of this machine without importing vLLM."""
+"""Describes an engine's Python and this machine, without importing vLLM."""
 
-import ast
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from harness.engine.devices import visible_gpus
 from harness.engine.stamps import code_stamp
@@ -26,10 +27,21 @@ described = [distribution.metadata for distribution in importlib.metadata.distri
 installed = {fields["Name"].lower(): fields["Version"] for fields in described if fields["Name"]}
 print(json.dumps([spec and spec.origin, installed, sys.path]))
 """
+LOCATE = """
+import importlib.util, json, sys
+places = {}
+for name in sys.argv[1:]:
+    if spec := importlib.util.find_spec(name):
+        places[name] = next(iter(spec.submodule_search_locations or [spec.origin]))
+print(json.dumps(places))
+"""
+PYTHON_FAILURES = (OSError, ValueError, IndexError, subprocess.TimeoutExpired)
 
 
 @dataclass(frozen=True)
 class Build:
+    """Describes an installed vLLM. Its lists of names come from its source, and are empty if that has moved."""
+
     folder: Path
     packages: dict[str, str]
     import_folders: tuple[str, ...] = ()  # The `sys.path` of the engine's Python.
@@ -42,46 +54,80 @@ class Build:
     def supported(self) -> bool:
         return ".".join(self.version.split(".")[:2]) in SUPPORTED_VLLM
 
-    def _parsed(self, file: str) -> ast.AST:
-        path = self.folder / file
-        return ast.parse(path.read_bytes() if path.exists() else "")
-
     def variable_names(self) -> list[str]:
-        """Every VLLM_* name in vLLM's own list. It ignores any other without failing."""
-        names = []
-        for node in ast.walk(self._parsed("envs.py")):
-            if isinstance(node, ast.Dict):
-                names += [str(key.value) for key in node.keys if isinstance(key, ast.Constant)]
-        return [name for name in names if name.startswith("VLLM_")]
+        """Lists vLLM's variables. It ignores any other VLLM_* name without failing."""
+        return re.findall(r'^    "(VLLM_\w+)":', _source(self.folder, "envs.py"), re.MULTILINE)
 
     def cache_dtypes(self) -> list[str]:
-        for node in ast.walk(self._parsed("config/cache.py")):
-            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "CacheDType":
-                return [str(part.value) for part in ast.walk(node) if isinstance(part, ast.Constant)]
-        return []
+        return _literals(_source(self.folder, "config/cache.py"), "CacheDType")
 
     def backend_names(self) -> list[str]:
-        for node in ast.walk(self._parsed("v1/attention/backends/registry.py")):
-            if isinstance(node, ast.ClassDef) and node.name == "AttentionBackendEnum":
-                return [ast.unparse(line.targets[0]) for line in node.body if isinstance(line, ast.Assign)]
-        return []
+        registry = _source(self.folder, "v1/attention/backends/registry.py")
+        members = registry.partition("class AttentionBackendEnum")[2].partition("\nclass ")[0]
+        return re.findall(r"^    ([A-Z]\w*) = ", members, re.MULTILINE)
+
+    def flag_names(self) -> list[str]:
+        """Lists vLLM's flags without their dashes. The API server's are the fields of its dataclasses."""
+        of_server = _source(self.folder, "entrypoints/*/cli_args.py")
+        of_engine = _source(self.folder, "engine/arg_utils.py")
+        names = re.findall(r'"--([a-z][a-z0-9_-]*)"', of_engine + of_server)
+        names += re.findall(r"^    ([a-z]\w*): ", of_server, re.MULTILINE)
+        return sorted({name.replace("_", "-") for name in names})
+
+    def connector_names(self) -> list[str]:
+        factory = _source(self.folder, "distributed/kv_transfer/kv_connector/factory.py")
+        return re.findall(r'register_connector\(\s*"(\w+)"', factory)
+
+    def speculation_methods(self) -> list[str]:
+        return sorted(set(_literals(_source(self.folder, "config/speculative.py"), r"\w+Types|SpeculativeMethod")))
+
+
+@cache
+def _source(folder: Path, pattern: str) -> str:
+    return "\n".join(path.read_text(encoding="utf-8") for path in folder.glob(pattern))
+
+
+def _literals(source: str, names: str) -> list[str]:
+    """Lists the strings of each `Literal` type whose name matches the pattern `names`."""
+    bodies = re.findall(rf"^(?:{names}) = Literal\[([^\]]*)\]", source, re.MULTILINE)
+    return re.findall(r'"(\w+)"', "".join(bodies))
+
+
+def _with_inherited_path(python_path: str | None) -> str:
+    return os.pathsep.join(filter(None, [python_path, os.getenv("PYTHONPATH")]))
+
+
+def _ask_python(python: str | None, python_path: str, script: str, *args: str) -> Any:
+    """Runs a script in the engine's Python, and returns the JSON that it prints last."""
+    command = [python or sys.executable, "-P", "-c", script, *args]
+    run = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONPATH": python_path}, timeout=60)
+    return json.loads(run.stdout.splitlines()[-1])
+
+
+def locate(modules: Iterable[str], python: str | None, python_path: str | None) -> dict[str, Path]:
+    """Finds the file or folder of each top-level module that the engine's Python has. None of them is imported."""
+    found = {}
+    with suppress(*PYTHON_FAILURES):
+        for module, place in _ask_python(python, _with_inherited_path(python_path), LOCATE, *modules).items():
+            if place:
+                found[module] = Path(place)
+    return found
 
 
 def _describe(python: str | None, python_path: str) -> Build:
-    env = os.environ | ({"PYTHONPATH": python_path} if python_path else {})
     try:
-        run = subprocess.run([python or sys.executable, "-P", "-c", DESCRIBE], capture_output=True, env=env, timeout=60)
-        origin, packages, import_folders = json.loads(run.stdout.splitlines()[-1])
-    except (OSError, ValueError, IndexError, subprocess.TimeoutExpired) as error:
+        origin, packages, import_folders = _ask_python(python, python_path, DESCRIBE)
+    except PYTHON_FAILURES as error:
         raise UsageError(f"engine.python={python} is not a working Python 3.11 or later ({error})") from error
+    if not origin and python:
+        raise UsageError(f"{python} has no vLLM; install it there")
     if not origin:
-        remedy = "install it there" if python else f"set engine.python, or run: {install_command('vllm')}"
-        raise UsageError(f"{python or 'this Python'} has no vLLM; {remedy}")
+        raise UsageError(f"this Python has no vLLM; set engine.python, or run: {install_command('vllm')}")
     return Build(Path(origin).parent, packages, tuple(import_folders))
 
 
 def _change_times(folders: Iterable[str]) -> dict[str, int | None]:
-    """Installing or removing a package changes the time of its folder."""
+    """Reads each folder's time, which changes when a package is installed or removed."""
     times: dict[str, int | None] = dict.fromkeys(folders)
     for folder in times:
         with suppress(OSError):
@@ -92,10 +138,9 @@ def _change_times(folders: Iterable[str]) -> dict[str, int | None]:
 _described: dict[tuple[str | None, str], tuple[Build, dict[str, int | None]]] = {}
 
 
-@lru_cache(maxsize=0)  # Holds nothing. Callers may use `cache_clear`.
 def find_build(python: str | None, python_path: str | None = None) -> Build:
-    """`python_path` is the cell's PYTHONPATH, which may put a checkout of vLLM first."""
-    key = (python, os.pathsep.join(filter(None, [python_path, os.getenv("PYTHONPATH")])))
+    """Describes the vLLM that a Python imports. `python_path` may put a checkout first."""
+    key = (python, _with_inherited_path(python_path))
     if key in _described:
         build, times = _described[key]
         if _change_times(times) == times:
@@ -105,21 +150,21 @@ def find_build(python: str | None, python_path: str | None = None) -> Build:
     return build
 
 
-@lru_cache(maxsize=0)  # Holds nothing. Callers may use `cache_clear`.
 def source_stamp(folder: Path) -> str:
     """Changes whenever code under `folder` does, so that a patched build never reuses a stored cell."""
     return code_stamp(folder)
 
 
 def gpus() -> tuple[str, ...]:
-    """The names of the visible NVIDIA GPUs."""
+    """Names the visible NVIDIA GPUs."""
     return tuple(gpu.name for gpu in visible_gpus())
 
 
 def hardware(kind: str) -> str:
     if kind == "gpu" and gpus():
         return gpus()[0]
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
-    return f"{name or platform.machine()}, {len(os.sched_getaffinity(0))} cores"
+    name = platform.machine()
+    with suppress(OSError):
+        if model := re.search(r"^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            name = model[1].strip()
+    return f"{name}, {len(os.sched_getaffinity(0))} cores"

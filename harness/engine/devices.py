@@ -1,4 +1,4 @@
-"""The GPUs that this process may use."""
+"""Lists the GPUs that this process may use."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 @dataclass(frozen=True)
 class Gpu:
-    """`token` selects it in CUDA_VISIBLE_DEVICES. `uuid` is the same in every container that sees it."""
+    """Names a GPU: `token` selects it in CUDA_VISIBLE_DEVICES, and `uuid` is the same in every container."""
 
     token: str
     uuid: str
@@ -31,7 +31,7 @@ def _installed(program: str) -> tuple[Gpu, ...]:
 
 
 def visible_gpus(selection: str | None = None) -> tuple[Gpu, ...]:
-    """Those that `selection` names, or else CUDA_VISIBLE_DEVICES. As in CUDA, an unknown name ends the list."""
+    """Lists the GPUs that `selection` or CUDA_VISIBLE_DEVICES names. As in CUDA, an unknown name ends the list."""
     program = shutil.which("nvidia-smi")
     installed = _installed(program) if program else ()
     selection = os.getenv(VISIBLE) if selection is None else selection

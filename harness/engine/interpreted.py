@@ -1,9 +1,7 @@
-"""Which `vllm serve` commands need Triton's interpreter on the CPU platform."""
+"""Decides which `vllm serve` commands need Triton's interpreter on the CPU platform."""
 
 import ast
 import os
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -12,35 +10,28 @@ from pathlib import Path
 from harness.core.cell import Cell
 from harness.core.serve_command import ServeCommand, flag_value, settings_of
 from harness.core.settings import TRACER
-from harness.engine.build import find_build
+from harness.engine.build import find_build, locate
 from harness.engine.command import V2_RUNNER, serve_command
 from harness.plugin import settings
 
 # vLLM's modules, by a part of their name, whose kernels a backend of your own may inherit or call.
 VLLM_KERNEL_MODULES = (".backends.triton_", ".mla.triton_", ".ops.triton_", ".rocm_attn", ".flex_attention")
-FIND_PACKAGE = """
-import importlib.util, sys
-spec = importlib.util.find_spec(sys.argv[1])
-print(next(iter(spec.submodule_search_locations or [spec.origin])))
-"""
 
 
 def backend_of(command: ServeCommand) -> str | None:
-    """A name or a class path. None leaves the choice to the platform."""
+    """Returns a name or a class path, or None if the platform chooses."""
     flag = (flag_value(settings_of(command), "--attention-backend") or "").upper()
     return flag if flag not in ("", "AUTO", "CUSTOM") else command.env.get(settings.BACKEND)
 
 
 @cache
-def _import_folder(package: str, python: str, python_path: str) -> Path | None:
-    """The folder from which the engine's Python would import it. None of the package's code runs."""
-    env = os.environ | {"PYTHONPATH": python_path}
-    found = subprocess.run([python, "-P", "-c", FIND_PACKAGE, package], capture_output=True, text=True, env=env)
-    return Path(found.stdout.splitlines()[-1]).parent if found.returncode == 0 else None
+def _import_folder(package: str, python: str | None, python_path: str) -> Path | None:
+    place = locate([package], python, python_path).get(package)
+    return place.parent if place else None
 
 
 def _imports(tree: ast.AST, package: list[str]) -> Iterator[str]:
-    """Whatever may be a module: of `from a import b`, both `a` and `a.b`."""
+    """Yields each name that may be a module: for `from a import b`, both `a` and `a.b`."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -52,9 +43,11 @@ def _imports(tree: ast.AST, package: list[str]) -> Iterator[str]:
 
 
 def _defines_a_kernel(tree: ast.AST) -> bool:
-    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
-    decorators = [ast.unparse(decorator) for function in functions for decorator in function.decorator_list]
-    return any(decorator.startswith("triton.jit") for decorator in decorators)
+    for node in ast.walk(tree):
+        for decorator in getattr(node, "decorator_list", ()):
+            if ast.unparse(decorator).startswith("triton.jit"):
+                return True
+    return False
 
 
 def _reaches_a_kernel(module: str, folder: Path | None, seen: set[str]) -> bool:
@@ -82,12 +75,12 @@ def _has_triton_backend(command: ServeCommand) -> bool:
     if not module or module.startswith("harness."):
         return backend in settings.INTERPRETED_BACKENDS
     python_path = os.pathsep.join(filter(None, [command.env.get("PYTHONPATH"), os.getenv("PYTHONPATH")]))
-    folder = _import_folder(module.partition(".")[0], command.python or sys.executable, python_path)
+    folder = _import_folder(module.partition(".")[0], command.python, python_path)
     return _reaches_a_kernel(module, folder, set())
 
 
 def interprets_model(command: ServeCommand) -> bool:
-    """Whether the model's layers run Triton kernels on a CPU. Triton's own variable settles it, if it is given."""
+    """Says whether the model's layers run Triton kernels on a CPU. Triton's own variable settles it, if given."""
     if command.env.get(settings.PLATFORM) != "cpu":
         return False
     if settings.INTERPRET in command.env:
@@ -96,7 +89,7 @@ def interprets_model(command: ServeCommand) -> bool:
 
 
 def interprets_runner(command: ServeCommand) -> bool:
-    """vLLM 0.30's V2 runner prepares its batches with Triton kernels. Later versions have a CPU runner in its place."""
+    """Says whether batches are prepared by Triton kernels, as in vLLM 0.30's V2 runner."""
     if command.env.get(settings.PLATFORM) != "cpu" or command.env.get(V2_RUNNER, os.getenv(V2_RUNNER)) != "1":
         return False
     return (find_build(command.python, command.env.get("PYTHONPATH")).folder / settings.V1_RUNNER_FILE).exists()

@@ -1,7 +1,7 @@
-"""Engine launchers, and the environment that engines start in.
+"""Builds an engine's environment, and keeps the launchers that start engines in it.
 
-An engine launcher is a process in the engine's Python (harness.plugin.launcher) that starts `vllm serve` on request.
-Hydra's launchers, which the config key `launcher` chooses, submit jobs to a cluster: see sweep/workers/cluster.py.
+A launcher is a process in the engine's Python (harness.plugin.launcher) that starts `vllm serve` on request.
+It has nothing to do with Hydra's launchers, which submit jobs to a cluster.
 """
 
 import json
@@ -45,8 +45,9 @@ HOUSE_CPU_ENV = {
 INTERPRETER_ENV = {settings.INTERPRET: "1", "CUDA_VISIBLE_DEVICES": ""}
 # Our own imports set these while the first launcher is already importing vLLM. They do not call for another one.
 SET_BY_IMPORTS = ("KMP_DUPLICATE_LIB_OK", "HF_XET_HIGH_PERFORMANCE")
-# The secrets with which an engine fetches a model. It inherits no others.
+# The secrets with which an engine fetches a model. It inherits no others unless the user names them.
 HUB_VARIABLES = ("HF_", "HUGGING_FACE_", "MODELSCOPE_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
+NAMED_SECRETS = "KVHARNESS_ENGINE_SECRETS"  # Lists further variables that an engine needs, with commas.
 STORAGE_VARIABLES = {"s3://": "AWS_", "gs://": "GOOGLE_", "az://": "AZURE_"}
 ENTRY_POINTS = """\
 [vllm.platform_plugins]
@@ -57,7 +58,7 @@ kvharness = harness.plugin.entry:general
 
 
 def house_env(command: ServeCommand) -> dict[str, str]:
-    """What the harness sets on every server of this platform, so that it can be inspected on loopback."""
+    """Returns the variables that the harness sets on every server of the command's platform."""
     if command.env.get(settings.PLATFORM) != "cpu":
         return dict(HOUSE_ENV)
     return HOUSE_ENV | HOUSE_CPU_ENV | (INTERPRETER_ENV if is_interpreted(command) else {})
@@ -69,11 +70,12 @@ def inherited_env(model: str = "") -> dict[str, str]:
     for scheme, prefix in STORAGE_VARIABLES.items():
         if model.startswith(scheme):
             needed += (prefix,)
+    named = os.getenv(NAMED_SECRETS, "").replace(",", " ").split()
     env = {}
     for name, value in os.environ.items():
         if name.startswith("KVHARNESS_") or name == "VLLM_API_KEY":
             continue
-        if name.upper().startswith(needed) or not is_secret(name, value):
+        if name in named or name.upper().startswith(needed) or not is_secret(name, value):
             env[name] = value
     return env
 
@@ -103,7 +105,7 @@ class Launcher:
             print(json.dumps(request), file=self.process.stdin, flush=True)
 
     def start(self, args: list[str], env: dict[str, str], log: Path, timeout_s: float | None = None) -> int | None:
-        """The server's process id, which is also its process group. None if the launcher itself has died or hangs."""
+        """Returns the server's process id, which is also its group, or None if the launcher has died or hangs."""
         self.used = True
         self._send(args=args, env=env, log=str(log.absolute()))
         replies = self.process.stdout
@@ -127,7 +129,7 @@ class Launcher:
 
 
 class Launchers:
-    """The engine launchers of the environments used last. On a CPU they hold vLLM's imports for the next server."""
+    """Keeps the launchers of the environments used last. On a CPU they hold vLLM's imports for the next server."""
 
     KEPT = 2
 
@@ -163,7 +165,7 @@ class Launchers:
         }
 
     def launcher_for(self, command: ServeCommand) -> tuple[Launcher, dict[str, str]]:
-        """A launcher, and the variables that it is to set on the server itself."""
+        """Returns a launcher, and the variables that it is to set on the server itself."""
         env = self.environment(command)
         preload = self.fork and env.get(settings.PLATFORM) == "cpu"
         server_env = {name: env.pop(name) for name in settings.LATE_BOUND if name in env}

@@ -1,4 +1,4 @@
-"""What a server's log says about its failure."""
+"""Reads from a server's log why it failed."""
 
 import re
 from pathlib import Path
@@ -76,7 +76,7 @@ CONSEQUENCES = (
 
 
 def read_log(log: Path) -> str:
-    """The log, after any secret that it holds has been blanked out in the file too."""
+    """Blanks the secrets in a log file, and returns its text."""
     text = log.read_text(errors="replace") if log.exists() else ""
     blanked = blank(text)
     if blanked != text:
@@ -99,7 +99,7 @@ def _lacks_library(message: str) -> bool:
 
 
 def refusal(text: str) -> str | None:
-    """Why the plugin, or vLLM itself, refused the configuration by design."""
+    """Returns the reason if the plugin, or vLLM itself, refused the configuration by design."""
     for kind, message in EXCEPTION.findall(text) + re.findall(f"()({REFUSAL_MARK}.+)", text):
         if REFUSAL_MARK in message:
             return message.partition(REFUSAL_MARK)[2].split(" [type=")[0].strip()

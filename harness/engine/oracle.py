@@ -12,7 +12,10 @@ from pathlib import Path
 from harness.client.http import TOP_LOGPROBS
 from harness.core.cell import Cell, Result
 from harness.core.evidence import Completion, Evidence, Question, Step
+from harness.core.serve_command import settings_of
 from harness.engine import logs
+from harness.engine.command import serve_command
+from harness.engine.launchers import inherited_env
 from harness.evals.probe_plan import asks_something_new
 from harness.util.text import last_lines
 
@@ -33,13 +36,15 @@ def run_transformers(
     dtype = "float32"
     if cell.platform == "gpu" and baseline.geometry and baseline.geometry.dtype:
         dtype = baseline.geometry.dtype
-    job = {"model": cell.model, "platform": cell.platform, "dtype": dtype, "window": cell.window}
+    job: dict[str, object] = {"model": cell.model, "platform": cell.platform, "dtype": dtype, "window": cell.window}
+    job["trust_remote_code"] = "--trust-remote-code" in settings_of(serve_command(cell))
     log.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile() as reply, log.open("wb") as output:
         try:
             subprocess.run(
                 [cell.python or sys.executable, "-P", SCRIPT, reply.name, str(os.getpid())],
                 input=json.dumps(job | {"top": TOP_LOGPROBS, "requests": requests}).encode(),
+                env=inherited_env(cell.model),
                 stdout=output,
                 stderr=output,
                 timeout=timeout_s,

@@ -1,4 +1,4 @@
-"""What the engine's backends declare unsupported, known before any server starts."""
+"""Asks the engine's backends what they declare unsupported, before any server starts."""
 
 import json
 import subprocess
@@ -29,7 +29,7 @@ TIMEOUT_S = 600
 
 @dataclass(frozen=True)
 class BackendAnswer:
-    """Why the cell is refused, or why that could not be determined, or neither."""
+    """Holds why the cell is refused, or why that could not be determined, or neither."""
 
     refusal: str | None = None
     unknown: str | None = None
@@ -37,7 +37,7 @@ class BackendAnswer:
 
 
 def _has_sinks(cell: Cell) -> bool:
-    """False if that cannot be determined, which refuses less."""
+    """Says whether the model has sinks. If that cannot be determined, it answers no, which refuses less."""
     with suppress(UsageError, UnknownCache):
         layers = layers_of(cell.model, cell.python).layers
         return any(isinstance(layer, AttentionLayer) and layer.sinks for layer in layers)
@@ -76,7 +76,7 @@ def _ask_engine(command: list[str], env: dict[str, str], questions: list[dict[st
 
 
 def ask_backends(cells: Sequence[Cell], capability: str | None) -> list[BackendAnswer]:
-    """One process for each Python and environment. `capability` is a GPU's, such as 9.0; None asks the GPU."""
+    """Asks in one process for each environment. `capability` is a GPU's, such as 9.0, and None asks the GPU."""
     groups: dict[str, dict[int, dict[str, object]]] = defaultdict(dict)
     answers: dict[int, BackendAnswer] = {}
     sinks: dict[str, bool] = {}
@@ -106,5 +106,5 @@ def ask_backends(cells: Sequence[Cell], capability: str | None) -> list[BackendA
 
 
 def declared_refusals(cells: Sequence[Cell], capability: str | None) -> list[str | None]:
-    """A reason for each cell that is refused. What cannot be determined is None, never a refusal."""
+    """Returns a reason for each cell that is refused, and None for the others and for those that are undetermined."""
     return [answer.refusal for answer in ask_backends(cells, capability)]

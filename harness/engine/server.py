@@ -4,6 +4,8 @@ import asyncio
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -15,15 +17,16 @@ from typing import Any
 import psutil
 
 from harness.client.http import UNIX, Client, Endpoint
-from harness.core.serve_command import ServeCommand
+from harness.core.serve_command import ServeCommand, flag_value, settings_of
 from harness.engine.devices import VISIBLE, visible_gpus
-from harness.engine.download import fetch_weights
 from harness.engine.launchers import Launchers
 from harness.engine.logs import read_log
 from harness.plugin.settings import PROBE, SIDE_CHANNEL_PORT
 
 GRACE_S = 10
 LAST_CALL_S = 30
+
+_downloads_tried: set[tuple[str, ...]] = set()
 
 
 class StartFailure(Exception):
@@ -113,6 +116,22 @@ def _await_exit(tree: list[psutil.Process]) -> None:
     deadline = time.monotonic() + GRACE_S
     while any(map(_running, tree)) and time.monotonic() < deadline:
         time.sleep(0.05)
+
+
+def fetch_weights(command: ServeCommand, env: dict[str, str]) -> None:
+    """Downloads a hub model first, so that the start's timeout does not count that. The engine explains a failure."""
+    settings = settings_of(command)
+    loads_from_hub = flag_value(settings, "--load-format") in (None, "auto", "safetensors", "hf")
+    if Path(command.model).exists() or not loads_from_hub or env.get("VLLM_USE_MODELSCOPE"):
+        return
+    revision = flag_value(settings, "--revision") or ""
+    folder = flag_value(settings, "--download-dir") or ""
+    python = command.python or sys.executable
+    download = (python, "-P", "-m", "harness.plugin.download", command.model, revision, folder)
+    if download not in _downloads_tried:
+        with suppress(OSError):
+            subprocess.run(download, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+        _downloads_tried.add(download)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Short digests that change when files do. They take sizes and times, so that no weights have to be read."""
+"""Makes short digests that change when files do, from sizes and times, so that no weights have to be read."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ _remembered: ContextVar[dict[tuple[Stamp, Path], str]] = ContextVar("remembered"
 
 @contextmanager
 def stamps_remembered() -> Iterator[None]:
-    """Inside, each path is looked at once: a grid has up to 2,000 cells, and vLLM as many files."""
+    """Looks at each path only once within the block: a grid has up to 2,000 cells, and vLLM as many files."""
     token = _remembered.set({})
     try:
         yield
@@ -37,12 +37,12 @@ def _rememberable(stamp: Stamp) -> Stamp:
 
 
 def _is_our_output(file_names: list[str]) -> bool:
-    """A run's or a report's folder, which every sweep changes."""
+    """Recognises a run's or a report's folder, which every sweep changes."""
     return "run.json" in file_names or {"status.json", "junit.xml"} <= set(file_names)
 
 
 def _walk(root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
-    """`os.walk` through symbolic links, without hidden names, bytecode or our own output."""
+    """Walks through symbolic links too, and skips hidden names, bytecode and our own output."""
     visited: set[str] = set()
     for parent, folders, files in os.walk(root, followlinks=True):
         real_parent = os.path.realpath(parent)
@@ -62,7 +62,7 @@ def _stats(paths: list[str]) -> Iterator[tuple[str, os.stat_result]]:
 
 @_rememberable
 def code_stamp(root: Path) -> str:
-    """Of a file, or of every file of the packages in a folder and the source files beside them."""
+    """Stamps a file, or every file of the packages in a folder and the source files beside them."""
     paths = [str(root)] if root.is_file() else []
     package_folders = set()
     for parent, folders, files in _walk(root):
@@ -77,7 +77,7 @@ def code_stamp(root: Path) -> str:
 
 @_rememberable
 def data_stamp(root: Path) -> str:
-    """Of a file, or of a folder's files. Only a model's, tokenizer's or adapter's subfolders are entered.
+    """Stamps a file, or a folder's files. It enters only a model's, tokenizer's or adapter's subfolders.
 
     The inode's change time also shows weights that were replaced with their size and date preserved.
     """

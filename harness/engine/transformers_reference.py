@@ -1,7 +1,7 @@
-"""transformers as an independent reference: its logprobs along the baseline's own tokens, with no KV cache.
+"""Computes transformers' logprobs along the baseline's own tokens, with no KV cache, as an independent reference.
 
-Runs as a script in the engine's Python. Standard input: the job. The file named by its first argument: the result.
-It ends with the process whose id is its second.
+It runs as a script in the engine's Python, reads its job from standard input and writes to the file that its first
+argument names. It ends with the process whose id is its second argument.
 """
 
 import json
@@ -17,10 +17,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def score(job: dict[str, Any]) -> list[list[tuple[str, dict[str, float]]]]:
-    """Per request and step: the token followed, and the logprobs of it and of the likeliest ones."""
-    tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    """Returns, for each request and step, the token that followed and the logprobs of it and the likeliest ones."""
+    trust = {"trust_remote_code": job["trust_remote_code"]}
+    tokenizer = AutoTokenizer.from_pretrained(job["model"], **trust)
     device = "cuda" if job["platform"] == "gpu" else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=getattr(torch, job["dtype"])).to(device)
+    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=getattr(torch, job["dtype"]), **trust).to(device)
     anchor = tokenizer.encode("a", add_special_tokens=False)
 
     def label(token: int) -> str:  # Decoded after another token, so that a leading space survives.

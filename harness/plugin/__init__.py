@@ -1,1 +1,1 @@
-"""What runs inside vLLM's processes."""
+"""Holds the code that runs inside vLLM's processes."""

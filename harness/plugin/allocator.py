@@ -1,4 +1,4 @@
-"""harness.kv in the place of vLLM's `allocate_kv_cache`, under every model runner."""
+"""Puts harness.kv in the place of vLLM's `allocate_kv_cache`, under every model runner."""
 
 import sys
 from collections import defaultdict
@@ -19,7 +19,7 @@ _handed_out: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
 
 def install() -> None:
-    """Call once the model runner exists: each runner's module holds the function under its own name."""
+    """Replaces the function in each runner's module. The model runner has to exist first."""
     for name in RUNNER_MODULES:
         if name in sys.modules:
             version.install_allocator(sys.modules[name], allocate_kv_cache)

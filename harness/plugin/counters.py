@@ -1,4 +1,4 @@
-"""Counts of the conditions that the scheduler really put before the worker."""
+"""Counts the conditions that the scheduler really put before the worker."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ class _Request:
 
 
 class Counters:
-    """`group_block_tokens` has the block size of each cache group. Without it, all have `block_tokens`."""
+    """Follows the scheduler's steps. Without `group_block_tokens`, every cache group has `block_tokens`."""
 
     def __init__(
         self, blocks: int, block_tokens: int, window_tokens: int | None, group_block_tokens: Sequence[int] = ()
@@ -40,7 +40,7 @@ class Counters:
         self.unreadable = False
 
     def snapshot(self) -> dict[str, int]:
-        """Empty once a step could not be read: the conditions then count as unconfirmed."""
+        """Returns the counts, or nothing once a step could not be read: the conditions are then unconfirmed."""
         return {} if self.unreadable else {**self.counts, "highest_filled_block": max(self.filled_blocks, default=0)}
 
     def observe(self, step: Any) -> None:

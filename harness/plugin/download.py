@@ -10,7 +10,7 @@ LISTING_TIMEOUT_S = 10
 
 
 def weight_files(listed: list[str]) -> list[str]:
-    """A repository may hold its weights several times. vLLM takes Mistral's own files first, then safetensors."""
+    """Picks one copy of the weights, as vLLM does: Mistral's own files first, then safetensors."""
     top_level = [name for name in listed if "/" not in name]
     for prefix, suffix in (("consolidated", ".safetensors"), ("", ".safetensors"), ("pytorch_model", ".bin")):
         if names := [name for name in top_level if name.startswith(prefix) and name.endswith(suffix)]:

@@ -1,4 +1,4 @@
-"""vLLM's entry points. Without the harness's variables they change nobody's server."""
+"""Defines the entry points that vLLM calls. Without the harness's variables they change nobody's server."""
 
 import os
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""The compiled libraries that vLLM's backends consult when they are asked what they support.
+"""Watches the compiled libraries that vLLM's backends consult when they are asked what they support.
 
 Without its library a backend answers "no" to what it could do. So it is asked again, as if that were there.
 """
@@ -48,14 +48,14 @@ def loads(library: str) -> bool:
 
 
 class Libraries:
-    """`missed` collects those that were looked for and do not load."""
+    """Collects in `missed` the libraries that were looked for and do not load."""
 
     def __init__(self) -> None:
         self.missed: set[str] = set()
         self.pretending = False
 
     def watch(self) -> None:
-        """Call before any backend is imported, since each keeps these functions under its own names."""
+        """Wraps vLLM's look-ups. It has to run before any backend is imported and binds them to its own names."""
         for library, module_name, name, if_present in QUESTIONS:
             with suppress(ImportError, AttributeError):  # Another version has it elsewhere.
                 module = import_module(module_name)

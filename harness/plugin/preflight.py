@@ -92,7 +92,7 @@ def _engine_config(model: str, args: tuple[str, ...]) -> Any:
 
 
 def _backend(config: Any, name: str | None, sinks: bool) -> Any:
-    """What else only a model's code knows, such as sparse attention, is left to the launch."""
+    """Returns the backend's class. What only a model's code knows, such as sparse attention, is left to the launch."""
     from vllm.platforms import current_platform
     from vllm.utils.import_utils import resolve_obj_by_qualname
     from vllm.v1.attention.selector import AttentionSelectorConfig
@@ -126,7 +126,7 @@ def _backend(config: Any, name: str | None, sinks: bool) -> Any:
 
 
 def _require_flash_attention(backend: Any) -> None:
-    """Its backends accept a configuration without it. MLA needs it for prefill, whichever backend decodes."""
+    """Looks for the library, which its backends do not. MLA needs it for prefill, whichever backend decodes."""
     from vllm.platforms import current_platform
 
     needs_it = backend.get_name().startswith("FLASH_ATTN") or backend.is_mla()
@@ -141,7 +141,7 @@ def _check_layout(backend: Any, layout: str | None) -> None:
 
 
 def _block_tokens(config: Any, backend: Any) -> int:
-    """The block of the layers without a window, once vLLM has raised it for a hybrid model."""
+    """Returns the block of the layers without a window, once vLLM has raised it for a hybrid model."""
     from vllm.platforms import current_platform
 
     config = copy(config)
@@ -162,7 +162,7 @@ def _decodes_with_xqa(config: Any, backend: Any) -> bool:
 
 
 def _check_xqa_stride(config: Any, block_tokens: int, kernel_tokens: int, padding: str) -> None:
-    """XQA divides each stride by the size of a head, and drops the remainder without a word."""
+    """Refuses a stride of which XQA would silently drop the remainder, as it divides by the size of a head."""
     model = config.model_config
     if model.get_head_size() > XQA_LARGEST_HEAD:
         return
@@ -214,7 +214,7 @@ def check(model: str, args: list[str], env: dict[str, str], sinks: bool = False)
 
 
 def _check_apart_from_libraries(question: dict[str, Any]) -> None:
-    """A refusal stands only if it would with the missing libraries too."""
+    """Lets a refusal stand only if it would with the missing libraries too."""
     LIBRARIES.missed.clear()
     try:
         check(**question)

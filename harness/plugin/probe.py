@@ -1,4 +1,4 @@
-"""A worker extension that reports what the engine really uses.
+"""Reports from inside each worker what the engine really uses.
 
 It runs in every engine, of whatever version. So it imports no adapter, and leaves out what it cannot read.
 """
@@ -153,7 +153,7 @@ def _features(config: Any) -> dict[str, Any]:
 
 
 def _config_value(config: Any, flag: str) -> Any:
-    """Most flags are fields of the same name in one part of vLLM's config. A dotted name leads further in."""
+    """Finds a flag's value, which is mostly a field of that name in one part of vLLM's config."""
     field, *path = flag.replace("-", "_").split(".")
     parts = [part for name, part in vars(config).items() if name.endswith("_config")]
     value = next(getattr(part, field) for part in (config, *parts) if hasattr(part, field))
@@ -169,7 +169,7 @@ def _connector() -> Any:
 
 
 class Probe:
-    """vLLM mixes these methods into its worker; `/collective_rpc` calls them."""
+    """Holds the methods that vLLM mixes into its worker, and that `/collective_rpc` calls."""
 
     def kvharness_geometry(self: Any) -> dict[str, Any]:
         config: Any = getattr(self, "vllm_config", None)
@@ -204,7 +204,7 @@ class Probe:
         return _known(**{flag: partial(_config_value, self.vllm_config, flag) for flag in flags})
 
     def kvharness_activity(self: Any) -> dict[str, int]:
-        """Counts since the first call, which starts the counting."""
+        """Returns what features have done since its first call."""
         if "kvharness_active" not in vars(self):
             self.kvharness_active = activity.start_counting(self.model_runner)
             connector = _connector()
@@ -221,12 +221,12 @@ class Probe:
         return [name for name in names if name not in sys.modules]
 
     def kvharness_false_claims(self, *claims: str) -> list[str]:
-        """A claim `module:name` holds if that value, or what it returns when called, is true. Imports nothing."""
+        """Lists the claims `module:name` whose value, or what it returns when called, is false. It imports nothing."""
         values = {c: getattr(sys.modules.get(c.partition(":")[0]), c.partition(":")[2], None) for c in claims}
         return [claim for claim, value in values.items() if not (value() if callable(value) else value)]
 
     def kvharness_counters(self: Any) -> dict[str, int]:
-        """Counts since the first call, which starts the counting. Empty if this version's pool cannot be read."""
+        """Returns the counts since its first call, or nothing if this version's pool cannot be read."""
         if "kvharness_counts" not in vars(self):
             geometry = self.kvharness_geometry()
             groups = geometry.get("groups", [])

@@ -1,4 +1,4 @@
-"""The environment variables through which the harness configures the plugin. Imports no vLLM."""
+"""Names the environment variables through which the harness configures the plugin. It imports no vLLM."""
 
 import os
 

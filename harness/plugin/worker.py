@@ -1,4 +1,4 @@
-"""The worker mixin that pads pages and switches the allocator."""
+"""Defines the worker mixin that pads pages and switches the allocator."""
 
 import os
 from dataclasses import replace
@@ -29,7 +29,7 @@ class KvWorker(BlockPolicyWorker):
             allocator.install()
 
     def get_kv_cache_spec(self) -> Specs:
-        """Padding goes on vLLM's own spec, so whichever allocator follows has to honour it."""
+        """Pads vLLM's own specs, so that whichever allocator follows has to honour the padding."""
         layers = super().get_kv_cache_spec()
         self.padding = os.getenv(settings.PADDING, "none")
         if self.padding == "none":
@@ -47,7 +47,7 @@ class KvWorker(BlockPolicyWorker):
         super().initialize_from_config(kv_cache_config)
 
     def _refuse_padded_splits(self, specs: Specs) -> None:
-        """A padded page that cannot be split is refused with the reason, before any allocator trips over it."""
+        """Refuses a padded page that cannot be split, before any allocator trips over it."""
         layers = self.compilation_config.static_forward_context
         for layer, spec in specs.items():
             if isinstance(spec, AttentionSpec) and spec.page_size_padded:

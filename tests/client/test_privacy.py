@@ -66,11 +66,13 @@ def test_a_redirect_is_named_and_not_followed():
 
 def test_a_proxy_of_the_environment_sees_nothing(monkeypatch):
     at_proxy, at_server = [], []
-    with mock_server(recording(at_server)) as url:
-        with mock_server(recording(at_proxy), routes=(f"{url}/v1/completions",)) as proxy:
-            monkeypatch.setenv("http_proxy", proxy)
-            monkeypatch.setenv("no_proxy", "")
-            asyncio.run(complete(url))
+    with (
+        mock_server(recording(at_server)) as url,
+        mock_server(recording(at_proxy), routes=(f"{url}/v1/completions",)) as proxy,
+    ):
+        monkeypatch.setenv("http_proxy", proxy)
+        monkeypatch.setenv("no_proxy", "")
+        asyncio.run(complete(url))
     assert at_proxy == []
     assert at_server[0][1] == "Bearer the-key"
 

@@ -120,12 +120,10 @@ def test_an_overridden_setting_is_named():
 
 
 def test_a_changed_setting_or_build_never_reuses_a_stored_cell(tmp_path):
-    from harness.engine.build import source_stamp
 
     cell = one(literal("engine.env.PYTHONPATH", tmp_path))
     names = [folder_name("x", cell), folder_name("x", cell), folder_name("x", cell, "other questions")]
     (tmp_path / "patch.py").write_text("")
-    source_stamp.cache_clear()
     assert len({*names, folder_name("x", cell)}) == 3
 
 

@@ -96,3 +96,5 @@ def test_an_engine_inherits_only_the_secrets_that_fetch_its_model(monkeypatch):
     with Launchers() as launchers:
         assert secrets & set(launchers.environment(ServeCommand("org/model"))) == {"HF_TOKEN"}
         assert secrets & set(launchers.environment(ServeCommand("s3://b/m"))) == {"HF_TOKEN", "AWS_SECRET_ACCESS_KEY"}
+        monkeypatch.setenv("KVHARNESS_ENGINE_SECRETS", "GITHUB_TOKEN, OTHER")
+        assert secrets & set(launchers.environment(ServeCommand("org/model"))) == {"HF_TOKEN", "GITHUB_TOKEN"}

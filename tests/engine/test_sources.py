@@ -6,8 +6,7 @@ import pytest
 
 from harness.core.cell import Cell, Extension
 from harness.engine.build import Build
-from harness.engine.git_state import GitState, git_state
-from harness.engine.sources import sources_of
+from harness.engine.sources import GitState, git_state, sources_of
 
 CELL = Cell("model", "cpu", "gsm8k")
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from harness.core.serve_command import ServeCommand
-from harness.engine import download, logs
+from harness.engine import logs, server
 from harness.plugin.download import weight_files
 from tests.conftest import SMALL_MODEL
 
@@ -55,13 +55,13 @@ def test_a_hub_model_is_fetched_once_and_a_folder_never(tmp_path):
     python.write_text(f'#!/bin/sh\necho "$4 $5" >> {tmp_path}/calls\n')
     python.chmod(0o755)
     for model, args in (("a/b", ("--revision=v2",)), (str(tmp_path), ()), ("a/c", ("--load-format", "dummy"))) * 2:
-        download.fetch_weights(ServeCommand(model, args, python=str(python)), {})
+        server.fetch_weights(ServeCommand(model, args, python=str(python)), {})
     assert (tmp_path / "calls").read_text() == "a/b v2\n"
 
 
 @pytest.mark.long
 def test_weights_arrive_with_progress(tmp_path, capfd):
     command = ServeCommand(SMALL_MODEL, ("--download-dir", str(tmp_path)), python=sys.executable)
-    download.fetch_weights(command, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)})
+    server.fetch_weights(command, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)})
     assert "model.safetensors (1 of 1)" in capfd.readouterr().err
     assert list(tmp_path.glob("*/snapshots/*/model.safetensors"))

@@ -21,7 +21,6 @@ from harness.core.faults import FAULTS
 from harness.doctor.self_test_cells import healthy_cell
 from harness.engine.build import find_build
 from harness.engine.command import serve_command
-from harness.engine.vllm_names import flag_names
 from harness.kv.geometry import LAYOUTS, PADDINGS, Unsupported, padded_bytes
 from harness.plugin import allocator, entry, settings
 from tests.conftest import ONE_CELL
@@ -122,4 +121,4 @@ def test_every_gpu_command_line_parses(tmp_path):
     )
     assert parsed.stdout.splitlines()[-1:] == [str(len(lines))], parsed.stderr
     flags = {word[2:] for word in parsed.stdout.splitlines()[-2].split() if word.startswith("--")}
-    assert len(flags) > 200 and flags <= set(flag_names(find_build(None)))
+    assert len(flags) > 200 and flags <= set(find_build(None).flag_names())

@@ -1,4 +1,4 @@
-"""The platform: vLLM's CPU platform without its compiled kernels and without its silent overrides."""
+"""Defines vLLM's CPU platform without its compiled kernels and without its silent overrides."""
 
 import os
 from importlib import import_module
@@ -80,7 +80,7 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
-        """A hybrid model's block is aligned. The default block stays vLLM's general one, not its CPU platform's."""
+        """Aligns a hybrid model's block. The default block stays vLLM's general one, not its CPU platform's."""
         cache = vllm_config.cache_config
         specified, cache.user_specified_block_size = cache.user_specified_block_size, True
         super().update_block_size_for_backend(vllm_config)

@@ -1,4 +1,4 @@
-"""Where a fault can sit: between vLLM's batch and a backend's metadata, or on a kernel's view of the cache.
+"""Puts a fault between vLLM's batch and a backend's metadata, or on a kernel's view of the cache.
 
 These places are the same for every backend that writes its cache in `do_kv_cache_update`, CUDA's included.
 
@@ -34,7 +34,7 @@ class Row:
 
 
 class _FixedCopy:
-    """Copies of a per-request tensor, always at the same address."""
+    """Copies a per-request tensor, always to the same address."""
 
     def __init__(self, max_requests: int) -> None:
         self.max_requests = max_requests
@@ -49,7 +49,7 @@ class _FixedCopy:
 
 
 class GroupFault:
-    """One instance per attention group. Each hook is the identity until a subclass overrides it."""
+    """Acts on one attention group. Each hook changes nothing until a subclass overrides it."""
 
     survives_replay = True  # False if `writes` or `after_read` differs from step to step.
 
@@ -106,7 +106,7 @@ class GroupFault:
         return any(getattr(cls, hook) is not getattr(GroupFault, hook) for hook in hooks)
 
     def _resize_builder(self, builder: Any) -> None:
-        """Only once it is built: FlashInfer's builder refuses to be constructed with a large page."""
+        """Changes a finished builder's block size, since FlashInfer's refuses to be constructed with a large page."""
         block_tokens = self.builder_block_tokens()
         if block_tokens == self.block_tokens:
             return

@@ -1,4 +1,4 @@
-"""Fault names, and the patches behind them. harness.core.faults describes each."""
+"""Maps each fault's name to its patch. harness.core.faults describes them."""
 
 from collections.abc import Callable
 

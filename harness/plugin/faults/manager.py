@@ -1,4 +1,4 @@
-"""Mistakes in the scheduler's bookkeeping of blocks."""
+"""Injects mistakes into the scheduler's bookkeeping of blocks."""
 
 from typing import Any
 

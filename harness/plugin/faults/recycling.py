@@ -1,4 +1,4 @@
-"""Mistakes that are harmless until a page holds what an earlier owner left in it."""
+"""Injects mistakes that are harmless until a page holds what an earlier owner left in it."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ class DirtyTail(_OnRecycledPages):
         return [write]
 
     def after_read(self, cache: torch.Tensor, output: torch.Tensor) -> None:
-        """The tail's term of the weighted sum, at weight zero."""
+        """Adds the tail's term of the weighted sum, at weight zero."""
         for row in self.rows:
             if used := row.tokens % self.block_tokens:
                 tail = cache[self.table[row.index, self.pages(row.tokens) - 1], :, used:]

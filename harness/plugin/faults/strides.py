@@ -1,4 +1,4 @@
-"""Writer and reader disagree about units, strides or order."""
+"""Makes the writer and the reader disagree about units, strides or order."""
 
 from dataclasses import replace
 from typing import Any
@@ -23,7 +23,7 @@ class PaddedPageStride(GroupFault):
 
 class KernelBlockStride(GroupFault):
     def edit_batch(self, table: torch.Tensor, lengths: torch.Tensor) -> None:
-        """The same addresses as a stride `split` times too long, folded back into the layer's memory."""
+        """Reads the addresses of a stride `split` times too long, folded back into the layer's memory."""
         table.mul_(self.split).remainder_(self.kernel_blocks)
 
 
@@ -37,7 +37,7 @@ class LayoutSwap(GroupFault):
 
 class OffsetWrap(GroupFault):
     def edit_batch(self, table: torch.Tensor, lengths: torch.Tensor) -> None:
-        """Real offsets wrap at 2^31 or 2^32. Here: the last power of two that leaves a tenth of the pool above it."""
+        """Wraps at the last power of two that leaves a tenth of the pool above it, in place of 2^31 or 2^32."""
         stride_bytes = self.spec.page_size_bytes // self.split
         limit_bytes = 1 << ((self.kernel_blocks * stride_bytes * 9 // 10).bit_length() - 1)
         table.copy_(table.long() * stride_bytes % limit_bytes // stride_bytes)

@@ -1,4 +1,4 @@
-"""The wrong pages are listed, or written to."""
+"""Lists the wrong pages, or writes to them."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ class PaddingWrite(GroupFault):
     survives_replay = False
 
     def writes(self, write: Write) -> list[Write]:
-        """The padding rows hold a copy of the batch's last real row."""
+        """Also writes the padding rows, which hold a copy of the batch's last real row."""
         tokens = self.rows[-1].query_end if self.rows else 0  # Under CUDA graphs, the slots are padded already.
         if tokens % BATCH_MULTIPLE_TOKENS == 0:
             return [write]

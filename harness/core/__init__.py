@@ -1,1 +1,1 @@
-"""The records that the other folders pass to each other."""
+"""Holds the records that the other folders pass to each other."""

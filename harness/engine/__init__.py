@@ -1,1 +1,1 @@
-"""Start, inspect and stop a vLLM server."""
+"""Starts, inspects and stops a cell's vLLM servers."""

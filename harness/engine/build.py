@@ -38,6 +38,10 @@ print(json.dumps(places))
 PYTHON_FAILURES = (OSError, ValueError, IndexError, subprocess.TimeoutExpired)
 
 
+class NoVllm(UsageError):
+    """The engine's Python works, but has no vLLM."""
+
+
 @dataclass(frozen=True)
 class Build:
     """Describes an installed vLLM. Its lists of names come from its source, and are empty if that has moved."""
@@ -53,6 +57,11 @@ class Build:
     @property
     def supported(self) -> bool:
         return ".".join(self.version.split(".")[:2]) in SUPPORTED_VLLM
+
+    @property
+    def is_newer(self) -> bool:
+        """Says whether it is past the newest supported version, whose adapter is then tried."""
+        return _release(self.version) > max(map(_release, SUPPORTED_VLLM))
 
     def variable_names(self) -> list[str]:
         """Lists vLLM's variables. It ignores any other VLLM_* name without failing."""
@@ -80,6 +89,10 @@ class Build:
 
     def speculation_methods(self) -> list[str]:
         return sorted(set(_literals(_source(self.folder, "config/speculative.py"), r"\w+Types|SpeculativeMethod")))
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 @cache
@@ -120,9 +133,9 @@ def _describe(python: str | None, python_path: str) -> Build:
     except PYTHON_FAILURES as error:
         raise UsageError(f"engine.python={python} is not a working Python 3.11 or later ({error})") from error
     if not origin and python:
-        raise UsageError(f"{python} has no vLLM; install it there")
+        raise NoVllm(f"{python} has no vLLM; install it there")
     if not origin:
-        raise UsageError(f"this Python has no vLLM; set engine.python, or run: {install_command('vllm')}")
+        raise NoVllm(f"this Python has no vLLM; set engine.python, or run: {install_command('vllm')}")
     return Build(Path(origin).parent, packages, tuple(import_folders))
 
 

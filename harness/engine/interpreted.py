@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from harness.core.cell import Cell
+from harness.core.cell import AUTO, Cell
 from harness.core.serve_command import ServeCommand, flag_value, settings_of
 from harness.core.settings import TRACER
 from harness.engine.build import find_build, locate
@@ -89,10 +89,15 @@ def interprets_model(command: ServeCommand) -> bool:
 
 
 def interprets_runner(command: ServeCommand) -> bool:
-    """Says whether batches are prepared by Triton kernels, as in vLLM 0.30's V2 runner."""
-    if command.env.get(settings.PLATFORM) != "cpu" or command.env.get(V2_RUNNER, os.getenv(V2_RUNNER)) != "1":
+    """Says whether Triton kernels prepare the batches: in vLLM 0.30's V2 runner, and under graphs in later versions."""
+    if command.env.get(settings.PLATFORM) != "cpu":
         return False
-    return (find_build(command.python, command.env.get("PYTHONPATH")).folder / settings.V1_RUNNER_FILE).exists()
+    asks_for_v2 = command.env.get(V2_RUNNER, os.getenv(V2_RUNNER)) == "1"
+    has_graphs = command.env.get(settings.BREAKABLE_GRAPHS) == "1"
+    if not (asks_for_v2 or has_graphs):
+        return False
+    build = find_build(command.python, command.env.get("PYTHONPATH"))
+    return asks_for_v2 if (build.folder / settings.V1_RUNNER_FILE).exists() else has_graphs
 
 
 def is_interpreted(command: ServeCommand) -> bool:
@@ -105,7 +110,12 @@ def too_slow_for_questions(cell: Cell) -> str | None:
     command = serve_command(cell)
     if not is_interpreted(command):
         return None
-    setting = f"backend={cell.backend}" if interprets_model(command) else "runner=v2"
+    if interprets_model(command):
+        setting = f"backend={cell.backend}"
+    elif cell.runner != "v2" and cell.cuda_graphs != AUTO:
+        setting = f"cuda_graphs={cell.cuda_graphs}"
+    else:
+        setting = "runner=v2"
     return (
         f"on a CPU, {setting} runs under Triton's interpreter, which is too slow for a real model. "
         f"Check it with `kvharness verify {setting}`"

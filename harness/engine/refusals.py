@@ -4,7 +4,8 @@ from harness.core.cell import AUTO, NIXL, NONE, OFF, ON, Cell
 from harness.engine.build import Build, gpus
 from harness.engine.command import backend_name, needs_plugin, speculation_of
 from harness.engine.interpreted import too_slow_for_questions
-from harness.engine.model_layers import layers_of
+from harness.engine.model_layers import check_workers
+from harness.kinds.base import CannotSplit, Workers
 from harness.models.shapes import UnknownCache
 from harness.plugin.settings import CPU_BACKENDS, INTERPRETED_BACKENDS, SUPPORTED_VLLM, TRY_ANY_VLLM, V1_RUNNER_FILE
 from harness.util.errors import UsageError
@@ -66,7 +67,8 @@ def _backend_refusal(cell: Cell) -> str | None:
 
 
 def version_refusal(cell: Cell, build: Build) -> str | None:
-    if build.supported or not needs_plugin(cell) or cell.env.get(TRY_ANY_VLLM) == "1":
+    """Refuses a version that is older than the newest supported one and has no adapter of its own."""
+    if build.supported or build.is_newer or not needs_plugin(cell) or cell.env.get(TRY_ANY_VLLM) == "1":
         return None
     supports = f"supports vLLM {' and '.join(SUPPORTED_VLLM)}, not {build.version}"
     anyway = f"To try it anyway, set engine.env.{TRY_ANY_VLLM}=1"
@@ -110,25 +112,14 @@ def feature_refusal(cell: Cell, build: Build) -> str | None:
 
 def parallel_refusal(cell: Cell) -> str | None:
     """Holds tp, pp and dcp against the model's heads and layers. An unreadable model is left to the engine."""
-    if cell.tp % cell.dcp:
-        return f"dcp={cell.dcp} shares the workers of tp, so it has to divide tp={cell.tp}"
-    if cell.workers == 1:
+    if cell.workers == cell.dcp == 1:
         return None
     try:
-        layers = layers_of(cell.model, cell.python).layers
+        check_workers(cell.model, Workers(cell.tp, cell.pp, cell.dcp), cell.python)
+    except CannotSplit as reason:
+        return str(reason)
     except (UsageError, UnknownCache):
         return None
-    for layer in layers:
-        heads = getattr(layer, "heads", 0)
-        kv_heads = getattr(layer, "kv_heads", None)
-        if heads % cell.tp:
-            return f"tp={cell.tp} does not divide the model's {heads} heads"
-        if kv_heads is None:
-            continue
-        if kv_heads % cell.tp and cell.tp % kv_heads:
-            return f"tp={cell.tp} neither divides the model's {kv_heads} KV heads nor is a multiple of them"
-        if cell.dcp > 1 and cell.platform == "cpu":
-            return "on a CPU, dcp needs a model with MLA, such as model=deepseek-ai/DeepSeek-V2-Lite"
-        if cell.dcp > 1 and cell.tp < cell.dcp * kv_heads:
-            return f"dcp={cell.dcp} needs a tp of at least {cell.dcp * kv_heads} for the model's {kv_heads} KV heads"
+    if cell.dcp > 1 and backend_name(cell) in CPU_BACKENDS:
+        return "on a CPU, dcp needs backend=TRITON_MLA and a model with MLA, such as deepseek-ai/DeepSeek-V2-Lite"
     return None

@@ -21,9 +21,9 @@ PAIR = replace(CELL, kv_connector="NixlConnector")
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
-    "hidden_size": 384,
+    "hidden_size": 512,
     "num_hidden_layers": 2,
-    "num_attention_heads": 12,
+    "num_attention_heads": 8,
     "num_key_value_heads": 4,
 }
 
@@ -58,11 +58,9 @@ def test_the_two_servers_share_no_gpu(monkeypatch):
     ("changes", "reason"),
     [
         ({"tp": 2}, None),
-        ({"tp": 12}, None),
-        ({"tp": 5}, "does not divide the model's 12 heads"),
-        ({"tp": 3}, "4 KV heads"),
-        ({"dcp": 2}, "has to divide tp=1"),
-        ({"tp": 2, "dcp": 2}, "a model with MLA"),
+        ({"tp": 3}, "tp=3 does not divide the model's 4 KV heads"),
+        ({"dcp": 2}, "does not divide tp=1"),
+        ({"tp": 8, "dcp": 2, "backend": "sdpa"}, "a model with MLA"),
         ({"prefill": CELL}, "needs a prefill server"),
     ],
 )

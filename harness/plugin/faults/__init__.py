@@ -1,1 +1,1 @@
-"""Addressing mistakes, patched into an engine whose healthy code knows nothing of them."""
+"""Patches addressing mistakes into an engine whose healthy code knows nothing of them."""

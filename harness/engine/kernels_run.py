@@ -1,4 +1,4 @@
-"""What a result says of the kernels that an engine on the CPU platform ran."""
+"""Adds to a trace the kernels that an engine on the CPU platform ran."""
 
 from dataclasses import replace
 
@@ -36,6 +36,4 @@ def with_kernels(trace: Trace, server: Deployment, command: ServeCommand, limits
     notes = list(trace.notes)
     if is_interpreted(command):
         notes.append(_interpreter_note(command, limits))
-    if stand_ins:
-        notes.append(f"Stand-ins: {'; '.join(stand_ins)}.")
     return replace(trace, interpreted=interpreted, stand_ins=stand_ins, notes=tuple(notes))

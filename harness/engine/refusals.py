@@ -4,11 +4,7 @@ from harness.core.cell import AUTO, NIXL, NONE, OFF, ON, Cell
 from harness.engine.build import Build, gpus
 from harness.engine.command import backend_name, needs_plugin, speculation_of
 from harness.engine.interpreted import too_slow_for_questions
-from harness.engine.model_layers import check_workers
-from harness.kinds.base import CannotSplit, Workers
-from harness.models.shapes import UnknownCache
 from harness.plugin.settings import CPU_BACKENDS, INTERPRETED_BACKENDS, SUPPORTED_VLLM, TRY_ANY_VLLM, V1_RUNNER_FILE
-from harness.util.errors import UsageError
 
 CPU_CONNECTORS = (NIXL, "OffloadingConnector")
 
@@ -16,11 +12,7 @@ CPU_CONNECTORS = (NIXL, "OffloadingConnector")
 def refusal_before_launch(cell: Cell, build: Build) -> str | None:
     if reason := machine_lack(cell, build) or _server_refusal(cell, build):
         return reason
-    if cell.prefill is None:
-        return None
-    if cell.prefill_side is None:
-        return "prefill.* needs a prefill server: set kv_connector to NixlConnector or a class path"
-    if reason := _server_refusal(cell.prefill, build):
+    if cell.prefill and (reason := _server_refusal(cell.prefill, build)):
         return f"on the prefill server, {reason}"
     return None
 
@@ -31,7 +23,6 @@ def _server_refusal(cell: Cell, build: Build) -> str | None:
         or too_slow_for_questions(cell)
         or version_refusal(cell, build)
         or feature_refusal(cell, build)
-        or parallel_refusal(cell)
     )
 
 
@@ -60,6 +51,8 @@ def _backend_refusal(cell: Cell) -> str | None:
     backend = backend_name(cell)
     if cell.platform != "cpu":
         return f"backend {backend} runs on platform=cpu only" if backend in CPU_BACKENDS else None
+    if cell.dcp > 1 and backend in CPU_BACKENDS:
+        return "on a CPU, dcp needs backend=TRITON_MLA and a model with MLA, such as deepseek-ai/DeepSeek-V2-Lite"
     if backend not in (AUTO, *CPU_BACKENDS, *INTERPRETED_BACKENDS) and "." not in backend:
         others = f"{' and '.join(CPU_BACKENDS)}, and for `verify` also {', '.join(INTERPRETED_BACKENDS)}"
         return f"backend {backend} needs a GPU; on a CPU there are {others}"
@@ -107,19 +100,4 @@ def feature_refusal(cell: Cell, build: Build) -> str | None:
         return "the CPU platform speculates with ngram alone"
     if cell.kv_connector not in (AUTO, OFF, *CPU_CONNECTORS) and "." not in cell.kv_connector:
         return f"of vLLM's connectors, the CPU platform runs {' and '.join(CPU_CONNECTORS)}"
-    return None
-
-
-def parallel_refusal(cell: Cell) -> str | None:
-    """Holds tp, pp and dcp against the model's heads and layers. An unreadable model is left to the engine."""
-    if cell.workers == cell.dcp == 1:
-        return None
-    try:
-        check_workers(cell.model, Workers(cell.tp, cell.pp, cell.dcp), cell.python)
-    except CannotSplit as reason:
-        return str(reason)
-    except (UsageError, UnknownCache):
-        return None
-    if cell.dcp > 1 and backend_name(cell) in CPU_BACKENDS:
-        return "on a CPU, dcp needs backend=TRITON_MLA and a model with MLA, such as deepseek-ai/DeepSeek-V2-Lite"
     return None

@@ -18,14 +18,6 @@ from harness.engine.refusals import refusal_before_launch
 
 CELL = Cell("model", "cpu", "gsm8k")
 PAIR = replace(CELL, kv_connector="NixlConnector")
-LLAMA = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "hidden_size": 512,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-}
 
 
 def transfer_config(command):
@@ -55,26 +47,15 @@ def test_the_two_servers_share_no_gpu(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("changes", "reason"),
+    ("cell", "reason"),
     [
-        ({"tp": 2}, None),
-        ({"tp": 3}, "tp=3 does not divide the model's 4 KV heads"),
-        ({"dcp": 2}, "does not divide tp=1"),
-        ({"tp": 8, "dcp": 2, "backend": "sdpa"}, "a model with MLA"),
-        ({"prefill": CELL}, "needs a prefill server"),
+        (replace(CELL, tp=2, dcp=2, backend="sdpa"), "a model with MLA"),
+        (replace(PAIR, pp=2), "pipeline stages"),
+        (replace(PAIR, prefill=replace(PAIR, backend="FLASHINFER")), "on the prefill server, backend FLASHINFER"),
     ],
 )
-def test_workers_that_the_model_does_not_allow_are_refused(tmp_path, changes, reason):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
-    found = refusal_before_launch(replace(CELL, model=str(tmp_path), **changes), find_build(None))
-    assert found is None if reason is None else reason in found
-
-
-def test_the_prefill_side_is_refused_too(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
-    pair = replace(PAIR, model=str(tmp_path))
-    found = refusal_before_launch(replace(pair, prefill=replace(pair, tp=5)), find_build(None))
-    assert found.startswith("on the prefill server, tp=5")
+def test_what_cannot_be_deployed_is_refused_before_a_launch(cell, reason):
+    assert reason in refusal_before_launch(cell, find_build(None))
 
 
 def test_a_worker_that_differs_is_named():

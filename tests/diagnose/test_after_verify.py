@@ -1,44 +1,66 @@
-"""The command that a failing `verify` prints, on real engines."""
+"""The commands that a failing `verify` offers, on real engines."""
 
+import html
 import json
-import shlex
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from harness.api.verify import as_sweep
-from harness.config.grid import literal
-from harness.report.status import status_json
-
 pytestmark = [pytest.mark.engine, pytest.mark.long]
 
-SMALL = ("dtype=bfloat16", "engine.max_model_len=512", "engine.pool_tokens=4096", "engine.args='--max-num-seqs 40'")
 CHECKOUT = Path(__file__).parents[2]
+SMALL = "block_size=16 backend=sdpa engine.max_model_len=512 engine.pool_tokens=4096 tracer.effort=0.3"
 
 
-@pytest.fixture
-def diagnosed(sweep, cli):
-    def run(*overrides):
-        verified = sweep(*as_sweep(*SMALL), *overrides)
-        program, *arguments = shlex.split(json.loads(status_json(verified))["next"])
-        code, output, _ = cli(*arguments, "--minutes", "60", "--json")
-        assert (program, code) == ("kvharness", 1)
-        return json.loads(output)
-
-    return run
+def shell(text, folder):
+    env = os.environ | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
+    for role in ("AUTHOR", "COMMITTER"):
+        env |= {f"GIT_{role}_NAME": "test", f"GIT_{role}_EMAIL": "test@example.com"}
+    return subprocess.run(["bash", "-ec", text], cwd=folder, env=env, stdout=subprocess.PIPE, text=True)
 
 
-def test_a_known_kind_is_named_and_its_bundle_replays(diagnosed):
-    found = diagnosed("name=verify-padded", "padding=align", "fault=padded-page-stride")
+def offered(folder, start):
+    """Returns the first command of the report's page that starts so."""
+    page = (folder / "reports" / "verify" / "index.html").read_text()
+    commands = map(html.unescape, re.findall(r'<div class="command"><pre>(.*?)</pre>', page))
+    return next(command for command in commands if re.match(start, command))
+
+
+def diagnosed(folder):
+    run = shell(offered(folder, "kvharness diagnose") + " --minutes 60 --json", folder)
+    assert run.returncode == 1
+    return json.loads(run.stdout)
+
+
+def test_the_bug_of_the_pull_request_page_explains_itself(tmp_path):
+    make, find, fix, _ = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs" / "pull-request.md").read_text(), re.DOTALL)
+    assert shell(make, tmp_path).returncode == 0
+    folder = tmp_path / "my-backend"
+    assert shell(find.splitlines()[0], folder).returncode == 1
+
+    (cell,) = json.loads((folder / "reports" / "verify" / "status.json").read_text())["cells"]
+    assert "earlier requests" in cell["tracer"]["smallest"]
+    case_file = folder / Path(cell["tracer"]["replay"]).with_name("case.json")
+    case = json.loads(case_file.read_text())
+    case_file.write_text(json.dumps(case | {"attempts": case["attempts"][:1]}))  # The smallest case has to do it alone.
+    replay = offered(folder, "python ")
+    assert shell(replay, folder).returncode == 1
+
+    assert diagnosed(folder)["needs"] == ["high block ids"]
+    rerun = offered(folder, r"kvharness verify (?!backend=mine.yaml block_size=16 padding=none$)")
+    assert shell(rerun, folder).returncode == 1
+
+    shell(fix.splitlines()[0], folder)
+    assert shell(replay, folder).returncode == 0
+
+
+def test_a_known_kind_is_named_and_its_bundle_replays(tmp_path):
+    assert shell(f"kvharness verify {SMALL} padding=align fault=padded-page-stride", tmp_path).returncode == 1
+    found = diagnosed(tmp_path)
     assert (found["method"], found["requests"], found["settings"]) == ("tracer", 1, ["KVHARNESS_PADDING=align"])
     assert (found["needs"][0], found["suspects"][0]["kind"]) == ("padding", "padded-page-stride")
-    assert subprocess.run([sys.executable, Path(found["bundle"], "replay.py")]).returncode == 1
-
-
-def test_a_decode_bug_past_256_tokens_is_of_no_known_kind(diagnosed):
-    backend = "tests.diagnose.late_decode.Backend"
-    found = diagnosed("name=verify-late", f"backend={backend}", literal("engine.env.PYTHONPATH", CHECKOUT))
-    assert (found["needs"], found["suspects"]) == (["a context over 256 tokens, in decode"], [])
-    assert found["settings"] == [f"KVHARNESS_BACKEND={backend}"]
+    assert subprocess.run([sys.executable, Path(found["bundle"], "replay.py")], cwd=tmp_path).returncode == 1

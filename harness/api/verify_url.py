@@ -63,7 +63,7 @@ async def _verify(
         discovery = Discovery(sender)
         await discovery.run()
         session = Session(sender, None, seed, Effort(), discovery.answered)
-        return keep_failure(await check_server(session, None, minutes), out), sender.limits
+        return keep_failure(await check_server(session, minutes), out), sender.limits
 
 
 def _result(url: str, view: TraceView, limits: Limits) -> VerdictResult:

@@ -19,7 +19,7 @@ from harness.cases.failure import Rounds, Symptom, requests_of
 from harness.client.http import TOP_LOGPROBS, Endpoint
 from harness.core.evidence import Completion
 from harness.core.serve_command import ServeCommand
-from harness.core.trace import TracerRequest
+from harness.core.trace import Round, TracerRequest
 from harness.engine.deployment import on_own_gpus
 from harness.engine.launchers import house_env
 from harness.tracer.limits import Limits
@@ -101,17 +101,29 @@ def _as_json(case: Case) -> dict[str, Any]:
 
     for name in ("top_logprobs", "takes_token_ids", "takes_salts"):
         stored[name] = getattr(case.limits, name)
-    stored["attempts"] = [list(map(asdict, rounds)) for rounds in case.attempts]
+    numbers: dict[tuple[int, ...], int] = {}
+
+    def stored_request(request: TracerRequest) -> dict[str, Any]:
+        """Refers to an earlier prompt by its number, since a few prompts fill a large pool."""
+        if request.prompt in numbers:
+            return vars(request) | {"prompt": numbers[request.prompt]}
+        numbers[request.prompt] = len(numbers)
+        return vars(request)
+
+    def stored_round(each: Round) -> dict[str, Any]:
+        return vars(each) | {"requests": list(map(stored_request, each.requests))}
+
+    stored["attempts"] = [list(map(stored_round, rounds)) for rounds in case.attempts]
     return stored
 
 
 def read_attempts(folder: Path) -> tuple[Rounds, ...]:
-    """Returns the distinct attempts of the tracer's bundle in this folder, if it has one. Both formats agree here."""
+    """Returns the distinct attempts of the tracer's bundle in this folder, if it has one."""
     path = folder / "case.json"
     if not path.exists():
         return ()
     try:
-        attempts = TypeAdapter(list[Rounds]).validate_python(parse_json(read_text(path))["attempts"])
+        attempts = TypeAdapter(list[Rounds]).validate_python(replay.attempts_of(parse_json(read_text(path))))
     except (ValueError, LookupError, TypeError) as error:
         raise UsageError(f"{path}: damaged; delete it to start from the tracer's whole workload") from error
     return tuple(rounds for rounds in dict.fromkeys(attempts) if rounds and all(each.requests for each in rounds))

@@ -187,8 +187,11 @@ class Replay:
         steps: list[Step] = []
         with self.server.post("/v1/completions", body) as lines:
             on_tokens(0)
-            if abandoned or request["transit"] == "cancel":
-                (abandoned or threading.Event()).wait(TIMEOUT_S if abandoned else CANCEL_AFTER_S)
+            if abandoned:
+                abandoned.wait()
+                return []
+            if request["transit"] == "cancel":
+                time.sleep(CANCEL_AFTER_S)
                 return []
             for line in lines:
                 message = json.loads(line[5:]) if line.startswith(b"data: {") else {}
@@ -210,10 +213,13 @@ class Replay:
         reached = {tokens: threading.Event() for tokens in waits | {0, each_round["preempt_after"] or 0}}
         reached[0].set()
         accepted = [threading.Event() for _ in requests]
+        running = [threading.Event() for _ in requests]
 
         def send(index: int) -> list[Step]:
             def on_tokens(count: float) -> None:
                 accepted[index].set()
+                if count > 0:
+                    running[index].set()
                 for tokens, event in reached.items():
                     if index == 0 and tokens <= count:
                         event.set()
@@ -239,6 +245,9 @@ class Replay:
                 self.server.call("/resume")
             if each_round["preempt_after"]:
                 reached[each_round["preempt_after"]].wait()
+                if self.servers[1:]:  # vLLM cannot preempt while a load is under way.
+                    for event in running:
+                        event.wait()
                 self.server.call("/reset_prefix_cache?reset_running_requests=true")
             return list(answers)
 
@@ -262,7 +271,7 @@ class Replay:
 
     def run(self) -> int:
         """Plays the attempts in turn. The first is the smallest; a later one repeats it, or is the whole history."""
-        for rounds in self.case["attempts"]:
+        for rounds in attempts_of(self.case):
             for each_round in rounds:
                 if finding := self.finding(each_round):
                     print(f"The bug is there: {finding}.")
@@ -272,6 +281,19 @@ class Replay:
                 self.oracle.sequences.clear()
         print("The bug is gone.")
         return GONE
+
+
+def attempts_of(case: Json) -> list[list[Json]]:
+    """Returns them with every prompt spelled out. One that comes again is stored as its number."""
+    prompts = []
+    for rounds in case["attempts"]:
+        for each_round in rounds:
+            for request in each_round["requests"]:
+                if isinstance(request["prompt"], int):
+                    request["prompt"] = prompts[request["prompt"]]
+                else:
+                    prompts.append(request["prompt"])
+    return case["attempts"]
 
 
 def _steps_of(choice: Json) -> Iterator[Step]:

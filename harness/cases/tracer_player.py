@@ -45,13 +45,13 @@ def _step(tag: str, bank: int, logits: np.ndarray) -> Step:
 class FailureRecorder:
     """Follows a session, and keeps the first failure of each symptom with the rounds that led to it."""
 
-    def __init__(self, session: Session, geometry: Geometry | None) -> None:
+    def __init__(self, session: Session) -> None:
         self.session = session
         self.tracer = session.sender.tracer
-        self.geometry = geometry or Geometry()
+        self.geometry = session.geometry or Geometry()
         self.history: deque[Round] = deque()
         self.history_tokens = 0
-        self.fresh = geometry is not None  # Someone else's server may have served anything.
+        self.fresh = session.geometry is not None  # Someone else's server may have served anything.
         self.conditions: set[str] = set()
         self.highest_block = 0
         self.wrong_widths: set[int] = set()  # Of the batches in which a step was wrong.
@@ -116,7 +116,7 @@ class FailureRecorder:
         last_positions = {}
         for index, (request, each) in enumerate(zip(drawn.requests, served, strict=True)):
             was_sent = index == 0 or request.after_tokens <= len(served[0].answer.tokens)
-            if each.answer.failure and was_sent:
+            if each.answer.failure and was_sent and not each.answer.declined:
                 last_positions[index] = len(request.prompt) + len(each.answer.tokens) - 1
         if not last_positions:
             return None
@@ -167,7 +167,7 @@ class TracerPlayer:
             elif used:
                 sender.salt = uuid.uuid4().hex
             session = self.last_session = Session(sender, self.geometry, 0, Effort())
-            recorder = FailureRecorder(session, self.geometry)
+            recorder = FailureRecorder(session)
             await session.begin()
             for drawn in rounds:
                 await session.play(drawn)

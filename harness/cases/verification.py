@@ -14,7 +14,6 @@ from harness.cases.reduce import Reducer, guess_with_restarts
 from harness.cases.tracer_player import FailureRecorder, TracerPlayer
 from harness.cases.trials import Budget, Start, TrialRunner, plays_of
 from harness.client.http import Endpoint
-from harness.core.evidence import Geometry
 from harness.core.serve_command import ServeCommand
 from harness.core.trace import Trace
 from harness.engine.tracer_model import TracerEngine
@@ -38,11 +37,9 @@ class Check:
     wrong_widths: frozenset[int] = frozenset()
 
 
-async def check_server(
-    session: Session, geometry: Geometry | None, minutes: float = 0, reduce_s: float = RUNNING_SERVER_S
-) -> Check:
+async def check_server(session: Session, minutes: float = 0, reduce_s: float = RUNNING_SERVER_S) -> Check:
     """Runs the session. If it fails and the server lives, the failure is reduced there, which takes no restart."""
-    recorder = FailureRecorder(session, geometry)
+    recorder = FailureRecorder(session)
     with threadpool_limits(max((os.cpu_count() or 1) // 4, 1)):  # The oracle's idle threads would spin.
         trace = await session.run(minutes)
     outcome = await recorder.outcome()
@@ -50,7 +47,7 @@ async def check_server(
         trace = replace(trace, in_flight=requests_in_flight(crash))
 
     sender = session.sender
-    player = TracerPlayer(sender.client.endpoint, geometry, sender.tracer, sender.limits)
+    player = TracerPlayer(sender.client.endpoint, session.geometry, sender.tracer, sender.limits)
     first = outcome.first_failure
     guess = None
     if first and reduce_s and not outcome.failed_request:

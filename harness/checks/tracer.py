@@ -46,7 +46,7 @@ async def _check(deployment: Deployment, geometry: Geometry, engine: TracerEngin
     async with Client(deployment.endpoint) as client:
         sender = Sender(client, tracer_of(engine.spec), engine.limits(geometry, settings.preempt))
         session = Session(sender, geometry, settings.seed, engine.effort.scaled(settings.effort))
-        return await check_server(session, geometry, settings.minutes)
+        return await check_server(session, settings.minutes)
 
 
 def run_tracer(

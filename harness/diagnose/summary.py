@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.cases.failure import Failure, failure_in_words, requests_in_flight
 from harness.core.serve_command import ServeCommand
-from harness.diagnose.search.experiments import needed, needs_in_words
+from harness.diagnose.search.experiments import POOL_NEEDS, needed, needs_in_words
 from harness.diagnose.search.investigate import Diagnosis, Provoked
 from harness.diagnose.search.signs import SIGNS, UNSHOWN_SIGNS
 from harness.diagnose.settings import Commands, is_on_cpu
@@ -36,7 +36,7 @@ def _location(failure: Failure, needs: set[str]) -> dict[str, Any]:
         "beyond_chunk_tokens": geometry.chunk_tokens and prompt_tokens - geometry.chunk_tokens,
         "beyond_window_tokens": geometry.window_tokens and failure.context - geometry.window_tokens,
         "alone": len(failure.rounds[-1].requests) == 1,
-        "fresh_pool": not needs & {"recycled", "high ids"},
+        "fresh_pool": not needs & POOL_NEEDS,
     }
 
 

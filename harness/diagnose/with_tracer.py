@@ -92,7 +92,7 @@ class TracerSubject:
             async with Client(player.endpoint) as client:
                 sender = Sender(client, player.tracer, player.limits)
                 session = Session(sender, player.geometry, self.settings.seed, effort)
-                return await check_server(session, player.geometry, reduce_s=reduce_s)
+                return await check_server(session, reduce_s=reduce_s)
 
         with self.start(engines, setup) as player:
             return asyncio.run(check(player))

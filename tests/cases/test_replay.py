@@ -127,6 +127,13 @@ def test_a_bundle_is_never_overwritten(tmp_path):
     check_bundle_folder(tmp_path)
 
 
+def test_a_prompt_that_fills_the_pool_is_stored_once(small_tracer, tmp_path):
+    rounds = tuple(Round((TracerRequest(tuple(range(2000)), 2, salt=str(number)),)) for number in range(100))
+    write_bundle(tmp_path, Case(small_tracer.command, (ROUNDS, rounds), small_tracer.spec, Symptom.WRONG), "")
+    assert read_attempts(tmp_path) == (ROUNDS, rounds)
+    assert (tmp_path / "case.json").stat().st_size < 100_000
+
+
 def test_a_folder_with_the_users_own_readme_is_refused(tmp_path):
     (tmp_path / "README.md").write_text("mine")
     with pytest.raises(UsageError, match="name another folder"):

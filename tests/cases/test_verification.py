@@ -25,7 +25,7 @@ def verify(small_tracer, script_engines, tmp_path, monkeypatch):
     async def check(player):
         async with Client(player.endpoint) as client:
             session = Session(Sender(client, player.tracer, player.limits), player.geometry, 0, small_tracer.effort)
-            return await check_server(session, player.geometry, reduce_s=3600)
+            return await check_server(session, reduce_s=3600)
 
     def run(is_wrong):
         started = script_engines(is_wrong)

@@ -119,8 +119,8 @@ def test_the_stored_case_comes_first_and_the_check_keeps_its_settings(script_eng
         prompts.append(step.body["prompt"])
         return step.body["prompt"] == list(range(3, 73))
 
-    async def check_server(session, geometry, **_):
-        checked.append((session.sender.limits.can_preempt, session.effort.drawn_cost, session.seed))
+    async def check_server(session, **_):
+        checked.append((session.sender.limits.can_preempt, session.draws.effort.drawn_cost, session.seed))
         return with_tracer.Check(None, None)
 
     script_engines(only_the_stored_prompt)

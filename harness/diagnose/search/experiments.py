@@ -50,6 +50,7 @@ NEEDS = {
     "in decode": "a decode step",
     "in prefill": "a prefill step",
 }
+POOL_NEEDS = {"recycled", "high ids"}
 OF_A_DEPLOYMENT = {
     "graphs": Feature.GRAPHS,
     "async": Feature.ASYNC_SCHEDULING,
@@ -98,7 +99,7 @@ class Experimenter:
         self._chunks()
         self._pool()
         self._scheduling()
-        if self.failure.is_lone and not self._needs("recycled", "high ids"):
+        if self.failure.is_lone and not self._needs(*POOL_NEEDS):
             self._context()
             self._phase()
         return tuple(self.experiments)
@@ -186,12 +187,12 @@ class Experimenter:
 
         fills_it_in_turn = len(self.requests) > 1 and not self.run_together
         least = Pool.for_one_request(self.geometry, -(-longest // self.geometry.block_tokens)).blocks
-        if fills_it_in_turn and least < highest and not (self.setup.pool or self._needs("recycled", "high ids")):
+        if fills_it_in_turn and least < highest and not (self.setup.pool or self._needs(*POOL_NEEDS)):
             with_blocks("high ids", max(highest // 2, least))
 
     def _scheduling(self) -> None:
         failure = self.failure
-        if len(self.requests) > 1 and not self._needs("recycled", "high ids"):
+        if len(self.requests) > 1 and not self._needs(*POOL_NEEDS):
             rounds = alone(failure.request, failure.rounds[-1].preempt_after)
             self._try("company", "with the wrong request alone", self.setup, rounds)
         if self.run_together:

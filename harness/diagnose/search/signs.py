@@ -5,6 +5,7 @@ from itertools import combinations
 from harness.cases.failure import Failure
 from harness.core.evidence import Geometry, GroupGeometry
 from harness.core.trace import ErrorMap, Fault, Trace
+from harness.diagnose.search.experiments import POOL_NEEDS
 from harness.diagnose.search.setup import kernel_block_tokens
 from harness.tracer import conditions as c
 from harness.tracer.model.spec import spec_from_json
@@ -55,11 +56,11 @@ def _of_geometry(geometry: Geometry) -> Facts:
 
 def _of_probes(first: Failure, smallest: Failure, needs: set[str]) -> Facts:
     block = kernel_block_tokens(smallest.geometry)
-    needs_pool = bool(needs & {"recycled", "high ids"})
+    needs_pool = bool(needs & POOL_NEEDS)
     prompts = {request.prompt for request in smallest.requests}
     begin_alike = any(one[:2] == other[:2] for one, other in combinations(prompts, 2))
     return {
-        "first block": smallest.is_lone and not needs_pool and smallest.context <= block,
+        "first block": smallest.is_lone and smallest.context <= block,
         "parted prefix": begin_alike and "cache hit" in needs,
         "last block": needs_pool and c.LAST_BLOCK in first.conditions & smallest.conditions,
         "nan": smallest.actual and not smallest.actual[-1].top,
@@ -123,4 +124,6 @@ def signs_of(
         facts["lingers"] = "same batch" in needs and 1 in wrong_widths
         if trace.fault and trace.error_map:
             facts |= _of_fault(trace, trace.fault, smallest) | _of_error_map(trace, trace.error_map)
+    if needs & POOL_NEEDS:  # Once the pool is used, any context may be wrong.
+        facts["first block"] = False
     return frozenset(filter(facts.get, facts))

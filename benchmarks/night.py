@@ -118,7 +118,7 @@ async def _check(cell: Cell, tracer: Tracer, socket_path: str) -> Trace:
     geometry = _geometry(cell)
     async with Client(Endpoint(f"unix:{socket_path}", "tracer")) as client:
         session = Session(Sender(client, tracer, Limits.of(geometry, tracer)), geometry, 0, Effort())
-        return (await check_server(session, geometry)).trace
+        return (await check_server(session)).trace
 
 
 def _rehearse(cell: Cell, seed: int) -> Trace:

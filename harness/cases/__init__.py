@@ -1,1 +1,1 @@
-"""A failure as a case that can be reduced and replayed."""
+"""Turns a failure into a case that can be reduced and replayed."""

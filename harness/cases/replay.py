@@ -285,7 +285,7 @@ class Replay:
 
 def attempts_of(case: Json) -> list[list[Json]]:
     """Returns them with every prompt spelled out. One that comes again is stored as its number."""
-    prompts = []
+    prompts: list[list[int]] = []
     for rounds in case["attempts"]:
         for each_round in rounds:
             for request in each_round["requests"]:

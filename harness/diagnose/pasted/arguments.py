@@ -1,4 +1,4 @@
-"""The arguments of `vllm serve` as vLLM reads them: its config file, its spellings of a flag, and its model."""
+"""Reads the arguments of `vllm serve` as vLLM does, with its config file and its spellings."""
 
 import json
 import re
@@ -48,7 +48,7 @@ def _config_words(path: Path) -> list[str]:
 
 
 def _spelled_out(word: str, full_names: Sequence[str]) -> str:
-    """With dashes for underscores, and in full if it is the start of just one of `full_names`."""
+    """Writes a flag with dashes, and in full if it begins just one of `full_names`."""
     parts = re.fullmatch(r"(--[A-Za-z][\w-]*)([.=].*)?", word, re.DOTALL)
     if not parts:
         return word
@@ -60,7 +60,7 @@ def _spelled_out(word: str, full_names: Sequence[str]) -> str:
 
 
 def _take_late_model(settings: Settings) -> list[str]:
-    """As in `--block-size 32 org/model`: the one word that is more than its flag takes."""
+    """Takes the one word that its flag has too many, as in `--block-size 32 org/model`."""
     spare = []
     for key, words in settings.items():
         takes = 1 if "=" in words[0] or SWITCH.fullmatch(key) else 2
@@ -74,7 +74,7 @@ def _take_late_model(settings: Settings) -> list[str]:
 
 
 def read_arguments(args: Sequence[str], full_names: Sequence[str]) -> tuple[str, Settings]:
-    """The model and the flags. The line wins over its `--config` file."""
+    """Returns the model and the flags. The line wins over its `--config` file."""
 
     def read(words: Sequence[str]) -> Settings:
         return settings_of(ServeCommand("", tuple(_spelled_out(word, full_names) for word in words)))

@@ -1,4 +1,4 @@
-"""What `docker run` and its like would start inside their container."""
+"""Finds what `docker run` and its like would start inside their container."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,16 +19,14 @@ SWITCHES = re.compile(
 
 @dataclass
 class Container:
-    """`mounts` maps its folders to the host's. `runs_entrypoint`: `words` go to the image's own, if it has one."""
-
-    runs_entrypoint: bool
+    runs_entrypoint: bool  # The words go to the image's own entrypoint, if it has one.
     image: str = ""
     words: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
-    mounts: dict[str, str] = field(default_factory=dict)
+    mounts: dict[str, str] = field(default_factory=dict)  # The host's folders, by the container's.
 
     def on_host(self, word: str) -> str:
-        """A word that is a path in a mounted folder, or `--flag=` and one."""
+        """Translates a path in a mounted folder, also after `--flag=`."""
         flag, path = re.findall(r"(?s)^(-[\w.-]+=)?(.*)", word)[0]
         for inside in sorted(self.mounts, key=len, reverse=True):
             if path == inside or path.startswith(f"{inside}/"):
@@ -65,7 +63,7 @@ class Container:
 
 
 def container_of(words: Sequence[str], outer_env: Mapping[str, str]) -> Container | None:
-    """`words` follow the engine's name. None unless they run something."""
+    """Reads the words after `docker`. Returns None unless they run something."""
     rest = list(words[1:] if words[:1] == ("container",) else words)
     if not rest or rest[0] not in ("run", "create", "exec"):
         return None

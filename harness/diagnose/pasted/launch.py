@@ -29,7 +29,7 @@ ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 @dataclass(frozen=True)
 class Launch:
-    """`args` follow `serve`. `program` is vLLM's script or its Python, as it was named."""
+    """Holds vLLM's script or its Python as it was named, and the arguments after `serve`."""
 
     program: str
     args: tuple[str, ...]
@@ -59,7 +59,7 @@ def _is_a_start(words: tuple[str, ...]) -> bool:
 
 
 def _unwrapped(command: Command) -> Command:
-    """Without the wrappers and their options, but with the variables that they set."""
+    """Drops the wrappers and their options, but keeps the variables that they set."""
     env = dict(command.env)
     previous = ""
     for at, word in enumerate(command.words):

@@ -1,4 +1,4 @@
-"""Shell text as the simple commands that it would run, each with its variables."""
+"""Splits shell text into the simple commands that it would run, each with its variables."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -33,7 +33,7 @@ PASTED = (
 
 @dataclass(frozen=True)
 class Command:
-    """`env` is what the text itself gives it. With a `flaw`, its words cannot be trusted."""
+    """Holds a command with the variables that the text gives it. With a `flaw`, its words cannot be trusted."""
 
     words: tuple[str, ...]
     env: dict[str, str]
@@ -62,7 +62,7 @@ def _nodes(root: Node) -> Iterator[Node]:
 
 
 def _may_matter(node: Node) -> bool:
-    """Whether it might set a variable or start vLLM."""
+    """Says whether it might set a variable or start vLLM."""
     assigns = any(inner.type in ASSIGNING for inner in _nodes(node))
     return node.type != "comment" and (assigns or "vllm" in source(node))
 
@@ -78,7 +78,7 @@ class _Reader:
         self.flaw: str | None = None  # It holds for all that follows.
 
     def commands(self, node: Node, redirects: tuple[Node, ...] = ()) -> Iterator[Command]:
-        """`redirects` follow the node, and belong to its last command."""
+        """Yields the node's commands. The `redirects` after it belong to the last one."""
         is_conditional = node.type == "list" and any(child.type == "test_command" for child in node.children)
         if node.type == "command":
             yield self._command(node, redirects)
@@ -136,7 +136,7 @@ class _Reader:
         return Command(words, env, node.start_point.row + 1, self.flaw or self._flaw_up_to((node, *redirects)))
 
     def _flaw_up_to(self, nodes: tuple[Node, ...]) -> str | None:
-        """What follows a command is often its log, which need not parse."""
+        """Looks for flaws only up to the command, since what follows is often its log."""
         lines = [error.start_point.row for error in self.errors if error.start_point.row <= nodes[-1].end_point.row]
         redirections = "".join(map(source, nodes[1:]))
         if placeholder := re.search(r"<[\w /.-]+>", redirections):
@@ -145,6 +145,6 @@ class _Reader:
 
 
 def commands_of(text: str, inherited: Mapping[str, str]) -> list[Command]:
-    """`inherited` are the variables that the shell starts with."""
+    """Reads the text as a shell that starts with the `inherited` variables."""
     reader = _Reader(_cleaned(text), inherited)
     return list(reader.commands(reader.root))

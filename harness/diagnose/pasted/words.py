@@ -1,4 +1,4 @@
-"""A shell word's value, from its syntax tree: quotes are removed, and variables put in."""
+"""Works out a shell word's value: it removes quotes, and puts variables in."""
 
 import codecs
 import json
@@ -49,7 +49,7 @@ class Expander:
         self.variables = variables
 
     def words(self, node: Node) -> list[str]:
-        """JSON keeps its quotes, although a shell would take them: vLLM can use nothing else."""
+        """Expands a word. JSON keeps its quotes, unlike in a shell: vLLM can use nothing else."""
         text = source(node)
         with suppress(ValueError, RecursionError):
             if isinstance(json.loads(re.sub(r"^-[\w.-]+=", "", text)), dict | list):
@@ -57,7 +57,7 @@ class Expander:
         return [word.replace(QUOTED, "") for word in self._expand(node, False).split(GAP) if word]
 
     def value(self, node: Node | None) -> str:
-        """Of an assignment, which does not split."""
+        """Expands the value of an assignment, which does not split."""
         return self._expand(node, False).replace(GAP, " ").replace(QUOTED, "") if node else ""
 
     def _expand(self, node: Node, in_quotes: bool) -> str:
@@ -80,7 +80,7 @@ class Expander:
         return expanded
 
     def _between(self, node: Node, start: int, end: int, in_quotes: bool) -> str:
-        """The node's text from byte `start` to `end`, with its children expanded."""
+        """Returns the node's text from byte `start` to `end`, with its children expanded."""
         literal: Callable[[str], str] = _unescaped_in_quotes if in_quotes else _unescaped
         content = node.text or b""
         parts = []

@@ -23,7 +23,7 @@ class Image:
 
 
 def containers(section: bytes) -> Iterator[list[Image]]:
-    """For each source file, the same kernels as built for several architectures."""
+    """Yields, for each source file, the same kernels as built for several architectures."""
     position = section.find(MAGIC)
     while position >= 0:
         header_size, images_size = CONTAINER.unpack_from(section, position)
@@ -39,7 +39,7 @@ def containers(section: bytes) -> Iterator[list[Image]]:
 
 
 def loaded_on(arch: int, images: list[Image]) -> list[Image]:
-    """Machine code runs within its major version. Only where there is none does the driver compile PTX."""
+    """Picks machine code of the same major version. Only where there is none does the driver compile PTX."""
     not_newer = [image for image in images if image.arch <= arch]
     native = [image for image in not_newer if image.kind == MACHINE_CODE and image.arch // 10 == arch // 10]
     return native or [image for image in not_newer if image.kind == PTX]

@@ -22,7 +22,7 @@ docstring-parser fastapi httpcore2 httpx2 hydra-core ijson jiter jmespath jsonsc
 llguidance loguru mistral-common model-hosting-container-standards msgspec omegaconf openai openai-harmony
 partial-json-parser prometheus-fastapi-instrumentator pybase64 pycountry pydantic pydantic-core pydantic-extra-types
 python-json-logger python-multipart pyzmq referencing rpds-py setproctitle sniffio starlette truststore
-threadpoolctl typing-inspection uvicorn watchfiles xgrammar
+threadpoolctl typing-inspection uvicorn watchfiles webencodings xgrammar
 """
 CORE_KERNELS = "_C_stable_libtorch.abi3.so"
 # Other compiled code, and the sources of kernels that need FlashAttention or a download.
@@ -36,14 +36,24 @@ pack=$(cd "$(dirname "$0")" && pwd)
 export PYTHONPATH="$pack/site" HF_HUB_OFFLINE=1
 exec "${PYTHON:-python3}" "$@"
 """
+CHECK_CUDA = """\
+#!/bin/sh
+# The packed kernels link against one CUDA runtime. Where there is a GPU, torch or the system has to bring it.
+command -v nvidia-smi >/dev/null || exit 0
+"$(dirname "$0")/python" -c 'import ctypes, torch; ctypes.CDLL("{runtime}")' && exit 0
+echo "kvharness: this pack needs {runtime}, so its Python needs a torch that is built for that CUDA" >&2
+exit 2
+"""
 KVHARNESS = """\
 #!/bin/sh
+"$(dirname "$0")/check-cuda" || exit
 exec "$(dirname "$0")/python" -P -m harness "$@"
 """
 RUN_TESTS = """\
 #!/bin/sh
 # The test that is left out downloads a tokenizer, and needs no GPU.
 cd "$(dirname "$0")" || exit
+./check-cuda || exit
 exec ./python -m pytest tests --deselect tests/plugin/test_vllm_contract.py::test_every_gpu_command_line_parses "$@"
 """
 
@@ -93,6 +103,24 @@ def copy_tests(pack: Path) -> None:
         shutil.copy(ROOT / "tests" / name, pack / "tests" / name)
 
 
+def cuda_runtime(library: Path) -> str:
+    """Returns the name of the CUDA runtime that a library links against, such as libcudart.so.13."""
+    linked = subprocess.run(["readelf", "--dynamic", library], capture_output=True, text=True, check=True)
+    return re.findall(r"libcudart\.so\.\d+", linked.stdout)[0]
+
+
+def write_scripts(pack: Path, runtime: str) -> None:
+    scripts = {
+        "python": PYTHON,
+        "check-cuda": CHECK_CUDA.format(runtime=runtime),
+        "kvharness": KVHARNESS,
+        "run-tests": RUN_TESTS,
+    }
+    for name, text in scripts.items():
+        (pack / name).write_text(text)
+        (pack / name).chmod(0o755)
+
+
 def build(out: Path, python_version: str, arch: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         pack = Path(scratch, NAME)
@@ -101,10 +129,9 @@ def build(out: Path, python_version: str, arch: int) -> None:
         print(f"Copying vLLM, with its core kernels for sm_{arch}", flush=True)
         copy_vllm(pack / "site", arch)
         copy_tests(pack)
-        for name, text in (("python", PYTHON), ("kvharness", KVHARNESS), ("run-tests", RUN_TESTS)):
-            (pack / name).write_text(text)
-            (pack / name).chmod(0o755)
-        print("Compressing", flush=True)
+        runtime = cuda_runtime(pack / "site" / "vllm" / CORE_KERNELS)
+        write_scripts(pack, runtime)
+        print(f"Compressing. The GPU machine needs {runtime}", flush=True)
         with tarfile.open(Path(scratch, "archive"), "w:xz") as archive:
             archive.add(pack, NAME)
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-# docs/run-nightly.md tells how to set up the runner. No pull request may trigger this: it runs on our own machine.
+# docs/nightly.md tells how to set up the runner. No pull request may trigger this: it runs on our own machine.
 name: Nightly
 
 on:
@@ -37,7 +37,7 @@ jobs:
         run: make kvcached
 
       - name: Run the night
-        timeout-minutes: 360 # The most that a step may have: the preset's budget_minutes, the last cell and the report.
+        timeout-minutes: 360 # The most that a step may have: the preset's budget_minutes, and the report.
         continue-on-error: true # make has one exit code for every failure; the steps below tell them apart.
         env:
           # Values reach the harness as variables. make would hand anything in ARGS to a shell.
@@ -59,7 +59,7 @@ jobs:
 
       - name: Upload the report
         if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: nightly-report-${{ github.run_attempt }}
           path: reports/nightly

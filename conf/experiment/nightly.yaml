@@ -1,6 +1,6 @@
 # @package _global_
 # The nightly job. One 80 GB GPU or more; never run by this project.
-# docs/nightly.md gives the reasons for these models and this margin, and reckons the time.
+# docs/nightly.md gives the reasons for these models and this margin. `sweep --dry-run` estimates the time.
 defaults:
   - override /platform: gpu
 name: nightly-rerun # Of a cell that is rerun by hand. A night is named after its date.
@@ -45,6 +45,7 @@ parts:
     model: Qwen/Qwen3-235B-A22B-Instruct-2507
     runner: v1,v2
     cuda_graphs: "on"
+    async_scheduling: "on"
     engine.max_model_len: 16384
     block_size: 48
   - {<<: *verify, block_size: 16, padding: align}
@@ -52,3 +53,10 @@ parts:
   - {<<: *verify, model: openai/gpt-oss-120b, block_size: 16, padding: align}
   - {<<: *verify, model: Qwen/Qwen3-Next-80B-A3B-Instruct, block_size: auto}
   - {<<: *verify, model: ibm-granite/granite-4.0-h-small, block_size: auto}
+
+  # Several workers. A night leaves out the cells for which its machine has too few GPUs, and says so.
+  - &workers {<<: *verify, runner: v2, backend: "FLASH_ATTN,FLASHINFER", block_size: 16, tp: 2}
+  - {<<: *workers, tp: 1, pp: 2}
+  - {<<: *workers, model: deepseek-ai/DeepSeek-V3, backend: auto, block_size: auto, dcp: 2}
+  - {<<: *workers, tp: 1, kv_connector: NixlConnector, padding: "none,align"}
+  - {<<: *workers, backend: FLASH_ATTN, kv_connector: NixlConnector, prefill.tp: 1}

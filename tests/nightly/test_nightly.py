@@ -1,5 +1,6 @@
 """Nights without an engine: the real plan, verdicts and reports, over answers that an engine once gave."""
 
+import ast
 import io
 import json
 import subprocess
@@ -39,6 +40,11 @@ BASELINE, FLOOR, HEALTHY, BROKEN = (
 )
 CRASH = Result("error", "the engine died", crashes=1)
 LISTED = "- {cell: {backend: sdpa}, reason: it forgets, link: 'https://example.org/1'}"
+# The preset's first three cells.
+PARTS = (
+    "parts=[{backend:sdpa,block_size:16,padding:align,allocator:stock},{backend:paged,block_size:128,padding:none},"
+    "{dataset:tracer,backend:paged,block_size:16,padding:align}]"
+)
 expand_once = cache(expand)
 
 
@@ -67,7 +73,7 @@ class Machine:
         folders = [literal(f"{name}_dir", self.folder / name) for name in ("runs", "reports")]
         if "dataset=tracer" not in overrides:
             overrides = ("limit=2", "tracer.enabled=false", *overrides)
-        request = Request(("experiment=nightly-cpu", *folders, *overrides), **dict(options))
+        request = Request(("experiment=nightly-cpu", PARTS, *folders, *overrides), **dict(options))
         code = run_night(request, Console(file=io.StringIO()))
         status = self.status()
         assert status["exit_code"] == code and (status["status"] == "pass") == (code == 0)
@@ -273,6 +279,29 @@ def test_the_gpu_preset_asks_three_models_everything_and_verifies_large_ones():
     assert all(any(map(known.matches, cells)) for known in read_known_failures("builtin"))
 
 
+@pytest.mark.parametrize("preset", ["nightly", "nightly-cpu"])
+def test_each_preset_verifies_vllm_as_it_is_deployed(preset):
+    cells = expand_once((f"experiment={preset}",)).cells
+    assert {cell.runner for cell in cells if cell.cuda_graphs != "auto" and cell.async_scheduling == "on"} == {"v1", "v2"}
+    assert {(2, 1), (1, 2)} <= {(cell.tp, cell.pp) for cell in cells}
+    assert any(cell.prefill_side and cell.prefill_side.tp != cell.tp for cell in cells)
+
+
+def test_a_night_leaves_out_the_cells_that_need_more_gpus_unless_it_had_them(monkeypatch):
+    def most_gpus(grid):
+        fitted, notes = main._fitting_the_machine(grid)
+        return max(cell.gpus_needed for cell in fitted.cells), len(notes)
+
+    grid = expand_once(("experiment=nightly",))
+    for available, expected in ((1, (1, 1)), (2, (2, 1)), (8, (3, 0))):
+        monkeypatch.setattr(main, "gpus", lambda count=available: ("a GPU",) * count)
+        assert most_gpus(grid) == expected
+    monkeypatch.setattr(main, "gpus", lambda: ("a GPU",))
+    assert most_gpus(replace(grid, typed_keys=("tp",))) == (3, 0)
+    monkeypatch.setattr(RunFolder, "manifest", lambda _: grid)
+    assert most_gpus(replace(grid, config=replace(grid.config, against="last night"))) == (3, 0)
+
+
 def test_a_vllm_unknown_to_the_plugin_keeps_its_stock_cells_and_the_canary(monkeypatch):
     installed = find_build(None)
     unknown = replace(installed, packages=installed.packages | {"vllm": "9.9.0"})
@@ -315,11 +344,17 @@ def test_what_may_be_installed():
             trial.requirement_of(text)
 
 
-def test_the_outcome_is_read_without_an_installation(tmp_path):
+def test_the_outcome_is_read_by_an_old_python_without_an_installation(tmp_path):
+    root = Path(__file__).parents[2]
+    loaded = "import sys, harness.nightly.notice; print(*(m.__file__ for n, m in sys.modules.items() if 'harness' in n))"
+    for file in subprocess.check_output([sys.executable, "-S", "-c", loaded], cwd=root, text=True).split():
+        tree = ast.parse(Path(file).read_text(), feature_version=(3, 9))
+        assert len(tree.body) == 1 or ast.unparse(tree.body[1]) == "from __future__ import annotations", file
+
     env = {"GITHUB_STEP_SUMMARY": tmp_path / "job.md", "GITHUB_OUTPUT": tmp_path / "output"}
     command = [sys.executable, "-S", "-m", "harness.nightly.notice", tmp_path / "report"]
     for _ in range(2):
-        subprocess.run(command, env=env, cwd=Path(__file__).parents[2], check=True)
+        subprocess.run(command, env=env, cwd=root, check=True)
     assert (tmp_path / "job.md").read_text().count("never started") == 1
     assert (tmp_path / "output").read_text() == "outcome=infrastructure\n" * 2
     assert ElementTree.parse(tmp_path / "report" / "junit.xml").getroot().get("errors") == "1"

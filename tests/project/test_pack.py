@@ -1,5 +1,8 @@
+import os
 import shutil
 import struct
+import subprocess
+import sys
 
 from harness.engine.build import find_build
 from scripts import fatbin, pack
@@ -33,3 +36,19 @@ def test_what_is_packed_is_pinned_and_every_cuda_test_is_packed():
     tests = pack.ROOT / "tests"
     on_cuda = {str(path.relative_to(tests)) for path in tests.glob("*/*.py") if "\n@on_each_device" in path.read_text()}
     assert on_cuda == set(pack.CUDA_TESTS)
+
+
+def test_on_a_gpu_the_pack_starts_only_with_the_cuda_runtime_of_its_kernels(tmp_path):
+    assert pack.cuda_runtime(find_build(None).folder / pack.CORE_KERNELS).startswith("libcudart.so.1")
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "torch.py").write_text("")
+    (tmp_path / "site" / "harness.py").write_text("print('started')")
+    (tmp_path / "nvidia-smi").touch(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHON": sys.executable}
+
+    pack.write_scripts(tmp_path, "libcudart.so.99")
+    for script in ("kvharness", "run-tests"):
+        done = subprocess.run([tmp_path / script], env=env, capture_output=True, text=True)
+        assert (done.returncode, "needs libcudart.so.99" in done.stderr) == (2, True)
+    pack.write_scripts(tmp_path, "libc.so.6")
+    assert subprocess.check_output([tmp_path / "kvharness"], env=env) == b"started\n"

@@ -15,8 +15,8 @@ WORKFLOWS = {path.stem: path for path in (ROOT / ".github" / "workflows").glob("
 
 
 def steps_of(name):
-    (job,) = yaml.safe_load(WORKFLOWS[name].read_text())["jobs"].values()
-    return job["steps"]
+    jobs = yaml.safe_load(WORKFLOWS[name].read_text())["jobs"]
+    return [step for job in jobs.values() for step in job["steps"]]
 
 
 def test_actionlint_accepts_both_workflows():
@@ -51,8 +51,9 @@ def test_kvcached_is_installed_before_the_night():
     assert commands.index("make kvcached") < commands.index('make nightly ARGS="$flags"')
 
 
-def test_whatever_follows_the_night_runs_after_a_failure_too():
-    steps = steps_of("nightly")
+@pytest.mark.parametrize("name", WORKFLOWS)
+def test_whatever_follows_the_night_runs_after_a_failure_too(name):
+    steps = steps_of(name)
     after = steps[next(at for at, step in enumerate(steps) if "make nightly" in step.get("run", "")) + 1 :]
     assert any("upload-artifact" in step.get("uses", "") for step in after)
     assert all(step["if"].startswith("always()") for step in after)

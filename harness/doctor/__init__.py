@@ -1,1 +1,1 @@
-"""What this machine can run."""
+"""Finds out what this machine can run."""

@@ -1,4 +1,4 @@
-"""What a GPU's kernels are compiled with when an engine first needs them, looked for as Triton and FlashInfer do."""
+"""Looks for the tools that compile a GPU's kernels, in the places where Triton and FlashInfer look."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ INCLUDE_FOLDER = "import sysconfig; print(sysconfig.get_path('include', 'posix_p
 
 
 def _which(program: str, python: str | None) -> str | None:
-    """An engine also finds the programs beside its Python."""
+    """Finds a program as an engine does, which also looks beside its Python."""
     return shutil.which(program, path=Path(python or sys.executable).parent) or shutil.which(program)
 
 

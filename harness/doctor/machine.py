@@ -1,4 +1,4 @@
-"""What this machine can run, what it lacks and how to get that. Nothing is downloaded, and vLLM is not imported."""
+"""Says what this machine can run, what it lacks and how to get that, without a download or an import of vLLM."""
 
 import os
 import platform
@@ -17,9 +17,9 @@ import psutil
 import yaml
 from huggingface_hub import constants, try_to_load_from_cache
 
-from harness.core.settings import BUILTIN, GSM8K
+from harness.core.settings import GSM8K
 from harness.doctor.build_tools import cuda_home, flashinfer_lacks, triton_lacks
-from harness.engine.build import Build, find_build, gpus
+from harness.engine.build import Build, NoVllm, find_build, gpus
 from harness.engine.devices import driver
 from harness.evals.tasks import check_dataset
 from harness.plugin.settings import SUPPORTED_VLLM
@@ -41,7 +41,7 @@ EXTRAS = {
 
 @dataclass(frozen=True)
 class Finding:
-    """`note`: things run, with a limit that is worth knowing."""
+    """Reports on one thing. A `note` means that things run, with a limit that is worth knowing."""
 
     name: str
     state: Literal["ok", "note", "missing"]
@@ -65,10 +65,10 @@ def _python() -> Finding:
 def _engine(python: str | None) -> tuple[Build | None, Finding]:
     try:
         build = find_build(python)
-    except UsageError as error:
-        if "has no vLLM" not in str(error):
-            raise UsageError(f"--python {python}: not a working Python 3.11 or later") from error
+    except NoVllm:
         return None, Finding("vllm", "missing", f"not in {python or 'this Python'}", _vllm_fix(python))
+    except UsageError as error:
+        raise UsageError(f"--python {python}: not a working Python 3.11 or later") from error
     if build.supported:
         return build, Finding("vllm", "ok", f"{build.version}, which the plugin supports")
     detail = f"{build.version}; the plugin supports {', '.join(SUPPORTED_VLLM)}, so only stock cells run, on a GPU"
@@ -140,7 +140,7 @@ def _gsm8k() -> Finding:
     cache = Path(os.getenv("HF_DATASETS_CACHE") or Path(constants.HF_HOME, "datasets"))
     if any(cache.glob("openai___gsm8k/**/*.arrow")):
         return Finding("gsm8k", "ok", f"cached in {cache}")
-    return Finding("gsm8k", "note", f"not on this machine: a sweep asks the hub, or else uses {BUILTIN}", fix)
+    return Finding("gsm8k", "note", "not on this machine: a sweep asks the hub", fix)
 
 
 def _model(kind: str) -> Finding:
@@ -217,7 +217,7 @@ def engine_python(python: str | None) -> str | None:
 
 
 def examine(python: str | None = None) -> Examination:
-    """`python` is the engine's, as in `engine.python`."""
+    """Examines this machine. `python` is the engine's, as in `engine.python`."""
     python = engine_python(python)
     installed = _installed_packages()
     build, engine = _engine(python)

@@ -1,4 +1,4 @@
-"""Whether this machine gives right answers and shows wrong ones: a healthy and a broken tracer on each backend.
+"""Tests that this machine gives right answers and shows wrong ones, with a healthy and a broken tracer a backend.
 
 It downloads nothing, and imports neither lm-eval nor the report's libraries, so that it runs from the offline pack.
 """
@@ -43,7 +43,7 @@ EXIT_CODES = {"pass": EXIT_OK, "fail": EXIT_REGRESSION}
 
 @dataclass(frozen=True)
 class CellOutcome:
-    """`status` is a cell's, so a broken one has to be a `regression`. `log` is kept if it is not as it should be."""
+    """Records one cell. A broken one has to be a `regression`, and `log` is kept if the status is unexpected."""
 
     backend: str
     fault: str
@@ -58,7 +58,7 @@ class CellOutcome:
 
 @dataclass
 class SelfTest:
-    """`status` is `pass`, `fail` or `error`. `skipped` has the reason for each backend that was not tested."""
+    """Records the test as `pass`, `fail` or `error`. `skipped` says why each other backend was not tested."""
 
     status: str
     reason: str
@@ -146,7 +146,7 @@ def _run_cells(cells: Sequence[Cell], engines: int, scratch: Path, record: Calla
 def self_test(
     out: Path, backends: Sequence[str], platform: str | None, python: str | None, say: Callable[[str], None]
 ) -> SelfTest:
-    """`out` is written at the start and after every cell, and says `pass` only at the end."""
+    """Runs the test. It writes `out` at the start and after every cell, and `pass` only at the end."""
     platform = platform or ("gpu" if gpus() else "cpu")
     known = GPU_BACKENDS if platform == "gpu" else (*CPU_BACKENDS, *INTERPRETED_BACKENDS)
     started_at = datetime.now(UTC).isoformat(timespec="seconds")

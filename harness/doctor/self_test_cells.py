@@ -1,4 +1,4 @@
-"""The self-test's cells: for each backend, the tracer of a small made-up model."""
+"""Makes the self-test's cells: for each backend, the tracer of a small made-up model."""
 
 import json
 from dataclasses import replace

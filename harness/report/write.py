@@ -1,4 +1,4 @@
-"""A run's report folder."""
+"""Writes a run's report folder."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from harness.report.unfinished import remove_report, replace_report
 
 
 def write_report(run: JudgedRun, directory: Path) -> None:
-    """Afterwards the folder holds this run's five files or, if anything fails, none."""
+    """Leaves in the folder this run's five files or, if anything fails, none."""
     try:
         files = {
             "cells.csv": cells_csv(run),

@@ -282,7 +282,10 @@ def test_the_gpu_preset_asks_three_models_everything_and_verifies_large_ones():
 @pytest.mark.parametrize("preset", ["nightly", "nightly-cpu"])
 def test_each_preset_verifies_vllm_as_it_is_deployed(preset):
     cells = expand_once((f"experiment={preset}",)).cells
-    assert {cell.runner for cell in cells if cell.cuda_graphs != "auto" and cell.async_scheduling == "on"} == {"v1", "v2"}
+    assert {cell.runner for cell in cells if cell.cuda_graphs != "auto" and cell.async_scheduling == "on"} == {
+        "v1",
+        "v2",
+    }
     assert {(2, 1), (1, 2)} <= {(cell.tp, cell.pp) for cell in cells}
     assert any(cell.prefill_side and cell.prefill_side.tp != cell.tp for cell in cells)
 
@@ -306,7 +309,7 @@ def test_a_vllm_unknown_to_the_plugin_keeps_its_stock_cells_and_the_canary(monke
     installed = find_build(None)
     unknown = replace(installed, packages=installed.packages | {"vllm": "9.9.0"})
     monkeypatch.setattr(trial, "find_build", lambda python, _: unknown if python else installed)
-    monkeypatch.setattr(refusals, "gpus", lambda: ("a GPU",))
+    monkeypatch.setattr(refusals, "gpus", lambda: ("a GPU",) * 4)
     engine = literal("engine.python", sys.executable)
     grid, notes = trial.runnable(expand(["experiment=nightly", engine]))
     members = grid.entries
@@ -346,7 +349,9 @@ def test_what_may_be_installed():
 
 def test_the_outcome_is_read_by_an_old_python_without_an_installation(tmp_path):
     root = Path(__file__).parents[2]
-    loaded = "import sys, harness.nightly.notice; print(*(m.__file__ for n, m in sys.modules.items() if 'harness' in n))"
+    loaded = (
+        "import sys, harness.nightly.notice; print(*(m.__file__ for n, m in sys.modules.items() if 'harness' in n))"
+    )
     for file in subprocess.check_output([sys.executable, "-S", "-c", loaded], cwd=root, text=True).split():
         tree = ast.parse(Path(file).read_text(), feature_version=(3, 9))
         assert len(tree.body) == 1 or ast.unparse(tree.body[1]) == "from __future__ import annotations", file

@@ -89,10 +89,18 @@ def test_a_kill_by_the_kernel_for_want_of_memory_is_named(sweep, tiny_model, mon
         assert "ran out of memory" in sweep("name=killed", *cells(1)).cells[1].verdict.reason
 
 
-def test_no_cell_starts_once_the_time_budget_is_spent(sweep):
-    run = sweep("name=late", *SHORT, "budget_minutes=0.00001")
-    assert (run.exit_code, run.cells[1].result.command) == (3, "")
-    assert "budget_minutes" in run.cells[1].verdict.reason
+def test_the_budget_stops_an_engine_in_mid_cell(sweep, tiny_model, monkeypatch):
+    class TimerOfTheSabotage(threading.Timer):
+        def run(self):
+            wait_for(lambda: self.finished.is_set() or (tiny_model / sabotage.REACHED).exists())
+            if not self.finished.is_set():
+                self.function(*self.args)
+
+    monkeypatch.setattr(threading, "Timer", TimerOfTheSabotage)
+    with orders(tiny_model, {1: "wait"}):
+        cell = sweep("name=late", *cells(1), "budget_minutes=600").cells[1]
+    assert cell.verdict.reason.startswith("stopped: budget_minutes=600 was spent")
+    assert "APIServer" in cell.result.log_tail and not engines()
 
 
 def test_a_taken_port_is_no_crash_even_of_a_cell_that_passed_before(sweep, workspace, monkeypatch):

@@ -85,6 +85,13 @@ def test_each_phase_is_printed_in_order(quick, launchers):
     assert phases == ["starting the engine", "asking 4 question(s)", "sending probes", "timing"]
 
 
+def test_with_both_checks_the_tracers_stand_for_the_probes(sweep, workspace):
+    run = sweep("name=both", "backend=paged", "tracer.enabled=true", "engine.max_model_len=512", "accuracy.shots=1")
+    assert [(cell.verdict.status, "tracer" in cell.verdict.detectors) for cell in run.cells] == [("pass", True)] * 2
+    probes = list((workspace / "runs" / "both").rglob("probes.jsonl"))
+    assert len(probes) >= 3 and not any(file.stat().st_size for file in probes)
+
+
 def test_the_same_command_runs_only_what_is_missing(sweep, grid):
     (grid.cells[2].directory / "result.json").unlink()
     again = sweep(*GRID)

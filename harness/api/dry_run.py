@@ -29,7 +29,7 @@ def _row(name: str, cell: Cell, seconds: float) -> dict[str, object]:
 
 
 def list_cells(grid: Grid, with_refusals: bool) -> Result:
-    """Lists the cells. `with_refusals` asks the engine's backends about each, which imports vLLM elsewhere."""
+    """Lists the cells. `with_refusals` also asks the engine's backends about each."""
     config = grid.config
     check_named_inputs(grid)
     read_known_failures(config.known_failures, grid.cells, grid.config_dir)

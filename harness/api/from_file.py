@@ -34,7 +34,7 @@ def _run_name(path: Path, user_lines: Sequence[str], in_list: bool) -> str:
 
 
 def _read_by_vllm(env: dict[str, str], python: Any, path: Path) -> dict[str, str]:
-    """Drops the variables that vLLM no longer has. Its own test sets them to no effect, and we would refuse them."""
+    """Drops the variables that vLLM no longer has, which its own test sets to no effect."""
     known = find_build(python and (shutil.which(python) or python)).variable_names()
     kept = {}
     for name, value in env.items():
@@ -81,7 +81,7 @@ def _together(results: dict[str, Result]) -> ListResult:
 
 
 def sweep_files(path: Path, user_lines: Sequence[str], request: GridRequest) -> Result:
-    """Sweeps a config file, or each file of a list. Every file is checked before the first one runs."""
+    """Sweeps a config file, or each file of a list. It checks them all before the first runs."""
     listed = None
     grids = {}
     try:

@@ -23,7 +23,7 @@ class RunResult(Result):
 
 
 def run_result(judged: "JudgedRun", run_dir: Path, report: Path | None = None) -> RunResult:
-    """The table is made at once: a later sweep of the same name replaces the files that it is read from."""
+    """Makes the table at once, since a later sweep may replace the files that it is read from."""
     from harness.report.status import status_json
     from harness.report.table import cells_frame
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def run_grid(grid: "Grid", quiet: bool = False, command: str | None = None) -> RunResult:
-    """Measures, judges and reports a grid. `command` is what was typed, where that is not the grid's own."""
+    """Measures, judges and reports a grid. `command` replaces the grid's own in the report."""
     from harness.config.named_inputs import check_named_inputs
     from harness.config.parallelism import needs_workers
     from harness.engine.command import serve_command
@@ -26,7 +26,7 @@ def run_grid(grid: "Grid", quiet: bool = False, command: str | None = None) -> R
     from harness.sweep.destination import Destination
 
     destination = Destination.of(grid.config)
-    console = Console(quiet=quiet, force_jupyter=False)  # In a notebook, rich's live line would need ipywidgets.
+    console = Console(quiet=quiet, force_jupyter=False)  # Jupyter's display needs ipywidgets.
     with destination.rewriting(), Launchers(grid.config.fork) as launchers:
         check_named_inputs(grid)
         if not needs_workers(grid.config):  # vLLM's imports then overlap ours.
@@ -48,7 +48,7 @@ def typed_lines(overrides: Sequence[str], keys: dict[str, Any]) -> list[str]:
 
 
 def readable_lines(overrides: Sequence[str], keys: dict[str, Any]) -> list[str]:
-    """Returns those overrides that can be read, which may be enough to find a refused command's report."""
+    """Returns the overrides that can be read, which may still name a refused command's report."""
     lines = [line for line in overrides if isinstance(line, str)]
     for key, value in keys.items():
         with suppress(UsageError):

@@ -7,7 +7,7 @@ from typing import Any
 from harness.api.arguments import StrPath, as_path, checked
 from harness.api.isolation import isolated
 from harness.api.result import Result
-from harness.api.sweep_grid import GridRequest
+from harness.api.sweep_grid import GridRequest, readable_lines
 from harness.core.settings import MAX_TRACER_MINUTES
 from harness.util.errors import UsageError
 
@@ -46,11 +46,16 @@ def verify(
     `minutes` goes on drawing requests for that long.
     """
     if url is None:
+        request = GridRequest(config_dir, dry_run, check, quiet, verify=True)
         if (tracer and not isinstance(tracer, Mapping)) or out or concurrency or timeout or allow_reset:
-            raise UsageError("--tracer, --out, --concurrency, --timeout and --allow-reset go with --url")
-        settings = {"minutes": minutes, "seed": seed, **(tracer if isinstance(tracer, Mapping) else {})}
+            error = UsageError("--tracer, --out, --concurrency, --timeout and --allow-reset go with --url")
+            request.withdraw_report(readable_lines(overrides, keys), error)
+            raise error
+        settings = {"minutes": minutes, "seed": seed}
+        if isinstance(tracer, Mapping):
+            settings.update(tracer)
         keys["tracer"] = {name: value for name, value in settings.items() if value is not None}
-        return GridRequest(config_dir, dry_run, check, quiet, verify=True).run(overrides, keys)
+        return request.run(overrides, keys)
 
     model = keys.pop("model", None)
     if overrides or keys or config_dir or dry_run or check:

@@ -6,10 +6,10 @@ import textwrap
 
 from rich.console import Console
 
-from harness.api.reproduce import reproduce
+from harness.api.reproduce import reproduce, reproduction_exit_code
 from harness.cli.flags import show
 from harness.core.faults import FAULTS
-from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
+from harness.util.errors import EXIT_OK
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,10 +31,9 @@ def run(args: argparse.Namespace) -> int:
     fixed, broken = sorted(cells, key=lambda judged: judged.cell.faulty)
     print_side_by_side(broken, fixed, Console())
     show(f"Report: {result.report}")
-    if fixed.verdict.status == "regression":
-        return EXIT_REGRESSION
-    if broken.verdict.status != "regression" or fixed.verdict.status != "pass":
+    exit_code = reproduction_exit_code(broken, fixed)
+    if exit_code != EXIT_OK:
         show("Not reproduced: that takes the broken engine caught and the fixed one passing.")
-        return EXIT_NO_VERDICT
+        return exit_code
     show(f"Reproduced. Next: kvharness diagnose {shlex.quote(str(broken.directory))}")
     return EXIT_OK

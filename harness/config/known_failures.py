@@ -1,4 +1,4 @@
-"""Reads the list of cells that are known to fail, each with a reason, a link and how the failure shows."""
+"""Reads the list of cells that are known to fail, and of how each failure shows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields

@@ -1,4 +1,4 @@
-"""Looks for the tools that compile a GPU's kernels, in the places where Triton and FlashInfer look."""
+"""Looks for the tools that compile a GPU's kernels, where Triton and FlashInfer look."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Says what this machine can run, what it lacks and how to get that, without a download or an import of vLLM."""
+"""Says what this machine can run and what it lacks, without a download or importing vLLM."""
 
 import os
 import platform

@@ -1,4 +1,4 @@
-"""Tests that this machine gives right answers and shows wrong ones, with a healthy and a broken tracer a backend.
+"""Serves a healthy and a broken tracer on each backend, to show that this machine tells them apart.
 
 It downloads nothing, and imports neither lm-eval nor the report's libraries, so that it runs from the offline pack.
 """
@@ -43,7 +43,7 @@ EXIT_CODES = {"pass": EXIT_OK, "fail": EXIT_REGRESSION}
 
 @dataclass(frozen=True)
 class CellOutcome:
-    """Records one cell. A broken one has to be a `regression`, and `log` is kept if the status is unexpected."""
+    """Records one cell, with its log if its status is not the expected one."""
 
     backend: str
     fault: str
@@ -58,7 +58,7 @@ class CellOutcome:
 
 @dataclass
 class SelfTest:
-    """Records the test as `pass`, `fail` or `error`. `skipped` says why each other backend was not tested."""
+    """Records the test as `pass`, `fail` or `error`, and why each other backend was skipped."""
 
     status: str
     reason: str
@@ -96,7 +96,7 @@ def _conclusion(test: SelfTest, required: Sequence[str]) -> tuple[str, str]:
 
 
 def _unavailable(cells: Sequence[Cell]) -> tuple[dict[str, str], dict[str, str]]:
-    """Says why backends cannot run: those that this GPU rules out, and those that the installation lacks."""
+    """Returns the backends that this GPU rules out, and those that the installation lacks."""
     refused = {}
     lacking = {}
     for cell, answer in zip(cells, ask_backends(cells, None), strict=True):
@@ -138,7 +138,7 @@ def _run_cells(cells: Sequence[Cell], engines: int, scratch: Path, record: Calla
     if engines <= 1:
         run_share(cells)
         return
-    # Its threads do not hold up an interrupt, and their launchers end every server once this process is gone.
+    # These threads do not hold up an interrupt, and their servers end with this process.
     with ThreadPool(engines) as pool:
         pool.map(run_share, [cells[first::engines] for first in range(engines)])
 
@@ -146,7 +146,7 @@ def _run_cells(cells: Sequence[Cell], engines: int, scratch: Path, record: Calla
 def self_test(
     out: Path, backends: Sequence[str], platform: str | None, python: str | None, say: Callable[[str], None]
 ) -> SelfTest:
-    """Runs the test. It writes `out` at the start and after every cell, and `pass` only at the end."""
+    """Runs the test. It writes `out` after every cell, and `pass` only at the end."""
     platform = platform or ("gpu" if gpus() else "cpu")
     known = GPU_BACKENDS if platform == "gpu" else (*CPU_BACKENDS, *INTERPRETED_BACKENDS)
     started_at = datetime.now(UTC).isoformat(timespec="seconds")

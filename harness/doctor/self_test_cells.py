@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.core.cell import Cell
 from harness.core.settings import TRACER
 
-# It sits in the block table, which every backend reads, stays inside the pool, and survives a replayed graph.
+# Every backend reads the block table. This fault stays inside the pool and survives graph replay.
 FAULT = "offset-wrap"
 
 GPU_BACKENDS = (

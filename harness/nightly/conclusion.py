@@ -45,7 +45,7 @@ def _tracer_missed(canary: "JudgedCell") -> bool:
 
 
 def _lacks_its_machine(judged: "JudgedCell") -> bool:
-    """Says whether a package or a GPU is missing. If the cell passed before, it is the machine that has changed."""
+    """Says whether a package or a GPU is missing, which is no regression of the cell."""
     if judged.result.state != "unsupported":
         return False
     cell = judged.cell
@@ -63,7 +63,7 @@ def conclude(run: "JudgedRun") -> Conclusion:
     evaluated = [cell for cell in run.cells if cell.checks.evaluation]
     tracer_alarm = any("tracer" in cell.verdict.detectors for cell in counted["regression"])
     if not tracer_alarm and not any(_answered(cell.result) for cell in evaluated or run.cells):
-        # Every cell that passed before now "crashes", as it would on a full disk or a GPU that another job holds.
+        # On a full disk or a busy GPU, every cell that passed before would seem to regress.
         return Conclusion("infrastructure", f"No engine answered, the baseline included: {run.cells[0].result.reason}")
     if cells := counted["regression"]:
         return Conclusion("regression", f"{count(len(cells), 'cell')} regressed. {_first(cells)}")
@@ -91,7 +91,7 @@ def conclude(run: "JudgedRun") -> Conclusion:
 
 
 def clear(folder: Path) -> None:
-    """Removes the night's report, its history page, and the sweep's own report, which is named by its date."""
+    """Removes the night's report, its history page, and the sweep's own dated report."""
     remove_report(folder)
     shutil.rmtree(folder / "history", ignore_errors=True)
     for sweep_report in folder.glob("[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]*/"):
@@ -113,7 +113,7 @@ def write_night(run: "JudgedRun", conclusion: Conclusion, facts: dict[str, objec
     from harness.report.write import write_report
 
     staged = folder / run.name
-    overruled = conclusion.exit_code != run.exit_code  # Such as a green sweep without a caught canary.
+    overruled = conclusion.exit_code != run.exit_code  # A sweep may be green without its canary.
     if overruled:
         run = replace(run, notes=(f"{notice.TITLES[conclusion.outcome]}. {conclusion.reason}", *run.notes))
     write_report(run, staged)

@@ -151,7 +151,7 @@ def _fitting_the_machine(grid: Grid) -> tuple[Grid, list[str]]:
 
 
 def _in_folders(grid: Grid, run: Path, reports: Path) -> Grid:
-    """Moves the run into the night's folder. That stays out of the overrides, so that no rerun writes to it."""
+    """Moves the run into the night's folder, but not by an override, which reruns would repeat."""
     config = replace(
         grid.config,
         name=run.name,
@@ -202,7 +202,7 @@ def _night(request: Request, folder: Path, console: Console, launchers: Launcher
         night = replace(night, series=series, outcome=conclusion.outcome, anchor=becomes_anchor)
         notes += _reference_notes(night, grid.config, request, nights)
         if nights.stored():
-            nights.prune(request.keep_nights)  # History then offers no command on what is deleted tonight.
+            nights.prune(request.keep_nights)  # History must not link to what is deleted tonight.
             notes.append(_draw_history(nights, folder))
         facts = {"name": night.name, "trial": night.trial, "anchor": night.anchor, "run": str(nights.folder(night))}
         write_night(replace(judged, notes=(*notes, *judged.notes)), conclusion, facts, folder)
@@ -213,7 +213,7 @@ def _night(request: Request, folder: Path, console: Console, launchers: Launcher
 
 
 def run_night(request: Request, console: Console, launchers: Launchers | None = None) -> int:
-    """Returns the exit code. Whatever is raised, the report folder and the job's summary have been written."""
+    """Returns the exit code. It writes the report and the job's summary whatever is raised."""
     destination = find_destination([*request.lines, f"name={FOLDER}"], request.config_dir)
     destination = destination or Destination(Path("runs", FOLDER), Path("reports", FOLDER))
     folder = destination.report

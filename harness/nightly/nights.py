@@ -1,4 +1,4 @@
-"""Keeps the nights. Each is a run with a night.json, from which the anchor and the last good night follow."""
+"""Keeps the nights. Each is a run with a night.json, from which the references follow."""
 
 import shutil
 from collections.abc import Sequence
@@ -28,13 +28,13 @@ PROBE_KEYS = ("enabled", "copy_tokens", "max_tour_tokens")
 
 
 def _values(settings: Any, always: Sequence[str]) -> dict[str, object]:
-    """Returns these settings, and any other that is not at its default. A new setting then ends no series."""
+    """Leaves out other settings while they are at their defaults, so a new one ends no series."""
     defaults = asdict(type(settings)())
     return {key: value for key, value in asdict(settings).items() if key in always or value != defaults[key]}
 
 
 def series_of(grid: Grid, hardware: str) -> tuple[str, ...]:
-    """Returns a digest for each baseline and each tracer's model. Nights that share one can be compared."""
+    """Returns a digest for each baseline and tracer. Nights that share one can be compared."""
     config = grid.config
     cells = [group.baseline.cell for group in grid.groups]
     for entry in grid.entries:
@@ -53,7 +53,7 @@ def series_of(grid: Grid, hardware: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Night:
-    """Records a night. `request` is a digest of its command, and `series` comes from `series_of`."""
+    """Records a night. `request` is a digest of its command."""
 
     name: str
     started_at: AwareDatetime
@@ -107,7 +107,7 @@ class Nights:
         write_atomic(self.folder(night) / RECORD, _NIGHT.dump_json(night, indent=1))
 
     def begin(self, request: str, trial: bool, now: datetime) -> Night:
-        """Resumes the latest night if this very command was interrupted in it a short while ago, or starts one."""
+        """Starts a night, or resumes the one in which this very command was just interrupted."""
         if stored := self.stored(trial):
             last = stored[-1]
             if last.outcome is None and last.request == request and now - last.started_at < RESUME_WITHIN:
@@ -125,7 +125,7 @@ class Nights:
         return _references(self.stored(), series)
 
     def prune(self, keep: int) -> None:
-        """Shrinks the nights before the latest `keep` to their figures, unless they serve as references."""
+        """Shrinks the nights before the latest `keep` to their figures, except references."""
         for trial in self.stored(trial=True)[:-keep]:
             shutil.rmtree(self.folder(trial), ignore_errors=True)
         nights = self.stored()

@@ -1,4 +1,4 @@
-"""Installs another vLLM to try against the stored nights, and finds the part of the grid that it can run."""
+"""Installs another vLLM for a trial, and finds the part of the grid that it can run."""
 
 import re
 import shutil
@@ -52,7 +52,7 @@ def _commands(requirement: Requirement, python: Path) -> list[list[str]]:
 
 
 def install(requirement: Requirement, folder: Path, owner: str) -> Path:
-    """Returns the Python of a new environment. Only the same `owner` gets it again, since a wheel may change."""
+    """Returns the Python of a new environment, which only the same `owner` gets again."""
     python = folder / "bin" / "python"
     owner_file = folder / "installed-for"
     if owner_file.is_file() and owner_file.read_text() == owner:
@@ -81,7 +81,7 @@ def _refusal(cell: Cell) -> str | None:
 
 
 def runnable(grid: Grid) -> tuple[Grid, list[str]]:
-    """Leaves out the cells that the tried build cannot run, which are no regression, and says so in notes."""
+    """Leaves out the cells that the tried build cannot run, and returns notes on them."""
     for group in grid.groups:
         if reason := _refusal(group.baseline.cell):
             raise UsageError(f"the baseline cannot run: {reason}")

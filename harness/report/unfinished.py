@@ -39,7 +39,7 @@ def _holds(path: Path, *marks: bytes) -> bool:
 
 
 def _own_files(directory: Path) -> list[str]:
-    """Names the files of a report that kvharness wrote. A user's folder may have others of those names."""
+    """Names the report's files that kvharness wrote, and not a user's of the same names."""
     own = []
     if _holds(directory / "status.json", b'"format"', b'"exit_code"', b'"headline"', b'"cells"'):
         own.append("status.json")

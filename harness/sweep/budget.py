@@ -27,7 +27,7 @@ class Pace:
     timings: float
 
 
-# A CPU's pace is that of two cores. A GPU's is an assumption for an H100, since nothing has run on one.
+# A CPU's pace is that of two cores. A GPU's is an assumption for an H100, and was never measured.
 PACES = {
     "cpu": Pace(start=8, tracer=20, question=1.5, timings=8),
     "gpu": Pace(start=90, tracer=60, question=0.09, timings=30),
@@ -57,7 +57,7 @@ def estimated_seconds(config: SweepConfig, cell: Cell, checks: Checks, is_floor:
 
 
 class BudgetSpent(KeyboardInterrupt):
-    """Interrupts a launch as Ctrl-C does, so that asyncio passes it on and the engine is stopped."""
+    """Interrupts a launch as Ctrl-C does, so that asyncio passes it on and the engine stops."""
 
 
 def _interrupt(*_: object) -> None:

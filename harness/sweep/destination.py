@@ -35,12 +35,13 @@ class Destination:
 
     def write_no_verdict(self, cause: str = UNFINISHED, exit_code: int = EXIT_NO_VERDICT) -> None:
         """Puts a placeholder in the report's place."""
-        rebuild = shell(["kvharness", "report", str(self.run.absolute()), "--out", str(self.report.absolute())])
+        command = ["kvharness", "report", self.run.absolute(), "--out", self.report.absolute()]
+        rebuild = shell([str(word) for word in command])
         advice = f"This rebuilds the report of what is stored: {rebuild}"
         write_placeholder(self.report, f"No verdict: {cause}", advice, exit_code, {"name": self.run.name})
 
     def withdraw(self, cause: str = UNFINISHED, exit_code: int = EXIT_NO_VERDICT) -> None:
-        """Replaces an earlier report, unless a running sweep owns it. It creates none where there was none."""
+        """Replaces an earlier report, if there is one and no running sweep owns it."""
         if holds_report(self.report) and not is_locked(self.run):
             self.write_no_verdict(cause, exit_code)
 
@@ -55,7 +56,7 @@ class Destination:
 
     @contextmanager
     def rewriting(self, cause: str = UNFINISHED) -> Iterator[None]:
-        """Withdraws the earlier report. If the body fails to write a new one, the placeholder says why."""
+        """Withdraws the earlier report. If the body writes no new one, the placeholder says why."""
         self.withdraw(cause)
         try:
             refuse_foreign_files(self.report)
@@ -83,7 +84,7 @@ def _preset_folder_lines(preset_line: str, config_dir: Path | None) -> list[str]
 
 
 def find_destination(lines: Sequence[str], config_dir: Path | None) -> Destination | None:
-    """Finds the folders of overrides that cannot be expanded as a whole, or None if they name none for sure."""
+    """Finds the folders of overrides that were refused, or None if they name none for sure."""
     typed = [line for line in lines if _key(line) in FOLDER_KEYS]
     preset = [line for line in lines if _key(line) == "experiment"][-1:]
     try:

@@ -1,4 +1,4 @@
-"""Decides when two measurements are the same: a result is reused only for the same code and environment.
+"""Makes sure that a result is reused only for the same code and environment.
 
 A cell's folder name ends in a hash of its settings, its hardware and everything in `fingerprints`.
 """
@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 from urllib.parse import urlparse
@@ -40,7 +41,8 @@ MEASURING_CODE = (
 )
 # vLLM and the libraries under it read variables that start with these.
 ENGINE_VARIABLES = (
-    *("VLLM_", "PYTORCH_", "TORCH", "TRITON_", "FLASH", "KVCACHED_", "LMCACHE_", "MOONCAKE_", "NIXL_"),
+    *("VLLM_", "PYTORCH_", "TORCH", "TRITON_", "FLASH"),
+    *("KVCACHED_", "LMCACHE_", "MOONCAKE_", "NIXL_"),
     *("CUDA_", "CUBLAS", "CUDNN_", "CUTLASS_", "NVIDIA_TF32_", "DG_", "NCCL_", "UCX_", "GLOO_"),
     *("ATEN_", "DNNL_", "ONEDNN_", "MKL_", "LD_PRELOAD", "LD_LIBRARY_PATH"),
 )
@@ -94,7 +96,7 @@ def label(cell: Cell) -> str:
 
 
 def engine_variables(modules: set[str] | None = None) -> dict[str, str]:
-    """Returns the exported variables that can change a result, those of the user's `modules` included."""
+    """Returns the exported variables that can change a result, also those of these `modules`."""
     prefixes = ENGINE_VARIABLES + tuple(f"{module.upper()}_" for module in modules or ())
     variables = {}
     for name, value in inherited_env().items():
@@ -104,7 +106,7 @@ def engine_variables(modules: set[str] | None = None) -> dict[str, str]:
 
 
 def _texts(value: str) -> set[str]:
-    """Returns the value itself, the path of `name=path`, the items of a list and the strings of JSON."""
+    """Returns the value, the path of `name=path`, the items of a list and the strings of JSON."""
     texts = {value, value.partition("=")[2], *re.split("[,:]", value)}
     for quoted in re.findall(r'"(?:[^"\\]|\\.)*"', value):
         with suppress(ValueError):
@@ -148,12 +150,12 @@ def _task_files(dataset: str) -> set[Path]:
 
 
 def _input_files(cell: Cell, command: ServeCommand) -> set[Path]:
-    """Finds the model, the task, and what options name: a tokenizer, a template, an adapter, a draft model."""
+    """Finds the model, the task, and the files that options name, such as a tokenizer's."""
     paths = _task_files(cell.dataset)
     if Path(cell.model).is_dir():
         paths.add(Path(cell.model))
     for option, text in _options(command):
-        with suppress(OSError, RuntimeError):  # It is too long for a path, or names an unknown ~user.
+        with suppress(OSError, RuntimeError):  # A text may be too long, or name an unknown ~user.
             path = Path(text).expanduser()
             if path.is_file() or (path.is_dir() and not NOT_AN_INPUT_FOLDER.search(option)):
                 paths.add(path)
@@ -183,25 +185,35 @@ def _named_modules(cell: Cell, command: ServeCommand, build: Build) -> dict[str,
     return modules
 
 
-def _editable_checkouts(build: Build) -> set[Path]:
-    """Finds the checkouts behind editable installs, whose code changes while their version stays."""
-    checkouts = set()
-    for folder in build.import_folders:
-        for record in Path(folder).glob("*.dist-info/direct_url.json"):
-            with suppress(OSError, ValueError, KeyError):
-                origin = json.loads(record.read_bytes())
-                if origin["dir_info"]["editable"] and not record.parent.name.startswith("kvharness-"):
-                    checkouts.add(Path(url2pathname(urlparse(origin["url"]).path)))
-    return checkouts
+@cache
+def _local_installs(site: Path, _changed_at: int) -> set[Path]:
+    """Finds the packages that came from no index, whose code can change under one version.
+
+    An editable one is represented by its checkout, and any other by the record of its installation.
+    """
+    installs = set()
+    for record in site.glob("*.dist-info/direct_url.json"):
+        if record.parent.name.startswith("kvharness-"):
+            continue
+        installs.add(record)
+        with suppress(OSError, ValueError, KeyError):
+            origin = json.loads(record.read_bytes())
+            if origin["dir_info"]["editable"]:
+                installs.add(Path(url2pathname(urlparse(origin["url"]).path)))
+    return installs
 
 
 def _own_fingerprints(cell: Cell) -> dict[str, object]:
     build = find_build(cell.python, cell.env.get("PYTHONPATH"))
     command = serve_command(cell)
     modules = _named_modules(cell, command, build)
-    other_code = _editable_checkouts(build) | set(modules.values())
-    scorers = [package.version for package in distributions(name="lm_eval")]  # Scoring runs in this Python.
-    # History shows these names, and compares them with those of stored runs.
+    other_code = set(modules.values())
+    for site in map(Path, build.import_folders):
+        if site.is_dir():
+            other_code |= _local_installs(site, site.stat().st_mtime_ns)
+    # Answers are scored in this Python, whichever the engine has.
+    scorers = [package.version for package in distributions(name="lm_eval")]
+    # History shows these names, and compares only those that both runs have.
     return {
         "vLLM's code": code_stamp(build.folder),
         "kvharness's code": [code_stamp(PACKAGE / name) for name in MEASURING_CODE],
@@ -209,12 +221,12 @@ def _own_fingerprints(cell: Cell) -> dict[str, object]:
         "editable or named code": [code_stamp(path) for path in sorted(other_code)],
         "installed packages": [build.packages, next(iter(scorers), None)],
         "model and input files": [data_stamp(path) for path in sorted(_input_files(cell, command))],
-        "VLLM_* variables": engine_variables(set(modules)),
+        "environment variables": engine_variables(set(modules)),
     }
 
 
 def fingerprints(cell: Cell) -> dict[str, str]:
-    """Returns a digest of each thing that decides a cell's result and is not one of its settings."""
+    """Returns a digest of each thing, other than its settings, that decides a cell's result."""
     parts = _own_fingerprints(cell)
     if cell.prefill:
         for name, part in _own_fingerprints(cell.prefill).items():

@@ -29,7 +29,7 @@ RESERVE_BYTES = 2**20
 
 @contextmanager
 def _reported_if_cut_short(plan: SweepPlan, report: Path) -> Iterator[None]:
-    """Reports what is stored after an interrupt. It holds back some of the disk, so a full one is reported too."""
+    """Reports what is stored after an interrupt, or on a full disk, for which it reserves room."""
     reserve = report / ".reserve"
     try:
         reserve.write_bytes(bytes(RESERVE_BYTES))

@@ -1,4 +1,4 @@
-"""Turns a grid into a plan: loads the questions, names the folders, and adds baselines and twins."""
+"""Plans a grid: loads the questions, names the folders, and adds baselines and twins."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
@@ -54,7 +54,8 @@ class Launch:
         return self.folder.path.name
 
     def error(self, reason: str) -> Result:
-        return Result("error", reason, log_tail=last_lines(read_log(self.folder.log)), finished_at=now())
+        log_tail = last_lines(read_log(self.folder.log))
+        return Result("error", reason, log_tail=log_tail, finished_at=now())
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,11 @@ class SweepPlan:
         if folder.summary().state != "measured":
             return
         if entry.floor_id:
-            yield Launch("floor", entry, self.floors[entry.floor_id], self.run.reference(entry.floor_id))
+            floor = self.floors[entry.floor_id]
+            yield Launch("floor", entry, floor, self.run.reference(entry.floor_id))
         if entry.transformers_id:
-            yield Launch("transformers", entry, entry.cell, self.run.reference(entry.transformers_id))
+            folder = self.run.reference(entry.transformers_id)
+            yield Launch("transformers", entry, entry.cell, folder)
 
     def launches(self, entry: Entry) -> Iterator[Launch]:
         if entry.checks.tracer:
@@ -150,9 +153,11 @@ class _Draft:
         self.say(f"Loading the questions (dataset={dataset})")
         folder = Path(config.gsm8k_dir).expanduser() if config.gsm8k_dir else None
         questions, score = build_exam(dataset, folder, config.limit, config.accuracy)
-        block_sizes = tuple(boundaries(cell.block_size for cell in self.grid.cells if cell.block_size))
+        asked_sizes = [cell.block_size for cell in self.grid.cells if cell.block_size]
+        block_sizes = tuple(boundaries(asked_sizes))
         exam_id = digest(asdict(questions))
-        self.workloads[exam_id] = Workload(questions, score, config.accuracy, config.probes, config.timing, block_sizes)
+        settings = (config.accuracy, config.probes, config.timing, block_sizes)
+        self.workloads[exam_id] = Workload(questions, score, *settings)
         return exam_id
 
     def add_group(self, group: BaselineGroup) -> None:
@@ -166,7 +171,8 @@ class _Draft:
         dataset = workload.exam.dataset  # For a YAML file, this is the name of its task.
         check_answer_length(group, workload.exam.max_tokens, f" (from {dataset})")
 
-        settings = [asdict(part) for part in (config.accuracy, config.probes, config.timing, config.tracer)]
+        sections = (config.accuracy, config.probes, config.timing, config.tracer)
+        settings = [asdict(section) for section in sections]
         cell = replace(group.baseline.cell, dataset=dataset)
         baseline_id = folder_name("baseline", cell, exam_id, settings, workload.block_sizes)
         floor = replace(group.floor, dataset=dataset)
@@ -180,7 +186,8 @@ class _Draft:
         for entry in group.entries:
             cell = replace(entry.cell, dataset=dataset)
             cell_id = folder_name(label(cell), cell, baseline_id)
-            self.entries.append(replace(entry, id=cell_id, cell=cell, exam_id=exam_id, baseline_id=baseline_id))
+            entry = replace(entry, id=cell_id, cell=cell, exam_id=exam_id, baseline_id=baseline_id)
+            self.entries.append(entry)
 
     def add_twins(self, earlier: EarlierRun) -> None:
         for position, entry in enumerate(self.entries):
@@ -195,7 +202,8 @@ class _Draft:
         self.twin_folders |= earlier.folders_to_copy
         self.twin_hardware |= earlier.twin_hardware
         self.notes += earlier.notes(self.entries)
-        runs_here = not (self.config.cluster or self.config.cores)  # Otherwise only workers know their hardware.
+        # On a cluster, or with `cores`, only the workers know their hardware.
+        runs_here = not (self.config.cluster or self.config.cores)
         if runs_here and earlier.judged.hardware != self.hardware:
             theirs = earlier.judged.hardware
             self.notes.append(f"{earlier.place} ran on other hardware ({theirs}), so speed is not gated.")
@@ -212,7 +220,7 @@ class _Draft:
             self.notes.append(f"Known failures that match no cell of this grid: {links}")
 
     def refusals(self) -> dict[str, str]:
-        """Finds the cells that the backends declare unsupported, so that no GPU is spent on finding that out."""
+        """Finds the cells that the backends declare unsupported, so that they cost no GPU time."""
         config = self.config
         cells = [entry.cell for entry in self.entries]
         gpu_is_known = config.compute_capability or (stays_local(config) and len(set(gpus())) == 1)

@@ -1,4 +1,4 @@
-"""Shows a sweep's progress: a line as each phase starts and each launch ends, and a live line on a terminal."""
+"""Prints a line as each phase starts and each launch ends, and a live line on a terminal."""
 
 from statistics import fmean
 from typing import Protocol

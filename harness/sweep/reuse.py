@@ -1,4 +1,4 @@
-"""Decides which stored results stand for a new measurement, beyond what their folder's name says."""
+"""Decides which stored results stand for a new measurement, beyond what their names say."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -33,7 +33,7 @@ def _cached_revision(cell: Cell) -> str | None:
 
 
 def is_current(cell: Cell, result: Result) -> bool:
-    """Rules out an error, an older model, and a refusal without a launch, which may be for want of a GPU."""
+    """Rules out an error, an older model, and a refusal that may have been for want of a GPU."""
     if result.state != "measured":
         return result.state == "unsupported" and result.seconds > 0
     geometry = result.evidence.geometry
@@ -55,7 +55,7 @@ class StoredResults:
         self.run = plan.run
         self.judge = Judge(plan.run, plan.manifest.rules)
         self._baselines: dict[str, JudgedBaseline] = {}
-        self._kept: dict[CellFolder, str] = {}  # The status of each result that is not measured again.
+        self._kept: dict[CellFolder, str] = {}  # The status of each result that is reused.
 
     def keeps(self, launch: Launch) -> bool:
         """Says whether the launch's stored result stands, so that it need not run."""
@@ -68,7 +68,8 @@ class StoredResults:
             return False
         status = self.status(launch, result)
         # A cell that was stopped early is complete only while the alarm that stopped it stands.
-        if result.evidence.stopped_early and not (self.plan.config.early_stop and status == "regression"):
+        would_stop_again = self.plan.config.early_stop and status == "regression"
+        if result.evidence.stopped_early and not would_stop_again:
             return False
         self._kept[launch.folder] = status
         return True
@@ -105,7 +106,7 @@ class StoredResults:
             tracer = stored_result(self.run.tracer(entry))
             if tracer_stands_for_cell(tracer):
                 continue
-            # An engine that refused the tracer, or died of it, is expected to do the same with the model.
+            # An engine that refused the tracer, or died of it, will do so with the model too.
             engine_failed = tracer.command and not tracer.trace
             if not engine_failed or stored_result(self.run.cell(entry.id)).evidence.waves:
                 return True
@@ -137,7 +138,7 @@ class StoredResults:
             return
 
     def store_failure(self, entry: Entry, failure: Result) -> None:
-        """Stores why an entry was not measured, in its tracer and in the next launch that has no result."""
+        """Stores why an entry was not measured, in its tracer and its next unfinished launch."""
         for launch in self.plan.launches(entry):
             folder = launch.folder
             finished_at = stored_result(folder).finished_at

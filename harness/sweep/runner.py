@@ -64,7 +64,8 @@ class Runner:
     def _launch_and_store(self, launch: Launch) -> Result:
         launch.folder.begin(launch.cell)
         try:
-            result = self.plan.result_without_launch(launch.entry) or self._launch_within_budget(launch)
+            result = self.plan.result_without_launch(launch.entry)
+            result = result or self._launch_within_budget(launch)
             result = replace(result, finished_at=now())
             if launch.cell.platform == "gpu":
                 result = replace(result, driver=driver())
@@ -84,7 +85,7 @@ class Runner:
             return launch.error(f"stopped: {self.plan.spent_budget}")
 
     def _launch_retrying_a_crash(self, launch: Launch) -> Result:
-        """Launches once more if a cell that passed before crashes: only a crash that repeats is a regression."""
+        """Tries once more if a cell that passed before crashes. Only a repeated crash counts."""
         first = self._launch(launch)
         if not (first.crashes and launch.entry.passed_before) or launch.role == "floor":
             return first
@@ -121,9 +122,11 @@ class Runner:
         workload = self.plan.workloads[entry.exam_id]
         if workload.probes.enabled is not None:
             return workload
-        traced = entry.checks.tracer and tracer_stands_for_cell(stored_result(self.plan.run.tracer(entry)))
+        tracer = stored_result(self.plan.run.tracer(entry))
+        traced = entry.checks.tracer and tracer_stands_for_cell(tracer)
         probes = replace(workload.probes, enabled=not traced)
-        if entry.is_baseline and traced:  # It answers for its cells alone, and need not fill its own pool.
+        # A traced baseline answers for its cells alone, and need not fill its own pool.
+        if entry.is_baseline and traced:
             probes = replace(probes, enabled=self.stored.needs_probes(entry), max_tour_tokens=0)
         return replace(workload, probes=probes)
 
@@ -145,8 +148,9 @@ class Runner:
         return self._evaluate(launch, workload, references)
 
     def _evaluate(self, launch: Launch, workload: Workload, references: list[tuple[Evidence, Floor]]) -> Result:
-        """Evaluates the real model, and stops at the first alarm against one of the `references`."""
-        watches = [Watch(evidence, floor, self.plan.manifest.rules) for evidence, floor in references]
+        """Evaluates the real model, and stops at the first alarm against any reference."""
+        rules = self.plan.manifest.rules
+        watches = [Watch(evidence, floor, rules) for evidence, floor in references]
 
         def should_stop(answer: Sample | ProbeBatchResult) -> bool:
             return any(watch(answer) for watch in watches)

@@ -139,6 +139,10 @@ def test_an_edit_of_vllm_or_of_any_editable_install(site, tmp_path):
     assert not changes_with(cell, checkout / "notes.txt")
 
 
+def test_a_checkout_that_is_installed_again_under_its_version(site):
+    assert changes_with(Cell("org/model", "cpu", "gsm8k"), site / "plugin-1.dist-info" / "direct_url.json")
+
+
 def test_the_variables_of_the_engines_libraries_count(site, monkeypatch):
     cell = Cell("org/model", "cpu", "gsm8k")
     counting = ("VLLM_A", "FLASHINFER_A", "KVCACHED_A", "PYTORCH_A", "TORCHINDUCTOR_A", "TRITON_A", "UCX_TLS")

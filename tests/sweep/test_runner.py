@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from harness.core.cell import Result
+from harness.core.trace import Fault
 from harness.sweep import plan
-from tests.replayed_sweep import ONE_CELL, RIGHT_TRACE, WRONG_TRACE, ReplayedSweep
+from tests.replayed_sweep import BROKEN, HEALTHY, ONE_CELL, RIGHT_TRACE, WRONG_TRACE, ReplayedSweep
 
 CRASH = Result("error", "the engine died", command="vllm serve", crashes=1)
 PARTIAL = replace(RIGHT_TRACE, trace=replace(RIGHT_TRACE.trace, not_mirrored=("the draft model",)))
@@ -117,3 +118,17 @@ def test_repeating_verify_keeps_the_failure_and_the_run_that_it_came_from(sweep,
     (kept,) = Path("runs/verify/failed").iterdir()
     assert (kept / "cells" / cell.name / "replay" / "replay.py").read_text() == "the first"
     assert cli("report", kept, "--out", "kept")[0] == 1
+
+
+def test_a_known_bug_in_both_tracers_neither_spoils_nor_fakes_a_reproduction(sweep, cli):
+    Path("known.yaml").write_text(
+        "- {cell: {platform: cpu}, signature: {first_context: 1}, reason: stale, link: 'https://example.org'}"
+    )
+
+    def reproduce(first_context, broken):
+        fault = Fault((0,), (0,), "decode", (first_context, 36))
+        sweep.tracer = sweep.baseline_tracer = replace(WRONG_TRACE, trace=replace(WRONG_TRACE.trace, fault=fault))
+        sweep.cell = iter([broken, HEALTHY]).__next__
+        return cli("reproduce", "dirty-tail", *ONE_CELL, "known_failures=known.yaml", "remeasure=true")[0]
+
+    assert [reproduce(1, BROKEN), reproduce(1, HEALTHY), reproduce(17, BROKEN)] == [0, 3, 1]

@@ -70,6 +70,13 @@ def test_a_refused_sweep_leaves_its_cause_and_the_way_back(cli, sweep, green, ov
     assert json.loads(files(REPORT)["status.json"])["status"] == "pass"
 
 
+@pytest.mark.parametrize("wrong", ["--out=x", "limit=4", "--no-such-flag"])
+def test_a_refused_verify(cli, green, wrong):
+    report = REPORT.rename("reports/verify")
+    assert cli("verify", "platform=cpu", wrong)[0] == 2
+    assert_no_verdict(files(report), "refused")
+
+
 def test_a_preset_that_no_longer_parses_still_names_its_report(sweep, green):
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/mine.yaml").write_bytes(b"\xef\xbb\xbfname: 'green' # Ours\r\nlimit: [\r\n")

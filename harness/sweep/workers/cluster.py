@@ -1,6 +1,6 @@
-"""Hands each job to a Hydra launcher, in a launch of its own: one launch ends at its first lost worker.
+"""Hands each job to a Hydra launcher by itself, since a launch ends at its first lost worker.
 
-"Launcher" here is Hydra's word for the plugin that submits jobs to Ray or Slurm (the config key `launcher`).
+"Launcher" here is Hydra's word for the plugin that submits jobs to Ray or Slurm.
 It has nothing to do with harness.engine.launchers, which start vLLM inside a job.
 """
 
@@ -43,36 +43,40 @@ PRIVATE_RAY = {
 
 
 def launcher_settings(config: SweepConfig, cell: Cell) -> dict[str, Any]:
-    """Returns the preset's settings, with whole GPUs for this cell where the preset asks for none."""
+    """Returns the preset's settings, with this cell's GPUs where the preset asks for none."""
     settings = deepcopy(config.cluster)
     gpus = gpus_needed(cell) if cell.platform == "gpu" else 0
     if launched_by(config, "RayLauncher"):
-        settings["ray"]["remote"] = {"num_gpus": gpus, "num_cpus": config.cores or 1} | settings["ray"]["remote"]
-    if launched_by(config, "SlurmLauncher") and gpus and not any(settings.get(key) for key in SLURM_GPU_KEYS):
+        resources = {"num_gpus": gpus, "num_cpus": config.cores or 1}
+        settings["ray"]["remote"] = resources | settings["ray"]["remote"]
+    asks_for_gpus = any(settings.get(key) for key in SLURM_GPU_KEYS)
+    if launched_by(config, "SlurmLauncher") and gpus and not asks_for_gpus:
         settings["gpus_per_node"] = gpus
     return settings
 
 
 @contextmanager
 def _ray(config: SweepConfig) -> Iterator[dict[str, str]]:
-    """Connects once, before threads race to. Gives the variables that a worker has to have put back."""
+    """Connects once, before threads race to, and yields the variables that workers restore."""
     options = {name: value for name, value in config.cluster["ray"]["init"].items() if value is not None}
     private = has_private_ray(config)
     home = str(Path.home())
     with tempfile.TemporaryDirectory(prefix="kvharness-") as scratch:
         variables = {}
         if private:
-            # Without this file in its home, Ray queries the clouds' metadata addresses, even with statistics off.
+            # Without this file in its home, Ray queries the clouds' metadata addresses.
             Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
             variables = {"HOME": scratch} | PRIVATE_RAY
-            options = {"address": "local", "include_dashboard": False, "object_store_memory": 2**27} | options
+            local = {"address": "local", "include_dashboard": False, "object_store_memory": 2**27}
+            options = local | options
         with mock.patch.dict(os.environ, variables):
             import ray
 
             try:
                 ray.init(**options)
             except (ConnectionError, RuntimeError, ValueError) as error:
-                raise ConnectionError(f"Ray could not be {'started' if private else 'reached'}: {error}") from error
+                verb = "started" if private else "reached"
+                raise ConnectionError(f"Ray could not be {verb}: {error}") from error
         try:
             yield {"HOME": home} if private else {}
         finally:
@@ -87,7 +91,8 @@ def cluster(config: SweepConfig, jobs: JobFolder) -> Iterator[Submit]:
         if launched_by(config, "LocalLauncher"):  # It would give every job the same GPUs.
             env = {VISIBLE: ",".join(gpu.token for gpu in visible_gpus())}
         with initialize(config_path=None, version_base="1.3"):
-            base = compose(overrides=[*QUIET, literal("hydra.sweep.dir", jobs.path)], return_hydra_config=True)
+            overrides = [*QUIET, literal("hydra.sweep.dir", jobs.path)]
+            base = compose(overrides=overrides, return_hydra_config=True)
             context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks())
         one_at_a_time = Lock()
 

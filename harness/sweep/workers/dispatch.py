@@ -26,7 +26,7 @@ CAUSE_CHARS = 400
 class Dispatcher:
     """Submits the jobs, and updates the manifest with the kind of hardware that each has landed on.
 
-    A job is named by its entry's position in the plan, because the entry's id depends on that hardware.
+    A job is named by its entry's position, because the entry's id depends on that hardware.
     """
 
     def __init__(self, plan: SweepPlan, progress: Progress) -> None:
@@ -57,7 +57,7 @@ class Dispatcher:
             self._run_jobs(jobs, submit)
 
     def _place_stored(self) -> None:
-        """Finds the entries that are complete on this machine's hardware, or on that of an earlier sweep."""
+        """Finds the entries that are complete on this hardware, or on an earlier sweep's."""
         kinds = [self.plan.manifest.hardware]
         with suppress(UsageError):
             kinds += [entry.hardware for entry in self.plan.run.manifest().entries if entry.hardware]
@@ -119,7 +119,8 @@ class Dispatcher:
 
     def _finish(self, jobs: JobFolder, position: int, failure: Result | None) -> None:
         # A job that never started is listed with the hardware of another.
-        self.placed.setdefault(position, next(iter(self.placed.values()), self.plan.manifest.hardware))
+        known_kind = next(iter(self.placed.values()), self.plan.manifest.hardware)
+        self.placed.setdefault(position, known_kind)
         self._save_placements(jobs)
         if failure:
             stored = self.stored_on(self.placed[position])

@@ -1,4 +1,4 @@
-"""Connects a sweep with its workers, through a folder inside the run that lasts as long as the sweep."""
+"""Connects a sweep with its workers, through a folder that lasts as long as the sweep."""
 
 import fcntl
 import os
@@ -55,7 +55,7 @@ class JobFolder:
         return path.read_text() if path.exists() else None
 
     def post_phase(self, phase: str) -> None:
-        """Leaves a line for the sweep to print, in a file of its own: appending is unsafe on a shared disk."""
+        """Leaves a line to print in a file of its own: appending is unsafe on a shared disk."""
         write_atomic(self.path / "phases" / f"{time.time_ns()}-{os.getpid()}.txt", phase)
 
     def take_phases(self) -> Iterator[str]:
@@ -65,7 +65,7 @@ class JobFolder:
 
     @property
     def leased(self) -> bool:
-        """Says whether the sweep still lives. It holds a lock, which not even SIGKILL can leave behind."""
+        """Says whether the sweep still lives, by a lock that not even SIGKILL leaves behind."""
         try:
             with (self.path / "lease").open("r+") as lease:
                 fcntl.flock(lease, fcntl.LOCK_SH | fcntl.LOCK_NB)

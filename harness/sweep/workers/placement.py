@@ -39,7 +39,7 @@ def on_hardware(plan: SweepPlan, kind: str) -> SweepPlan:
 
 
 def placed_manifest(plan: SweepPlan, placed: Mapping[int, str]) -> Manifest:
-    """Lists each entry on the kind that `placed` gives its position, or else beside its first placed baseline."""
+    """Lists each entry on the kind where it was placed, or else beside its first baseline."""
     planned = plan.manifest.entries
     own_kind = plan.manifest.hardware
     entries_on = {kind: on_hardware(plan, kind).manifest.entries for kind in {own_kind, *placed.values()}}

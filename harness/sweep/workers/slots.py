@@ -1,4 +1,4 @@
-"""Gives a cell devices of its own. File locks hold them, which the system frees when their holder dies."""
+"""Gives a cell its own devices, by file locks that the system frees when their holder dies."""
 
 import os
 import re
@@ -50,7 +50,8 @@ def gpus_needed(cell: Cell) -> int:
 def devices_for(cell: Cell) -> list[Device]:
     """Lists the GPUs, or the CPU cores, that this cell may take from."""
     if cell.platform == "cpu":
-        return [Device(str(core), f"core-{core}", "cpu") for core in sorted(os.sched_getaffinity(0))]
+        cores = sorted(os.sched_getaffinity(0))
+        return [Device(str(core), f"core-{core}", "cpu") for core in cores]
     gpus = visible_gpus(cell.env.get(VISIBLE, cell.devices))
     return [Device(gpu.token, gpu.uuid, gpu.name) for gpu in gpus]
 
@@ -104,4 +105,5 @@ def confine(platform: str, devices: Sequence[Device]) -> None:
         os.sched_setaffinity(0, map(int, tokens))
         os.environ["OMP_NUM_THREADS"] = str(len(tokens))
     else:
-        os.environ |= {VISIBLE: ",".join(tokens), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # The order of nvidia-smi.
+        os.environ[VISIBLE] = ",".join(tokens)
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # This is the order of nvidia-smi.

@@ -123,7 +123,7 @@ def _take_devices(spec: JobSpec, position: int, locks: Path, held: ExitStack) ->
     if fits(devices, count):
         taken = held.enter_context(reserve(devices, count, locks))
         confine(cell.platform, taken)
-    elif spec.clustered or len(devices) >= cell.gpus_needed:  # Otherwise the cell is refused for want of GPUs.
+    elif spec.clustered or len(devices) >= cell.gpus_needed:  # Or else it is `unsupported`.
         node = os.uname().nodename
         raise DeviceError(f"{node} offers no {count} devices of one kind; it has {len(devices)} in all")
 
@@ -141,7 +141,7 @@ def work(jobs: JobFolder, position: int) -> None:
         baseline = plan.manifest.baseline_of(entry)
         launchers = stack.enter_context(Launchers(plan.config.fork))
         runner = Runner(plan, launchers, _PostedProgress(jobs), confined=True)
-        # The first worker on each kind of hardware measures the baseline there. The others wait for it.
+        # The first worker on each kind of hardware measures its baseline, while the others wait.
         tried = jobs.path / f"{baseline.id}.tried"
         with FileLock(jobs.path / f"{baseline.id}.lock"):
             if not tried.exists():
@@ -152,7 +152,7 @@ def work(jobs: JobFolder, position: int) -> None:
 
 
 def _end_with_parent() -> None:
-    """Kills this process when its parent dies and so closes standard input. The launcher then stops the engine."""
+    """Kills this process once its parent dies. The launcher then stops the engine."""
     while os.read(0, 1):
         pass
     os.kill(os.getpid(), signal.SIGKILL)

@@ -110,6 +110,7 @@ def _add_junit_error(path: Path, conclusion: Conclusion) -> None:
 
 def write_night(run: "JudgedRun", conclusion: Conclusion, facts: dict[str, object], folder: Path) -> None:
     """Writes the run's report, with the night's outcome on top."""
+    from harness.report.templating import with_history_link
     from harness.report.write import write_report
 
     staged = folder / run.name
@@ -127,5 +128,8 @@ def write_night(run: "JudgedRun", conclusion: Conclusion, facts: dict[str, objec
         status["headline"] = conclusion.reason
         _add_junit_error(staged / "junit.xml", conclusion)
     notice.write_status(staged, status)
-    replace_report(folder, {name: (staged / name).read_bytes() for name in REPORT_FILES})
+    files = {name: (staged / name).read_bytes() for name in REPORT_FILES}
+    if (folder / "history" / "index.html").exists():
+        files["index.html"] = with_history_link(files["index.html"], "history/index.html")
+    replace_report(folder, files)
     shutil.rmtree(staged)

@@ -55,6 +55,7 @@ def test_three_nights_with_a_regression_in_the_second(launchers, tiny_model, tmp
     assert "Known failure passes again" in job.read_text()
     assert min(cell.result.finished_at for cell in third_run.cells) > first_run.cells[-1].result.finished_at
     assert third["night"]["name"] in (report / "history" / "index.html").read_text()
+    assert 'href="history/index.html"' in (report / "index.html").read_text()
     follow_history_to_the_cell(report / "history" / "index.html", second)
 
 

@@ -34,7 +34,7 @@ def green(cli, sweep):
     """The files of the report of the stored run's baseline and healthy cell."""
     index = shutil.copytree(STORED, Path("runs/green")) / "run.json"
     manifest = json.loads(index.read_text())
-    index.write_text(json.dumps(manifest | {"entries": manifest["entries"][:2]}))
+    index.write_text(json.dumps(manifest | {"entries": manifest["entries"][:2], "command": "kvharness sweep"}))
     assert cli("report", "runs/green")[0] == 0
     return files(REPORT)
 

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from benchmarks.table import Table
 from harness.analysis.judged_run import JudgedRun
-from harness.config.grid import expand
+from harness.config.grid import VERIFY_DEFAULTS, expand
 from harness.engine.launchers import Launchers
 from harness.sweep.main import run_sweep
 
@@ -29,3 +29,8 @@ def run_command(table: Table, folder: Path, words: Sequence[str], expected: int 
     if code != expected:
         table.misses.append(f"`kvharness {shlex.join(words)}` exited with {code}")
     return time.monotonic() - started
+
+
+def as_sweep(*overrides: str) -> list[str]:
+    """Returns the overrides of the sweep that does what `verify` does."""
+    return [*VERIFY_DEFAULTS, *overrides, "dataset=tracer"]

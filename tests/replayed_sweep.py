@@ -55,13 +55,13 @@ class ReplayedSweep:
         monkeypatch.setattr(plan, "now", now)
         monkeypatch.setattr(runner, "now", now)
         monkeypatch.setattr(reuse, "now", now)
-        monkeypatch.setattr(runner, "run_cell", self._run_cell)
+        monkeypatch.setattr(runner, "run_evaluation", self._run_evaluation)
         monkeypatch.setattr(runner, "run_tracer", self._run_tracer)
         monkeypatch.setattr(Launchers, "launcher_for", lambda *_: None)
         # Plots take most of such a sweep's time.
         monkeypatch.setattr(write, "index_html", lambda overview: f"<title>kvharness: {overview.status}")
 
-    def _run_cell(self, cell, workload, should_stop, launchers, log, timeouts):
+    def _run_evaluation(self, cell, workload, should_stop, launchers, log, timeouts):
         self.launches += 1
         role = log.parent.name.partition("-")[0]
         result = {"baseline": BASELINE, "floor": FLOOR}.get(role, self.cell)

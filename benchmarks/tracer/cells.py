@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 
-from benchmarks.common import sweep
+from benchmarks.common import as_sweep, sweep
 from benchmarks.lanes import in_lanes, lanes_for
 from benchmarks.tracer.injected.base import FIRED
 from benchmarks.tracer.injected.catalogue import overrides_of
 from benchmarks.tracer.injected.misread import PLACE_FILE, Misread, Place
 from harness.analysis.judged_run import JudgedCell
-from harness.api.verify import as_sweep
 from harness.config.grid import expand
 from harness.engine.build import PACKAGE, source_stamp
 from harness.engine.launchers import Launchers

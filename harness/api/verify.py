@@ -17,11 +17,6 @@ TIMEOUT_S = 600.0
 URL_BUNDLE = Path("reports", "verify-url")
 
 
-def as_sweep(*overrides: str) -> list[str]:
-    """Returns the overrides of the sweep that does what `verify` does."""
-    return ["name=verify", "remeasure=true", *overrides, "dataset=tracer"]
-
-
 @checked
 @isolated()
 def verify(

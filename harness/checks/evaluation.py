@@ -13,7 +13,7 @@ from harness.engine.server import Timeouts
 from harness.evals.session import ShouldStop, Workload, measure
 
 
-def run_cell(
+def run_evaluation(
     cell: Cell,
     workload: Workload,
     should_stop: ShouldStop,

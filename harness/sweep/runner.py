@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from harness.analysis.judging import is_lossy
-from harness.checks.evaluation import run_cell
+from harness.checks.evaluation import run_evaluation
 from harness.checks.tracer import run_tracer
 from harness.core.cell import Cell, Result
 from harness.core.evidence import Evidence, ProbeBatchResult, Sample
@@ -156,7 +156,7 @@ class Runner:
             return any(watch(answer) for watch in watches)
 
         workload = replace(workload, on_phase=partial(self._say, launch))
-        return run_cell(launch.cell, workload, should_stop, self.launchers, launch.folder.log, self.timeouts)
+        return run_evaluation(launch.cell, workload, should_stop, self.launchers, launch.folder.log, self.timeouts)
 
     def _say(self, launch: Launch, phase: str) -> None:
         self.progress.say(f"{launch.name}: {phase}")

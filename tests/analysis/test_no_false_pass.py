@@ -54,14 +54,14 @@ def sweep(cli, tmp_path, monkeypatch):
     seeds = iter(range(1000))
 
     def run(name, *overrides, **noise):
-        def run_cell(cell, workload, should_stop, *_):
+        def run_evaluation(cell, workload, should_stop, *_):
             kernel = "paged" if cell.backend == "paged" else "sdpa"
             result = in_bfloat16(FLOOR if workload.calm else BASELINE, kernel, noise.get(kernel, 0.01), next(seeds))
             run.stops[cell.backend, cell.block_size] = any(map(should_stop, result.evidence.samples))
             return result
 
         run.stops = {}
-        monkeypatch.setattr(runner, "run_cell", run_cell)
+        monkeypatch.setattr(runner, "run_evaluation", run_evaluation)
         monkeypatch.setattr("harness.report.write.index_html", lambda *_: "kvharness")
         folders = [f"runs_dir={tmp_path}/runs", f"reports_dir={tmp_path}/reports", "reuse_baselines=false"]
         grid = ["platform=cpu", "dataset=builtin-word-problems", "limit=2", "block_size=16", "padding=none"]

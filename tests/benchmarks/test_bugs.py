@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.bugs import BUGS, result_of
+from benchmarks.common import as_sweep
 from benchmarks.tracer.cells import ONE_CELL, Outcome
-from harness.api.verify import as_sweep
 from harness.config.grid import expand
 
 ROOT = Path(__file__).parents[2]

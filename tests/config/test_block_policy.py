@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.checks.evaluation import run_cell
+from harness.checks.evaluation import run_evaluation
 from harness.config.grid import expand
 from harness.core.evidence import GroupGeometry
 from harness.engine import logs, refusals
@@ -55,7 +55,7 @@ def test_a_gpu_preset_holds_both_policies_and_manual_sizes_to_one_budget(preset)
 
 def test_kvcached_is_unsupported_before_any_server_starts(tmp_path, monkeypatch):
     (cell,) = cells(*ONE_CELL, "allocator=kvcached")
-    result = run_cell(cell, None, None, None, tmp_path / "log", Timeouts())
+    result = run_evaluation(cell, None, None, None, tmp_path / "log", Timeouts())
     assert (result.state, result.reason) == ("unsupported", "kvcached needs CUDA")
     monkeypatch.setattr(refusals, "gpus", lambda: ("H100",))
     without_it = replace(find_build(None), packages={"vllm": "0.30.0"})

@@ -55,7 +55,7 @@ class Machine:
         self.folder, self.launches = folder, 0
         self.nights, self.report = Nights(folder / "runs" / "nightly"), folder / "reports" / "nightly"
 
-    def run_cell(self, cell, *_):
+    def run_evaluation(self, cell, *_):
         self.launches += 1
         kind = "canary" if cell.faulty else {"auto": "baseline", "sdpa": "cell"}.get(cell.backend, "other")
         kind = "floor" if kind == "other" and cell.block_size is None else kind
@@ -88,7 +88,7 @@ class Machine:
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     made = Machine(tmp_path)
-    monkeypatch.setattr(runner, "run_cell", made.run_cell)
+    monkeypatch.setattr(runner, "run_evaluation", made.run_evaluation)
     monkeypatch.setattr(runner, "run_tracer", made.run_tracer)
     # Plots and Hydra take most of such a night's time. tests/nightly/test_nightly_engine.py has both.
     monkeypatch.setattr(write, "index_html", lambda *_: "kvharness")

@@ -16,7 +16,7 @@ from harness.nightly import notice
 from harness.nightly.main import Request, run_night
 from harness.store.run import RunFolder
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long]  # CI runs a real night in a job of its own.
 
 # With this the engine normalises wrongly. The harness is not told.
 MISCOMPUTING = literal("engine.args", """--hf-overrides '{"rms_norm_eps": 0.01}'""")

@@ -54,7 +54,7 @@ def sweep(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ReplayedSweep(cli, monkeypatch)
 
-    def run_cell(cell, workload, *_):
+    def run_evaluation(cell, workload, *_):
         if workload.calm and cell.backend == "sdpa":
             return Result("error", "died")
         if cell.backend == "FLASHINFER":
@@ -64,7 +64,7 @@ def sweep(cli, tmp_path, monkeypatch):
             return result
         return replace(result, evidence=replace(result.evidence, waves=(), conditions=()))
 
-    monkeypatch.setattr(runner, "run_cell", run_cell)
+    monkeypatch.setattr(runner, "run_evaluation", run_evaluation)
 
     def run(*overrides):
         """The exit code, the output on one line, and the overrides of the next command."""

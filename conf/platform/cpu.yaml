@@ -18,7 +18,8 @@ timing:
 verify_parts:
   - {backend: sdpa, block_size: 16, padding: none}
   - {backend: sdpa, block_size: 48, padding: align}
-  - {backend: paged, block_size: 128, padding: align} # Split into kernel blocks.
+  - {backend: paged, block_size: 16, padding: align}
+  - {backend: paged, block_size: 128, padding: none} # Split into kernel blocks.
   # As a GPU server is configured by default.
   - {backend: TRITON_ATTN, block_size: 16, padding: none, runner: v2, cuda_graphs: "on", async_scheduling: "on"}
 hydra:

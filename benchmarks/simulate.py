@@ -15,9 +15,8 @@ from scipy import stats
 from benchmarks.table import Options, Table
 from harness.util.errors import UsageError
 from harness.util.files import read_jsonl
-from harness.verdict.budget import SHARES
 from harness.verdict.paired import raises_alarm
-from harness.verdict.records import Rules
+from harness.verdict.records import SHARES, Rules
 
 QUESTIONS = 1319
 FILTERS = 2

@@ -29,8 +29,7 @@ from harness.engine.server import Timeouts
 from harness.evals.timing import cache_hit_error, cached_tokens, time_batch
 from harness.evals.words import vocabulary
 from harness.util.errors import UsageError
-from harness.verdict.latency import figures
-from harness.verdict.speed import half_interval
+from harness.verdict.speed import figures, half_interval
 
 BASELINE = "baseline"
 CONTROL = "baseline again"

@@ -1,1 +1,1 @@
-"""From a stored run to judged cells."""
+"""Turns a stored run into judged cells."""

@@ -8,7 +8,7 @@ from harness.analysis.judging import is_verified, same_measurement
 from harness.analysis.totals import without_logprobs
 from harness.store.records import EarlierOutcome
 from harness.store.run import RunFolder
-from harness.verdict.judge import paired_scores
+from harness.verdict.paired import paired_scores
 from harness.verdict.records import PairedScore, Rules, Verdict
 
 EARLIER_RUNS = ("against", "anchor")
@@ -61,7 +61,7 @@ def is_fixed(cell: JudgedCell) -> bool:
 
 
 @dataclass(frozen=True)
-class Change:
+class CellChange:
     """Pairs two cells. A side is None if its run lacks the cell, and `cell` is the later one that exists."""
 
     cell: JudgedCell
@@ -117,11 +117,11 @@ def _earlier_cell(cell: JudgedCell, outcome: EarlierOutcome) -> JudgedCell:
     )
 
 
-def changes_in(run: JudgedRun) -> list[Change]:
+def changes_in(run: JudgedRun) -> list[CellChange]:
     """Pairs the cells of a sweep with `against=`, but for its canary."""
     changes = []
     for cell in run.cells:
         if not cell.canary:
             before = _earlier_cell(cell, cell.before) if cell.before else None
-            changes.append(Change(cell, cell.verdict, before, cell))
+            changes.append(CellChange(cell, cell.verdict, before, cell))
     return changes

@@ -12,7 +12,7 @@ from harness.core.evidence import BEYOND_WINDOW, Completion, Evidence, Geometry,
 from harness.core.settings import AccuracySettings, ProbeSettings
 from harness.engine.attach import Attached
 from harness.evals.accuracy import Score, is_greedy, prompt_of
-from harness.evals.session import Workload, measure, planned_waves
+from harness.evals.session import EvalWorkload, measure, planned_batches
 from harness.evals.tasks import scorer_for
 from harness.store.run import CellFolder, RunFolder, is_cell, locate_cell
 from harness.util.errors import UsageError
@@ -27,7 +27,7 @@ LONGEST_PROMPTS = 8  # By their characters. The one with the most tokens is all 
 
 @dataclass(frozen=True)
 class ReferenceAnswers:
-    workload: Workload
+    workload: EvalWorkload
     evidence: Evidence
     floor: Floor
 
@@ -59,7 +59,7 @@ def stored_reference(path: Path, limit: int | None, settings: AccuracySettings) 
     question_set = replace(cell.exam, questions=cell.exam.questions[:limit])
     evidence = CellFolder(cell.directory).load().evidence
     probes = ProbeSettings(enabled=bool(evidence.waves))
-    workload = Workload(question_set, scorer_for(question_set), settings, probes)
+    workload = EvalWorkload(question_set, scorer_for(question_set), settings, probes)
     return ReferenceAnswers(workload, evidence, cell.floor or unmeasured_floor(evidence))
 
 
@@ -91,12 +91,12 @@ def check_fit(server: Attached, question_set: QuestionSet) -> None:
         )
 
 
-def _ask(server: Attached, workload: Workload, watch: Watch | None = None) -> Evidence:
+def _ask(server: Attached, workload: EvalWorkload, watch: Watch | None = None) -> Evidence:
     geometry = Geometry(max_model_tokens=workload.context_tokens or server.max_model_tokens)
     return asyncio.run(measure(server.endpoint, geometry, workload, watch or (lambda _: False)))
 
 
-def live_reference(server: Attached, second: Attached | None, workload: Workload) -> ReferenceAnswers:
+def live_reference(server: Attached, second: Attached | None, workload: EvalWorkload) -> ReferenceAnswers:
     """Asks the reference. `second` is another healthy server, which gives the noise floor."""
     evidence = _ask(server, workload)
     other = _ask(second, workload.for_floor(evidence)) if second else None
@@ -143,7 +143,7 @@ def _notes(evidence: Evidence, reference: Evidence) -> list[str]:
 
 def _unused_detectors(server: Attached, reference: ReferenceAnswers, comparison: Comparison) -> list[str]:
     unused = []
-    if not is_greedy(reference.workload.exam.sampling):
+    if not is_greedy(reference.workload.question_set.sampling):
         unused.append("divergence on the questions: their answers are not greedy")
     if server.endpoint.chat_only:
         unused.append("probes: they need /v1/completions")
@@ -162,10 +162,10 @@ def judge_server(server: Attached, reference: ReferenceAnswers, rules: Rules, ea
     unused = ["speed: other traffic on the server cannot be ruled out"]
     if failures := reference.evidence.failures:
         return ServerCheck(Verdict("error", f"the reference failed: {failures[0]}"), unused)
-    batches = planned_waves(reference.evidence)
+    batches = planned_batches(reference.evidence)
     probes = replace(reference.workload.probes, enabled=bool(batches))
-    workload = replace(reference.workload, waves=batches, probes=probes)
-    if workload.exam.min_tokens and not server.endpoint.vllm:
+    workload = replace(reference.workload, batches=batches, probes=probes)
+    if workload.question_set.min_tokens and not server.endpoint.vllm:
         unused.append("min_tokens: only vLLM takes it, so this server's empty answers are left unpaired")
         workload = replace(workload, score=partial(_unpair_if_empty, workload.score))
     watch = Watch(reference.evidence, reference.floor, rules) if early_stop else None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from harness.analysis.before_after import Change, checks_not_repeated, is_fixed
+from harness.analysis.before_after import CellChange, checks_not_repeated, is_fixed
 from harness.analysis.earlier_run import EarlierRun
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.analysis.judging import count_comparisons, judge_run
@@ -22,7 +22,7 @@ def _judge_against(base: EarlierRun, new: RunFolder, earlier: dict[str, JudgedCe
         entry = replace(entry, twin=None, anchor=None, before=None)
         if entry.id in earlier:
             hardware = entry.hardware or manifest.hardware
-            entry = base.pair(entry, earlier[entry.id], new.exam(entry.exam_id), hardware)
+            entry = base.pair(entry, earlier[entry.id], new.question_set(entry.exam_id), hardware)
         entries.append(entry)
     comparisons = sum(map(count_comparisons, entries))
     if not comparisons and rules != Rules():
@@ -51,10 +51,10 @@ def _without_twin(earlier: JudgedCell | None, cell: JudgedCell, base: EarlierRun
     return Verdict("inconclusive", gap, comparisons=cell.verdict.comparisons)
 
 
-def _change(earlier: JudgedCell | None, cell: JudgedCell, base: EarlierRun) -> Change:
+def _change(earlier: JudgedCell | None, cell: JudgedCell, base: EarlierRun) -> CellChange:
     if cell.verdict.status == "pass" and not (earlier and is_reference(earlier)):
         cell = replace(cell, verdict=_without_twin(earlier, cell, base))
-    return Change(cell, cell.verdict, earlier, cell)
+    return CellChange(cell, cell.verdict, earlier, cell)
 
 
 def _dropped(base: JudgedRun, paired: Sequence[JudgedCell], new: JudgedRun) -> list[JudgedCell]:
@@ -69,7 +69,7 @@ def _dropped(base: JudgedRun, paired: Sequence[JudgedCell], new: JudgedRun) -> l
     return dropped
 
 
-def changes_between_runs(base_folder: RunFolder, new: RunFolder, rules: Rules) -> tuple[list[Change], list[str]]:
+def changes_between_runs(base_folder: RunFolder, new: RunFolder, rules: Rules) -> tuple[list[CellChange], list[str]]:
     """Pairs the cells of both runs, canaries aside. Also says what the new run left untested."""
     base = EarlierRun("against", base_folder)
     earlier = {}
@@ -87,14 +87,14 @@ def changes_between_runs(base_folder: RunFolder, new: RunFolder, rules: Rules) -
     changes = [_change(earlier.get(cell.id), cell, base) for cell in cells]
     for old in _dropped(base.judged, list(earlier.values()), judged):
         verdict = Verdict("inconclusive", f"{new.path} lacks this cell of {base_folder.path}")
-        changes.append(Change(old, verdict, old, None))
+        changes.append(CellChange(old, verdict, old, None))
     untested = list(judged.untested)
     if not untested and all(cell.is_baseline or cell.result.state == "unsupported" for cell in cells):
         untested.append(f"{new.path} measured no cell other than a baseline")
     return changes, untested
 
 
-def change_between_cells(base_path: Path, new_path: Path, rules: Rules) -> Change:
+def change_between_cells(base_path: Path, new_path: Path, rules: Rules) -> CellChange:
     """Pairs two cells that may differ in how they keep the cache, but not in what they compute."""
     base_folder, old_entry = locate_cell(base_path)
     new, entry = locate_cell(new_path)

@@ -8,7 +8,14 @@ from pathlib import Path
 
 from harness.core.evidence import Evidence, Sample
 from harness.store.lm_eval_output import Output
-from harness.store.lm_eval_samples import SampleFile, read_sample_file, require_same_requests, score_names, some
+from harness.store.lm_eval_samples import (
+    SampleFile,
+    read_sample_file,
+    require_same_items,
+    require_same_requests,
+    score_names,
+    some,
+)
 from harness.util.errors import UsageError
 from harness.verdict.records import PairedScore, Rules, Verdict
 
@@ -25,7 +32,7 @@ class MetricScore(PairedScore):
 
 @dataclass
 class PairedTask:
-    """`scores` gives each score's metric and filter. `gaps` are what should have been judged and cannot be."""
+    """Holds both sides of a task. `gaps` are what should have been judged and cannot be."""
 
     base: list[Sample] = field(default_factory=list)
     new: list[Sample] = field(default_factory=list)
@@ -36,13 +43,15 @@ class PairedTask:
 
 
 def _is_in_order(file: SampleFile) -> bool:
-    """Whether every question has its filters in the same order."""
-    neighbours = pairwise(file.filters.values())
-    return all(first[doc_id].number < second[doc_id].number for first, second in neighbours for doc_id in first)
+    """Tells whether every question has its filters in the same order."""
+    for first, second in pairwise(file.filters.values()):
+        if any(row.number > second[doc_id].number for doc_id, row in first.items()):
+            return False
+    return True
 
 
 def _with_names_of(file: SampleFile, other: SampleFile, task: PairedTask) -> SampleFile:
-    """Filters without names take those of the other side, in order."""
+    """Gives filters without names those of the other side, in order."""
     if file.is_named or not other.is_named or len(file.filters) != len(other.filters) or not _is_in_order(other):
         return file
     task.notes.append(f"one side names no filters, so they are paired in order: {some(list(other.filters))}")
@@ -102,17 +111,24 @@ def _nothing_to_judge(remarks: Remarks) -> UsageError:
 
 
 def _judge(reference: str, tasks: Sequence[PairedTask], rules: Rules) -> Verdict:
-    """The questions of all these tasks as one set. They have the same scores."""
+    """Judges the questions of these tasks, which have the same scores, as one set."""
     # These import scipy, which a refusal need not wait for.
     from harness.verdict.floor import unmeasured_floor
     from harness.verdict.judge import compare, conclude
 
-    base = Evidence(samples=tuple(sample for task in tasks for sample in task.base))
-    new = Evidence(samples=tuple(sample for task in tasks for sample in task.new))
-    comparison = compare(reference, base, new, unmeasured_floor(base), rules)
-    scores = [MetricScore(**vars(score), metric=tasks[0].scores[score.filter][0]) for score in comparison.scores]
+    whole = PairedTask()
+    for task in tasks:
+        whole.base += task.base
+        whole.new += task.new
+        whole.gaps += task.gaps
+    base = Evidence(samples=tuple(whole.base))
+    comparison = compare(reference, base, Evidence(samples=tuple(whole.new)), unmeasured_floor(base), rules)
+    scores = []
+    for score in comparison.scores:
+        metric, _ = tasks[0].scores[score.filter]
+        scores.append(MetricScore(**vars(score), metric=metric))
     comparison = replace(comparison, scores=tuple(scores))
-    gaps = sorted({gap for task in tasks for gap in task.gaps})
+    gaps = sorted(set(whole.gaps))
     if gaps and comparison.status == "pass":
         reason = f"cannot be compared: {some(gaps)}; for the rest, {comparison.reason}"
         comparison = comparison.inconclusive(reason)
@@ -120,7 +136,7 @@ def _judge(reference: str, tasks: Sequence[PairedTask], rules: Rules) -> Verdict
 
 
 def _remarks(tasks: dict[str, PairedTask]) -> Remarks:
-    """Each remark once, with its tasks unless it holds for all."""
+    """Gives each remark once, with its tasks unless it holds for all."""
     owners: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name, task in tasks.items():
         metrics = [metric for metric, _ in task.scores.values()]
@@ -142,15 +158,18 @@ def compare_files(base: Path, new: Path, rules: Rules) -> tuple[dict[str, Verdic
 
 
 def _members(name: str, groups: dict[str, list[str]]) -> set[str]:
-    """The task or group, and all that lies under it."""
+    """Collects a task or group, and all that lies under it."""
     members = {name}
-    while more := {inner for member in members for inner in groups.get(member, ())} - members:
-        members |= more
+    waiting = [name]
+    while waiting:
+        inner = set(groups.get(waiting.pop(), ())) - members
+        members |= inner
+        waiting += inner
     return members
 
 
 def _pools(tasks: dict[str, PairedTask], groups: dict[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
-    """The largest groups whose tasks have the same scores, then each task that is in none of them."""
+    """Yields the largest groups whose tasks have the same scores, then each task that is in none."""
     pooled: set[str] = set()
     for name in [*sorted(groups, key=lambda group: -len(_members(group, groups))), *tasks]:
         members = sorted(_members(name, groups) & tasks.keys())
@@ -161,10 +180,8 @@ def _pools(tasks: dict[str, PairedTask], groups: dict[str, list[str]]) -> Iterat
 
 
 def compare_outputs(base: Output, new: Output, rules: Rules) -> tuple[dict[str, Verdict], Remarks]:
-    """A group passes as a whole. One of its tasks can still raise an alarm, which the others would drown."""
-    sides = {"BASE": sorted(base.files.keys() - new.files.keys()), "NEW": sorted(new.files.keys() - base.files.keys())}
-    if lonely := [f"only {side} has {some(names)}" for side, names in sides.items() if names]:
-        raise UsageError(f"the tasks differ: {'; '.join(lonely)}")
+    """Judges each group as a whole. One of its tasks can still raise an alarm that the rest would drown."""
+    require_same_items("the tasks differ", base.files.keys(), new.files.keys())
     tasks = {}
     questions = 0
     for name in sorted(base.files):
@@ -179,7 +196,11 @@ def compare_outputs(base: Output, new: Output, rules: Rules) -> tuple[dict[str, 
         raise _nothing_to_judge(remarks)
     judged = {name: task for name, task in tasks.items() if _is_judged(task) or task.gaps}
     pools = dict(_pools(judged, base.groups | new.groups))
-    within = sorted({member for members in pools.values() if len(members) > 1 for member in members} - pools.keys())
+    pooled: set[str] = set()
+    for members in pools.values():
+        if len(members) > 1:
+            pooled.update(members)
+    within = sorted(pooled - pools.keys())
     # The pools share the false-alarm rate. If there are tasks within them, those share one half of it.
     halves = 2 if within else 1
     verdicts = {}

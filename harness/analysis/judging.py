@@ -16,13 +16,12 @@ from harness.core.known_failure import KnownFailure
 from harness.store.records import Entry, Manifest, Twin
 from harness.store.run import CellFolder, RunFolder
 from harness.util.gc_pause import collector_paused
-from harness.verdict.budget import alpha
 from harness.verdict.disturbance import disturbance
 from harness.verdict.divergence import Thresholds
 from harness.verdict.floor import Floor, measure_floor, same_arithmetic
 from harness.verdict.judge import compare, conclude, cross_check, floor_growth
 from harness.verdict.protocol import had_another_limit, missing_part
-from harness.verdict.records import Comparison, Rules, Verdict
+from harness.verdict.records import Comparison, Rules, Verdict, alpha
 from harness.verdict.sentences import compared_with
 from harness.verdict.tracer import judge_trace
 
@@ -148,7 +147,7 @@ class Judge:
         self.started_at = started_at
         self.gate = gate
         self.borrowed = borrowed or {}
-        self.question_set = cache(run.exam)
+        self.question_set = cache(run.question_set)
         self._reference_floor = cache(self._measure_reference_floor)
 
     def _reference(self, reference_id: str) -> Result:
@@ -263,7 +262,7 @@ class Judge:
         authority = name == "transformers"
         return cross_check(name, other.evidence, baseline.evidence, self.rules, authority=authority)
 
-    def standard(self, entry: Entry, result: Result) -> JudgedBaseline:
+    def baseline(self, entry: Entry, result: Result) -> JudgedBaseline:
         """Judges a baseline against transformers and its noise-floor engine, or a cell that has no baseline."""
         comparisons = []
         floor = measure_floor(result.evidence, None)
@@ -348,7 +347,7 @@ def judge_run(
             if head.baseline_id:
                 continue
             head_result = run.cell(head.id).load()
-            baseline = judge.standard(head, head_result)
+            baseline = judge.baseline(head, head_result)
             cells[head.id] = _judged_cell(judge, manifest, head, head_result, baseline)
             for entry in groups.get(head.id, ()):
                 cell = _judged_cell(judge, manifest, entry, run.cell(entry.id).load(), baseline)

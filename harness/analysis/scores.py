@@ -1,4 +1,4 @@
-"""A cell's own scores. A failed request is no answer, so it is never a wrong one."""
+"""Tallies a cell's own scores. A failed request is no answer, so it is never a wrong one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Answers:
 
     @property
     def lead(self) -> Score | None:
-        """The score that stands for the cell where there is room for one."""
+        """Returns the score that stands for the cell where there is room for one."""
         return self.scores.get(FLEXIBLE) or next(iter(self.scores.values()), None)
 
 
@@ -37,19 +37,21 @@ def short_name(filter_name: str) -> str:
 
 def tally(samples: Sequence[Sample]) -> Answers:
     answered = [sample for sample in samples if not sample.completion.error]
-    filters = dict.fromkeys(name for sample in answered for name in sample.correct)
+    marks: dict[str, list[bool]] = {}
+    for sample in answered:
+        for name, is_right in sample.correct.items():
+            marks.setdefault(name, []).append(is_right)
+    scores = {}
+    for name, found in marks.items():
+        right, n = sum(found), len(found)
+        scores[name] = Score(name, n, right / n, _wilson(right, n))
     return Answers(
         n=len(answered),
         failed=len(samples) - len(answered),
         empty=sum(not sample.completion.text.strip() for sample in answered),
         cut=sum(sample.completion.finish_reason == "length" for sample in answered),
-        scores={name: _score(name, answered) for name in filters},
+        scores=scores,
     )
-
-
-def _score(name: str, samples: Sequence[Sample]) -> Score:
-    marks = [sample.correct[name] for sample in samples if name in sample.correct]
-    return Score(name, len(marks), sum(marks) / len(marks), _wilson(sum(marks), len(marks)))
 
 
 @cache

@@ -1,18 +1,35 @@
-"""What a report needs of a cell's long lists of answers and timings."""
+"""Sums up a cell's answers, memory and timings for a report."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from harness.analysis.memory import Memory, request_memory
+import numpy as np
+
 from harness.analysis.scores import Answers, tally
 from harness.core.cell import Result
 from harness.core.evidence import Completion, Evidence, Sample
 from harness.verdict.disturbance import checked, disturbance
-from harness.verdict.latency import by_concurrency, figures
-from harness.verdict.speed import throughput_interval
+from harness.verdict.speed import by_concurrency, figures, throughput_interval
 
 KINDS = ("lost", "gained", "reworded")
 KEPT_DIFFERENCES = 10
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Counts the bytes in the blocks of the mean request, over all layers of one worker."""
+
+    used_bytes: float
+    tail_bytes: float
+    padding_bytes: float
+
+    @property
+    def held_bytes(self) -> float:
+        return self.used_bytes + self.tail_bytes + self.padding_bytes
+
+    @property
+    def wasted_share(self) -> float:
+        return (self.tail_bytes + self.padding_bytes) / self.held_bytes
 
 
 @dataclass(frozen=True)
@@ -27,48 +44,75 @@ class Totals:
 
 @dataclass(frozen=True)
 class Differences:
-    """How many answers differ from the baseline's, and the first few of `differing`."""
+    """Counts the answers that differ from the baseline's. `first` holds a few: kind, theirs and ours."""
 
     count: int = 0
     first: tuple[tuple[str, Sample, Sample], ...] = ()
 
 
+def request_memory(evidence: Evidence) -> Memory | None:
+    lengths = []
+    for sample in evidence.samples:
+        if not sample.completion.error:
+            lengths.append(sample.completion.prompt_tokens + sample.completion.output_tokens)
+    if not (evidence.geometry and evidence.geometry.groups and any(lengths)):
+        return None
+    groups = evidence.geometry.groups
+    # Every block is as large as the widest group's pages, whichever group holds it.
+    block_bytes = max(group.layers * (group.padded_page_bytes or group.page_bytes or 0) for group in groups)
+    used_bytes = tail_bytes = padding_bytes = 0.0
+    for group in groups:
+        if not group.page_bytes or not group.block_tokens:
+            return None
+        filled = np.ones(1) if group.kind == "MambaSpec" else np.array(lengths) / group.block_tokens
+        filled_pages = group.layers * float(filled.mean())
+        held_pages = group.layers * float(np.ceil(filled).mean())
+        used_bytes += filled_pages * group.page_bytes
+        tail_bytes += (held_pages - filled_pages) * group.page_bytes
+        padding_bytes += held_pages * (block_bytes / group.layers - group.page_bytes)
+    return Memory(used_bytes, tail_bytes, padding_bytes)
+
+
+def totals_of(evidence: Evidence) -> Totals:
+    speed = {}
+    interval = None
+    for level, batches in by_concurrency(evidence.timings).items():
+        if summary := figures(batches):
+            speed[level] = summary
+            interval = throughput_interval(batches)
+    return Totals(
+        answers=tally(evidence.samples),
+        memory=request_memory(evidence),
+        speed=speed,
+        throughput_interval=interval,
+        disturbance=disturbance(evidence.timings),
+        timing_checked=checked(evidence.timings),
+    )
+
+
 def _kind(reference: Sample, sample: Sample) -> str | None:
     if reference.prompt_hash != sample.prompt_hash or reference.completion.error or sample.completion.error:
         return None
+    for name, was_right in reference.correct.items():
+        if was_right and not sample.correct.get(name, True):
+            return "lost"
     if reference.correct != sample.correct:
-        lost = any(right and not sample.correct.get(name, True) for name, right in reference.correct.items())
-        return "lost" if lost else "gained"
-    return "reworded" if reference.completion.text != sample.completion.text else None
+        return "gained"
+    if reference.completion.text != sample.completion.text:
+        return "reworded"
+    return None
 
 
-def differing(baseline: Sequence[Sample], samples: Sequence[Sample]) -> list[tuple[str, Sample, Sample]]:
-    """Kind, the baseline's sample and the cell's; lost answers first."""
+def differences(baseline: Sequence[Sample], samples: Sequence[Sample]) -> Differences:
+    """Finds the answers that differ, lost ones first."""
     references = {sample.id: sample for sample in baseline}
     flips = []
     for sample in samples:
         reference = references.get(sample.id)
         if reference and (kind := _kind(reference, sample)):
             flips.append((kind, reference, sample))
-    return sorted(flips, key=lambda flip: KINDS.index(flip[0]))
-
-
-def differences(baseline: Sequence[Sample], samples: Sequence[Sample]) -> Differences:
-    flips = differing(baseline, samples)
+    flips.sort(key=lambda flip: KINDS.index(flip[0]))
     return Differences(len(flips), tuple(flips[:KEPT_DIFFERENCES]))
-
-
-def totals_of(evidence: Evidence) -> Totals:
-    levels = by_concurrency(evidence.timings)
-    speed = {level: summary for level, batches in levels.items() if (summary := figures(batches))}
-    return Totals(
-        answers=tally(evidence.samples),
-        memory=request_memory(evidence),
-        speed=speed,
-        throughput_interval=throughput_interval(levels[max(speed)]) if speed else None,
-        disturbance=disturbance(evidence.timings),
-        timing_checked=checked(evidence.timings),
-    )
 
 
 def _first_step_only(completion: Completion) -> Completion:

@@ -9,9 +9,9 @@ from harness.api.arguments import StrPath, as_path, checked, verdict_rules
 from harness.api.isolation import isolated
 from harness.api.verdicts import VerdictResult, verdict_result
 from harness.client.keys import Role, api_key_for
-from harness.core.evidence import QuestionSet
+from harness.core.evidence import MAX_TOKENS_NAMES, QuestionSet
 from harness.core.settings import GSM8K, OWN_DATASETS, AccuracySettings, ProbeSettings
-from harness.evals.generation import MAX_TOKENS_NAMES, parse_kwargs
+from harness.evals.generation import parse_kwargs
 from harness.util.errors import UsageError
 from harness.verdict.records import Rules, Verdict
 
@@ -128,7 +128,7 @@ def check(
     gsm8k_dir = as_path(os.environ["GSM8K_DIR"]) if os.getenv("GSM8K_DIR") else None
 
     from harness.engine.attach import Unreachable, base_url
-    from harness.evals.tasks import build_exam, check_dataset
+    from harness.evals.tasks import build_question_set, check_dataset
     from harness.store.run import require_stored
 
     urls = [base_url(url)]
@@ -143,15 +143,15 @@ def check(
         require_stored(as_path(against))
 
     from harness.analysis import check_server
-    from harness.evals.session import Workload
+    from harness.evals.session import EvalWorkload
 
     reference = None
     if not is_live:
         reference = check_server.stored_reference(as_path(against), limit, settings)
         if dataset:
             protocol["dataset"] = task
-        _refuse_another_protocol(protocol, reference.workload.exam)
-        settings = replace(settings, apply_chat_template=reference.workload.exam.apply_chat_template)
+        _refuse_another_protocol(protocol, reference.workload.question_set)
+        settings = replace(settings, apply_chat_template=reference.workload.question_set.apply_chat_template)
     notes = []
     try:
         servers = _attach_all(urls, model, allow_reset, timeout, settings.apply_chat_template)
@@ -166,20 +166,20 @@ def check(
     if reference:
         workload = reference.workload
     else:
-        question_set, score = build_exam(task, gsm8k_dir, limit, settings)
+        question_set, score = build_question_set(task, gsm8k_dir, limit, settings)
         lengths = [server.max_model_tokens for server in servers if server.max_model_tokens]
         probes = ProbeSettings(enabled=not chat_only)
-        workload = Workload(question_set, score, settings, probes, context_tokens=min(lengths, default=None))
+        workload = EvalWorkload(question_set, score, settings, probes, context_tokens=min(lengths, default=None))
     _refuse_idle_flags(servers, bool(workload.probes.enabled) and not chat_only, allow_reset)
     for server in servers:
-        check_server.check_fit(server, workload.exam)
+        check_server.check_fit(server, workload.question_set)
     if reference is None:
         reference = check_server.live_reference(servers[1], servers[2] if floor else None, workload)
     outcome = check_server.judge_server(servers[0], reference, rules, early_stop)
     return verdict_result(
         {urls[0]: outcome.verdict},
         model=[f"{server.endpoint.model} at {server.endpoint.url}" for server in servers],
-        dataset=[workload.exam.dataset],
+        dataset=[workload.question_set.dataset],
         not_used=outcome.unused,
         not_covered=outcome.uncovered,
         notes=notes + outcome.notes,

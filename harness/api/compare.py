@@ -75,15 +75,14 @@ def compare(base: StrPath, new: StrPath, *, margin: float = Rules.margin_points,
 
     from harness.analysis.compare_samples import compare_files, compare_outputs
     from harness.report.lm_eval_block import lm_eval_block
-    from harness.store.lm_eval_about import about_output, about_samples
-    from harness.store.lm_eval_output import find_output
+    from harness.store.lm_eval_output import about_samples, find_output
 
     base_output = find_output(base)
     new_output = find_output(new)
     if base_output and new_output:
         verdicts, remarks = compare_outputs(base_output, new_output, rules)
-        before = about_output(base_output)
-        after = about_output(new_output)
+        before = base_output.about
+        after = new_output.about
     elif base_output or new_output or base.is_dir() != new.is_dir():
         raise UsageError(ONE_KIND)
     elif base.is_dir():

@@ -10,12 +10,12 @@ from harness.engine.deployment import Deployment
 from harness.engine.launchers import Launchers
 from harness.engine.run import run_engine
 from harness.engine.server import Timeouts
-from harness.evals.session import ShouldStop, Workload, measure
+from harness.evals.session import EvalWorkload, ShouldStop, measure
 
 
 def run_evaluation(
     cell: Cell,
-    workload: Workload,
+    workload: EvalWorkload,
     should_stop: ShouldStop,
     launchers: Launchers,
     log: Path,

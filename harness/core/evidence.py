@@ -1,4 +1,4 @@
-"""What was asked of a server and what it answered. Detectors see these records and nothing else."""
+"""Records what a server was asked and what it answered. Detectors see nothing else."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,6 +6,8 @@ from typing import Any
 
 STRICT = "strict-match"
 FLEXIBLE = "flexible-extract"
+# lm-eval's names for the length of an answer, by their priority.
+MAX_TOKENS_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 
 BEYOND_WINDOW = "beyond the window"
 PROBED_CONDITIONS = (
@@ -41,13 +43,13 @@ BATCH_TITLES = {"ledger": "marked-lines", "residue": "attention-sinks", "tour": 
 
 
 def letters(text: str) -> str:
-    """What a text and its tokens have in common, however a server labels spaces and the pieces of a character."""
+    """Keeps what a text and its tokens share, however a server labels spaces and partial characters."""
     return re.sub(r"[^A-Za-z0-9]+", "", text)
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """One generated token, with the logprobs of the likeliest tokens at that place."""
+    """Holds one generated token, with the logprobs of the likeliest tokens at that place."""
 
     token: str
     top: dict[str, float]
@@ -89,7 +91,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Question:
-    """Under a chat template, `prompt` is the messages as JSON."""
+    """Holds one question. Under a chat template, `prompt` is the messages as JSON."""
 
     id: int
     prompt: str
@@ -101,7 +103,7 @@ class Question:
 
 @dataclass(frozen=True)
 class Generation:
-    """`sampling` holds a request's other fields, such as `temperature`."""
+    """Says how to generate. `sampling` holds a request's other fields, such as `temperature`."""
 
     max_tokens: int
     stop: tuple[str, ...]
@@ -110,7 +112,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class QuestionSet:
-    """The frozen prompts of one dataset, in the seeded order in which every cell gets them."""
+    """Holds the frozen prompts of one dataset, in the seeded order in which every cell gets them."""
 
     dataset: str
     task: str
@@ -137,19 +139,19 @@ class QuestionSet:
 
     @property
     def options(self) -> dict[str, Any]:
-        """Those of PROTOCOL_OPTIONS that are set."""
+        """Returns those of PROTOCOL_OPTIONS that are set."""
         return {name: getattr(self, name) for name in PROTOCOL_OPTIONS if getattr(self, name)}
 
     @property
     def manner(self) -> list[str]:
-        """How the questions were asked, in a few words each. Empty for plain greedy completions."""
+        """Says how the questions were asked, in a few words each. Plain greedy completions give none."""
         words = [title for name, title in OPTION_TITLES.items() if getattr(self, name)]
         return words + [f"{name}={value}" for name, value in (self.chat_template_args | self.sampling).items()]
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """An answer to one question. `correct` is keyed by lm-eval's filter, and empty if the request failed."""
+    """Holds the answer to a question. `correct` is keyed by filter, and empty if the request failed."""
 
     id: int
     prompt_hash: str
@@ -160,7 +162,7 @@ class Sample:
 
 @dataclass(frozen=True, slots=True)
 class Probe:
-    """Only probes with the same `salt` share cached blocks. One that is not `scored` just fills the pool."""
+    """Holds one probe. Those with the same `salt` share cached blocks, and one not `scored` only fills."""
 
     prompt: str
     max_tokens: int
@@ -170,10 +172,10 @@ class Probe:
 
 @dataclass(frozen=True)
 class ProbeBatch:
-    """Requests in flight together. The first goes ahead; the rest join once it has produced a token.
+    """Holds requests that are in flight together. The rest join once the first has a token.
 
-    With `preempt`, the engine is told to preempt all of them once each has begun to decode. A `tour` batch
-    belongs to cycling the pool: it repeats planned probes, as often as this engine's pool required.
+    With `preempt`, the engine preempts all of them once each has begun to decode. A `tour` batch is
+    part of the pool fill, which repeats planned probes as often as this engine's pool needs.
     """
 
     name: str
@@ -195,7 +197,7 @@ class ProbeBatchResult:
 
 @dataclass(frozen=True)
 class Condition:
-    """Whether the engine's own counters show that a probed condition occurred."""
+    """Says whether the engine's own counters show that a probed condition occurred."""
 
     name: str
     covered: bool
@@ -214,7 +216,7 @@ class TimedRequest:
 
 @dataclass(frozen=True)
 class Contention:
-    """How the cores that a cell may use were spent during one batch. "Own" is the engine's processes and our client."""
+    """Says how a cell's cores were spent during one batch. "Own" is its servers and our client."""
 
     cores: int
     elapsed_s: float
@@ -237,7 +239,7 @@ class TimedBatch:
 
 @dataclass(frozen=True)
 class GroupGeometry:
-    """One cache group as the worker holds it. What a vLLM version does not expose is None."""
+    """Describes one cache group as the worker holds it. What vLLM does not expose is None."""
 
     kind: str
     layers: int
@@ -303,7 +305,7 @@ class Geometry:
 
     @property
     def features(self) -> dict[str, str | None]:
-        """As the keys of a cell would ask for them."""
+        """Gives the features in use, as the keys of a cell would ask for them."""
         switch: dict[bool | None, str] = {True: "on", False: "off"}
         chunk_size = None if self.chunk_tokens is None else str(self.chunk_tokens)
         return {
@@ -320,7 +322,7 @@ class Geometry:
 
     @property
     def attention(self) -> GroupGeometry | None:
-        """The group that stands for the engine in tables: the first that pages tokens."""
+        """Returns the first group that pages tokens, which stands for the engine in tables."""
         return next((group for group in self.groups if group.kind != "MambaSpec"), None)
 
     @property
@@ -333,7 +335,7 @@ class Geometry:
 
     @property
     def lacks_window(self) -> bool:
-        """Whether the model is known to have no sliding window."""
+        """Tells whether the model is known to have no sliding window."""
         return bool(self.groups) and not self.window_tokens
 
 
@@ -348,12 +350,14 @@ class Evidence:
 
     @property
     def completions(self) -> list[Completion]:
-        probed = [completion for result in self.waves for completion in result.completions]
-        return [sample.completion for sample in self.samples] + probed
+        completions = [sample.completion for sample in self.samples]
+        for result in self.waves:
+            completions += result.completions
+        return completions
 
     @property
     def uncovered(self) -> list[Condition]:
-        """The conditions that this model can meet and that no probe was shown to reach. Empty if no engine ran."""
+        """Lists the conditions that this model can meet and that no probe was shown to reach."""
         conditions = self.conditions
         if not conditions and (self.geometry or self.samples):
             conditions = tuple(Condition(name, False, "no probe was sent") for name in PROBED_CONDITIONS)
@@ -367,6 +371,7 @@ class Evidence:
 
     @property
     def failures(self) -> list[str]:
-        untimed = [completion.failure for completion in self.completions if completion.failure]
-        timed = [request.error for batch in self.timings for request in batch.requests if request.error]
-        return untimed + timed
+        failures = [completion.failure for completion in self.completions if completion.failure]
+        for batch in self.timings:
+            failures += [request.error for request in batch.requests if request.error]
+        return failures

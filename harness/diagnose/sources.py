@@ -31,9 +31,9 @@ from harness.diagnose.with_tracer import TracerSubject
 from harness.engine.build import find_build
 from harness.engine.command import serve_command
 from harness.engine.oracle import run_transformers
-from harness.evals.probe_plan import calm_waves, plan_waves
-from harness.evals.probes import send_wave
-from harness.evals.session import planned_waves
+from harness.evals.probe_plan import calm_batches, plan_probes
+from harness.evals.probes import send_batch
+from harness.evals.session import planned_batches
 from harness.evals.words import vocabulary
 from harness.plugin import settings
 from harness.store.run import locate_cell
@@ -149,20 +149,20 @@ def probes_of_cell(path: Path) -> ProbeSubject:
         serve_command(reference.configuration()),
         answers,
         floor,
-        planned_waves(baseline.result.evidence),
+        planned_batches(baseline.result.evidence),
         _question_batches(judged.exam, answers),
     )
 
 
 async def _plan(endpoint: Endpoint, geometry: Geometry) -> tuple[ProbeBatch, ...]:
     async with Client(endpoint) as client:
-        return plan_waves(await vocabulary(client), geometry, (), ProbeSettings.copy_tokens)
+        return plan_probes(await vocabulary(client), geometry, (), ProbeSettings.copy_tokens)
 
 
 def _answers(engines: Engines, command: ServeCommand, batches: Sequence[ProbeBatch]) -> Evidence | None:
     async def ask(endpoint: Endpoint) -> tuple[ProbeBatchResult, ...]:
         async with Client(endpoint) as client:
-            return tuple([await send_wave(client, batch) for batch in calm_waves(batches)])
+            return tuple([await send_batch(client, batch) for batch in calm_batches(batches)])
 
     with suppress(NoEngine), engines.start(command) as (endpoint, geometry):
         evidence = Evidence(geometry, waves=asyncio.run(ask(endpoint)))

@@ -20,7 +20,7 @@ from harness.core.trace import Round, TracerRequest
 from harness.diagnose.search.investigate import Provoked
 from harness.diagnose.search.setup import Change, Setup
 from harness.diagnose.settings import Commands, changed, is_on_cpu, with_pool
-from harness.evals.pool_cycle import cycle_pool
+from harness.evals.pool_fill import fill_pool
 from harness.evals.probes import MAX_OPEN_REQUESTS, TOKENS_BEFORE_PREEMPTION
 from harness.tracer import conditions as c
 from harness.util.files import digest
@@ -191,7 +191,7 @@ class ProbeSubject:
         outcome = Outcome(player.geometry, {})
         async with Client(player.endpoint) as client:
             await client.counters()
-            for batch in chain(self.probes, cycle_pool(results, player.geometry, fill_tokens), self.questions):
+            for batch in chain(self.probes, fill_pool(results, player.geometry, fill_tokens), self.questions):
                 requests = []
                 for probe in batch.probes:
                     if probe.prompt not in token_ids:

@@ -1,1 +1,1 @@
-"""Accuracy, probes and timings, over HTTP only."""
+"""Measures accuracy, probes and timings, over HTTP only."""

@@ -20,54 +20,56 @@ def is_greedy(sampling: Mapping[str, Any]) -> bool:
     return all(sampling.get(name, neutral) == neutral for name, neutral in GREEDY.items())
 
 
-def prompt_of(exam: QuestionSet, question: Question) -> tuple[str | Messages, dict[str, Any]]:
-    """The text or the messages, and the fields that tell the server how to apply its chat template."""
-    if not exam.apply_chat_template:
+def prompt_of(question_set: QuestionSet, question: Question) -> tuple[str | Messages, dict[str, Any]]:
+    """Returns the text or the messages, and the fields that say how to apply a chat template."""
+    if not question_set.apply_chat_template:
         return question.prompt, {}
     messages = json.loads(question.prompt)
     fields: dict[str, Any] = {}
-    if exam.chat_template_args:
-        fields["chat_template_kwargs"] = exam.chat_template_args
-    if "reasoning_effort" in exam.chat_template_args:  # gpt-oss has no template in vLLM, and takes it from here.
-        fields["reasoning_effort"] = exam.chat_template_args["reasoning_effort"]
+    if question_set.chat_template_args:
+        fields["chat_template_kwargs"] = question_set.chat_template_args
+    if (
+        "reasoning_effort" in question_set.chat_template_args
+    ):  # gpt-oss has no template in vLLM, and takes it from here.
+        fields["reasoning_effort"] = question_set.chat_template_args["reasoning_effort"]
     if messages[-1]["role"] == "assistant":  # The task's gen_prefix.
         fields |= {"add_generation_prompt": False, "continue_final_message": True}
     return messages, fields
 
 
-async def take_exam(
+async def ask_questions(
     client: Client,
-    exam: QuestionSet,
+    question_set: QuestionSet,
     score: Score,
     settings: AccuracySettings,
     should_stop: Callable[[Sample], bool],
 ) -> tuple[Sample, ...]:
-    """Samples in the questions' order, up to the first that fails or makes `should_stop` true.
+    """Returns samples in the questions' order, up to the first that fails or makes `should_stop` true.
 
-    Answers that finish early are held back: short ones would otherwise bias a stopped run.
+    Answers that finish early are held back, since short ones would bias a stopped run.
     """
     slots = asyncio.Semaphore(settings.concurrency)
 
     async def ask(position: int, question: Question) -> Completion:
-        generation = exam.generation(question)
+        generation = question_set.generation(question)
         greedy = is_greedy(generation.sampling)
-        prompt, template_fields = prompt_of(exam, question)
+        prompt, template_fields = prompt_of(question_set, question)
         async with slots:
             completion = await client.complete(
                 prompt,
                 generation.max_tokens,
                 logprobs=greedy and position < settings.logprob_questions,
                 stop=generation.stop,
-                think_end_token=exam.think_end_token,
+                think_end_token=question_set.think_end_token,
                 fields=template_fields | generation.sampling,
-                min_tokens=exam.min_tokens,
+                min_tokens=question_set.min_tokens,
             )
         return replace(completion, sampled=not greedy)
 
-    answers = [asyncio.create_task(ask(position, question)) for position, question in enumerate(exam.questions)]
+    answers = [asyncio.create_task(ask(position, question)) for position, question in enumerate(question_set.questions)]
     samples = []
     try:
-        for question, answer in zip(exam.questions, answers, strict=True):
+        for question, answer in zip(question_set.questions, answers, strict=True):
             samples.append(score(question, await answer))
             if samples[-1].completion.error or should_stop(samples[-1]):
                 break

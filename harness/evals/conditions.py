@@ -1,4 +1,4 @@
-"""Which probed conditions really occurred, by the engine's own counters."""
+"""Confirms, by the engine's own counters, which probed conditions really occurred."""
 
 from collections.abc import Sequence
 
@@ -28,7 +28,7 @@ def _high_block_ids(highest: int | None, blocks: int | None) -> Condition:
 
 
 def confirm(start: dict[str, int], results: Sequence[ProbeBatchResult], geometry: Geometry) -> tuple[Condition, ...]:
-    """One for each of PROBED_CONDITIONS. `start` holds the counters from before the first batch."""
+    """Checks each of PROBED_CONDITIONS. `start` holds the counters from before the first batch."""
     readings = [start, *(result.counters for result in results)]
 
     def rise(counter: str, batch_prefix: str = "") -> int | None:

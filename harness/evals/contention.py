@@ -1,4 +1,4 @@
-"""What else uses an engine's cores and GPUs, by the accounts of Linux and of nvidia-smi."""
+"""Measures what else uses an engine's cores and GPUs, by the accounts of Linux and nvidia-smi."""
 
 import os
 import subprocess
@@ -20,7 +20,7 @@ GPU_QUERY_TIMEOUT_S = 60
 
 @dataclass(frozen=True)
 class _Counters:
-    """Running totals. `waited_s` is by thread, since threads come and go."""
+    """Holds running totals. `waited_s` is by thread, since threads come and go."""
 
     clock_s: float
     busy_s: float
@@ -114,7 +114,7 @@ def _run_queue_waits_s(processes: set[psutil.Process]) -> dict[str, float]:
 
 
 def _throttled_s(pid: int) -> float:
-    """A quota may be set on the process's cgroup or on any above it."""
+    """Sums the time lost to quotas, which may be set on the process's cgroup or on any above it."""
     stat_files = []
     with suppress(OSError):
         for line in (PROC / str(pid) / "cgroup").read_text().splitlines():
@@ -133,7 +133,7 @@ def _throttled_s(pid: int) -> float:
 
 
 def other_gpu_processes(own: set[psutil.Process], gpu_uuids: tuple[str, ...]) -> int | None:
-    """How many others compute on the engine's GPUs, which are among `gpu_uuids`. None if there is no telling."""
+    """Counts the others that compute on the engine's GPUs. Returns None if there is no telling."""
     if not gpu_uuids:
         return 0
     try:

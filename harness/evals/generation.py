@@ -1,21 +1,20 @@
-"""From a task's `generation_kwargs` and the user's settings to what each request asks for."""
+"""Works out what each request asks for, from a task's `generation_kwargs` and the user's settings."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from harness.core.evidence import Generation
+from harness.core.evidence import MAX_TOKENS_NAMES, Generation
 from harness.core.settings import AccuracySettings
 from harness.util.errors import UsageError
 
 SAMPLING_SEED = 1234  # What lm-eval sends to a server.
-MAX_TOKENS_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 SET_BY_THE_CLIENT = ("model", "prompt", "messages", "stream", "stream_options", "logprobs", "top_logprobs", "echo")
 ONE_SEQUENCE = ("n", "best_of", "num_beams", "num_return_sequences")
 
 
 def parse_kwargs(text: str, where: str) -> dict[str, Any]:
-    """JSON, or `a=1,b=2`: the two forms of lm-eval's command line."""
+    """Parses JSON or `a=1,b=2`, the two forms that lm-eval's command line takes."""
     try:
         if text.lstrip().startswith("{"):
             return json.loads(text)
@@ -30,7 +29,7 @@ def parse_kwargs(text: str, where: str) -> dict[str, Any]:
 
 
 def _merged(task_kwargs: Mapping[str, Any], user_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's value wins, also over one that the task gives under another name."""
+    """Lets the user's value win, also over one that the task gives under another name."""
     kwargs = dict(task_kwargs)
     if any(name in user_kwargs for name in MAX_TOKENS_NAMES):
         for name in MAX_TOKENS_NAMES:

@@ -1,4 +1,4 @@
-"""gsm8k's data, and the two protocols that ask it: lm-eval's, and that of vLLM's tests/evals/gsm8k."""
+"""Reads gsm8k, and builds the two tasks that ask it: lm-eval's, and that of vLLM's own test."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -42,7 +42,7 @@ def read_folder(folder: Path) -> Splits:
 
 
 def gsm8k_task(splits: Splits | None, **changes: Any) -> Any:
-    """lm-eval's task, with `changes` to its config. Without `splits`, the data comes from the hub."""
+    """Builds lm-eval's task with `changes` to its config. Without `splits`, it downloads the data."""
     import datasets
     from lm_eval.api.task import ConfigurableTask
     from lm_eval.tasks._yaml_loader import load_yaml
@@ -61,7 +61,7 @@ def gsm8k_task(splits: Splits | None, **changes: Any) -> Any:
 
 
 def last_number(text: str) -> str:
-    """vLLM reads the last run of digits as a Python literal, in which 007 is no number."""
+    """Reads the last run of digits as vLLM does: as a Python literal, in which 007 is no number."""
     runs = re.findall(r"\d+", text.replace(",", ""))
     if not runs or not re.fullmatch("0+|[1-9][0-9]*", runs[-1]):
         return NO_NUMBER
@@ -77,7 +77,7 @@ def _score_number(doc: dict[str, str], numbers: list[str]) -> dict[str, bool]:
 
 
 def vllm_gsm8k_task(splits: Splits | None, gen_prefix: str = "") -> Any:
-    """The first training examples are every question's shots, and an answer counts by its last number."""
+    """Builds a task whose shots are the first training examples, and that scores the last number."""
     return gsm8k_task(
         splits,
         doc_to_text=lambda doc: f"Question: {doc['question']}\nAnswer:{gen_prefix}",

@@ -1,6 +1,7 @@
-"""Probes: random words with one marked line that begins again at the end, for the model to copy out of its cache.
+"""Writes probes: random words with a marked line that begins again at the end, for the model to copy.
 
-Each batch sets up a condition under which addressing can go wrong. None is aimed at a particular fault.
+Each batch sets up a condition under which addressing can go wrong. None is aimed at a particular
+fault.
 """
 
 import math
@@ -28,20 +29,20 @@ REPEAT = "repeat"
 
 
 def boundaries(block_sizes: Iterable[int]) -> list[int]:
-    """Positions, none below the common one, such that each of these block sizes ends a block at one of them."""
+    """Lists positions, from the common one up, such that each block size ends a block at one of them."""
     return sorted({COMMON_BOUNDARY_TOKENS} | {size * math.ceil(COMMON_BOUNDARY_TOKENS / size) for size in block_sizes})
 
 
 @dataclass(frozen=True)
 class _ProbeWriter:
-    """Leaves out any probe that is too long for the model."""
+    """Writes probes, and leaves out any that is too long for the model."""
 
     vocabulary: Vocabulary
     copy_tokens: int
     max_prompt_tokens: int
 
     def _marked_words(self, seed: str, tokens: int, copy_from: int) -> list[str]:
-        """A prompt of `tokens` tokens. It ends in a cue: the words that stand before position `copy_from`."""
+        """Draws a prompt that ends in a cue: the words that stand before position `copy_from`."""
         words = self.vocabulary.draw(random.Random(f"{seed} {tokens}"), tokens - CUE_TOKENS)
         cue_start = copy_from - CUE_TOKENS
         words[cue_start : cue_start + len(MARK)] = MARK
@@ -54,12 +55,12 @@ class _ProbeWriter:
         return tuple(Probe("".join(words), max_tokens) for words in prompts if len(words) <= self.max_prompt_tokens)
 
     def copying(self, seed: str, shapes: Sequence[tuple[int, int]]) -> tuple[Probe, ...]:
-        """Each shape is a prompt's length, and the position from which its answer is copied."""
+        """Writes a probe for each shape: a prompt's length, and the position from which it copies."""
         prompts = [self._marked_words(seed, tokens, copy_from) for tokens, copy_from in shapes]
         return self._probes(prompts, self.copy_tokens)
 
     def shared_prefixes(self, boundary: int) -> tuple[Probe, ...]:
-        """Prompts that each differ from the first in one word near the boundary, which their answer has to copy."""
+        """Writes prompts that differ from the first in one word near the boundary, which has to be copied."""
         copy_from = boundary - 6  # A small model copies reliably only from a short prompt, and only a few words.
         changed_positions = (boundary - 1, boundary - 4, boundary)
         words = self._marked_words("prefixes", boundary + 24 + CUE_TOKENS, copy_from)
@@ -71,7 +72,7 @@ class _ProbeWriter:
         return self._probes(prompts, min(self.copy_tokens, boundary - copy_from + 2))
 
     def marker_lines(self, tokens: int) -> tuple[Probe, ...]:
-        """The marker prompt, all marked lines, and requests for each: together they depend on every block of it."""
+        """Writes requests for each line of the marker prompt, which together read all of its blocks."""
         if tokens + MARKER_LINE_TOKENS > self.max_prompt_tokens:
             return ()
         words = self.vocabulary.draw(random.Random(MARKER_BATCH), tokens)
@@ -86,11 +87,11 @@ class _ProbeWriter:
         )
 
     def sinks(self, tokens: int) -> tuple[Probe, ...]:
-        """A run of the first token. Each becomes an attention sink, so a stray read of its pages swamps the rest."""
+        """Repeats the first token. Each is an attention sink, so a stray read of its page swamps the rest."""
         return (Probe(self.vocabulary.first_token * min(tokens, self.max_prompt_tokens), 1, scored=False),)
 
 
-def plan_waves(
+def plan_probes(
     vocabulary: Vocabulary, geometry: Geometry, block_sizes: Iterable[int], copy_tokens: int, longest: int = 0
 ) -> tuple[ProbeBatch, ...]:
     """Plans the same prompts for the same arguments, in any run. One context is `longest` tokens long."""
@@ -124,10 +125,10 @@ def plan_waves(
     return tuple(batch for batch in batches if batch.probes)
 
 
-def asks_something_new(wave: ProbeBatch) -> bool:
-    return not wave.tour and wave.name not in (REPEAT, SINK_BATCH)
+def asks_something_new(batch: ProbeBatch) -> bool:
+    return not batch.tour and batch.name not in (REPEAT, SINK_BATCH)
 
 
-def calm_waves(plan: Iterable[ProbeBatch]) -> tuple[ProbeBatch, ...]:
-    """Each probe once and undisturbed, as a reference should answer it."""
+def calm_batches(plan: Iterable[ProbeBatch]) -> tuple[ProbeBatch, ...]:
+    """Keeps each probe once and undisturbed, as a reference should answer it."""
     return tuple(replace(batch, preempt=False) for batch in plan if asks_something_new(batch))

@@ -6,16 +6,16 @@ from itertools import chain, count
 
 from harness.client.http import Client
 from harness.core.evidence import Completion, Geometry, ProbeBatch, ProbeBatchResult
-from harness.evals.pool_cycle import cycle_pool
+from harness.evals.pool_fill import fill_pool
 
 TOKENS_BEFORE_PREEMPTION = 3
 MAX_OPEN_REQUESTS = 256  # Each takes a socket, and a process may usually open 1,024 files.
 
 
-async def send_wave(client: Client, wave: ProbeBatch) -> ProbeBatchResult:
-    """The first request goes ahead, and the others join once it has produced a token."""
-    started = [asyncio.Event() for _ in wave.probes]
-    decoding = [asyncio.Event() for _ in wave.probes]
+async def send_batch(client: Client, batch: ProbeBatch) -> ProbeBatchResult:
+    """Sends the first request, and the others once it has produced a token."""
+    started = [asyncio.Event() for _ in batch.probes]
+    decoding = [asyncio.Event() for _ in batch.probes]
     connections = asyncio.Semaphore(MAX_OPEN_REQUESTS)
 
     async def send(index: int) -> Completion:
@@ -28,7 +28,7 @@ async def send_wave(client: Client, wave: ProbeBatch) -> ProbeBatchResult:
 
         if index:
             await started[0].wait()
-        probe = wave.probes[index]
+        probe = batch.probes[index]
         async with connections:
             completion = await client.complete(
                 probe.prompt,
@@ -42,26 +42,26 @@ async def send_wave(client: Client, wave: ProbeBatch) -> ProbeBatchResult:
         decoding[index].set()
         return completion
 
-    sent = asyncio.gather(*map(send, range(len(wave.probes))))
-    if wave.preempt:
+    sent = asyncio.gather(*map(send, range(len(batch.probes))))
+    if batch.preempt:
         for event in decoding:
             await event.wait()
         await client.reset_prefix_cache(preempt=True)
-    return ProbeBatchResult(wave, tuple(await sent), await client.counters())
+    return ProbeBatchResult(batch, tuple(await sent), await client.counters())
 
 
 async def run_probes(
     client: Client,
     plan: Sequence[ProbeBatch],
     geometry: Geometry,
-    max_tour_tokens: int | None,
+    max_fill_tokens: int | None,
     should_stop: Callable[[ProbeBatchResult], bool],
 ) -> tuple[ProbeBatchResult, ...]:
-    """The plan, then a cycle of the pool unless `max_tour_tokens` is None. Ends at the first failed request."""
+    """Sends the plan, then fills the pool unless `max_fill_tokens` is None. A failed request ends it."""
     results: list[ProbeBatchResult] = []
-    cycle = cycle_pool(results, geometry, max_tour_tokens) if plan and max_tour_tokens is not None else ()
+    cycle = fill_pool(results, geometry, max_fill_tokens) if plan and max_fill_tokens is not None else ()
     for batch in chain(plan, cycle):
-        result = await send_wave(client, batch)
+        result = await send_batch(client, batch)
         results.append(result)
         if any(completion.error for completion in result.completions) or should_stop(result):
             break

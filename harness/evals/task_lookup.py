@@ -1,5 +1,6 @@
 """Finds and loads an lm-eval task, group or tag, by its name or its YAML file."""
 
+import fnmatch
 import os
 import re
 from functools import cache
@@ -29,7 +30,7 @@ def _unknown_dataset(name: str) -> UsageError:
 
 @cache
 def task_name(dataset: str) -> str:
-    """lm-eval's spelling of a task. Its own index takes far longer than this search of its files."""
+    """Returns lm-eval's spelling of a task. Its own index takes far longer than this search."""
     if dataset.lower().endswith(YAML_SUFFIXES):
         path = Path(dataset).expanduser()
         read_yaml(path)
@@ -38,7 +39,7 @@ def task_name(dataset: str) -> str:
     declared = re.compile(DECLARATION % re.escape(wanted), re.I | re.M)
     spellings = []
     for parent, _, names in os.walk(tasks_folder()):
-        for name in (name for name in names if name.endswith("yaml")):
+        for name in fnmatch.filter(names, "*yaml"):
             with open(f"{parent}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
                 content = file.read()
             if wanted in content.lower() and (match := declared.search(content)):
@@ -51,7 +52,7 @@ def task_name(dataset: str) -> str:
 
 
 def _load_file(path: Path) -> dict[str, Any]:
-    """A group's members lie in its folder or below. lm-eval's own are slow to index, so they are tried last."""
+    """Loads a task or group file. Members are sought in its folder first, as lm-eval's are slow to index."""
     from lm_eval.tasks import TaskManager
     from lm_eval.tasks._index import Entry, Kind
     from lm_eval.tasks._yaml_loader import load_yaml
@@ -88,7 +89,7 @@ def _check_runnable(dataset: str, tasks: dict[str, Any]) -> None:
 
 
 def load_tasks(dataset: str) -> dict[str, Any]:
-    """Each task by its name: one, or all of a group's."""
+    """Loads one task, or all of a group's, by their names."""
     name = task_name(dataset)
     is_file = name.lower().endswith(YAML_SUFFIXES)
 

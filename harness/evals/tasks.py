@@ -1,4 +1,4 @@
-"""lm-eval's own tasks: they write the prompts and score the answers. Our client only carries them.
+"""Has lm-eval's own tasks write the prompts and score the answers. Our client only carries them.
 
 lm-eval takes seconds to import, so it is imported only after the user's files have been read.
 """
@@ -9,7 +9,7 @@ import logging
 import random
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +29,9 @@ logging.getLogger("lm_eval").setLevel(logging.ERROR)
 
 @dataclass(frozen=True)
 class Scorer:
-    """`subtasks` are a group's. A question that names none of them belongs to `task`."""
+    """Scores an answer by its question's subtask, or else by the only task."""
 
-    task: Any
-    subtasks: Mapping[str, Any] = field(default_factory=dict)
+    tasks: Mapping[str, Any]
 
     def __call__(self, question: Question, completion: Completion) -> Sample:
         from lm_eval.api.instance import Instance
@@ -40,7 +39,7 @@ class Scorer:
         prompt_hash = digest(question.prompt)
         if completion.error:
             return Sample(question.id, prompt_hash, completion)
-        task = self.subtasks.get(question.subtask, self.task)
+        task = self.tasks.get(question.subtask, next(iter(self.tasks.values())))
         instance = Instance("generate_until", question.doc, (question.prompt,), 0, resps=[completion.text])
         for ensemble in task._filters:
             ensemble.apply([instance])
@@ -52,12 +51,8 @@ class Scorer:
         return Sample(question.id, prompt_hash, completion, correct, extracted)
 
 
-def _scorer(tasks: Mapping[str, Any]) -> Scorer:
-    return Scorer(next(iter(tasks.values())), tasks)
-
-
 def check_dataset(dataset: str, folder: Path | None, shots: int | None = None) -> None:
-    """Refuses what `build_exam` would, as far as that shows without importing lm-eval."""
+    """Refuses what `build_question_set` would, as far as that shows without importing lm-eval."""
     if dataset not in OWN_DATASETS:
         task_name(dataset)
     elif dataset == BUILTIN:
@@ -82,7 +77,7 @@ def _check_shots(name: str, examples: int, shots: int) -> None:
 
 
 def _load(dataset: str, folder: Path | None, gen_prefix: str = "") -> tuple[str, dict[str, Any]]:
-    """The dataset's name, and its tasks by theirs."""
+    """Returns the dataset's name, and its tasks by theirs."""
     if dataset == VLLM_GSM8K:
         return dataset, {dataset: vllm_gsm8k_task(read_folder(folder) if folder else None, gen_prefix)}
     if dataset in (GSM8K, "auto"):
@@ -98,7 +93,7 @@ def _messages_as_json(messages: list[dict[str, str]], add_generation_prompt: boo
 
 
 def _build_requests(name: str, task: Any, wanted: Sequence[int], settings: AccuracySettings) -> dict[int, Any]:
-    """lm-eval's request for each of these documents. `wanted` is sorted."""
+    """Builds lm-eval's request for each of the documents in `wanted`, which is sorted."""
     shots = task.config.num_fewshot or 0
     task.set_fewshot_seed(FEWSHOT_SEED)
     if shots:
@@ -121,7 +116,7 @@ def _build_requests(name: str, task: Any, wanted: Sequence[int], settings: Accur
 
 
 def _questions(tasks: Mapping[str, Any], limit: int | None, settings: AccuracySettings) -> tuple[Question, ...]:
-    """In a seeded order across all tasks. In a group, ids run on from one task to the next."""
+    """Draws questions in a seeded order across all tasks. Ids run on from one task to the next."""
     places: dict[int, tuple[str, int]] = {}  # By id: the task, and the document's index there.
     first_id = 0
     for name, task in tasks.items():
@@ -144,7 +139,7 @@ def _questions(tasks: Mapping[str, Any], limit: int | None, settings: AccuracySe
     return tuple(questions[question_id] for question_id in order)
 
 
-def build_exam(
+def build_question_set(
     dataset: str, folder: Path | None, limit: int | None, settings: AccuracySettings
 ) -> tuple[QuestionSet, Scorer]:
     """Has lm-eval write the prompts of a dataset, and returns them with its scorer."""
@@ -160,7 +155,7 @@ def build_exam(
     if not questions:
         raise UsageError(f"dataset={name} holds no questions")
     longest = max(generations.values(), key=lambda generation: generation.max_tokens)
-    exam = QuestionSet(
+    question_set = QuestionSet(
         dataset=name,
         task=GSM8K if name == BUILTIN else name,
         shots=max(task.config.num_fewshot or 0 for task in tasks.values()),
@@ -180,15 +175,16 @@ def build_exam(
         think_end_token=settings.think_end_token or None,
         gen_prefix=settings.gen_prefix or None,
     )
-    return exam, _scorer(tasks)
+    return question_set, Scorer(tasks)
 
 
-def scorer_for(exam: QuestionSet) -> Scorer:
-    """The scorer of a stored question set. gsm8k's needs no data beyond those questions."""
-    docs = [question.doc for question in exam.questions]
+def scorer_for(question_set: QuestionSet) -> Scorer:
+    """Builds the scorer of a stored question set. gsm8k's needs no data beyond those questions."""
+    docs = [question.doc for question in question_set.questions]
+    splits = {"train": docs, "test": docs}
     with redirect_stderr(io.StringIO()):
-        if exam.task == GSM8K:
-            return Scorer(gsm8k_task({"train": docs, "test": docs}))
-        if exam.task == VLLM_GSM8K:
-            return Scorer(vllm_gsm8k_task({"train": docs, "test": docs}))
-        return _scorer(load_tasks(exam.task))
+        if question_set.task == GSM8K:
+            return Scorer({GSM8K: gsm8k_task(splits)})
+        if question_set.task == VLLM_GSM8K:
+            return Scorer({VLLM_GSM8K: vllm_gsm8k_task(splits)})
+        return Scorer(load_tasks(question_set.task))

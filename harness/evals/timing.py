@@ -1,4 +1,4 @@
-"""TTFT and throughput under a fixed number of streams."""
+"""Measures TTFT and throughput under a fixed number of streams."""
 
 import asyncio
 import random
@@ -73,21 +73,26 @@ def _voided(batch: TimedBatch, error: str) -> TimedBatch:
 
 
 async def cached_tokens(client: Client) -> int:
-    return (await client.counters()).get("cached_tokens", 0)
+    """Counts the hits in the prefix caches of all servers."""
+    total = 0
+    for server in client.servers:
+        total += (await server.counters()).get("cached_tokens", 0)
+    return total
 
 
 async def cache_hit_error(client: Client, cached_before: int) -> str | None:
-    """Why the timings since that count are void, if they are."""
+    """Says why the timings since that count are void, if they are."""
     served = await cached_tokens(client) - cached_before
-    return f"the prefix cache served {served} tokens during the timings, which voids them" if served > 0 else None
+    if served > 0:
+        return f"the prefix cache served {served} tokens during the timings, which voids them"
+    return None
 
 
 async def time_server(client: Client, vocabulary: Vocabulary, settings: TimingSettings) -> tuple[TimedBatch, ...]:
-    """Levels take turns within each repeat, so that a slow minute shows as noise and not as one slow level."""
-    if not settings.concurrency:
-        return ()
+    """Times the levels in turn within each repeat, so that a slow minute shows as noise."""
     cached_before = await cached_tokens(client)
-    await client.call_worker("kvharness_stop_counting")
+    for server in client.servers:
+        await server.call_workers("kvharness_stop_counting")
     warm_up = replace(settings, rounds=1, output_tokens=min(4, settings.output_tokens))
     await time_batch(client, vocabulary, warm_up, max(settings.concurrency), repeat=-1)
     batches = []

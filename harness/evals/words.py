@@ -1,4 +1,4 @@
-"""Prompts of an exact length in tokens, made of words that are one token each."""
+"""Makes prompts of an exact length in tokens, from words that are one token each."""
 
 import asyncio
 import random
@@ -15,14 +15,14 @@ ANCHOR = " the"  # Goes before the words that are counted: a tokenizer treats th
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """`special_tokens` is what the server adds to every prompt, such as BOS. `first_token` is its text, if any."""
+    """Holds the words, how many `special_tokens` the server adds to a prompt, and the first one's text."""
 
     words: tuple[str, ...]
     special_tokens: int = 0
     first_token: str = ANCHOR
 
     def draw(self, rng: random.Random, tokens: int) -> list[str]:
-        """One entry per token position, empty where a special token sits. Words repeat as late as they can."""
+        """Draws a word for each position, or nothing for a special token. Words repeat as late as they can."""
         drawn = [""] * self.special_tokens
         while len(drawn) < tokens:
             drawn += rng.sample(self.words, len(self.words))
@@ -30,7 +30,7 @@ class Vocabulary:
 
 
 async def vocabulary(client: Client) -> Vocabulary:
-    """Without a `/tokenize` route every word is taken to be one token, and lengths are approximate."""
+    """Keeps the words that are one token each. Without `/tokenize` all are taken to be."""
     words = tuple(f" {word}" for word in files(__package__).joinpath("words.txt").read_text().split())
     anchored = await client.tokenize(ANCHOR)
     if not anchored:

@@ -1,1 +1,1 @@
-"""The format of runs/."""
+"""Reads and writes runs/, and reads lm-eval's output."""

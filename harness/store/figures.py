@@ -1,5 +1,6 @@
-"""Caches the few figures of each cell that history needs. They outlive the cells' own files."""
+"""Caches what history needs of a run: each cell's figures, and the report's page. They outlive the cells' own files."""
 
+import gzip
 import os
 import re
 import zlib
@@ -60,6 +61,22 @@ def figures_path(run: RunFolder, manifest: Manifest) -> Path:
     return run.path / "figures" / f"run-{re.sub(r'[^0-9A-Za-z+-]', '', manifest.started_at)}.json"
 
 
+def page_path(run: RunFolder, manifest: Manifest) -> Path:
+    return run.path / "pages" / f"{figures_path(run, manifest).stem}.html.gz"
+
+
+def save_page(run: RunFolder, manifest: Manifest, page: bytes) -> None:
+    write_atomic(page_path(run, manifest), gzip.compress(page, compresslevel=6, mtime=0))
+
+
+def load_page(run: RunFolder, manifest: Manifest) -> bytes | None:
+    """Returns the report's page, or None if it is missing or damaged."""
+    try:
+        return gzip.decompress(page_path(run, manifest).read_bytes()) or None
+    except (OSError, EOFError, zlib.error):
+        return None
+
+
 def _grid(manifest: Manifest) -> str:
     cells = []
     for entry in manifest.entries:
@@ -116,7 +133,7 @@ def check_whole(run: RunFolder, manifest: Manifest) -> None:
     if not (run.path / "cells").exists():
         return
     for exam_id in {entry.exam_id for entry in manifest.entries}:
-        run.exam(exam_id)
+        run.question_set(exam_id)
     for entry in manifest.entries:
         folders = [run.reference(twin.id) for twin in entry.twins.values()]
         cell = run.cell(entry.id)

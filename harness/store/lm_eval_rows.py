@@ -1,4 +1,4 @@
-"""One row of lm-eval's `--log_samples`, in any of its layouts, reduced to what a comparison needs."""
+"""Reduces one row of lm-eval's `--log_samples`, in any of its layouts, to what a comparison needs."""
 
 import json
 import math
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
+from harness.core.evidence import MAX_TOKENS_NAMES
 from harness.util.errors import UsageError
 from harness.util.files import digest, lower_keys
 
@@ -16,7 +17,6 @@ Mark = Literal["right", "wrong", "other", "missing"]
 
 NOT_METRICS = {"doc_id", "doc", "target", "arguments", "resps", "filtered_resps", "filter", "metrics"}
 NOT_METRICS |= {"doc_hash", "prompt_hash", "target_hash"}
-MAX_TOKENS_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # By lm-eval's priority.
 # As the chat templates of Llama 3, SmolLM3, Granite, gpt-oss and Mistral write the day on which they are applied.
 TEMPLATE_DATE = re.compile(
     r"""(?:Today(?:'s)? [Dd]ate(?::| is)|Current [Dd]ate:|The current date is|"yesterday\\?" is) """
@@ -26,8 +26,8 @@ OBJECT_ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+>")  # Of an image, which lm-eva
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
-    """`prompt`, `undated_prompt` and `target` are hashes. `text` is None if a request failed."""
+class SampleRow:
+    """Holds the hashes of a row's prompt and target. `text` is None if a request failed."""
 
     number: int
     prompt: str
@@ -45,7 +45,7 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def _in_order(value: Any) -> list[Any]:
-    """Since 0.4.3, lm-eval writes its lists of arguments as mappings with numbered keys."""
+    """Lists arguments, which lm-eval has written as mappings with numbered keys since 0.4.3."""
     if isinstance(value, dict):
         numbered = lower_keys(value)
         return [numbered[key] for key in sorted(numbered, key=lambda key: (len(key), key))]
@@ -53,7 +53,7 @@ def _in_order(value: Any) -> list[Any]:
 
 
 def _settings(given: dict[str, Any]) -> dict[str, Any]:
-    """Generation settings in one spelling, by lm-eval's rules, and without those that change nothing."""
+    """Gives generation settings one spelling, by lm-eval's rules, and drops those that change nothing."""
     settings = {}
     for name, value in lower_keys(given).items():
         if value is not None:
@@ -73,7 +73,7 @@ def _settings(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _requests(row: dict[str, Any]) -> tuple[Any, str]:
-    """All that the model was shown, and the generation settings as JSON. One plain prompt stands for itself."""
+    """Returns all that the model was shown, and the generation settings as JSON."""
     shown: list[list[Any]] = []
     settings: dict[str, Any] = {}
     for request in _in_order(row.get("arguments") or []):
@@ -92,7 +92,7 @@ def _requests(row: dict[str, Any]) -> tuple[Any, str]:
 
 
 def _undated(prompt: Any, doc: Any) -> Any:
-    """A date that the document holds is part of the question, and stays."""
+    """Removes a chat template's date. One that the document holds is part of the question, and stays."""
 
     def without_date(match: re.Match[str]) -> str:
         return match[0] if match[1] in str(doc) else match[0].removesuffix(match[1])
@@ -116,12 +116,12 @@ def _mark(value: Any) -> Mark:
 
 @lru_cache(maxsize=1024)
 def _shared(marks: tuple[tuple[str, Mark], ...]) -> dict[str, Mark]:
-    """A million rows have only a few different sets of marks."""
+    """Shares one dict between the many rows that have the same marks."""
     return dict(marks)
 
 
 def _marks(row: dict[str, Any]) -> dict[str, Mark]:
-    """Before 0.4.7, a row does not list its metrics."""
+    """Reads a row's metrics, which it does not list before 0.4.7."""
     if isinstance(row.get("metrics"), list):
         names = {str(name).lower() for name in row["metrics"]} | (row.keys() & {"exact_match", "acc"})
     else:
@@ -130,7 +130,7 @@ def _marks(row: dict[str, Any]) -> dict[str, Mark]:
 
 
 def _text(row: dict[str, Any]) -> str | None:
-    """The first response, unless any of the row's requests has none."""
+    """Returns the first response, unless any of the row's requests has none."""
     responses = [_leaves(request) for request in _in_order(row.get("resps", ""))]
     if not responses or any(not repeats or None in repeats for repeats in responses):
         return None
@@ -141,8 +141,8 @@ def _text(row: dict[str, Any]) -> str | None:
     return str(responses[0][0])
 
 
-def parse_row(row: dict[str, Any], number: int, where: str, text_chars: int | None) -> tuple[int, Row]:
-    """The row's `doc_id`, and the row with the first `text_chars` characters of its response."""
+def parse_row(row: dict[str, Any], number: int, where: str, text_chars: int | None) -> tuple[int, SampleRow]:
+    """Returns the row's `doc_id`, and the row with the first `text_chars` characters of its response."""
     doc_id = row.get("doc_id")
     if isinstance(doc_id, float) and doc_id.is_integer():  # As pandas may save it.
         doc_id = int(doc_id)
@@ -155,7 +155,7 @@ def parse_row(row: dict[str, Any], number: int, where: str, text_chars: int | No
     prompt_hash = digest(prompt)
     return (
         doc_id,
-        Row(
+        SampleRow(
             number=number,
             prompt=prompt_hash,
             undated_prompt=prompt_hash if undated == prompt else digest(undated),

@@ -1,15 +1,15 @@
-"""lm-eval's own `--log_samples` files: one row per question and filter, in any order."""
+"""Reads lm-eval's `--log_samples` files, which have a row for each question and filter, in any order."""
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, Literal
 
 from harness.core.evidence import Completion, Evidence, Sample
-from harness.store.lm_eval_rows import Row, parse_row
+from harness.store.lm_eval_rows import SampleRow, parse_row
 from harness.util.errors import UsageError
 from harness.util.files import stream_rows
 
@@ -23,27 +23,27 @@ Kind = Literal["0 or 1", "not 0 or 1", "incomplete", "absent"]
 
 @dataclass(frozen=True)
 class SampleFile:
-    """`filters` holds each filter's rows by `doc_id`. Without names in the rows, filters are numbered."""
+    """Holds each filter's rows by `doc_id`. Filters that the rows do not name are numbered."""
 
     path: Path
-    filters: dict[str, dict[int, Row]]
+    filters: dict[str, dict[int, SampleRow]]
     is_named: bool
 
     @property
-    def questions(self) -> dict[int, Row]:
+    def questions(self) -> dict[int, SampleRow]:
         return next(iter(self.filters.values()))
 
     def has_failed(self, doc_id: int) -> bool:
         return any(rows[doc_id].text is None for rows in self.filters.values())
 
     def kinds(self) -> dict[tuple[str, str], Kind]:
-        """By metric and filter."""
+        """Says what values each metric takes under each filter."""
         answered = [doc_id for doc_id in self.questions if not self.has_failed(doc_id)]
         kinds: dict[tuple[str, str], Kind] = {}
         for name, rows in self.filters.items():
             distinct = {tuple(rows[doc_id].marks.items()) for doc_id in answered}
             seen = defaultdict(list)
-            for metric, mark in (pair for marks in distinct for pair in marks):
+            for metric, mark in chain.from_iterable(distinct):
                 seen[metric].append(mark)
             for metric, marks in seen.items():
                 if "other" in marks:
@@ -55,13 +55,13 @@ class SampleFile:
         return kinds
 
     def unscored(self, metric: str, name: str) -> list[int]:
-        """The answered questions that have no 0 or 1 under this metric and filter."""
+        """Lists the answered questions that have no 0 or 1 under this metric and filter."""
         rows = self.filters[name]
         lacking = (doc_id for doc_id, row in rows.items() if row.marks.get(metric) not in ("right", "wrong"))
         return sorted(doc_id for doc_id in lacking if not self.has_failed(doc_id))
 
     def samples(self, scores: dict[str, tuple[str, str]], first_id: int | None = None) -> Iterator[Sample]:
-        """With a mark under each name of `scores`. From `first_id` on, questions are numbered anew."""
+        """Yields samples with a mark for each of `scores`. With `first_id`, they are numbered anew."""
         shared: dict[tuple[bool, ...], dict[str, bool]] = {}
         for position, doc_id in enumerate(sorted(self.questions)):
             row = self.questions[doc_id]
@@ -79,7 +79,7 @@ def some(items: Sequence[Any]) -> str:
     return ", ".join(map(str, items[:SHOWN])) + (f" and {len(items) - SHOWN} more" if len(items) > SHOWN else "")
 
 
-def _question_of(row: Row) -> tuple[str, str, str]:
+def _question_of(row: SampleRow) -> tuple[str, str, str]:
     return row.prompt, row.target, row.settings
 
 
@@ -100,7 +100,7 @@ def _check_whole(file: SampleFile, unit: str) -> None:
 
 def read_sample_file(path: Path, text_chars: int | None = None) -> SampleFile:
     """Streams the file, and keeps the first `text_chars` characters of each response."""
-    filters: dict[str, dict[int, Row]] = defaultdict(dict)
+    filters: dict[str, dict[int, SampleRow]] = defaultdict(dict)
     is_named = None
     unit, logged_rows = stream_rows(path)
     for number, logged in logged_rows:
@@ -128,7 +128,7 @@ def read_sample_file(path: Path, text_chars: int | None = None) -> SampleFile:
 
 
 def score_names(pairs: Iterable[tuple[str, str]]) -> dict[str, tuple[str, str]]:
-    """A name for each metric and filter: the filter's if there is one metric, or else lm-eval's `metric,filter`."""
+    """Names each score after its filter or, if there are several metrics, as `metric,filter`."""
     ordered = sorted(pairs)
     if len({metric for metric, _ in ordered}) == 1:
         return {name: (metric, name) for metric, name in ordered}
@@ -136,7 +136,7 @@ def score_names(pairs: Iterable[tuple[str, str]]) -> dict[str, tuple[str, str]]:
 
 
 def read_samples(path: Path) -> Evidence:
-    """Each metric that is 0 or 1 throughout, under its name from `score_names`."""
+    """Reads each metric that is 0 or 1 throughout, under its name from `score_names`."""
     file = read_sample_file(path)
     kinds = file.kinds()
     scores = score_names(pair for pair, kind in kinds.items() if kind == "0 or 1")
@@ -146,32 +146,36 @@ def read_samples(path: Path) -> Evidence:
     return Evidence(samples=tuple(file.samples(scores)))
 
 
-def _require_same_ids(before: Iterable[int], after: Iterable[int]) -> None:
-    sides = {"BASE": sorted(set(before) - set(after)), "NEW": sorted(set(after) - set(before))}
-    if lonely := [f"only {side} has doc_id {some(ids)}" for side, ids in sides.items() if ids]:
-        raise UsageError(f"the question sets differ: {'; '.join(lonely)}")
-
-
-def _prompts_differ(doc_ids: Sequence[int]) -> UsageError:
-    return UsageError(f"the prompts differ for doc_id {some(doc_ids)}; use the same task, shots, template and seed")
+def require_same_items(problem: str, base: Set[Any], new: Set[Any], noun: str = "") -> None:
+    lonely = []
+    for side, items in (("BASE", base - new), ("NEW", new - base)):
+        if items:
+            lonely.append(f"only {side} has {noun}{some(sorted(items))}")
+    if lonely:
+        raise UsageError(f"{problem}: {'; '.join(lonely)}")
 
 
 def require_same_requests(base: SampleFile, new: SampleFile) -> None:
-    """The same questions, targets and generation settings. A chat template's date may differ."""
+    """Refuses other questions, targets or generation settings. A chat template's date may differ."""
     before = base.questions
     after = new.questions
-    _require_same_ids(before, after)
-    doc_ids = sorted(after)
-    if changed := [doc_id for doc_id in doc_ids if before[doc_id].undated_prompt != after[doc_id].undated_prompt]:
-        raise _prompts_differ(changed)
-    if changed := [doc_id for doc_id in doc_ids if before[doc_id].target != after[doc_id].target]:
-        raise UsageError(f"the targets differ for doc_id {some(changed)}; use the same task and version of its data")
-    if changed := [doc_id for doc_id in doc_ids if before[doc_id].settings != after[doc_id].settings]:
+    require_same_items("the question sets differ", before.keys(), after.keys(), "doc_id ")
+
+    def differing(part: str) -> list[int]:
+        return sorted(key for key in after if getattr(before[key], part) != getattr(after[key], part))
+
+    if changed := differing("undated_prompt"):
+        advice = "use the same task, shots, template and seed"
+        raise UsageError(f"the prompts differ for doc_id {some(changed)}; {advice}")
+    if changed := differing("target"):
+        advice = "use the same task and version of its data"
+        raise UsageError(f"the targets differ for doc_id {some(changed)}; {advice}")
+    if changed := differing("settings"):
         old = json.loads(before[changed[0]].settings)
         now = json.loads(after[changed[0]].settings)
-        differences = [
-            f"{name} is {old.get(name, 'unset')!r:.80} in BASE and {now.get(name, 'unset')!r:.80} in NEW"
-            for name in sorted(old | now)
-            if old.get(name) != now.get(name)
-        ]
+        differences = []
+        for name in sorted(old | now):
+            in_base, in_new = old.get(name, "unset"), now.get(name, "unset")
+            if in_base != in_new:
+                differences.append(f"{name} is {in_base!r:.80} in BASE and {in_new!r:.80} in NEW")
         raise UsageError(f"the generation settings differ for doc_id {some(changed)}: {some(differences)}")

@@ -293,10 +293,10 @@ class RunFolder:
         """Reads the folder that the sweep was given for reports. The rest of the index may be damaged."""
         return _read(_ReportPlace, self.path / self.index).reports_dir
 
-    def save_exam(self, exam_id: str, question_set: QuestionSet) -> None:
+    def save_question_set(self, exam_id: str, question_set: QuestionSet) -> None:
         _write(self.path / "exams" / f"{exam_id}.json", question_set)
 
-    def exam(self, exam_id: str) -> QuestionSet:
+    def question_set(self, exam_id: str) -> QuestionSet:
         """Reads a question set. That of an entry without an evaluation is empty, and has no file."""
         if exam_id == NO_QUESTIONS:
             return QuestionSet(NO_QUESTIONS, NO_QUESTIONS, 0, False, 0, 0, 0, (), ())

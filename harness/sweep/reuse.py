@@ -90,7 +90,7 @@ class StoredResults:
         baseline = self.plan.manifest.baseline_of(entry)
         judged = self._baselines.get(baseline.id)
         if not (judged and judged.evidence):  # Another worker may have measured it since.
-            judged = self.judge.standard(baseline, stored_result(self.run.cell(baseline.id)))
+            judged = self.judge.baseline(baseline, stored_result(self.run.cell(baseline.id)))
             self._baselines[baseline.id] = judged
         return judged
 

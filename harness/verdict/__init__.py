@@ -1,1 +1,1 @@
-"""Statistics: pure functions over stored evidence."""
+"""Computes statistics and statuses, as pure functions over stored evidence."""

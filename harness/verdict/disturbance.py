@@ -1,4 +1,4 @@
-"""Whether other work on the machine spoiled a timing. docs/timings.md gives the reasons for the limits."""
+"""Decides whether other work spoiled a timing. docs/verdicts.md gives the reasons for the limits."""
 
 import math
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ TICK_ERROR_S = 0.05  # Of one batch: the kernel reports CPU time in steps of 10 
 
 
 def checked(batches: Sequence[TimedBatch]) -> bool:
-    """Whether other work was measured throughout, on the GPUs too."""
+    """Tells whether other work was measured throughout, on the GPUs too."""
     return all(batch.contention and batch.contention.gpu_processes is not None for batch in batches)
 
 
 def disturbance(batches: Sequence[TimedBatch]) -> str:
-    """What disturbed these batches, if anything did: all together, which shows it in short ones, or any one."""
+    """Names what disturbed these batches: all together, which shows it in short ones, or any one."""
     readings = [batch.contention for batch in batches if batch.contention]
     if not readings:
         return ""

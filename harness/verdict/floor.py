@@ -1,4 +1,4 @@
-"""The noise floor: how far two healthy computations that round differently lie apart."""
+"""Measures the noise floor: how far apart two healthy computations lie that round differently."""
 
 import math
 from dataclasses import dataclass, field
@@ -22,16 +22,17 @@ HALF_CEILING_NATS = 3.0
 
 @dataclass(frozen=True)
 class Floor:
-    """Per prompt, the mean and the largest distance. Empty when no floor could be measured."""
+    """Holds each prompt's mean and largest distance. It is empty if no floor could be measured."""
 
     ceiling_nats: float
     means: dict[str, float] = field(default_factory=dict)
     peaks: tuple[float, ...] = ()
 
     def peak_bound_nats(self, level: float) -> float:
-        """What one more healthy request exceeds with probability `level`.
+        """Returns what one more healthy request exceeds with probability `level`.
 
-        A peak is a maximum over tokens, so a Gumbel law is fitted by moments, its scale at the upper 95% limit.
+        A peak is a maximum over tokens, so a Gumbel law is fitted by moments, with its scale at the
+        upper 95% limit.
         """
         if not self.peaks:
             return self.ceiling_nats
@@ -54,12 +55,12 @@ def _arithmetic(evidence: Evidence) -> tuple[object, ...] | None:
 
 
 def same_arithmetic(one: Evidence, other: Evidence) -> bool:
-    """Whether both engines are known to have used the same kernel and dtypes."""
+    """Tells whether both engines are known to have used the same kernel and dtypes."""
     return _arithmetic(one) is not None and _arithmetic(one) == _arithmetic(other)
 
 
 def measure_floor(baseline: Evidence, other: Evidence | None) -> Floor:
-    """A pair that differs by more than rounding can explain gives no floor: one of the two is broken."""
+    """Measures a floor, unless the two differ by more than rounding can explain: then one is broken."""
     unmeasured = unmeasured_floor(baseline)
     # One kernel run twice may show no noise at all, and every other kernel would then look broken.
     if other is None or same_arithmetic(baseline, other) or flaws(baseline) or flaws(other):

@@ -1,6 +1,7 @@
-"""Servers name one token in different ways. Answers are compared only once their labels mean the same.
+"""Matches the labels that different servers give to one token.
 
-A label may be the token's text, that text without its leading space, the tokenizer's own piece, or the token's id.
+A label may be the token's text, that text without its leading space, the tokenizer's own piece, or
+an id.
 """
 
 import re
@@ -37,7 +38,7 @@ def _style(completion: Completion) -> Style:
 
 @cache
 def _byte_of_character() -> dict[str, int]:
-    """Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on."""
+    """Inverts byte-level BPE, which writes unprintable bytes as the characters from U+0100 on."""
     printable = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
@@ -57,7 +58,7 @@ def _sentence_piece_text(piece: str) -> str:
 
 
 def _relabelled(completion: Completion, rename: Callable[[str], str]) -> Completion:
-    """Of labels that become one, the likeliest stays."""
+    """Renames every label. Of labels that become one, the likeliest stays."""
     steps = []
     for step in completion.steps:
         least_likely_first = sorted(step.top.items(), key=lambda pair: pair[1])
@@ -84,7 +85,7 @@ def _bare(label: str) -> str:
 
 
 def _unspaced_steps(spaced: Completion, bare: Completion) -> Iterator[Step]:
-    """The steps of `bare`. Where two tokens share a label, it is unknown whose logprob the server kept."""
+    """Yields the steps of `bare`. Where two tokens share a label, either's logprob may be the one kept."""
     width = max(len(step.top) for step in bare.steps)
     for known, step in zip(spaced.steps, bare.steps, strict=False):
         labels = list(map(_bare, known.top))
@@ -98,7 +99,7 @@ def _unspaced_steps(spaced: Completion, bare: Completion) -> Iterator[Step]:
 
 
 def _without_spaces(spaced: Completion, bare: Completion) -> tuple[Completion, Completion]:
-    """Both without leading spaces. Such labels can agree where the texts have parted, so `bare` ends there."""
+    """Strips leading spaces. Such labels can agree where the texts have parted, so `bare` ends there."""
     steps = list(_unspaced_steps(spaced, bare))
     if spaced.generated != bare.generated:
         characters_left = len("".join(shared_text(spaced, bare).split()))
@@ -111,7 +112,7 @@ def _without_spaces(spaced: Completion, bare: Completion) -> tuple[Completion, C
 
 
 def same_prompt(one: Completion, other: Completion) -> bool:
-    """False if the servers are known to have made different prompts of one chat, as a dated template does."""
+    """Returns False if the servers are known to have made different prompts of one chat."""
     if not (one.chat and other.chat):
         return True
     if one.prompt_digest and other.prompt_digest:
@@ -120,7 +121,7 @@ def same_prompt(one: Completion, other: Completion) -> bool:
 
 
 def comparable(one: Completion, other: Completion) -> tuple[Completion, Completion] | None:
-    """The two with labels of one style, or None if their tokens cannot be compared."""
+    """Returns both with labels of one style, or None if their tokens cannot be compared."""
     if one.sampled or other.sampled or not same_prompt(one, other):
         return None
     one_style = _style(one)
@@ -139,14 +140,14 @@ def comparable(one: Completion, other: Completion) -> tuple[Completion, Completi
 
 
 def _is_control(label: str, completion: Completion) -> bool:
-    """Where every label looks like a control token's, that is the server's style."""
+    """Recognises a control token, unless every label of this server looks like one."""
     if not label or "\ufffd" in label:
         return True
     return bool(CONTROL_TOKEN.fullmatch(label)) and not all(CONTROL_TOKEN.fullmatch(s.token) for s in completion.steps)
 
 
 def clashing_labels(one: Completion, other: Completion) -> tuple[str, str] | None:
-    """Two labels that the servers gave to the same text, in styles that cannot be matched."""
+    """Finds two labels that the servers gave to the same text, in styles that cannot be matched."""
     if not (one.steps and other.steps and same_prompt(one, other)):
         return None
     pair = comparable(one, other)

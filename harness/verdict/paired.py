@@ -1,4 +1,4 @@
-"""Accuracy, question by question. Only flips carry information: `lost` (right to wrong) and `gained`."""
+"""Tests accuracy question by question. Only flips count: `lost` (right to wrong) and `gained`."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 from scipy import optimize, stats
 
-from harness.verdict.budget import alpha
-from harness.verdict.records import PairedScore, Rules
+from harness.core.evidence import Evidence
+from harness.verdict.records import PairedScore, Rules, alpha
 
 POWER = 0.8
 MIN_REFERENCE_SCORE = 0.1
@@ -17,10 +17,11 @@ BETS, STAKES = np.array([0.8, 0.97]), np.array([0.1, 0.9])
 
 
 def first_call(lost: np.ndarray, gained: np.ndarray, level: float) -> int | None:
-    """After how many questions a collapse is called, given running totals of flips.
+    """Returns after how many questions a collapse is called, given running totals of flips.
 
-    The staked likelihood ratio is a supermartingale while losses are no likelier than gains, so
-    by Ville's inequality it ever reaches 1/level with probability at most `level`, however often we look.
+    The staked likelihood ratio is a supermartingale while losses are no likelier than gains. So by
+    Ville's inequality it ever reaches 1/level with probability at most `level`, however often we
+    look.
     """
     log_ratios = np.outer(lost, np.log(2 * BETS)) + np.outer(gained, np.log(2 * (1 - BETS)))
     called = np.logaddexp(*(log_ratios + np.log(STAKES)).T) >= -math.log(level)
@@ -33,7 +34,7 @@ def _limits(count: int, n: int, tail: float) -> tuple[float, float]:
 
 
 def drop_bound(lost: int, gained: int, n: int, tail: float) -> float:
-    """An upper confidence bound on the drop: exact limits of both flip rates, combined by MOVER."""
+    """Bounds the drop from above, by the exact limits of both flip rates combined with MOVER."""
     loss = lost / n
     gain = gained / n
     above = _limits(lost, n, tail)[1] - loss
@@ -44,13 +45,13 @@ def drop_bound(lost: int, gained: int, n: int, tail: float) -> float:
 
 @cache
 def p_value(lost: int, gained: int) -> float:
-    """McNemar's exact test, one-sided."""
+    """Runs McNemar's exact test, one-sided."""
     return float(stats.binomtest(lost, lost + gained, alternative="greater").pvalue) if lost else 1.0
 
 
 @cache
 def detectable_losses(noise_each_way: int, level: float) -> float:
-    """The expected number of extra losses that the exact test sees with probability POWER."""
+    """Returns the expected number of extra losses that the exact test sees with probability POWER."""
     gains = np.arange(2 * noise_each_way + 20)
     chance = stats.poisson.pmf(gains, noise_each_way)
     too_few_losses = stats.nbinom.isf(level, gains + 1, 0.5)
@@ -62,13 +63,13 @@ def detectable_losses(noise_each_way: int, level: float) -> float:
 
 
 def raises_alarm(losses: np.ndarray, gains: np.ndarray, filters: int, rules: Rules) -> bool:
-    """The exact test at the end, or the sequential one at any point of these running totals."""
+    """Runs the exact test at the end, and the sequential one at every point of these running totals."""
     at_the_end = p_value(int(losses[-1]), int(gains[-1])) <= alpha(rules, "accuracy", filters)
     return at_the_end or first_call(losses, gains, alpha(rules, "early accuracy", filters)) is not None
 
 
 def paired_score(name: str, pairs: Sequence[tuple[bool, bool]], filters: int, rules: Rules) -> PairedScore:
-    """`pairs` holds (reference, cell) correctness in the seeded order."""
+    """Scores `pairs`, which say in the seeded order whether the reference and the cell were right."""
     before, after = np.asarray(pairs, dtype=bool).T
     losses = np.cumsum(before & ~after)
     gains = np.cumsum(~before & after)
@@ -93,3 +94,22 @@ def paired_score(name: str, pairs: Sequence[tuple[bool, bool]], filters: int, ru
         alarm=raises_alarm(losses, gains, filters, rules),
         called_after=first_call(losses, gains, alpha(rules, "early accuracy", filters)),
     )
+
+
+def paired_scores(reference: Evidence, cell: Evidence, rules: Rules) -> tuple[tuple[PairedScore, ...], int]:
+    """Pairs the scores under each filter, and counts the cell's questions that lack a partner under any."""
+    before = {(sample.id, sample.prompt_hash): sample.correct for sample in reference.samples}
+    pairs: dict[str, list[tuple[bool, bool]]] = {}
+    for sample in (*cell.samples, *reference.samples):
+        for name in sample.correct:
+            pairs.setdefault(name, [])
+    unpaired = 0
+    for sample in cell.samples:
+        old_marks = before.pop((sample.id, sample.prompt_hash), {})
+        shared = old_marks.keys() & sample.correct.keys()
+        for name in shared:
+            pairs[name].append((old_marks[name], sample.correct[name]))
+        if not shared or shared != pairs.keys():
+            unpaired += 1
+    scored = [name for name in pairs if pairs[name]]
+    return tuple(paired_score(name, pairs[name], len(scored), rules) for name in scored), unpaired

@@ -1,4 +1,4 @@
-"""The rules of a verdict and what it consists of. Scores and drops are fractions unless named `points`."""
+"""Defines a verdict and its rules. Scores and drops are fractions unless named `points`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -12,6 +12,8 @@ Detector = Literal["accuracy", "divergence", "probes", "speed", "crash", "text",
 Lack = Literal["logprobs", "floor", "questions", "text", "reference", "tiebreak", "steps", "conditions", "counters"]
 
 SEVERITY: tuple[Status, ...] = ("regression", "error", "inconclusive", "pass", "unsupported")
+# How one comparison's false alarms are shared out. By Bonferroni the shares hold under any dependence.
+SHARES = {"accuracy": 0.83, "early accuracy": 0.10, "peak": 0.03, "shift": 0.01, "text": 0.01, "speed": 0.02}
 
 
 def worst(statuses: Iterable[Status]) -> Status:
@@ -27,9 +29,14 @@ class Rules:
     comparisons: int = 1
 
 
+def alpha(rules: Rules, test: str, tests: int = 1) -> float:
+    """Returns the level of each of `tests` tests of one kind within one comparison."""
+    return rules.false_alarm_rate * SHARES[test] / rules.comparisons / max(tests, 1)
+
+
 @dataclass(frozen=True)
 class PairedScore:
-    """One lm-eval filter, over the questions that both sides answered from the same prompt."""
+    """Compares one lm-eval filter, over the questions that both sides answered from the same prompt."""
 
     filter: str
     n: int
@@ -52,10 +59,10 @@ class PairedScore:
 
 @dataclass(frozen=True)
 class Outlier:
-    """The first request whose logprobs left the noise bound.
+    """Describes the first request whose logprobs left the noise bound.
 
-    Both answers start with `shared_text`. Then come the tokens `expected` and `actual`, and the rest of each answer.
-    Only a probe has `prompt_end`.
+    Both answers start with `shared_text`. Then come the tokens `expected` and `actual`, and the
+    rest of each answer. Only a probe has `prompt_end`.
     """
 
     request: str
@@ -87,7 +94,7 @@ class Divergence:
 
 @dataclass(frozen=True)
 class TextAgreement:
-    """Answers that part from the reference's at a place that no logprobs cover, and the `first` of them."""
+    """Counts the answers that part from the reference's at a place that no logprobs cover."""
 
     unexplained: int
     first: str
@@ -98,7 +105,7 @@ class TextAgreement:
 
 @dataclass(frozen=True)
 class SpeedChange:
-    """`slowdown` is a ratio: above 1 is worse, for latency and throughput alike."""
+    """Compares one metric. A `slowdown` above 1 is worse, for latency and throughput alike."""
 
     metric: Literal["ttft", "throughput"]
     concurrency: int
@@ -140,7 +147,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`detectors` are those that raised the alarm, or that gave the evidence for a pass."""
+    """Gives a cell's status. `detectors` raised the alarm, or gave the evidence for a pass."""
 
     status: Status
     reason: str

@@ -1,4 +1,4 @@
-"""The evidence for a status, in words."""
+"""Puts the evidence for a status into words."""
 
 from collections.abc import Sequence
 

@@ -1,15 +1,18 @@
-"""Whether one engine's evidence can be used at all, before it is compared with anything."""
+"""Checks whether an engine's evidence can be used at all, and compared token by token."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import islice
 
 from harness.core.evidence import Completion, Evidence, Step, letters
-from harness.verdict.distance import Answer, all_answers, is_whole
+from harness.verdict.distance import Reply, all_answers, is_whole
+from harness.verdict.labels import clashing_labels, same_prompt
 
 MIN_GREEDY_LOGPROB = -50.0  # The likeliest of a million tokens has at least -14.
 MAX_STOP_STRING_LETTERS = 64
 MAX_FRAME_LETTERS = 64
+INSPECTED_ANSWERS = 100  # A server labels all of its answers alike.
 
 # Labels that are not text: special tokens, bytes, and vLLM's `--return-tokens-as-token-ids`.
 _NOT_TEXT = re.compile(r"\s*(<.+>|\[.+\]|bytes:.*|token_id:\d+)", re.DOTALL)
@@ -26,7 +29,7 @@ def _is_usable(step: Step) -> bool:
 
 
 def flaws(evidence: Evidence) -> list[str]:
-    """Failed requests, and answers that cannot stand as evidence."""
+    """Lists failed requests, and answers that cannot stand as evidence."""
     problems = list(evidence.failures)
     for question, times in Counter(sample.id for sample in evidence.samples).items():
         if times > 1:
@@ -44,7 +47,7 @@ def flaws(evidence: Evidence) -> list[str]:
 
 
 def _spells_a_parsed_reply(completion: Completion) -> bool:
-    """A chat route's parser drops the tokens that frame a reply, such as the names of gpt-oss's channels."""
+    """Allows for a chat parser, which drops framing tokens such as the names of gpt-oss's channels."""
     text = letters(completion.generated)
     tokens = [step.token for step in completion.steps]
     if len(tokens) < completion.output_tokens:  # Only the first tokens are stored.
@@ -55,7 +58,7 @@ def _spells_a_parsed_reply(completion: Completion) -> bool:
 
 
 def spells_its_text(completion: Completion) -> bool:
-    """Whether the tokens and the text tell the same story. The tokens may run on into a stop string."""
+    """Tells whether the tokens spell the text. They may run on into a stop string."""
     if not completion.steps or completion.finish_reason is None:
         return True
     tokens = [step.token for step in completion.steps]
@@ -81,9 +84,34 @@ def spells_its_text(completion: Completion) -> bool:
     return text == spelt
 
 
-def first_misspelt(answers: Iterable[Answer]) -> str | None:
-    """The label of the first answer whose text is not what its own tokens spell."""
+def first_misspelt(answers: Iterable[Reply]) -> str | None:
+    """Returns the label of the first answer whose text is not what its own tokens spell."""
     for answer in answers:
         if not spells_its_text(answer.completion):
             return answer.label
     return None
+
+
+def unmatched_labels(expected: Mapping[str, Completion], answers: Iterable[Reply]) -> str | None:
+    """Says why these answers' tokens cannot be matched with those `expected` for each prompt hash."""
+    for answer in islice(answers, INSPECTED_ANSWERS):
+        reference = expected.get(answer.prompt_hash)
+        if reference and (clash := clashing_labels(reference, answer.completion)):
+            labels = f"{clash[0][:40]!r} and {clash[1][:40]!r}"
+            return f"the labels of the two sides' tokens differ ({labels}), so no logprob can be matched"
+    return None
+
+
+def other_prompts(expected: Mapping[str, Completion], cell: Evidence) -> str | None:
+    """Says so if the two servers made different prompts of the same chats."""
+    differing = 0
+    for sample in cell.samples:
+        reference = expected.get(sample.prompt_hash)
+        if reference and not same_prompt(reference, sample.completion):
+            differing += 1
+    if not differing:
+        return None
+    return (
+        f"the chat templates made different prompts of {differing} questions, "
+        "as one with the day's date does, so only their scores can be compared"
+    )

@@ -1,4 +1,4 @@
-"""Speed against a reference: t intervals on the logs of per-repeat figures."""
+"""Computes speed figures as `vllm bench serve` defines them, and compares them with a reference's."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,10 @@ import numpy as np
 from scipy import stats
 
 from harness.core.evidence import TimedBatch
-from harness.verdict.budget import alpha
 from harness.verdict.disturbance import disturbance
-from harness.verdict.latency import by_concurrency, figures
-from harness.verdict.records import Rules, SpeedChange
+from harness.verdict.records import Rules, SpeedChange, alpha
 
+PERCENTILES = (50, 90, 99)
 # The figure behind each metric, and the sign that makes its logarithm grow as the engine slows down.
 METRICS: dict[Literal["ttft", "throughput"], tuple[str, int]] = {
     "ttft": ("ttft_p50_ms", 1),
@@ -20,23 +19,61 @@ METRICS: dict[Literal["ttft", "throughput"], tuple[str, int]] = {
 }
 
 
+def by_concurrency(batches: Sequence[TimedBatch]) -> dict[int, list[TimedBatch]]:
+    levels: dict[int, list[TimedBatch]] = {}
+    for batch in sorted(batches, key=lambda batch: batch.concurrency):
+        levels.setdefault(batch.concurrency, []).append(batch)
+    return levels
+
+
+def figures(batches: Sequence[TimedBatch]) -> dict[str, float]:
+    """Gives `output_tokens_per_s` and `{ttft,tpot,itl,latency}_p{50,90,99}_ms` of the requests that succeeded."""
+    series: dict[str, list[float]] = {"ttft": [], "tpot": [], "itl": [], "latency": []}
+    output_tokens = 0
+    for batch in batches:
+        for request in batch.requests:
+            if request.error:
+                continue
+            output_tokens += request.output_tokens
+            series["ttft"].append(request.ttft_ms)
+            series["itl"] += request.itl_ms
+            series["latency"].append(request.latency_ms)
+            if request.output_tokens > 1:
+                series["tpot"].append((request.latency_ms - request.ttft_ms) / (request.output_tokens - 1))
+    if not series["ttft"]:
+        return {}
+    summary = {"output_tokens_per_s": output_tokens / sum(batch.window_s for batch in batches)}
+    for name, values in series.items():
+        if values:
+            for percentile, value in zip(PERCENTILES, np.percentile(values, PERCENTILES), strict=True):
+                summary[f"{name}_p{percentile}_ms"] = float(value)
+    return summary
+
+
 def _load(batches: Sequence[TimedBatch]) -> set[tuple[int, int, int]]:
-    return {(len(b.requests), r.prompt_tokens, r.output_tokens) for b in batches for r in b.requests}
+    shapes = set()
+    for batch in batches:
+        for request in batch.requests:
+            shapes.add((len(batch.requests), request.prompt_tokens, request.output_tokens))
+    return shapes
 
 
 def _log_figures(batches: Sequence[TimedBatch], figure: str) -> np.ndarray:
-    """One value for each repeat in which a request succeeded."""
-    repeats = [figures([batch], ["ttft"]) for batch in batches]
-    return np.array([math.log(repeat[figure]) for repeat in repeats if repeat])
+    """Gives one value for each repeat in which a request succeeded."""
+    logs = []
+    for batch in batches:
+        if summary := figures([batch]):
+            logs.append(math.log(summary[figure]))
+    return np.array(logs)
 
 
 def half_interval(values: Sequence[float] | np.ndarray) -> float:
-    """Half the width of Student's 95% interval for the mean of two or more values."""
+    """Returns half the width of Student's 95% interval for the mean of two or more values."""
     return float(stats.t.ppf(0.975, len(values) - 1) * np.std(values, ddof=1) / math.sqrt(len(values)))
 
 
 def throughput_interval(batches: Sequence[TimedBatch]) -> tuple[float, float] | None:
-    """In tokens/s at 95%, over the repeats of one level. A single repeat has none."""
+    """Gives the 95% interval in tokens/s over the repeats of one level. A single repeat has none."""
     log_rates = _log_figures(batches, "output_tokens_per_s")
     if len(log_rates) < 2:
         return None
@@ -48,10 +85,7 @@ def throughput_interval(batches: Sequence[TimedBatch]) -> tuple[float, float] | 
 def compare_speed(
     reference: Sequence[TimedBatch], cell: Sequence[TimedBatch], rules: Rules, gate: bool
 ) -> tuple[SpeedChange, ...]:
-    """Only like loads are compared, and none that was disturbed.
-
-    With `gate`, a slowdown shown to exceed the margin raises the alarm.
-    """
+    """Compares like loads that were not disturbed. With `gate`, a slowdown past the margin is an alarm."""
     if disturbance(reference) or disturbance(cell):
         return ()
     before = by_concurrency(reference)

@@ -1,4 +1,4 @@
-"""Early stopping. It ends a cell only on an alarm that the final verdict will raise too."""
+"""Stops a cell early, but only on an alarm that the final verdict will raise too."""
 
 from collections import Counter
 from functools import lru_cache
@@ -6,12 +6,11 @@ from functools import lru_cache
 import numpy as np
 
 from harness.core.evidence import Evidence, ProbeBatchResult, Sample
-from harness.verdict.budget import alpha
 from harness.verdict.distance import answers_in
 from harness.verdict.divergence import Thresholds
 from harness.verdict.floor import Floor
 from harness.verdict.paired import first_call
-from harness.verdict.records import Rules
+from harness.verdict.records import Rules, alpha
 
 
 @lru_cache(maxsize=1024)  # Most samples are no flip, and leave the totals as they were.
@@ -20,7 +19,7 @@ def _called(lost: int, gained: int, level: float) -> bool:
 
 
 class Watch:
-    """Called with each sample in the seeded order, then with each batch of probes."""
+    """Sees each sample in the seeded order, then each batch of probes, and says when to stop."""
 
     def __init__(self, reference: Evidence, floor: Floor, rules: Rules) -> None:
         self.rules = rules

@@ -1,7 +1,8 @@
-"""The text that logprobs do not cover: answers that end early, the rest of long ones, questions asked without them.
+"""Tests the text that logprobs do not cover: early ends, and answers past or without logprobs.
 
-Two healthy engines part ways now and then, at a near tie. Where logprobs cover the place, the divergence test judges
-it. Elsewhere only the rate is known, so this test asks whether answers part there far more often, per token.
+Two healthy engines part now and then, at a near tie. Where logprobs cover the place, the divergence
+test judges it. Elsewhere only the rate is known, so this test asks whether answers part there far
+more often, per token.
 """
 
 from collections.abc import Iterable, Mapping
@@ -10,10 +11,9 @@ from dataclasses import dataclass, field
 from scipy import stats
 
 from harness.core.evidence import Completion
-from harness.verdict.budget import alpha
-from harness.verdict.distance import Answer, common_steps
+from harness.verdict.distance import Reply, common_steps
 from harness.verdict.labels import comparable, shared_text
-from harness.verdict.records import Rules, TextAgreement
+from harness.verdict.records import Rules, TextAgreement, alpha
 from harness.verdict.soundness import is_special
 
 ALLOWED_RATE_RATIO = 4.0
@@ -27,12 +27,12 @@ def _squeezed(completion: Completion) -> str:
 
 
 def _same_text(one: Completion, other: Completion) -> bool:
-    """Apart from white space."""
+    """Compares two texts apart from white space."""
     return one.generated == other.generated or _squeezed(one) == _squeezed(other)
 
 
-def _ends_differ_by_design(expected: Completion, answer: Answer) -> bool:
-    """For two answers whose tokens agree as far as both go."""
+def _ends_differ_by_design(expected: Completion, answer: Reply) -> bool:
+    """Tells whether two answers, whose tokens agree as far as both go, may end differently."""
     actual = answer.completion
     if answer.max_tokens is None:  # A question. Some servers keep the stop string in the text.
         same_tokens = len(actual.steps) == len(expected.steps) >= max(actual.output_tokens, 1)
@@ -44,8 +44,8 @@ def _ends_differ_by_design(expected: Completion, answer: Answer) -> bool:
     return any(is_special(step.token) for step in expected.steps[max(length - 1, 0) : length + 1])
 
 
-def unanswered_probes(expected: Mapping[str, Completion], answers: Iterable[Answer]) -> list[str]:
-    """The labels of probes that have logprobs in the reference and none here."""
+def unanswered_probes(expected: Mapping[str, Completion], answers: Iterable[Reply]) -> list[str]:
+    """Lists the labels of probes that have logprobs in the reference and none here."""
     labels = []
     for answer in answers:
         reference = expected.get(answer.prompt_hash)
@@ -56,7 +56,7 @@ def unanswered_probes(expected: Mapping[str, Completion], answers: Iterable[Answ
 
 
 def _ends_against_the_odds(reference: Completion, actual: Completion, agreed: int, bound_nats: float) -> bool:
-    """Whether it ends at a place where, in the reference, no end token is within the noise of winning."""
+    """Tells whether it ends where, in the reference, no end token is within the noise of winning."""
     if agreed >= len(reference.steps) or not reference.generated.startswith(actual.generated):
         return False
     top = reference.steps[agreed].top
@@ -66,7 +66,7 @@ def _ends_against_the_odds(reference: Completion, actual: Completion, agreed: in
 
 @dataclass
 class _Stretch:
-    """Tokens of one kind, and the answers that parted among them."""
+    """Counts tokens of one kind, and lists the answers that parted among them."""
 
     tokens: float = 0.0
     partings: list[str] = field(default_factory=list)
@@ -82,9 +82,9 @@ def _p_value(uncovered: _Stretch, covered: _Stretch) -> float:
 
 
 def compare_text(
-    expected: Mapping[str, Completion], answers: Iterable[Answer], bound_nats: float, rules: Rules
+    expected: Mapping[str, Completion], answers: Iterable[Reply], bound_nats: float, rules: Rules
 ) -> TextAgreement | None:
-    """`expected` holds the reference's answers by prompt hash. None if the answers never part unexplained."""
+    """Holds answers against those `expected` by prompt hash. Returns None if none parts unexplained."""
     covered = _Stretch()
     past_logprobs = _Stretch()
     without_logprobs = _Stretch()

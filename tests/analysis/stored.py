@@ -35,7 +35,7 @@ def store(path, *cells, baseline_tracer=RIGHT, baseline_entry=None, **fields):
     entries = []
     if any(entry.checks.evaluation for entry, _, _ in cells):
         entries.append(replace(BASELINE_ENTRY, **baseline_entry or {}))
-        run.save_exam(ENTRY.exam_id, FIXTURE.exam(ENTRY.exam_id))
+        run.save_question_set(ENTRY.exam_id, FIXTURE.question_set(ENTRY.exam_id))
         run.cell(BASELINE_ENTRY.id).copy_from(FIXTURE.cell(BASELINE_ENTRY.id))
         run.tracer(BASELINE_ENTRY).save(baseline_tracer)
         run.reference(BASELINE_ENTRY.floor_id).copy_from(FIXTURE.reference(BASELINE_ENTRY.floor_id))

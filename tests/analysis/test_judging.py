@@ -19,7 +19,9 @@ def against(base, new):
     """Judges `new` after giving it what a sweep with `against=` stores."""
     earlier = EarlierRun("against", base)
     manifest = new.manifest()
-    entries = [earlier.with_twin(entry, new.exam(entry.exam_id), manifest.hardware) for entry in manifest.entries]
+    entries = [
+        earlier.with_twin(entry, new.question_set(entry.exam_id), manifest.hardware) for entry in manifest.entries
+    ]
     for copy_id, folder in earlier.folders_to_copy.items():
         new.reference(copy_id).copy_from(folder)
     new.save_manifest(replace(manifest, entries=tuple(entries)), amend=True)

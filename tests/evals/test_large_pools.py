@@ -8,7 +8,7 @@ from aiohttp.test_utils import TestServer
 
 from harness.client.http import Client, Endpoint
 from harness.core.evidence import Probe, ProbeBatch
-from harness.evals.probes import MAX_OPEN_REQUESTS, send_wave
+from harness.evals.probes import MAX_OPEN_REQUESTS, send_batch
 from harness.plugin.counters import Counters
 
 ANSWER = 'data: {"choices": [{"text": "a", "finish_reason": "length"}]}\n\ndata: [DONE]\n\n'
@@ -30,7 +30,7 @@ def test_an_audit_stays_under_the_limit_on_open_files():
         app.router.add_post("/v1/completions", complete)
         wave = ProbeBatch("audit", (Probe("a", 1, scored=False),) * (MAX_OPEN_REQUESTS + 100))
         async with TestServer(app) as server, Client(Endpoint(f"http://127.0.0.1:{server.port}", "any")) as client:
-            return await send_wave(client, wave)
+            return await send_batch(client, wave)
 
     result = asyncio.run(audit())
     assert {completion.error for completion in result.completions} == {None}

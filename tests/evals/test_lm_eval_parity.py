@@ -14,8 +14,8 @@ from harness.core.settings import AccuracySettings, ProbeSettings
 from harness.engine.command import serve_command
 from harness.engine.deployment import serve
 from harness.engine.server import Timeouts
-from harness.evals.session import Workload, measure
-from harness.evals.tasks import build_exam
+from harness.evals.session import EvalWorkload, measure
+from harness.evals.tasks import build_question_set
 from harness.store.lm_eval_samples import read_samples
 from tests.conftest import SMALL_MODEL, write_jsonl
 
@@ -41,7 +41,9 @@ def test_same_prompts_answers_and_scores(launchers, tmp_path):
     }
     (tmp_path / "task.yaml").write_text(json.dumps(local))
     settings = AccuracySettings(max_tokens=24, min_tokens=1)
-    workload = Workload(*build_exam("gsm8k", tmp_path, None, settings), settings, ProbeSettings(enabled=False))
+    workload = EvalWorkload(
+        *build_question_set("gsm8k", tmp_path, None, settings), settings, ProbeSettings(enabled=False)
+    )
     command = serve_command(Cell(SMALL_MODEL, "cpu", "gsm8k", "float32", max_model_len=2048))
     with serve(command, launchers, tmp_path / "server.log", Timeouts()) as server:
         ours = asyncio.run(measure(server.endpoint, None, workload))

@@ -9,7 +9,7 @@ from harness.core.evidence import Completion
 from harness.core.settings import BUILTIN, VLLM_GSM8K, AccuracySettings
 from harness.evals.gsm8k import VLLM_FILTER
 from harness.evals.task_lookup import task_name
-from harness.evals.tasks import build_exam, scorer_for
+from harness.evals.tasks import build_question_set, scorer_for
 from harness.store.run import RunFolder
 from harness.util.errors import UsageError
 from harness.verdict.protocol import protocol_differences
@@ -30,14 +30,16 @@ def settings_of(*lines):
 def test_a_group_is_one_dataset_whose_tasks_keep_their_settings(tmp_path):
     write_task(tmp_path, "one", questions=3, max_gen_toks=40)
     write_task(tmp_path, "other", questions=4, max_gen_toks=90)
-    exam, _ = build_exam(write_group(tmp_path, "one", "other"), None, None, settings_of("accuracy.first_per_task=2"))
+    exam, _ = build_question_set(
+        write_group(tmp_path, "one", "other"), None, None, settings_of("accuracy.first_per_task=2")
+    )
     lengths = {question.id: exam.generation(question).max_tokens for question in exam.questions}
     assert lengths == {0: 40, 1: 40, 3: 90, 4: 90}
 
     run = RunFolder(tmp_path / "run")
-    run.save_exam("stored", exam)
-    assert run.exam("stored") == exam
-    score = scorer_for(run.exam("stored"))
+    run.save_question_set("stored", exam)
+    assert run.question_set("stored") == exam
+    score = scorer_for(run.question_set("stored"))
     for question in exam.questions:
         assert score(question, Completion(f"They make {question.target}")).correct == {"strict-match": True}
 
@@ -46,7 +48,7 @@ def test_a_group_with_unlike_filters_is_refused(tmp_path):
     write_task(tmp_path, "one")
     write_task(tmp_path, "other", filter_name="loose")
     with pytest.raises(UsageError, match="different filters"):
-        build_exam(write_group(tmp_path, "one", "other"), None, None, AccuracySettings())
+        build_question_set(write_group(tmp_path, "one", "other"), None, None, AccuracySettings())
 
 
 def test_lm_evals_groups_are_found_by_name():
@@ -65,7 +67,7 @@ def test_lm_evals_groups_are_found_by_name():
     ],
 )
 def test_whose_length_holds_in_a_sweep(tmp_path, lines, own, tokens):
-    exam, _ = build_exam(str(write_task(tmp_path, **own)), None, 1, settings_of(*lines))
+    exam, _ = build_question_set(str(write_task(tmp_path, **own)), None, 1, settings_of(*lines))
     assert exam.max_tokens == tokens
 
 
@@ -86,8 +88,8 @@ def test_a_dry_run_refuses_what_could_not_be_asked(cli, lines, words):
 def test_a_chat_is_named_and_pairs_only_with_the_same_chat(tmp_path):
     task = str(write_task(tmp_path))
     lines = ["accuracy=chat", "accuracy.system_instruction=Add, then stop."]
-    plain, _ = build_exam(task, None, 1, settings_of(*lines))
-    terse, _ = build_exam(task, None, 1, settings_of(*lines, "accuracy.chat_template_args.Think=false"))
+    plain, _ = build_question_set(task, None, 1, settings_of(*lines))
+    terse, _ = build_question_set(task, None, 1, settings_of(*lines, "accuracy.chat_template_args.Think=false"))
     assert json.loads(terse.questions[0].prompt)[0] == {"role": "system", "content": "Add, then stop."}
     assert terse.manner == ["chat template", "shots as turns", "a system prompt", "Think=False"]
     assert protocol_differences(plain, terse) == ["chat_template_args ({} and {'Think': False})"]
@@ -104,7 +106,7 @@ def tiny_gsm8k(tmp_path):
 @pytest.mark.parametrize("chat", [False, True])
 def test_vllms_prompt(tiny_gsm8k, prefix, chat):
     settings = AccuracySettings(shots=2, gen_prefix=prefix, apply_chat_template=chat, fewshot_as_multiturn=False)
-    exam, _ = build_exam(VLLM_GSM8K, tiny_gsm8k, None, settings)
+    exam, _ = build_question_set(VLLM_GSM8K, tiny_gsm8k, None, settings)
     shots = f"Question: T0?\nAnswer:{prefix} #### 0\n\nQuestion: T1?\nAnswer:{prefix} #### 1\n\n"
     text = f"{shots}Question: Q?\nAnswer:{prefix}"
     assert exam.questions[0].prompt == (json.dumps([{"role": "user", "content": text}]) if chat else text)
@@ -112,7 +114,7 @@ def test_vllms_prompt(tiny_gsm8k, prefix, chat):
 
 
 def test_vllm_scores_the_last_run_of_digits(tiny_gsm8k):
-    exam, _ = build_exam(VLLM_GSM8K, tiny_gsm8k, None, AccuracySettings(shots=0))
+    exam, _ = build_question_set(VLLM_GSM8K, tiny_gsm8k, None, AccuracySettings(shots=0))
     score = scorer_for(exam)
     right = {"3, so $1,200.": True, "-1200": True, "1200.00": False, "01200": False, "none": False}
     assert {text: score(exam.questions[0], Completion(text)).correct[VLLM_FILTER] for text in right} == right

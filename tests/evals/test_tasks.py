@@ -6,7 +6,7 @@ import pytest
 from harness.core.evidence import FLEXIBLE, STRICT, Completion
 from harness.core.settings import BUILTIN, AccuracySettings
 from harness.evals import problems
-from harness.evals.tasks import build_exam, scorer_for
+from harness.evals.tasks import build_question_set, scorer_for
 from harness.util.errors import UsageError
 from tests.conftest import write_jsonl
 
@@ -27,7 +27,7 @@ def no_hub(monkeypatch):
 
 
 def exam(folder, limit=5, dataset="gsm8k", **settings):
-    return build_exam(dataset, folder, limit, AccuracySettings(**settings))[0]
+    return build_question_set(dataset, folder, limit, AccuracySettings(**settings))[0]
 
 
 def test_a_limit_takes_a_seeded_sample_and_changes_no_prompt(folder):
@@ -89,6 +89,6 @@ def test_another_generation_task(folder, tmp_path):
         "metric_list": [{"metric": "exact_match"}],
     }
     (tmp_path / "mine.yaml").write_text(json.dumps(task))
-    built, score = build_exam(str(tmp_path / "mine.yaml"), None, 2, AccuracySettings())
+    built, score = build_question_set(str(tmp_path / "mine.yaml"), None, 2, AccuracySettings())
     assert (built.stop, built.shots) == ((".",), 0)
     assert score(built.questions[0], Completion("yes")).correct == {"none": True}

@@ -13,7 +13,7 @@ from harness.core.settings import TRACER
 from harness.core.trace import Trace
 from harness.history.changes import FINGERPRINT
 from harness.report.figures import record
-from harness.store.pages import page_path
+from harness.store.figures import page_path
 from harness.store.records import Entry, Manifest
 from harness.store.run import RunFolder
 from harness.verdict.records import Rules

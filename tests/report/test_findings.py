@@ -4,7 +4,7 @@ from itertools import product
 import pytest
 
 from harness.analysis.judging import Judge
-from harness.analysis.memory import request_memory
+from harness.analysis.totals import request_memory
 from harness.core.cell import Result
 from harness.core.evidence import Evidence, Geometry, GroupGeometry
 from harness.report.axes import cell_names, label_of, separating
@@ -119,6 +119,6 @@ def test_an_answer_longer_than_its_stored_tokens_is_marked_by_token_within_them(
 def test_a_crash_names_the_run_in_which_the_cell_passed(tmp_path, against_passed):
     twins = {"twin": Twin("last", against_passed, True), "anchor": Twin("first", True, True)}
     entry = StoredEntry("baseline", baseline().cell, "exam", **twins)
-    verdict = Judge(RunFolder(tmp_path), Rules()).standard(entry, Result("error", "died", crashes=2)).verdict
+    verdict = Judge(RunFolder(tmp_path), Rules()).baseline(entry, Result("error", "died", crashes=2)).verdict
     reference = "'against' reference" if against_passed else "anchor run"
     assert verdict.reason.startswith(f"compared with the {reference}: it passed there")

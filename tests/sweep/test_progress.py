@@ -31,7 +31,7 @@ def test_a_phase_reaches_a_pipe_before_its_work_starts(replayed, monkeypatch):
     def stop_with_what_was_printed(*_):
         raise RuntimeError(os.read(reader, 1000).decode())
 
-    monkeypatch.setattr("harness.sweep.plan.build_exam", stop_with_what_was_printed)
+    monkeypatch.setattr("harness.sweep.plan.build_question_set", stop_with_what_was_printed)
     grid = expand(ONE_CELL)
     with os.fdopen(reader), os.fdopen(writer, "w") as pipe, pytest.raises(RuntimeError, match="Loading the questions"):
         main.run_sweep(grid, Console(file=pipe), None)

@@ -16,7 +16,7 @@ from harness.config.schema import SweepConfig
 from harness.core.cell import Cell, Result
 from harness.engine.build import hardware
 from harness.engine.launchers import Launchers
-from harness.evals.session import Workload
+from harness.evals.session import EvalWorkload
 from harness.evals.tasks import scorer_for
 from harness.store.records import Manifest
 from harness.store.run import RunFolder
@@ -81,9 +81,9 @@ class JobSpec:
         entry = self.manifest.entries[position]
         workloads = {}
         if entry.checks.evaluation:
-            questions = run.exam(entry.exam_id)
+            questions = run.question_set(entry.exam_id)
             settings = (config.accuracy, config.probes, config.timing, self.block_sizes)
-            workloads[entry.exam_id] = Workload(questions, scorer_for(questions), *settings)
+            workloads[entry.exam_id] = EvalWorkload(questions, scorer_for(questions), *settings)
         return SweepPlan(config, run, self.manifest, workloads, self.floors, {}, self.twin_hardware, self.refusals)
 
     def adopt_surroundings(self) -> None:

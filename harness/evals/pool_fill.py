@@ -1,7 +1,8 @@
-"""Cycling the pool: batches that take known probes through every block, which vLLM hands out oldest first.
+"""Fills the pool, so that known probes go through every block. vLLM hands out the oldest first.
 
-Salted copies of the marker prompt fill the pool. Those that land on its last block are read back line by line.
-When the cycle comes round to the stale contents that the plan left, the first batch is asked again on top of them.
+Salted copies of the marker prompt do the filling. Those that land on the last block are read back
+line by line. When the fill comes round to what the planned probes left, the first batch is asked
+again on top of that.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,14 +27,14 @@ def _batch(name: str, probes: Iterable[Probe]) -> ProbeBatch:
 
 
 def _among_sinks(probes: Sequence[Probe], sinks: Probe, block_tokens: int) -> list[ProbeBatch]:
-    """Each probe alone, behind a few more sinks: the blocks handed out before and after its own then hold sinks."""
+    """Sends each probe behind a few more sinks, so that the blocks around its own hold sinks."""
     token_characters = (sinks.prompt * 2).index(sinks.prompt, 1)  # That prompt repeats one token.
     spacer = replace(sinks, prompt=sinks.prompt[: token_characters * SPACER_BLOCKS * block_tokens])
     return [_batch(RECYCLED, (replace(spacer, salt=f"spacer-{number}"), probe)) for number, probe in enumerate(probes)]
 
 
-def cycle_pool(results: Sequence[ProbeBatchResult], geometry: Geometry, max_tokens: int) -> Iterator[ProbeBatch]:
-    """`results` are those of the plan. The caller appends each batch's result before it asks for the next batch."""
+def fill_pool(results: Sequence[ProbeBatchResult], geometry: Geometry, max_tokens: int) -> Iterator[ProbeBatch]:
+    """Yields the fill's batches. The caller appends each one's result to the plan's `results`."""
     planned = {result.wave.name: result for result in results}
     if not (geometry.blocks and geometry.block_tokens and MARKER_BATCH in planned):
         return

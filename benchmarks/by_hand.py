@@ -81,7 +81,7 @@ def run_by_hand(config: SweepConfig, cells: Sequence[JudgedCell], folder: Path) 
         for cell in cells:
             with serve(serve_command(cell.cell), launchers, folder / cell.id / "server.log", Timeouts()) as server:
                 charge_to("vllm serve")
-                answers.append(_evaluate(config, cell.exam, server.endpoint, task, folder / cell.id))
+                answers.append(_evaluate(config, cell.question_set, server.endpoint, task, folder / cell.id))
                 charge_to("lm_eval")
                 for level in config.timing.concurrency:
                     _bench(config, cell.cell.model, server.endpoint, level)

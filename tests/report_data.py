@@ -157,7 +157,7 @@ def judged(base, status="pass", lost=0, pace=1.0, wrong_text=None, **axes):
     if status == "unsupported":
         reason = "a padded page cannot be split into 8 kernel blocks: the padding follows only the last of them"
         return replace(made, result=Result(status, reason), verdict=Verdict(status, reason))
-    questions = len(base.exam.questions)
+    questions = len(base.question_set.questions)
     right = sum(found.correct[FLEXIBLE] for found in base.result.evidence.samples)
     answers = samples(questions, right - lost, wrong_text)
     evidence = replace(base.result.evidence, geometry=geometry(cell), samples=answers, timings=timings(pace))

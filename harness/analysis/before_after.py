@@ -33,7 +33,7 @@ def outcome_of(cell: JudgedCell, copy_id: str) -> EarlierOutcome:
         hardware=cell.hardware,
         status=cell.verdict.status,
         reason=cell.verdict.reason,
-        questions=len(cell.exam.questions),
+        questions=len(cell.question_set.questions),
         broken=cell.broken,
         fault=cell.cell.fault,
         reused=cell.reused,
@@ -82,7 +82,7 @@ class CellChange:
     def questions_asked(self, side: JudgedCell) -> int:
         if side is self.before and self.after and self.after.before:
             return self.after.before.questions
-        return len(side.exam.questions)
+        return len(side.question_set.questions)
 
     def paired_scores(self) -> tuple[PairedScore, ...]:
         """Gives figures and no verdict, so a broken side counts too."""
@@ -107,7 +107,7 @@ def _earlier_cell(cell: JudgedCell, outcome: EarlierOutcome) -> JudgedCell:
         baseline_id=cell.baseline_id,
         overrides=(),
         directory=folder.path,
-        exam=cell.exam,
+        question_set=cell.question_set,
         result=result,
         verdict=Verdict(outcome.status, outcome.reason),
         hardware=outcome.hardware,

@@ -56,7 +56,7 @@ def stored_reference(path: Path, limit: int | None, settings: AccuracySettings) 
     if not is_reference(cell):
         state = f"{cell.verdict.status}, fault={cell.cell.fault}"
         raise UsageError(f"{cell.directory} is no healthy reference ({state})")
-    question_set = replace(cell.exam, questions=cell.exam.questions[:limit])
+    question_set = replace(cell.question_set, questions=cell.question_set.questions[:limit])
     evidence = CellFolder(cell.directory).load().evidence
     probes = ProbeSettings(enabled=bool(evidence.waves))
     workload = EvalWorkload(question_set, scorer_for(question_set), settings, probes)

@@ -52,7 +52,7 @@ class EarlierRun:
 
     def pair(self, entry: Entry, earlier: JudgedCell, questions: QuestionSet, hardware: str) -> Entry:
         """Records the earlier cell in the entry, and makes it the twin if it can be a reference."""
-        if differences := protocol_differences(earlier.exam, questions):
+        if differences := protocol_differences(earlier.question_set, questions):
             raise UsageError(
                 f"the answers in {self.place} cannot be paired with the new ones, "
                 f"since the two runs differ in {', '.join(differences)}"

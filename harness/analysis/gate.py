@@ -37,4 +37,4 @@ def judge_gate(gate: Gate, model: str, answers: Answers, questions: int) -> Gate
 
 
 def gate_verdict(gate: Gate, cell: JudgedCell) -> GateVerdict:
-    return judge_gate(gate, cell.cell.model, cell.totals.answers, len(cell.exam.questions))
+    return judge_gate(gate, cell.cell.model, cell.totals.answers, len(cell.question_set.questions))

@@ -40,7 +40,7 @@ class JudgedCell:
     baseline_id: str | None
     overrides: tuple[str, ...]
     directory: Path
-    exam: QuestionSet
+    question_set: QuestionSet
     result: Result
     verdict: Verdict
     hardware: str = ""
@@ -57,17 +57,13 @@ class JudgedCell:
     @property
     def checks(self) -> Checks:
         """Says which checks the cell has. Without an evaluation, `result` is the tracer's."""
-        evaluation = bool(self.exam.questions)
+        evaluation = bool(self.question_set.questions)
         return Checks(tracer=self.tracer is not None or not evaluation, evaluation=evaluation)
 
     @property
     def tracer_folder(self) -> CellFolder:
         folder = CellFolder(self.directory)
         return folder.tracer if self.checks.evaluation else folder
-
-    @property
-    def tracer_only(self) -> bool:
-        return not self.checks.evaluation
 
     @property
     def proofs(self) -> list[Proof]:

@@ -315,7 +315,7 @@ def _judged_cell(
         baseline_id=entry.baseline_id,
         overrides=entry.overrides,
         directory=judge.run.cell(entry.id).path,
-        exam=judge.question_set(entry.exam_id),
+        question_set=judge.question_set(entry.exam_id),
         result=result,
         verdict=verdict,
         hardware=entry.hardware or manifest.hardware,

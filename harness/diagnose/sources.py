@@ -150,7 +150,7 @@ def probes_of_cell(path: Path) -> ProbeSubject:
         answers,
         floor,
         planned_batches(baseline.result.evidence),
-        _question_batches(judged.exam, answers),
+        _question_batches(judged.question_set, answers),
     )
 
 

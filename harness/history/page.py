@@ -17,7 +17,7 @@ from harness.history.series import Series
 from harness.report.cells import cell_anchor
 from harness.report.overview import TERMS
 from harness.report.templating import templates_of, with_history_link
-from harness.store.pages import load_page, save_page
+from harness.store.figures import load_page, save_page
 from harness.util.errors import UsageError
 from harness.util.files import digest, write_atomic
 from harness.util.text import printable

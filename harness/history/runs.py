@@ -14,11 +14,11 @@ from harness.store.figures import (
     check_whole,
     find_runs,
     load_figures,
+    page_path,
     recorded_start,
     save_figures,
     unfinished_cells,
 )
-from harness.store.pages import page_path
 from harness.store.records import Entry, Manifest
 from harness.store.run import RunFolder
 from harness.util.errors import UsageError

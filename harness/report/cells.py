@@ -8,8 +8,8 @@ from harness.analysis.before_after import is_fixed
 from harness.analysis.gate import GateVerdict, gate_verdict
 from harness.analysis.judged_run import JudgedCell
 from harness.analysis.judging import tracer_comparison
-from harness.analysis.memory import Memory
 from harness.analysis.scores import Answers
+from harness.analysis.totals import Memory
 from harness.core.cell import OFF, Activity
 from harness.core.evidence import FLEXIBLE, Geometry
 from harness.core.trace import Trace
@@ -95,7 +95,7 @@ def detector_summary(cell: JudgedCell) -> str:
 
 def dataset_of(cell: JudgedCell) -> str:
     """Returns `tracer` for a cell without an evaluation, as the key `dataset` spells that."""
-    return cell.exam.dataset if cell.checks.evaluation else "tracer"
+    return cell.question_set.dataset if cell.checks.evaluation else "tracer"
 
 
 def geometry_of(cell: JudgedCell) -> Geometry:
@@ -140,7 +140,7 @@ def score_summary(cell: JudgedCell) -> ScoreSummary | None:
     partial = False
     has_power = False
     if paired:
-        partial = paired.n < len(cell.exam.questions)
+        partial = paired.n < len(cell.question_set.questions)
         chose_its_sample = stopped_early and partial
         has_power = paired.has_power and paired.detectable_drop is not None and not chose_its_sample
     return ScoreSummary(

@@ -8,8 +8,7 @@ from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.core.evidence import QuestionSet, TimedBatch
 from harness.report.cells import comparison_with, geometry_of, reason_of, score_summary, timing_summary, tracer_summary
 from harness.report.overview import commits_of
-from harness.store.figures import Figures, save_figures
-from harness.store.pages import page_path, save_page
+from harness.store.figures import Figures, page_path, save_figures, save_page
 from harness.store.run import RunFolder
 from harness.util.files import digest
 from harness.util.text import one_line
@@ -29,7 +28,7 @@ def record(run: RunFolder, judged: JudgedRun, report: Path | None = None) -> Non
 def figures_of(judged: JudgedRun) -> dict[str, Figures]:
     """Returns the figures by cell id. A cell with an injected fault has none."""
     by_id = {cell.id: cell for cell in judged.cells}
-    protocols = {cell.id: _question_facts(cell.exam) for cell in judged.cells if cell.is_baseline}
+    protocols = {cell.id: _question_facts(cell.question_set) for cell in judged.cells if cell.is_baseline}
     figures = {}
     for cell in judged.cells:
         baseline = by_id[cell.baseline_id or cell.id]

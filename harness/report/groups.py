@@ -58,7 +58,7 @@ def _title(cells: list[JudgedCell], names: Names) -> str:
     if dtype != AUTO:
         parts.append(dtype)
     if first.checks.evaluation:
-        parts.append(first.exam.dataset)
+        parts.append(first.question_set.dataset)
     parts += [_shared_deployment(cells, names), names[first.id].hardware]
     return " · ".join(filter(None, parts))
 
@@ -80,7 +80,7 @@ def _protocol(cells: list[JudgedCell]) -> str:
         sizes = dict.fromkeys(", ".join(trace.shrunk) for trace in map(trace_of, cells) if trace)
         shrunk = "; or with ".join(filter(None, sizes))
         return f"Checked by a tracer with {shrunk}" if shrunk else "Checked by a tracer"
-    asked = cells[0].exam
+    asked = cells[0].question_set
     shots = f"{asked.shots}-shot"
     if asked.shared_shots:
         shots += " (shared shots)"

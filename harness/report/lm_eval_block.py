@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from harness.analysis.compare_samples import MetricScore, Remarks
 from harness.report.markdown_text import bullets, grid, shell_block, table_row
-from harness.store.lm_eval_about import About, TaskFacts
+from harness.store.lm_eval_output import About, TaskFacts
 from harness.util.text import GLYPHS, change, count
 from harness.verdict.records import SEVERITY, PairedScore, Verdict, worst
 

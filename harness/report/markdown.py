@@ -104,7 +104,7 @@ def _tracer_figures(cell: JudgedCell) -> list[str]:
 def _answer_figures(cell: JudgedCell) -> list[str]:
     figures = dict.fromkeys(ANSWER_COLUMNS, MISSING)
     if cell.checks.evaluation:
-        figures["dataset"] = cell.exam.dataset
+        figures["dataset"] = cell.question_set.dataset
     if summary := score_summary(cell):
         answers = summary.answers
         figures["n"] = str(answers.n)

@@ -168,7 +168,7 @@ def _this_run(cell: JudgedCell, comparison: Comparison, run: JudgedRun) -> Remed
     if comparison.lacks in ("reference", "tiebreak"):
         return Remedy(f"The reference ({comparison.reference}) gave no usable answers. Read its log.")
 
-    asked = len(cell.exam.questions)
+    asked = len(cell.question_set.questions)
     if comparison.lacks == "text" and _questions_with_logprobs(cell) < asked:
         advice = "Answers differ where no logprobs were taken. Take them for every question."
         return Remedy(advice, (f"accuracy.logprob_questions={asked}",))
@@ -202,7 +202,7 @@ def _more_logprobs(cell: JudgedCell) -> Remedy | None:
     if not cell.result.evidence.waves:
         advice = "Too few logprobs were compared. Turn on the probes, which supply them."
         return Remedy(advice, ("probes.enabled=true",))
-    asked = len(cell.exam.questions)
+    asked = len(cell.question_set.questions)
     settings = []
     if asked < FLOOR_QUESTIONS and not _asked_all(cell):
         settings.append(f"limit={FLOOR_QUESTIONS}")
@@ -215,7 +215,7 @@ def _more_logprobs(cell: JudgedCell) -> Remedy | None:
 
 def _asked_all(cell: JudgedCell) -> bool:
     """Says whether the dataset is known to have no more questions."""
-    question_set = cell.exam
+    question_set = cell.question_set
     asked = len(question_set.questions)
     if question_set.dataset in DATASET_QUESTIONS:
         return asked >= DATASET_QUESTIONS[question_set.dataset]
@@ -226,7 +226,7 @@ def _asked_all(cell: JudgedCell) -> bool:
 
 
 def _more_questions(cell: JudgedCell, comparison: Comparison, run: JudgedRun) -> Remedy:
-    question_set = cell.exam
+    question_set = cell.question_set
     asked = len(question_set.questions)
     score_is_known = asked >= ENOUGH_TO_KNOW_THE_SCORE or _asked_all(cell)
     if run.rules.require_accuracy and score_is_known and not any(score.has_power for score in comparison.scores):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from harness.analysis.before_after import Change, checks_not_repeated
+from harness.analysis.before_after import CellChange, checks_not_repeated
 from harness.analysis.judged_run import JudgedCell
 from harness.analysis.judging import tracer_comparison
 from harness.core.source import Source
@@ -26,7 +26,7 @@ SPEEDS = {"ttft_p50_ms": "TTFT p50, ms", "tpot_p50_ms": "TPOT p50, ms", "output_
 
 
 def pull_request_block(
-    changes: Sequence[Change], command: str = "", max_bytes: int = MAX_SECTIONS_BYTES, untested: Sequence[str] = ()
+    changes: Sequence[CellChange], command: str = "", max_bytes: int = MAX_SECTIONS_BYTES, untested: Sequence[str] = ()
 ) -> str:
     """Gives figures for as many changes as fit. `command` is the one that compared the runs."""
     changes = sorted(changes, key=lambda change: (FIRST_TO_LAST.index(_outcome(change)), change.cell.is_baseline))
@@ -51,12 +51,12 @@ def pull_request_block(
     return "\n\n".join(blocks) + "\n"
 
 
-def _sides(change: Change) -> dict[str, JudgedCell]:
+def _sides(change: CellChange) -> dict[str, JudgedCell]:
     sides = {"Before": change.before, "After": change.after}
     return {name: side for name, side in sides.items() if side}
 
 
-def _outcome(change: Change) -> str:
+def _outcome(change: CellChange) -> str:
     return "fixed" if change.fixed else change.verdict.status
 
 
@@ -71,7 +71,7 @@ def _status(side: JudgedCell | None, fixed: bool = False) -> str:
     return text
 
 
-def _overview(changes: Sequence[Change], untested: Sequence[str]) -> list[str]:
+def _overview(changes: Sequence[CellChange], untested: Sequence[str]) -> list[str]:
     tally = ", ".join(f"{cells} {outcome}" for outcome, cells in Counter(map(_outcome, changes)).items())
     rows = []
     for change in changes[:MAX_ROWS]:
@@ -84,7 +84,7 @@ def _overview(changes: Sequence[Change], untested: Sequence[str]) -> list[str]:
     return [f"## {GLYPHS[worst(statuses)]} kvharness, before and after: {tally}", *blocks]
 
 
-def _section(change: Change) -> str:
+def _section(change: CellChange) -> str:
     sides = _sides(change)
     lines = []
     for name, side in sides.items():
@@ -110,7 +110,7 @@ def _verdict_lines(name: str, side: JudgedCell) -> list[str]:
     return [f"{name}: {_status(side)}: {reason}", f"Tracer {name.lower()}: {of_tracer}"]
 
 
-def _caveats(change: Change) -> list[str]:
+def _caveats(change: CellChange) -> list[str]:
     before = change.before
     after = change.after
     if not (before and after):
@@ -130,7 +130,7 @@ def _caveats(change: Change) -> list[str]:
     return caveats
 
 
-def _accuracy(change: Change) -> list[str]:
+def _accuracy(change: CellChange) -> list[str]:
     blocks = []
     for name, side in _sides(change).items():
         answers = side.totals.answers
@@ -139,7 +139,7 @@ def _accuracy(change: Change) -> list[str]:
             caption += f", {count(answers.failed, 'request')} failed"
         if side.result.evidence.stopped_early:
             caption += "; stopped at its first alarm, which may overstate a loss (`early_stop=false` asks them all)"
-        asked = side.exam
+        asked = side.question_set
         rows = []
         for each in answers.scores.values():
             rows.append(
@@ -190,7 +190,7 @@ def _timing_note(name: str, side: JudgedCell) -> str:
     return f"{note}."
 
 
-def _setup_table(changes: Sequence[Change]) -> str:
+def _setup_table(changes: Sequence[CellChange]) -> str:
     """Tabulates what each side ran on. Where the cells of a side differ, it lists each value."""
     values: dict[str, dict[str, list[str]]] = {}
     for change in changes:

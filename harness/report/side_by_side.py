@@ -16,7 +16,7 @@ EXAMPLES = 3
 def _answers(cell: JudgedCell) -> dict[str, Completion]:
     """Returns the answers by the question's text, or the probe's name."""
     evidence = cell.result.evidence
-    questions = {question.id: question.text for question in cell.exam.questions}
+    questions = {question.id: question.text for question in cell.question_set.questions}
     answers = {one_line(questions[sample.id], 90): sample.completion for sample in evidence.samples}
     for result in evidence.waves:
         for index, completion in enumerate(result.completions):
@@ -39,7 +39,7 @@ def print_side_by_side(broken: JudgedCell, fixed: JudgedCell, console: Console) 
     for name in dict.fromkeys(name for answers in tallies for name in answers.scores):
         scores = [answers.scores.get(name) for answers in tallies]
         figures = [f"{score.value:.4f} (n={score.n})" if score else MISSING for score in scores]
-        row(f"{broken.exam.dataset}, {short_name(name)}", *figures)
+        row(f"{broken.question_set.dataset}, {short_name(name)}", *figures)
     row("empty / reached max_tokens", *(f"{answers.empty} / {answers.cut}" for answers in tallies))
     row("evidence", *(cell.verdict.reason for cell in cells))
     wrong = _answers(broken)

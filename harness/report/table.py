@@ -93,7 +93,7 @@ def _verdict(cell: JudgedCell, axes: Axes) -> Row:
 
 
 def _accuracy(cell: JudgedCell) -> Row:
-    asked = cell.exam if cell.checks.evaluation else None
+    asked = cell.question_set if cell.checks.evaluation else None
     summary = cells.score_summary(cell)
     answers = summary and summary.answers
     paired = summary and summary.paired

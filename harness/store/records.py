@@ -87,10 +87,6 @@ class Entry:
         return Checks(tracer=self.traced or not evaluation, evaluation=evaluation)
 
     @property
-    def tracer_only(self) -> bool:
-        return not self.checks.evaluation
-
-    @property
     def is_baseline(self) -> bool:
         return self.baseline_id is None and self.checks.evaluation
 

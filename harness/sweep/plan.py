@@ -21,8 +21,8 @@ from harness.engine.interpreted import too_slow_for_questions
 from harness.engine.logs import read_log
 from harness.engine.preflight import declared_refusals
 from harness.evals.probe_plan import boundaries
-from harness.evals.session import Workload
-from harness.evals.tasks import build_exam
+from harness.evals.session import EvalWorkload
+from harness.evals.tasks import build_question_set
 from harness.store.records import Entry, Manifest
 from harness.store.run import CellFolder, RunFolder
 from harness.sweep.identity import fingerprints, folder_name, label
@@ -63,7 +63,7 @@ class SweepPlan:
     config: SweepConfig
     run: RunFolder
     manifest: Manifest
-    workloads: dict[str, Workload]  # By `Entry.exam_id`.
+    workloads: dict[str, EvalWorkload]  # By `Entry.exam_id`.
     floors: dict[str, Cell]  # By `Entry.floor_id`.
     twin_folders: dict[str, CellFolder] = field(default_factory=dict)  # By `Twin.id`.
     twin_hardware: dict[str, str] = field(default_factory=dict)
@@ -122,7 +122,7 @@ class SweepPlan:
 
     def store_inputs(self) -> None:
         for exam_id, workload in self.workloads.items():
-            self.run.save_exam(exam_id, workload.exam)
+            self.run.save_question_set(exam_id, workload.question_set)
         for twin_id, folder in self.twin_folders.items():
             self.run.reference(twin_id).copy_from(folder)
 
@@ -136,7 +136,7 @@ class _Draft:
         self.say = say
         self.hardware = hardware(grid.config.device_kind)
         self.entries: list[Entry] = []
-        self.workloads: dict[str, Workload] = {}
+        self.workloads: dict[str, EvalWorkload] = {}
         self.floors: dict[str, Cell] = {}
         self.twin_folders: dict[str, CellFolder] = {}
         self.twin_hardware: dict[str, str] = {}
@@ -152,12 +152,12 @@ class _Draft:
         config = self.config
         self.say(f"Loading the questions (dataset={dataset})")
         folder = Path(config.gsm8k_dir).expanduser() if config.gsm8k_dir else None
-        questions, score = build_exam(dataset, folder, config.limit, config.accuracy)
+        questions, score = build_question_set(dataset, folder, config.limit, config.accuracy)
         asked_sizes = [cell.block_size for cell in self.grid.cells if cell.block_size]
         block_sizes = tuple(boundaries(asked_sizes))
         exam_id = digest(asdict(questions))
         settings = (config.accuracy, config.probes, config.timing, block_sizes)
-        self.workloads[exam_id] = Workload(questions, score, *settings)
+        self.workloads[exam_id] = EvalWorkload(questions, score, *settings)
         return exam_id
 
     def add_group(self, group: BaselineGroup) -> None:
@@ -168,8 +168,8 @@ class _Draft:
             self._exam_ids[asked_for] = self._load_questions(asked_for)
         exam_id = self._exam_ids[asked_for]
         workload = self.workloads[exam_id]
-        dataset = workload.exam.dataset  # For a YAML file, this is the name of its task.
-        check_answer_length(group, workload.exam.max_tokens, f" (from {dataset})")
+        dataset = workload.question_set.dataset  # For a YAML file, this is the name of its task.
+        check_answer_length(group, workload.question_set.max_tokens, f" (from {dataset})")
 
         sections = (config.accuracy, config.probes, config.timing, config.tracer)
         settings = [asdict(section) for section in sections]
@@ -192,9 +192,9 @@ class _Draft:
     def add_twins(self, earlier: EarlierRun) -> None:
         for position, entry in enumerate(self.entries):
             if entry.checks.evaluation:
-                questions = self.workloads[entry.exam_id].exam
+                questions = self.workloads[entry.exam_id].question_set
             else:
-                questions = earlier.run.exam(entry.exam_id)
+                questions = earlier.run.question_set(entry.exam_id)
             self.entries[position] = earlier.with_twin(entry, questions, self.hardware)
         if not earlier.folders_to_copy:
             place = f"{earlier.key}={earlier.place}"

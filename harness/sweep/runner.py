@@ -13,7 +13,7 @@ from harness.engine.devices import VISIBLE, driver
 from harness.engine.launchers import Launchers
 from harness.engine.oracle import run_transformers
 from harness.engine.server import Timeouts
-from harness.evals.session import Workload, planned_waves
+from harness.evals.session import EvalWorkload, planned_batches
 from harness.store.failures import keep_cells
 from harness.store.records import Entry
 from harness.sweep.budget import BudgetSpent, time_limit
@@ -114,10 +114,10 @@ class Runner:
         if launch.role == "floor":
             return self._evaluate(launch, workload.for_floor(baseline), [])
         self._say(launch, "scoring the baseline's answers")
-        questions = workload.exam.questions
+        questions = workload.question_set.questions
         return run_transformers(launch.cell, questions, baseline, launch.folder.log, self.timeouts.start_s)
 
-    def _workload(self, entry: Entry) -> Workload:
+    def _workload(self, entry: Entry) -> EvalWorkload:
         """Adds the probes where no tracer stands for a cell, unless the user has decided."""
         workload = self.plan.workloads[entry.exam_id]
         if workload.probes.enabled is not None:
@@ -142,12 +142,12 @@ class Runner:
         workload = self._workload(launch.entry)
         if references:
             first_reference, _ = references[0]
-            workload = replace(workload, waves=planned_waves(first_reference))
+            workload = replace(workload, batches=planned_batches(first_reference))
         if not self.plan.config.early_stop or is_lossy(launch.cell, baseline.evidence):
             references = []
         return self._evaluate(launch, workload, references)
 
-    def _evaluate(self, launch: Launch, workload: Workload, references: list[tuple[Evidence, Floor]]) -> Result:
+    def _evaluate(self, launch: Launch, workload: EvalWorkload, references: list[tuple[Evidence, Floor]]) -> Result:
         """Evaluates the real model, and stops at the first alarm against any reference."""
         rules = self.plan.manifest.rules
         watches = [Watch(evidence, floor, rules) for evidence, floor in references]

@@ -97,7 +97,7 @@ def test_a_broken_cell_earns_its_like_no_pass(sweep, cli):
 
 def test_nothing_is_fixed_unless_the_check_that_failed_ran_again(sweep, traced):
     sweep("name=before", traced(WRONG))
-    sweep("name=after", "against=runs/before")
+    sweep("name=after", "against=runs/before", "tracer.enabled=false")
     assert "Not shown to be fixed" in summary() and "1 fixed" not in summary()
     assert kvharness.compare("runs/before", "runs/after").status == "inconclusive"
 

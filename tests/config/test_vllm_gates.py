@@ -154,8 +154,8 @@ def test_the_threshold_judges_only_what_is_comparable(stored_run):
     assert gate_verdict(replace(gate, minimums={score.filter: score.value + 0.01}), cell).status == "fail"
     for changed in ({"model": "org/other"}, {"departures": ("limit",)}, {"minimums": {"other-filter": 0}}):
         assert gate_verdict(replace(gate, **changed), cell).status == "no verdict"
-    longer = replace(cell.exam, questions=cell.exam.questions * 2)
-    assert gate_verdict(gate, replace(cell, exam=longer)).status == "no verdict"
+    longer = replace(cell.question_set, questions=cell.question_set.questions * 2)
+    assert gate_verdict(gate, replace(cell, question_set=longer)).status == "no verdict"
 
 
 @pytest.mark.engine

@@ -9,7 +9,7 @@ from harness.report.groups import heat_map
 from harness.report.page import index_html
 from harness.report.plots import MAX_ROWS, plots_of, plotted_cells
 from harness.store.run import RunFolder
-from harness.verdict.divergence import diverge
+from harness.verdict.divergence import Thresholds, diverge
 from tests.conftest import FIXTURES
 from tests.report_data import baseline, crowded_run, groups_of, judged, run_of, stopped_after_one_question
 
@@ -77,7 +77,7 @@ def test_a_failure_caught_by_a_probe_is_shown_side_by_side():
     swapped = replace(answer.steps[1], token=" <wrong>", top={" <wrong>": 0.0})
     broken = replace(answer, steps=(answer.steps[0], swapped, *answer.steps[2:]), token_ids=())
     evidence = replace(evidence, waves=(replace(batch, completions=(broken, *batch.completions[1:])),))
-    divergence = diverge(reference, evidence, base.floor, run.rules)
+    divergence = diverge(Thresholds(reference, base.floor, run.rules), evidence, base.floor, run.rules)
     comparison = replace(healthy.verdict.comparisons[0], divergence=divergence)
     cell = replace(healthy, verdict=replace(healthy.verdict, comparisons=(comparison,)))
     page = index_html(replace(run, cells=(base, cell)))

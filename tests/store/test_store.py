@@ -16,7 +16,7 @@ def test_a_run_of_format_1_opens_whole(stored_run):
     assert run.cells[2].cell.fault == "kernel-block-size"
     evidence = run.cells[1].result.evidence
     assert (len(evidence.samples), len(evidence.timings), evidence.geometry.attention.kernel_block_tokens) == (2, 2, 16)
-    assert evidence.waves and evidence.conditions and len(run.cells[1].exam.questions) == 2
+    assert evidence.waves and evidence.conditions and len(run.cells[1].question_set.questions) == 2
 
 
 def test_saving_and_loading_changes_nothing(stored_run):

@@ -390,3 +390,9 @@ def deployed_run():
         cell = replace(made.cell, prefill=replace(made.cell, tp=1)) if prefill_tp == 1 else made.cell
         cells.append(replace(made, id=f"pair-{prefill_tp}", cell=cell, result=result, tracer=result))
     return run_of(*cells)
+
+
+def eighteen_cells():
+    grid = product(("sdpa", "paged", "TRITON_ATTN"), (16, 48, 128), ("none", "align"))
+    *sound, last = [{"backend": name, "block_size": size, "padding": padding} for name, size, padding in grid]
+    return run_of(*(traced(**axes) for axes in sound), traced(**last, **WRONG_STEPS))

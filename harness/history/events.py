@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import get_args
 
+from harness.analysis.proofs import untested_in_run
+from harness.core.cell import Result
 from harness.history.changes import changes_between
 from harness.history.findings import Shift, State, steps_of
 from harness.history.runs import Loaded, Run
@@ -180,10 +182,24 @@ def _reasons_for_no_verdict(loaded: Loaded, counted: Sequence[Series]) -> list[s
         reasons.append(f"the latest run is inconclusive in {count(statuses['inconclusive'], 'cell')}")
     if unproven := [one.full_name for one in counted if "pass" not in one.statuses]:
         reasons.append(f"no run has passed {_some(unproven)}")
+    reasons += _never_ran(latest)
     swept = [figures for entry, figures in latest.cells() if not entry.is_baseline]
     if not reasons and not any(figures.status == "pass" or figures.excused for figures in swept):
         reasons.append("the latest run passed no cell other than a baseline")
     return reasons
+
+
+def _never_ran(run: Run) -> tuple[str, ...]:
+    """Says which backends or other values the run named and could not start, as its report does."""
+    tried = []
+    listed = []
+    for entry, figures in run.cells():
+        if figures.excused:
+            listed.append(entry.cell)
+        elif not entry.is_baseline:
+            refused = figures.status == "unsupported"
+            tried.append((entry.cell, Result("unsupported" if refused else "measured", figures.reason)))
+    return untested_in_run(run.manifest.command, tried, listed)
 
 
 def _notes(loaded: Loaded, series: Sequence[Series]) -> list[str]:

@@ -14,12 +14,13 @@ from harness.core.cell import OFF, Activity
 from harness.core.evidence import FLEXIBLE, Geometry
 from harness.core.trace import Trace
 from harness.report.tracer import TraceView
-from harness.util.text import GLYPHS, size
+from harness.util.text import GLYPHS, change, count, number, percent, size
 from harness.verdict.divergence import MAX_RATIO_TO_FLOOR
 from harness.verdict.records import Comparison, Divergence, PairedScore, SpeedChange
 
 WORST_FIRST = list(GLYPHS)
 TROUBLE = ("regression", "error", "inconclusive")
+WITHOUT_ENGINE = ("tracer", "threshold")
 PASSED_BY = {"accuracy": "score holds", "divergence": "logprobs agree", "tracer": "tracer agrees"}
 
 
@@ -121,7 +122,7 @@ def engine_comparisons(cell: JudgedCell) -> list[Comparison]:
     """Lists the comparisons of the real model's answers with those of other engines."""
     if not was_evaluated(cell):
         return []
-    return [each for each in cell.verdict.comparisons if each.reference not in ("tracer", "threshold")]
+    return [each for each in cell.verdict.comparisons if each.reference not in WITHOUT_ENGINE]
 
 
 def comparison_with(cell: JudgedCell, reference: str) -> Comparison | None:
@@ -277,8 +278,29 @@ def marks(cell: JudgedCell) -> dict[str, str]:
         found["accuracy"] = "accuracy untested"
     if was_evaluated(cell) and cell.result.evidence.stopped_early:
         found["early"] = "stopped early"
+    if was_evaluated(cell) and cell.totals.answers.empty:
+        found["empty"] = count(cell.totals.answers.empty, "empty answer")
     if flaw := timing_flaw(cell):
         found["timing"] = f"timing {flaw}"
     if threshold := threshold_verdict(cell):
         found["threshold"] = f"vLLM's threshold: {threshold.status} ({threshold.reason})"
     return found
+
+
+def figure_texts(cell: JudgedCell) -> dict[str, str]:
+    """Writes the figures that a cell has, by the heading of their column in a text table."""
+    texts = {}
+    if tracer := tracer_summary(cell):
+        texts["steps"] = f"{tracer.trace.steps:,}"
+        texts["error/bound"] = tracer.error
+    if score := score_summary(cell):
+        texts["n"] = str(score.answers.n)
+        if lead := score.answers.lead:
+            texts["score"] = percent(lead.value)
+        if paired := score.paired:
+            least, most = paired.drop_interval
+            texts["change, points"] = f"{change(paired.drop)} ({change(most)} to {change(least)})"
+    if timing := timing_summary(cell):
+        texts["TTFT ms"] = number(timing.ttft_ms)
+        texts["tok/s"] = number(timing.tokens_per_s)
+    return texts

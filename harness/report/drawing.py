@@ -81,7 +81,7 @@ class Track:
 @dataclass(frozen=True)
 class Scale:
     title: str
-    limits: Span
+    included: Span  # The axis reaches at least this far.
     rules: Sequence[tuple[float, str]] = ()  # Upright marks on every track, with their colours.
     whole_ticks: Callable[[float], str] | None = None  # Labels the ticks, at whole numbers only.
 
@@ -127,7 +127,7 @@ def _svg(axes: Axes, texts: list[str]) -> str:
 
 
 def track_plot(rows: Sequence[tuple[Label, Sequence[Track]]], scale: Scale) -> str:
-    """Draws each row's tracks on one scale, with each track's text to its right."""
+    """Draws each row's tracks on one scale. Returns nothing if no track has data."""
     texts = []
     drawn = []
     bottom = 0.0
@@ -140,17 +140,20 @@ def track_plot(rows: Sequence[tuple[Label, Sequence[Track]]], scale: Scale) -> s
                 drawn.append((label, track, bottom + 8))
             bottom += TRACK_HEIGHT
         bottom += 5
+    if not drawn:
+        return ""
     texts.append(_text(WIDTH / 2, bottom + AXIS_HEIGHT - 8, scale.title, anchor="middle"))
 
     text_width = CHAR_WIDTH * max(len(track.text) for _, track, _ in drawn)
     axes = _axes(bottom + AXIS_HEIGHT, 16, 0, WIDTH - 36 - text_width, bottom)
     ys = [y for _, _, y in drawn]
-    axes.hlines(ys, *scale.limits, color=PALE, linewidth=1, zorder=0)
+    axes.hlines(ys, 0, 1, transform=axes.get_yaxis_transform(), color=PALE, linewidth=1, zorder=0)
+    axes.plot(scale.included, (0, 0), linestyle="none")
     for x, colour in scale.rules:
         axes.plot([x] * len(ys), ys, "|", color=colour, markersize=13, markeredgewidth=1.2)
     for label, track, y in drawn:
         _draw_track(axes, label, track, y)
-    axes.set(xlim=scale.limits, ylim=(bottom, 0))
+    axes.set_ylim(bottom, 0)
     axes.yaxis.set_visible(False)
     axes.spines["left"].set_visible(False)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=bool(scale.whole_ticks)))
@@ -161,12 +164,12 @@ def track_plot(rows: Sequence[tuple[Label, Sequence[Track]]], scale: Scale) -> s
 
 def _draw_track(axes: Axes, label: Label, track: Track, y: float) -> None:
     for span, colour, thickness in track.bars:
-        axes.add_artist(Line2D(span, [y, y], color=colour, linewidth=thickness))
+        axes.plot(span, [y, y], color=colour, linewidth=thickness)
     if track.interval:
         axes.plot(track.interval, [y, y], ":" if track.dotted else "-", color=label.colour, linewidth=2)
     if track.x is not None:
         alpha = FAINT_ALPHA if track.faint else 1
-        axes.add_artist(Line2D([track.x], [y], marker=label.marker, color=label.colour, alpha=alpha))
+        axes.plot(track.x, y, marker=label.marker, color=label.colour, alpha=alpha)
 
 
 def scatter_plot(points: Sequence[ScatterPoint], x_title: str, y_title: str) -> str:

@@ -111,13 +111,11 @@ def heat_map(cells: Sequence[JudgedCell], names: Names) -> HeatMap:
     """Puts the first axis down the rows, with as many more as it takes for the rest to fit."""
     table = [names[cell.id].axes for cell in cells]
     varied = varying(table) or ["backend"]
-    sweep_order = {name: [axes[name] for axes in table] for name in varied}
+    places = {name: [axes[name] for axes in table].index for name in varied}
 
     def keys(axis_names: list[str]) -> list[Key]:
-        def places(key: Key) -> list[int]:
-            return [sweep_order[name].index(value) for name, value in zip(axis_names, key, strict=True)]
-
-        return sorted({tuple(axes[name] for name in axis_names) for axes in table}, key=places)
+        in_order = sorted(table, key=lambda axes: [places[name](axes[name]) for name in axis_names])
+        return list(dict.fromkeys(tuple(axes[name] for name in axis_names) for axes in in_order))
 
     split = min(1, len(varied) - 1)
     while len(keys(varied[split:])) > MAX_COLUMNS:
@@ -160,13 +158,7 @@ def speed_ranking(group: CellGroup, names: Names) -> str:
     sentence += f"{number(fastest.tokens_per_s)} tokens/s at concurrency {max(fastest.levels)}"
     if names[leader].build:
         sentence += f" on {names[leader].build}"
-    compared = [fastest, *passing.values()]
-    baseline = group.baseline and timings.get(group.baseline.id)
-    if baseline and not baseline.unreliable:
-        compared.append(baseline)
-        if _is_faster(fastest, baseline) or _is_faster(baseline, fastest):
-            sentence += f", {fastest.tokens_per_s / baseline.tokens_per_s:.2f} times the baseline's"
-    if any(timing.state == "unchecked" for timing in compared):
+    if any(timing.state == "unchecked" for timing in (fastest, *passing.values())):
         sentence += " (unchecked for other work on the machine)"
     return f"{sentence}."
 

@@ -2,25 +2,15 @@
 
 from harness.analysis.before_after import changes_in
 from harness.analysis.judged_run import JudgedCell, JudgedRun
-from harness.analysis.scores import short_name
 from harness.report import overview
 from harness.report.axes import Names, cell_names
-from harness.report.cells import (
-    detector_summary,
-    marks,
-    reason_of,
-    score_summary,
-    severity,
-    shown_status,
-    timing_summary,
-    tracer_summary,
-)
+from harness.report.cells import detector_summary, failure_text, figure_texts, marks, severity, shown_status
 from harness.report.groups import cell_groups, speed_ranking
 from harness.report.markdown_text import as_text, bullets, grid, shell_block, table_row
 from harness.report.next_step import next_step
 from harness.report.policies import policy_tables
 from harness.report.pull_request import pull_request_block
-from harness.util.text import GLYPHS, MISSING, change, count, number, percent
+from harness.util.text import GLYPHS, MISSING, count
 
 MAX_ROWS = 40
 MAX_TABLE_BYTES = 30_000
@@ -28,8 +18,7 @@ MAX_BEFORE_AFTER_BYTES = 16_000
 MAX_LISTED = 8
 MAX_POLICY_TABLES = 3
 MAX_COMMAND_CHARS = 2000
-ANSWER_COLUMNS = ("dataset", "n", "score", "change, points", "TTFT ms", "tokens/s")
-TRACER_COLUMNS = ("steps checked", "error, of bound")
+COLUMNS = ("error/bound", "n", "score", "change, points", "TTFT ms", "tok/s")
 
 
 def summary_md(run: JudgedRun) -> str:
@@ -68,17 +57,16 @@ def summary_md(run: JudgedRun) -> str:
 
 
 def _table(run: JudgedRun, names: Names) -> list[str]:
-    evaluated = any(cell.checks.evaluation for cell in run.cells)
+    worst = sorted(run.cells, key=severity)[:MAX_ROWS]
+    figures = [figure_texts(cell) for cell in worst]
+    columns = [column for column in COLUMNS if any(column in texts for texts in figures)]
     rows = []
     room_bytes = MAX_TABLE_BYTES
-    for cell in sorted(run.cells, key=severity)[:MAX_ROWS]:
-        figures = _answer_figures(cell) if evaluated else _tracer_figures(cell)
-        row = _row(cell, names[cell.id].context, figures)
+    for cell, texts in zip(worst, figures, strict=True):
+        row = _row(cell, names[cell.id].context, [texts.get(column, MISSING) for column in columns])
         room_bytes -= len(row.encode())
-        if room_bytes < 0:
-            break
-        rows.append(row)
-    columns = ANSWER_COLUMNS if evaluated else TRACER_COLUMNS
+        if room_bytes > 0:
+            rows.append(row)
     blocks = [grid(["cell", "status", *columns, "evidence"], rows)]
     if hidden := len(run.cells) - len(rows):
         blocks.append(f"{count(hidden, 'more cell')}, none worse, in index.html.")
@@ -88,35 +76,6 @@ def _table(run: JudgedRun, names: Names) -> list[str]:
 def _row(cell: JudgedCell, context: str, figures: list[str]) -> str:
     name = f"{cell.id} ({context})" if context else cell.id
     status = shown_status(cell)
-    evidence = [detector_summary(cell)]
-    if cell.verdict.status != "pass":
-        evidence.append(reason_of(cell))
+    evidence = detector_summary(cell) if cell.verdict.status == "pass" else failure_text(cell)
     marked_status = "; ".join([f"{GLYPHS[status]} {status}", *marks(cell).values()])
-    return table_row([name, marked_status, *figures, "; ".join(filter(None, evidence))])
-
-
-def _tracer_figures(cell: JudgedCell) -> list[str]:
-    if tracer := tracer_summary(cell):
-        return [f"{tracer.trace.steps:,}", tracer.error]
-    return [MISSING] * len(TRACER_COLUMNS)
-
-
-def _answer_figures(cell: JudgedCell) -> list[str]:
-    figures = dict.fromkeys(ANSWER_COLUMNS, MISSING)
-    if cell.checks.evaluation:
-        figures["dataset"] = cell.question_set.dataset
-    if summary := score_summary(cell):
-        answers = summary.answers
-        figures["n"] = str(answers.n)
-        odd = {"failed": answers.failed, "empty": answers.empty, "reached max_tokens": answers.cut}
-        if asides := ", ".join(f"{times} {name}" for name, times in odd.items() if times):
-            figures["n"] += f" ({asides})"
-        scores = [f"{percent(each.value)} {short_name(name)}" for name, each in answers.scores.items()]
-        figures["score"] = ", ".join(scores) or MISSING
-        if paired := summary.paired:
-            low, high = paired.drop_interval
-            figures["change, points"] = f"{change(paired.drop)} ({change(high)} to {change(low)})"
-    if timing := timing_summary(cell):
-        figures["TTFT ms"] = number(timing.ttft_ms)
-        figures["tokens/s"] = number(timing.tokens_per_s)
-    return list(figures.values())
+    return table_row([name, marked_status, *figures, evidence])

@@ -1,4 +1,4 @@
-"""Chooses the command to run next: one that diagnoses a failure, or supplies what a verdict lacks."""
+"""Chooses the next command: one that diagnoses a failure, or supplies what a verdict lacks."""
 
 import math
 import re
@@ -35,15 +35,7 @@ class Remedy:
     dropped: str | None = None  # A key to take out of it, with all keys under it.
 
 
-STOCK_SETTINGS = (
-    "backend=auto",
-    "block_size=auto",
-    "block_policy=stock",
-    "padding=none",
-    "layout=auto",
-    "allocator=integrated",
-    "fault=none",
-)
+STOCK_SETTINGS = "backend=auto block_size=auto block_policy=stock padding=none layout=auto"
 TRACER_REMEDIES = {
     "steps": Remedy("Too few steps were checked. Allow longer contexts.", ("engine.max_model_len=2048",)),
     "conditions": Remedy("Draw more requests, so that what is missing can happen.", ("tracer.minutes=2",)),
@@ -77,7 +69,8 @@ def _after_unsupported(run: JudgedRun) -> NextStep:
     if refused and having(run.cells, "pass"):
         advice = "Remove the cause that the unsupported cells name, or take them out of the grid."
         return NextStep(advice, _command(refused[0], _typed_overrides(run) or refused[0].overrides, run))
-    remedy = Remedy("No cell was tested. Try one that leaves the choices to vLLM.", STOCK_SETTINGS)
+    settings = (*STOCK_SETTINGS.split(), "allocator=integrated", "fault=none")
+    remedy = Remedy("No cell was tested. Try one that leaves the choices to vLLM.", settings)
     cells = having(run.cells, "baseline") or refused
     if not cells:
         return NextStep(remedy.advice)
@@ -160,37 +153,34 @@ def _remedy(cell: JudgedCell, run: JudgedRun) -> Remedy:
 
 
 def _this_run(cell: JudgedCell, comparison: Comparison, run: JudgedRun) -> Remedy:
-    if comparison.lacks == "tiebreak" and comparison.reference == "noise floor":
-        advice = "The baseline and the noise-floor engine disagree. Let transformers say whether the baseline is right."
+    lacks = comparison.lacks
+    of_floor = comparison.reference == "noise floor"
+    if lacks == "tiebreak" and of_floor:
+        advice = "The baseline and the noise-floor engine disagree. Let transformers decide."
         return Remedy(advice, ("transformers_reference=true",))
-    if comparison.lacks == "floor" or (comparison.lacks, comparison.reference) == ("reference", "noise floor"):
+    if lacks == "floor" or (lacks == "reference" and of_floor):
         return _other_floor(cell)
-    if comparison.lacks in ("reference", "tiebreak"):
-        return Remedy(f"The reference ({comparison.reference}) gave no usable answers. Read its log.")
-
+    if lacks in ("reference", "tiebreak"):
+        return Remedy(f"The reference ({comparison.reference}) is unusable. Read its log.")
     asked = len(cell.question_set.questions)
-    if comparison.lacks == "text" and _questions_with_logprobs(cell) < asked:
+    if lacks == "text" and _questions_with_logprobs(cell) < asked:
         advice = "Answers differ where no logprobs were taken. Take them for every question."
         return Remedy(advice, (f"accuracy.logprob_questions={asked}",))
-    if comparison.lacks == "logprobs" and (remedy := _more_logprobs(cell)):
-        if run.rules.require_accuracy:
-            scores = _more_questions(cell, comparison, run)
-            other_settings = _without(remedy.settings, "limit")
-            return Remedy(f"{remedy.advice} {scores.advice}", (*other_settings, *scores.settings))
-        return remedy
+    if lacks == "logprobs" and not run.rules.require_accuracy:
+        return _more_logprobs(cell) or _more_questions(cell, comparison, run)
     return _more_questions(cell, comparison, run)
 
 
 def _earlier_run(cell: JudgedCell, comparison: Comparison, run: JudgedRun) -> Remedy:
     """Gives no command for the earlier run: from here, it might measure the build under test."""
     place = run.against if comparison.reference == "against" else run.anchor
-    again = f"First measure {place} again on its own build"
+    again = f"First measure {place} again on its own build, with"
     if comparison.lacks == "floor":
-        return Remedy(f"That run has no noise floor. {again}, with one. Then run this.")
+        return Remedy(f"That run has no noise floor. {again} one.")
     if comparison.lacks == "reference" or (comparison.lacks == "logprobs" and not _more_logprobs(cell)):
-        return Remedy(f"The two runs share too few usable answers. {again}, with this run's settings. Then run this.")
+        return Remedy(f"The two runs share too few usable answers. {again} this run's settings.")
     remedy = _this_run(cell, comparison, run)
-    return replace(remedy, advice=f"{remedy.advice} {again}, with {' '.join(remedy.settings)}. Then run this.")
+    return replace(remedy, advice=f"{remedy.advice} {again} {' '.join(remedy.settings)}.")
 
 
 def _questions_with_logprobs(cell: JudgedCell) -> int:
@@ -199,58 +189,56 @@ def _questions_with_logprobs(cell: JudgedCell) -> int:
 
 def _more_logprobs(cell: JudgedCell) -> Remedy | None:
     """Returns None if the cell already has all the prompts that the noise floor can cover."""
+    advice = "Too few logprobs were compared."
     if not cell.result.evidence.waves:
-        advice = "Too few logprobs were compared. Turn on the probes, which supply them."
-        return Remedy(advice, ("probes.enabled=true",))
+        return Remedy(f"{advice} Turn on the probes, which supply them.", ("probes.enabled=true",))
     asked = len(cell.question_set.questions)
-    settings = []
+    settings: tuple[str, ...] = ()
     if asked < FLOOR_QUESTIONS and not _asked_all(cell):
-        settings.append(f"limit={FLOOR_QUESTIONS}")
+        settings += (f"limit={FLOOR_QUESTIONS}",)
     if _questions_with_logprobs(cell) < min(asked, FLOOR_QUESTIONS):
-        settings.append(f"accuracy.logprob_questions={FLOOR_QUESTIONS}")
-    if not settings:
-        return None
-    return Remedy("Too few logprobs were compared. Take them for more questions.", tuple(settings))
+        settings += (f"accuracy.logprob_questions={FLOOR_QUESTIONS}",)
+    return Remedy(f"{advice} Take them for more questions.", settings) if settings else None
 
 
 def _asked_all(cell: JudgedCell) -> bool:
     """Says whether the dataset is known to have no more questions."""
-    question_set = cell.question_set
-    asked = len(question_set.questions)
-    if question_set.dataset in DATASET_QUESTIONS:
-        return asked >= DATASET_QUESTIONS[question_set.dataset]
-    limits = [line.partition("=")[2].lower() for line in cell.overrides if key_of(line) == "limit"]
-    if not limits:
-        return cell.cell.platform == "gpu"  # Only a CPU has a default limit.
-    return limits[-1] == "null" or (limits[-1].isdecimal() and int(limits[-1]) > asked)
+    asked = len(cell.question_set.questions)
+    if cell.question_set.dataset in DATASET_QUESTIONS:
+        return asked >= DATASET_QUESTIONS[cell.question_set.dataset]
+    for line in reversed(cell.overrides):
+        if key_of(line) == "limit":
+            limit = line.partition("=")[2]
+            return not limit.isdecimal() or int(limit) > asked
+    return cell.cell.platform == "gpu"  # Only a CPU has a default limit.
 
 
 def _more_questions(cell: JudgedCell, comparison: Comparison, run: JudgedRun) -> Remedy:
-    question_set = cell.question_set
-    asked = len(question_set.questions)
+    asked = len(cell.question_set.questions)
     score_is_known = asked >= ENOUGH_TO_KNOW_THE_SCORE or _asked_all(cell)
-    if run.rules.require_accuracy and score_is_known and not any(score.has_power for score in comparison.scores):
-        advice = "This model scores too low for an accuracy test. Choose a stronger one, or accept a pass on logprobs."
+    has_power = any(score.has_power for score in comparison.scores)
+    if run.rules.require_accuracy and score_is_known and not has_power:
+        advice = "This model scores too low for an accuracy test. Accept a pass on logprobs."
         return Remedy(advice, ("require=any",))
     if _asked_all(cell):
-        advice = "Every question was asked, and that did not settle it. Ask them with other prompts, or widen margin=."
-        return Remedy(advice, (f"accuracy.shots={question_set.shots + 1}",))
+        advice = "All questions did not settle it. Ask them with other prompts, or widen margin=."
+        return Remedy(advice, (f"accuracy.shots={cell.question_set.shots + 1}",))
     limit = max(4 * asked, math.ceil(QUESTIONS_AT_ONE_POINT / run.rules.margin_points**2))
-    limit = min(limit, DATASET_QUESTIONS.get(question_set.dataset, limit))
-    return Remedy("Too few questions were asked to settle the score. Ask more.", (f"limit={limit}",))
+    limit = min(limit, DATASET_QUESTIONS.get(cell.question_set.dataset, limit))
+    return Remedy("Too few questions were asked to settle the score.", (f"limit={limit}",))
 
 
 def _other_floor(cell: JudgedCell) -> Remedy:
     if any(key_of(line).partition(".")[0] == "floor" for line in cell.overrides):
-        return Remedy("The engine chosen with floor.* gave no noise floor. Use the default one.", dropped="floor")
+        return Remedy("floor.* gave no noise floor. Use the default engine.", dropped="floor")
     if cell.cell.platform == "gpu":
         advice = "The default engine gave no noise floor. Take it from another kernel."
         return Remedy(advice, ("floor.backend=FLEX_ATTENTION",))
-    return Remedy("The noise-floor engine gave no floor. Read its log in the run's references/, then measure again.")
+    return Remedy("The noise-floor engine gave no floor. Read its log in the run's references/.")
 
 
 def _missed_canary(cell: JudgedCell) -> Remedy:
     if was_evaluated(cell) and not trace_of(cell) and (remedy := _more_logprobs(cell)):
         return replace(remedy, advice=f"The canary was missed. {remedy.advice}")
     other = next(fault for fault in FAULTS if fault != cell.cell.fault)
-    return Remedy("The canary's fault does not show with this model and engine. Try another.", (f"canary={other}",))
+    return Remedy("The canary's fault does not show here. Try another.", (f"canary={other}",))

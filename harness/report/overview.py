@@ -1,4 +1,4 @@
-"""Answers a reader's questions about a run: what is broken, where, how sure, and what is untested."""
+"""Says of a whole run what is broken, where, how sure that is, and what was not tested."""
 
 import re
 from collections import Counter
@@ -6,23 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
+from harness.report import cells as summary
 from harness.report.axes import Names, separating
-from harness.report.cells import (
-    PASSED_BY,
-    WORST_FIRST,
-    accuracy_untested,
-    emulated_graphs,
-    geometry_of,
-    having,
-    not_covered,
-    reason_of,
-    score_summary,
-    shown_status,
-    stand_ins,
-    threshold_verdict,
-    timing_summary,
-    trace_of,
-)
+from harness.report.cells import having, trace_of
 from harness.util.text import count, points
 
 NAMED_CELLS = 3
@@ -63,8 +49,8 @@ def terms_of(run: JudgedRun) -> list[str]:
 
 
 def status_counts(run: JudgedRun) -> dict[str, int]:
-    counts = Counter(map(shown_status, run.cells))
-    return {status: counts[status] for status in WORST_FIRST}
+    counts = Counter(map(summary.shown_status, run.cells))
+    return {status: counts[status] for status in summary.WORST_FIRST}
 
 
 def tally(run: JudgedRun) -> str:
@@ -101,7 +87,7 @@ def run_facts(run: JudgedRun) -> list[str]:
     if run.anchor:
         facts.append(f"anchor {run.anchor}")
     for cell in run.cells:
-        if version := geometry_of(cell).vllm_version:
+        if version := summary.geometry_of(cell).vllm_version:
             facts.append(f"vLLM {version}")
         facts += [f"{name} {commit}" for name, commit in commits_of(cell).items()]
     return list(dict.fromkeys(facts))
@@ -130,10 +116,10 @@ def name_cells(cells: Sequence[JudgedCell], names: Names) -> str:
 
 
 def distinct_failures(run: JudgedRun, *statuses: str) -> list[list[JudgedCell]]:
-    """Gathers the cells that failed alike: by the same mistake, or for the same reason but for its numbers."""
+    """Gathers the cells that made the same mistake, or whose reasons differ only in numbers."""
     alike: dict[object, list[JudgedCell]] = {}
     for cell in having(run.cells, *statuses):
-        cause: object = re.sub(r"\d[\d,.]*", "", reason_of(cell))
+        cause: object = re.sub(r"\d[\d,.]*", "", summary.reason_of(cell))
         trace = trace_of(cell)
         if trace and trace.fault:
             fault = trace.fault
@@ -158,8 +144,8 @@ def not_tested(run: JudgedRun, names: Names) -> list[str]:
     ran = having(run.cells, "inconclusive", "pass", "baseline")
     cells_by_gap: dict[str, list[JudgedCell]] = {}
     for cell in ran:
-        gaps = ["accuracy"] if accuracy_untested(cell) else []
-        for gap in gaps + not_covered(cell):
+        gaps = ["accuracy"] if summary.accuracy_untested(cell) else []
+        for gap in gaps + summary.not_covered(cell):
             cells_by_gap.setdefault(gap, []).append(cell)
     gaps_by_place: dict[str, list[str]] = {}
     for gap, cells in cells_by_gap.items():
@@ -178,11 +164,11 @@ def not_tested(run: JudgedRun, names: Names) -> list[str]:
 def emulation(cells: Sequence[JudgedCell]) -> list[str]:
     """Says what a CPU did in the place of a GPU."""
     sentences = []
-    if any(map(emulated_graphs, cells)):
+    if any(map(summary.emulated_graphs, cells)):
         sentences.append("CUDA graphs were emulated on the CPU.")
     if any(trace and trace.interpreted for trace in map(trace_of, cells)):
         sentences.append("Triton kernels were interpreted on the CPU, for short contexts only.")
-    if used := sorted(set().union(*map(stand_ins, cells))):
+    if used := sorted(set().union(*map(summary.stand_ins, cells))):
         sentences.append(f"Stand-ins: {'; '.join(used)}.")
     return sentences
 
@@ -216,7 +202,7 @@ def run_notes(run: JudgedRun, names: Names) -> list[str]:
         cells = count(failing[known], "cell")
         notes.append(f"Known failure still fails in {cells}: {known.reason} ({known.link})")
 
-    thresholds = Counter(each.status for each in map(threshold_verdict, run.cells) if each)
+    thresholds = Counter(each.status for each in map(summary.threshold_verdict, run.cells) if each)
     if thresholds and (gate := run.cells[0].gate):
         outcomes = ", ".join(f"{cells} {status}" for status, cells in thresholds.items())
         notes.append(f"By vLLM's threshold in {gate.file}: {outcomes}.")
@@ -224,7 +210,7 @@ def run_notes(run: JudgedRun, names: Names) -> list[str]:
 
     disturbed = []
     for cell in run.cells:
-        timing = timing_summary(cell)
+        timing = summary.timing_summary(cell)
         if timing and timing.state == "disturbed":
             disturbed.append(f"In {names[cell.id].short}, {timing.reason}.")
         if cell.result.state == "measured" and cell.tracer and cell.tracer.state == "unsupported":
@@ -247,9 +233,9 @@ def certainty(run: JudgedRun) -> list[str]:
     sentences = []
     if alarms := _detectors(having(run.cells, "regression"), {}):
         sentences.append(f"Alarms raised by {alarms}.")
-    if support := _detectors(having(run.cells, "pass"), PASSED_BY):
+    if support := _detectors(having(run.cells, "pass"), summary.PASSED_BY):
         sentences.append(f"Evidence for the passes: {support}.")
-    if untested := sum(map(accuracy_untested, run.cells)):
+    if untested := sum(map(summary.accuracy_untested, run.cells)):
         sentences.append(
             f"Accuracy untested in {count(untested, 'passing cell')}: "
             f"the scores cannot rule out a drop of {run.rules.margin_points:g} points."
@@ -257,7 +243,7 @@ def certainty(run: JudgedRun) -> list[str]:
     traces = filter(None, map(trace_of, having(run.cells, "pass", "baseline")))
     if errors := [trace.largest_error / trace.bound for trace in traces]:
         sentences.append(f"A passing tracer's largest error was {max(errors):.0%} of the bound.")
-    paired = [score.paired for score in map(score_summary, run.cells) if score and score.paired]
+    paired = [score.paired for score in map(summary.score_summary, run.cells) if score and score.paired]
     if paired:
         sentences.append(_sensitivity([score.detectable_drop for score in paired]))
         rate = 100 * run.rules.false_alarm_rate

@@ -1,5 +1,6 @@
 """From history to a run's own report, and what history says has changed."""
 
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from harness.core.settings import TRACER
 from harness.core.trace import Trace
 from harness.history.changes import FINGERPRINT
 from harness.report.figures import record
-from harness.store.figures import page_path
+from harness.store.figures import page_path, save_page
 from harness.store.records import Entry, Manifest
 from harness.store.run import RunFolder
 from harness.verdict.records import Rules
@@ -157,3 +158,27 @@ def test_cells_of_verify_are_followed_by_their_error(history, errors, code, expe
     assert page().count("<svg") == 1 and "not measured" not in page()
     if errors[-1] == 0.9:
         assert result["steps"][0]["next"] == ["kvharness verify block_size=16 name=recheck"]
+
+
+def test_each_point_is_named_and_leads_to_a_report_that_leads_back(history):
+    for night, error in enumerate((0.1, 0.2, 0.3)):
+        run = traced_night(night, error)
+        record(run, judge_run(run))
+        save_page(run, run.manifest(), f"<main>night {night}".encode())
+    history()
+    points = re.findall(r'<a href="([^"#]+)#cell-cell-0"><title>([^<]+)</title>', page())
+    assert points[1][1] == "runs/t1 (2026-03-02 02:00 UTC): pass, 20% of the bound"
+    for night, (address, _) in enumerate(points):
+        report = (OUT / address).read_text()
+        assert report.endswith(f"night {night}") and 'href="../index.html"' in report
+    assert len(points) == 3
+
+
+def test_the_prefill_side_and_the_pipeline_make_series_of_their_own(history):
+    pair = replace(CELL, kv_connector="NixlConnector", tp=2)
+    cells = (pair, replace(pair, prefill=replace(pair, tp=1)), replace(pair, pp=2))
+    for night in range(2):
+        cached_night(night, *({"cell": cell} for cell in cells[:: (-1) ** night]))
+    names = [(series["cell"], series["points"]) for series in history()["series"]]
+    assert [points for _, points in names] == [2, 2, 2]
+    assert "prefill.tp=1" in names[1][0] and "pp=2" in names[2][0]

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness.core.cell import Result
+from harness.store.run import RunFolder
 from tests import replayed_sweep
 from tests.history.test_history import BROKEN, CELL, GAP, cached_night, cached_nights, real_night, started
 
@@ -151,3 +152,21 @@ def test_what_was_not_measured_is_still_named_beside_a_regression(cli):
     summary = history(cli)
     assert (summary["exit_code"], summary["no_verdict"]) == (1, [])
     assert "block_size=32" in summary["notes"][0] and "newest" in summary["notes"][1]
+
+
+def test_a_named_backend_that_never_ran_is_no_pass(cli):
+    cached_night(0, {}, GAP | {"status": "unsupported", "cell": replace(CELL, backend="TRITON_ATTN")})
+    assert history(cli)["exit_code"] == 0
+    run = RunFolder(Path("runs/nightly/n0"))
+    manifest = replace(run.unlinked_manifest(), command="kvharness sweep backend=FLASHINFER,TRITON_ATTN")
+    run.save_manifest(manifest, amend=True)
+    assert_says(cli, 3, "backend=TRITON_ATTN")
+
+
+@pytest.mark.parametrize("runs", ["runs", "missing"])
+def test_a_page_that_is_not_a_history_is_left_alone(cli, runs):
+    cached_night(0, {})
+    Path("index.html").write_text("<title>kvharness: my notes</title>")
+    code, _, error = cli("history", runs, "--out", ".")
+    assert (code, "not a history page" in error) == (2, True)
+    assert "my notes" in Path("index.html").read_text()

@@ -16,6 +16,7 @@ from harness.core.evidence import Geometry, GroupGeometry
 from harness.report import overview
 from harness.report.axes import cell_names
 from harness.report.markdown import summary_md
+from harness.report.page import index_html
 from harness.report.status import junit_xml, status_json
 from harness.report.table import cells_csv, cells_frame
 from harness.report.terminal import print_summary
@@ -98,14 +99,15 @@ def test_failed_requests_are_not_wrong_answers():
     (row,) = rows(run_of(with_evidence(baseline(), samples=answers)))
     assert [row[name] for name in ("n", "failed", "empty", "cut")] == ["4", "1", "1", "1"]
     assert row["exact_match_strict"] == "0.75"
+    assert "1 empty answer" in terminal(run_of(with_evidence(baseline(), samples=answers)))
 
 
 def test_filters_of_other_tasks_are_shown():
     run = run_of(with_evidence(baseline(), samples=(sample(0, True, filters=("get-answer",)),)))
     (row,) = rows(run)
     assert (row["score_get-answer"], row["exact_match_strict"]) == ("1.0", "")
-    assert "100.0% get-answer" in summary_md(run)
-    assert "get-answer" in terminal(run)
+    assert "100.0%" in summary_md(run) and "100.0%" in terminal(run)
+    assert "get-answer" in index_html(run)
 
 
 @pytest.mark.parametrize(

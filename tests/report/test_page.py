@@ -10,6 +10,7 @@ from tests.report_data import (
     broken_run,
     crowded_run,
     default_run,
+    eighteen_cells,
     hostile_run,
     large_run,
     mixed_run,
@@ -118,7 +119,7 @@ def test_the_filter_reads_the_pages_own_wording_and_no_hidden_value(show):
         "backend=FLASHINFER, padding=align": 5,
         "backend=FLASHINFER,FLASH_ATTN,padding=align": 10,
         "block_size!=16": 33,
-        "block_size != 16,32 and status!=pass": 2,
+        "block_size != 16,32 and status!=pass,baseline": 2,
         "3fa": 0,
         "21": 0,
         "FLASH_ATTN 48": 2,
@@ -244,3 +245,21 @@ def test_200_broken_cells_fit_the_size_limits(tmp_path):
     assert (tmp_path / "index.html").stat().st_size < 10_000_000
     assert (tmp_path / "summary.md").stat().st_size < 65_536
     assert len((tmp_path / "cells.csv").read_text().splitlines()) == 202
+
+
+def test_the_explanation_and_the_worst_of_18_cells_are_on_a_laptops_first_screen(show):
+    page = show(eighteen_cells)
+    expect(page.locator(".cause")).to_contain_text("best explanation: tokens 16-31 are another request's")
+    expect(page.locator(".cause")).to_be_in_viewport(ratio=1)
+    expect(page.locator(".tile.regression")).to_be_in_viewport(ratio=0.99)
+    page.locator(".tile.regression").click()
+    for words in ("A tracer is", "A step is", "The bound is", "Largest error in decode", "context length", "KV head"):
+        expect(page.get_by_role("dialog").get_by_text(words).first).to_be_in_viewport()
+
+
+def test_a_phone_keeps_the_names_while_the_table_scrolls(show):
+    page = show(broken_run)
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.get_by_role("button", name="kernel block").scroll_into_view_if_needed()
+    assert page.locator("#all .scroll").evaluate("box => box.scrollLeft") > 100
+    assert page.locator("#cells tbody a").first.bounding_box()["x"] >= 0

@@ -78,19 +78,18 @@ def test_the_policy_table_marks_a_spoiled_timing(mark):
 
 
 def test_the_fastest_cell_has_an_interval_above_every_other():
-    assert ranking(BASE, SLOW, FAST).endswith("2.00 times the baseline's.")
+    assert ranking(BASE, SLOW, FAST).startswith("Fastest passing cell: paged")
     noisy = with_evidence(SLOW, timings=timings(1.1, QUIET, spread=0.3))
     once = with_evidence(SLOW, timings=timings(1.1)[::2])
     equal = with_evidence(SLOW, timings=timings(2))
     for rival in (noisy, once, equal):
         assert "do not separate the cells" in ranking(BASE, judged(BASE, block_size=32), rival, FAST)
     assert ranking(BASE, FAST) == ""
-    assert "baseline's" not in ranking(with_evidence(BASE, timings=timings(1, QUIET, spread=0.3)), SLOW, FAST)
 
 
 def test_timings_of_format_1_are_shown_as_unchecked(stored_run):
     old = with_evidence(FAST, timings=timings(2, None))
-    assert ranking(BASE, SLOW, old).endswith("times the baseline's (unchecked for other work on the machine).")
+    assert ranking(BASE, SLOW, old).endswith("(unchecked for other work on the machine).")
     assert {row["timing"] for row in rows(judge_run(RunFolder(stored_run)))} == {"unchecked", ""}
 
 

@@ -95,6 +95,12 @@ def test_the_terminal_ends_with_each_distinct_failure_once_and_the_next_command_
     assert max(map(len, printed.splitlines()[:-1])) <= 80
 
 
+def test_the_reason_for_an_untested_backend_is_printed_once():
+    printed = terminal(verify_run(traced(), refused(backend="FLASHINFER"), command="kvharness verify backend=a,b"))
+    assert printed.count("it needs a GPU") == 1
+    assert re.search("^Not tested: .*backend=FLASHINFER", printed, re.MULTILINE)
+
+
 def test_different_mistakes_are_different_failures():
     elsewhere = replace(WRONG_STEPS["fault"], mistake="window edge", hypothesis="the window is one too long")
     run = verify_run(traced(**WRONG_STEPS), traced(block_size=48, **WRONG_STEPS | {"fault": elsewhere}))

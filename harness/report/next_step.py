@@ -54,6 +54,8 @@ def next_step(run: JudgedRun) -> NextStep:
     worst = troubled[0]
     if command := diagnose_command(worst):
         return NextStep("Reduce the failure and name its likely cause.", command)
+    if run.status == "regression":
+        return NextStep("Measure it again, to see whether it lasts.", rerun_command(worst, run))
     if run.status == "error":
         return NextStep("Read the end of the cell's log, then run it again.", rerun_command(worst, run))
     remedy = _remedy(worst, run)
@@ -78,9 +80,11 @@ def _after_unsupported(run: JudgedRun) -> NextStep:
 
 
 def diagnose_command(cell: JudgedCell) -> str | None:
-    """Returns a command for a regression or a crash, which are what `diagnose` can reduce."""
-    crashed = any(result and result.crashes for result in (cell.result, cell.tracer))
-    if cell.verdict.status == "regression" or (cell.verdict.status == "error" and crashed):
+    """Returns a command for wrong answers or a crash, which are what `diagnose` can reduce."""
+    verdict = cell.verdict
+    is_wrong = verdict.status == "regression" and set(verdict.detectors) - {"speed", "threshold", "crash"}
+    crashed = (cell.tracer and cell.tracer.crashes) or (cell.result.crashes and not cell.is_baseline)
+    if is_wrong or (crashed and verdict.status in ("regression", "error")):
         return shell(["kvharness", "diagnose", str(cell.directory)])
     return None
 

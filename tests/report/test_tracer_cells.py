@@ -130,7 +130,8 @@ def test_the_next_command_of_verify_is_accepted(cell):
 
 def test_a_crash_is_diagnosed_and_names_its_requests():
     cell = traced(failures=("connection lost",), in_flight=("a prompt of 300 tokens",), complete=False)
-    run = verify_run(replace(cell, result=Result("error", "the engine died", crashes=1)))
+    died = Result("error", "the engine died", crashes=1, trace=cell.result.trace)
+    run = verify_run(replace(cell, result=died, tracer=died))
     assert next_step(run).command.startswith("kvharness diagnose")
     assert "In flight at the crash: a prompt of 300 tokens" in terminal(run)
 

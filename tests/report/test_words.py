@@ -13,7 +13,7 @@ from harness.report.markdown import summary_md
 from harness.report.next_step import next_step
 from harness.report.overview import TERMS, not_tested
 from harness.sweep import runner
-from harness.verdict.records import Rules
+from harness.verdict.records import Rules, Verdict
 from tests.replayed_sweep import BASELINE, FLOOR, ONE_CELL, ReplayedSweep
 from tests.report.test_files import with_evidence
 from tests.report_data import baseline, broken_run, default_run, judged, nightly_run, run_of
@@ -127,6 +127,13 @@ def test_each_lack_has_its_setting(questions, right, lacks, reference, supplied)
 def test_more_questions_are_not_advised_to_a_model_that_cannot_score():
     step = next_step(inconclusive(300, 2, "questions", "baseline", has_power=False))
     assert "scores too low" in step.advice and "require=any" in step.command
+
+
+@pytest.mark.parametrize(("detector", "command"), [("speed", "sweep"), ("crash", "sweep"), ("divergence", "diagnose")])
+def test_diagnose_is_offered_only_for_what_it_can_reduce(detector, command):
+    base = baseline()
+    cell = replace(judged(base), verdict=Verdict("regression", "worse", (detector,)))
+    assert next_step(run_of(base, cell)).command.split()[1] == command
 
 
 def inconclusive(questions, right, lacks, reference, has_power=True):

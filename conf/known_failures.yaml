@@ -18,3 +18,18 @@
   signature: {conditions: high block ids, log: illegal memory access}
   reason: FlexAttention addresses the flattened cache with 32-bit offsets, which overflow in a large pool.
   link: https://github.com/vllm-project/vllm/issues/50427
+
+- cell: {kv_cache_dtype: [fp8, fp8_e4m3], backend: TRITON_ATTN}
+  signature: {nan: false, conditions: many copies of one token in an fp8 cache}
+  reason: vLLM 0.30 rounds attention weights to fp8 unscaled, so those below a thousandth of the largest are lost.
+  link: https://github.com/vllm-project/vllm/blob/v0.30.0/vllm/v1/attention/ops/triton_unified_attention.py
+
+- cell: {backend: TRITON_ATTN}
+  signature: {nan: true, conditions: scores far past the soft cap}
+  reason: In vLLM 0.30, the soft cap gives NaN for a score of more than 88 caps.
+  link: https://github.com/vllm-project/vllm/issues/56578
+
+- cell: {kv_cache_dtype: [fp8, fp8_e4m3, fp8_per_token_head, int8_per_token_head]}
+  signature: {layers: shared}
+  reason: A layer that reads another's cache keeps scales of 1, and not those under which the cache was written.
+  link: https://github.com/vllm-project/vllm/issues/55559

@@ -1,5 +1,72 @@
 """Bugs that only one kind of cache shows."""
 
+import shlex
+from pathlib import Path
+
 from benchmarks.edits.edit import Edit
 
-EDITS: tuple[Edit, ...] = ()
+MODELS = Path(__file__).parents[1] / "tracer" / "models"
+TRITON_BACKEND = "v1/attention/backends/triton_attn.py"
+# vLLM 0.30 fails this cell by itself, in a way that the shipped list excuses.
+FP8 = "backend=TRITON_ATTN block_size=16 padding=none kv_cache_dtype=fp8 known_failures=builtin"
+
+
+def _cell(model: str, overrides: str = "backend=sdpa block_size=16") -> str:
+    folder = shlex.quote(f"model={MODELS / model}")
+    return f"{folder} padding=none engine.max_model_len=1024 tracer.effort=0.2 {overrides}"
+
+
+EDITS: tuple[Edit, ...] = (
+    Edit(
+        "fp8-queries-lose-the-scales",  # vllm#42580
+        "v1/attention/ops/triton_unified_attention.py",
+        "score_scale = scale * tl.load(q_scale) * tl.load(k_scale)\n        value_scale = tl.load(v_scale)",
+        "pass",
+        FP8,
+    ),
+    Edit("fp8-values-take-the-keys-scale", TRITON_BACKEND, "layer._v_scale.expand", "layer._k_scale.expand", FP8),
+    Edit(
+        "per-token-scales-ignore-padding",  # vllm#49716
+        TRITON_BACKEND,
+        "block_f32 = to_f32_units(strides[0])",
+        "block_f32 = to_f32_units(nkv * block_size * content)",
+        "backend=TRITON_ATTN block_size=16 padding=align kv_cache_dtype=fp8_per_token_head",
+    ),
+    Edit(
+        "shared-layers-read-the-first-cache",
+        "model_executor/models/gemma4.py",
+        "len(prev_layers) - 1 - prev_layers[::-1].index(current_layer_type)",
+        "prev_layers.index(current_layer_type)",
+        _cell("shared"),
+    ),
+    Edit(
+        "short-convolutions-take-rows-for-slots",  # sglang#23975
+        "model_executor/layers/mamba/short_conv.py",
+        "state_indices_tensor_d = attn_metadata.state_indices_tensor_d\n",
+        "state_indices_tensor_d = attn_metadata.state_indices_tensor_d\n"
+        "            if state_indices_tensor_d is not None:\n"
+        "                state_indices_tensor_d = torch.ones_like(state_indices_tensor_d).cumsum(0).int()\n",
+        _cell("short-conv", "backend=sdpa block_size=auto"),
+    ),
+    Edit(
+        "local-chunks-count-chunks-for-blocks",
+        "v1/attention/backends/utils.py",
+        "block_starts = k_seqstarts_absolute // block_size",
+        "block_starts = k_seqstarts_absolute // attn_chunk_size",
+        _cell("chunks"),
+    ),
+    Edit(
+        "alibi-ranks-take-the-first-slopes",
+        "model_executor/models/falcon.py",
+        "alibi_slopes[head_start:head_end]",
+        "alibi_slopes[: self.num_heads]",
+        _cell("alibi", "backend=sdpa block_size=16 tp=2"),
+    ),
+    Edit(
+        "yarn-slows-the-wrong-pairs",
+        "model_executor/layers/rotary_embedding/yarn_scaling_rope.py",
+        "self.max_position_embeddings,\n            self.truncate,",
+        "self.max_position_embeddings * scaling_factor,\n            self.truncate,",
+        _cell("yarn"),
+    ),
+)

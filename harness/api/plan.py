@@ -1,4 +1,4 @@
-"""`plan`."""
+"""Implements `plan`."""
 
 import os
 from collections import Counter
@@ -69,7 +69,7 @@ def _plans(
 
 
 def _kinds(cache: ModelCache) -> list[dict[str, Any]]:
-    """Each kind of layer, with how many there are."""
+    """Lists each kind of layer, with how many there are."""
     shape = cache.stock.shape
     sizes: list[planner.Attention | int] = [*shape.attention, *shape.states_bytes]
     kinds = []
@@ -118,7 +118,7 @@ def plan(
     lengths: str | int | list[int] | None = None,
     budget_gib: float = BUDGET_GIB,
 ) -> Result:
-    """Block size, padding and waste under each block policy, for a hub name, a model's folder or a config.json.
+    """Gives block size, padding and waste under each block policy, for a hub name, a model's folder or a config.json.
 
     The keywords are the flags of `kvharness plan`. All figures are for one device.
     """

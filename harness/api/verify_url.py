@@ -55,6 +55,7 @@ async def _verify(
         stated_tokens=stated_tokens,
         max_requests=concurrency,
         window=tracer.spec.window,
+        of_layers=tracer.condition_names,
         takes_salts=endpoint.vllm,
         can_preempt=endpoint.dev_routes,
     )

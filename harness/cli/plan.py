@@ -47,7 +47,7 @@ def _kind_line(kind: dict[str, Any]) -> str:
 
 
 def _column(figures: dict[str, Any], budget_bytes: int) -> dict[str, str]:
-    """One policy's figures, by the label of their row."""
+    """Returns one policy's figures, by the label of their row."""
     column = {
         "block size, tokens": str(figures["block_size"]),
         "page bytes": f"{figures['page_bytes']:,}",

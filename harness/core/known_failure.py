@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 
 def _layer_kind(layer: dict[str, object]) -> str:
+    if layer.get("reads") is not None:
+        return "shared"
     if "conv_size" in layer:
         return "recurrent"
     return "windowed" if layer.get("window") else "full"
@@ -22,7 +24,7 @@ class Signature:
 
     log: str | None = None
     phase: Literal["prefill", "decode"] | None = None
-    layers: Literal["full", "windowed", "recurrent"] | None = None  # The kind of every wrong layer.
+    layers: Literal["full", "windowed", "recurrent", "shared"] | None = None  # The kind of every wrong layer.
     first_context: int | None = None  # The shortest context that is wrong, in tokens.
     nan: bool | None = None
     conditions: tuple[str, ...] = ()  # These held at every wrong step.

@@ -12,6 +12,7 @@ from harness.core.serve_command import ServeCommand, Settings, flag_value, setti
 from harness.engine.interpreted import backend_of, interprets_model
 from harness.engine.model_layers import layers_of
 from harness.engine.tracer_budget import Budget, block_size_of, budget_for
+from harness.kinds.attention import AttentionLayer
 from harness.kinds.base import CannotMirror, ModelLayers, OnCpu, Workers
 from harness.models.shapes import UnknownCache
 from harness.plugin import settings as plugin
@@ -189,6 +190,10 @@ def _serving(spec: TracerSpec, command: ServeCommand, budget: Budget) -> ServeCo
     for flag, value in cache_flags(spec).items():
         settings[flag] = (flag, value)
     settings |= _budget_settings(budget, spec, command)
+    head_sizes = {layer.head_size for layer in spec.of_kind(AttentionLayer)}
+    if len(head_sizes) > 1 and command.env.get(plugin.PLATFORM) == "cpu":
+        # Without this flag, vLLM would put TRITON_ATTN in the place of the CPU platform's backend.
+        settings.setdefault("--attention-backend", ("--attention-backend", "CUSTOM"))
     if "--enable-lora" in settings:
         settings[plugin.LOAD_ADAPTERS] = ("1",)
     return replace(with_settings(command, settings), model=str(cached_folder(spec)))
@@ -217,7 +222,8 @@ def tracer_engine(command: ServeCommand, layers: int = FULL.layers) -> TracerEng
     if dropped:
         notes.append(f"The tracer ran without {', '.join(dropped)}, which need the real model.")
 
-    size = replace(budget.size, workers=_workers(servers))
+    block_tokens = math.lcm(*(block_size_of(server) or LARGEST_USUAL_BLOCK for server in servers))
+    size = replace(budget.size, workers=_workers(servers), block_tokens=block_tokens)
     kv_cache_dtype = flag_value(settings, "--kv-cache-dtype") or "auto"
     spec = mirror(model, command.model, size, dtype, kv_cache_dtype, _max_tokens(settings))
     tracer_command, *prefill = (_serving(spec, server, budget) for server in servers)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, Self
 
@@ -15,6 +15,7 @@ from harness.kinds.base import (
     CannotSplit,
     Layer,
     Mixer,
+    ModelLayers,
     OnCpu,
     Size,
     Tensors,
@@ -24,8 +25,9 @@ from harness.kinds.base import (
     fewer,
     share,
 )
-from harness.kinds.rope import RopeParameters, Rotary, plain_rotary, rope_name, scaled_rope_of
-from harness.kinds.rounding import as_cached
+from harness.kinds.rope import RopeParameters, Rotary, own_rotary, plain_rotary, rope_name, scaled_rope_of
+from harness.kinds.rounding import PER_TOKEN_DTYPES, as_cached
+from harness.kinds.scales import ODD_FACTOR, Scales, add_peaks, has_checkpoint_scales, scales_of
 from harness.kinds.tokens import CONTENT, OFFSET, ONE, QUERY, READ_SIZE, embedding, sparse_signs
 
 MIN_HEAD_SIZE = 8
@@ -37,6 +39,18 @@ SCORE_OFFSET = 112.0  # exp() of it overflows float32, and exp() of its negative
 # The noise of a score, per unit of the scores' spread. It allows for a kernel that rounds scores to the dtype.
 SCORE_NOISE = 2.0
 SCORES_AT_ONCE = 2**19
+MAX_SOFT_CAP = 8.0  # The scores of sharp queries reach it.
+CAPS_IN_AN_OFFSET = 100  # A tanh that is made of exp() overflows there.
+# An architecture with ALiBi is as wide as its attention, so its weights grow with the square of the heads.
+MIN_WIDTH = 320
+MAX_ALIBI_WIDTH = 1024
+# FlashAttention 3 multiplies weights by 256 before it rounds them to fp8. It loses those below 2^-18 of the largest,
+# which in so many copies of one token adds up to one rounding.
+COPIES_PER_ROUNDING = 2**14
+MIN_RUN_TOKENS = 32
+PAST_A_CHUNK = "context beyond the first local chunk"
+FAR_PAST_THE_CAP = "scores far past the soft cap"
+AFTER_A_RUN = "many copies of one token in an fp8 cache"
 PLAIN_SPECS = ("FullAttention", "SlidingWindow", "ChunkedLocalAttention")
 
 
@@ -97,6 +111,9 @@ class AttentionLayer(Layer):
         """Counts the query heads of one KV head."""
         return self.heads // self.kv_heads
 
+    def cache_bytes(self, tokens: int, requests: int) -> int:
+        return 2 * tokens * self.kv_heads * (self.head_size + self.value_size)
+
     def check(self) -> None:
         super().check()
         if self.head_size % 2 or not MIN_HEAD_SIZE <= self.head_size <= MAX_HEAD_SIZE:
@@ -122,6 +139,10 @@ class AttentionLayer(Layer):
 
     def narrowed(self, size: Size) -> Self:
         workers = size.workers
+        if self.alibi:
+            width = MIN_WIDTH if size.kv_heads else MAX_ALIBI_WIDTH
+            enough_kv_heads = math.ceil(width / (self.group_size * self.head_size)) + workers.tp - 1
+            size = replace(size, kv_heads=enough_kv_heads, query_width=2 * width)
         kv_heads = fewer(self.kv_heads, size.kv_heads or self.kv_heads, workers.tp)
         group_size = self.group_size
         if size.query_width:
@@ -129,12 +150,19 @@ class AttentionLayer(Layer):
             workers_per_kv_head = workers.tp // math.gcd(kv_heads, workers.tp)
             group_size = fewer(group_size, most, math.lcm(workers_per_kv_head, workers.dcp))
         window = self.window and min(self.window, size.window or self.window)
-        return replace(self, heads=group_size * kv_heads, kv_heads=kv_heads, window=window)
+        chunk = self.chunk and fewer(self.chunk, max(2 * size.block_tokens, 64), size.block_tokens)
+        soft_cap = self.soft_cap and min(self.soft_cap, MAX_SOFT_CAP)
+        heads = group_size * kv_heads
+        return replace(self, heads=heads, kv_heads=kv_heads, window=window, chunk=chunk, soft_cap=soft_cap)
 
     def differences(self, small: Self) -> list[str]:
         notes = super().differences(small)
         if small.window != self.window:
             notes.append(f"a window of {small.window} for {self.window}, so that contexts pass it")
+        if small.chunk and small.chunk != self.chunk:
+            notes.append(f"chunks of {small.chunk} for {self.chunk} tokens, so that contexts span several")
+        if small.soft_cap and small.soft_cap != self.soft_cap:
+            notes.append(f"a soft cap of {small.soft_cap:g} for {self.soft_cap:g}, so that scores reach it")
         return notes
 
     def traits(self) -> dict[str, str]:
@@ -154,16 +182,48 @@ class AttentionLayer(Layer):
             return OnCpu("TRITON_ATTN_DIFFKV", takes_float32=False)
         return OnCpu()
 
+    def _rotary(self, architecture: Architecture) -> Rotary:
+        if self.rope:
+            return own_rotary(self.rope, self.head_size, architecture.model.max_tokens)
+        return plain_rotary(self.head_size, self.head_size * architecture.rotates_in(self), interleaved=False)
+
     def mixer(self, rng: np.random.RandomState, architecture: Architecture, earlier: Sequence[Mixer]) -> Mixer:
-        query = projection(rng, self.heads, self.head_size, QUERY, UNIT * SCORE_SPREAD)
-        key = projection(rng, self.kv_heads, self.head_size, CONTENT, UNIT)
-        value = projection(rng, self.kv_heads, self.value_size, CONTENT, UNIT)
-        add_offset(query, key, [self.head_size // 2 - 1, self.head_size - 1])
-        rotary = plain_rotary(self.head_size, self.head_size * architecture.rotates, interleaved=False)
-        mixer = Attention(query, key, value, rotary, architecture.model.kv_cache_dtype, self.window)
+        model = architecture.model
+        mixer = Attention(
+            query=projection(rng, self.heads, self.head_size, QUERY, UNIT * SCORE_SPREAD),
+            key=projection(rng, self.kv_heads, self.head_size, CONTENT, UNIT),
+            value=projection(rng, self.kv_heads, self.value_size, CONTENT, UNIT),
+            rotary=self._rotary(architecture),
+            kv_cache_dtype=model.kv_cache_dtype,
+            window=self.window,
+            chunk=self.chunk,
+            soft_cap=self.soft_cap,
+            softmax_scale=architecture.softmax_scale(self, self.head_size),
+            alibi=self.alibi,
+            slopes=architecture.alibi_slopes(self),
+        )
         if self.sinks:
             mixer.sinks = rng.randint(2, 10, self.heads).astype(np.float32)
-        return mixer
+
+        has_peaks = model.scaled and model.kv_cache_dtype in PER_TOKEN_DTYPES
+        pair = [self.head_size // 2 - 1, self.head_size - 1]
+        if has_peaks:
+            add_peaks(rng, mixer.key)
+            add_peaks(rng, mixer.value)
+            mixer.query[:, pair] = 0
+            mixer.value_unit = (np.arange(self.value_size) < self.value_size - 1).astype(np.float32)[:, None]
+        elif not self.alibi and mixer.rotary.leaves_alone(pair[0], model.max_tokens):
+            offset = SCORE_OFFSET
+            if self.soft_cap and len(earlier) == len(model.layers) - 1:  # A NaN here reaches no other layer's cache.
+                offset = CAPS_IN_AN_OFFSET * self.soft_cap
+            add_offset(mixer.query, mixer.key, pair, offset)
+        mixer.fit_to_cache(model, earlier[: self.reads], may_ignore_rotation=not self.rope)
+
+        if self.reads is None:
+            return mixer
+        source = earlier[self.reads]
+        assert isinstance(source, Attention)
+        return replace(mixer, key=source.key, value=source.value, keeps_cache=False)
 
 
 def projection(rng: np.random.RandomState, heads: int, size: int, columns: slice, gain: float) -> np.ndarray:
@@ -171,12 +231,12 @@ def projection(rng: np.random.RandomState, heads: int, size: int, columns: slice
     return gain * sparse_signs(rng, heads * size, columns, READ_SIZE).reshape(heads, size, READ_SIZE)
 
 
-def add_offset(query: np.ndarray, key: np.ndarray, pair: list[int]) -> None:
+def add_offset(query: np.ndarray, key: np.ndarray, pair: list[int], offset: float = SCORE_OFFSET) -> None:
     """Gives a pair of dimensions that does not turn to a term of the score that is the same for all keys."""
     query[:, pair] = 0
     key[:, pair] = 0
     key[:, pair[0], ONE] = KEY_CONSTANT
-    least = SCORE_OFFSET * math.sqrt(query.shape[1]) / KEY_CONSTANT
+    least = offset * math.sqrt(query.shape[1]) / KEY_CONSTANT
     query[:, pair[0], OFFSET] = 2.0 ** math.ceil(math.log2(least))
 
 
@@ -191,6 +251,16 @@ class Attention(Mixer):
     kv_cache_dtype: str = "auto"
     window: int | None = None
     sinks: np.ndarray | None = None
+    _: KW_ONLY
+    chunk: int | None = None
+    soft_cap: float | None = None
+    softmax_scale: float | None = None  # None stands for the usual one.
+    alibi: str | None = None
+    slopes: np.ndarray | None = None
+    scales: Scales = field(default_factory=Scales)
+    # Values stay exact in the cache if they change by halves of this. It is 0 for a dimension that only sets a scale.
+    value_unit: np.ndarray | float = 1.0
+    keeps_cache: bool = True
 
     @property
     def heads(self) -> int:
@@ -200,26 +270,66 @@ class Attention(Mixer):
     def output_size(self) -> int:
         return self.value.shape[1]
 
+    def fit_to_cache(self, model: ModelLayers, earlier: Sequence[Mixer], may_ignore_rotation: bool) -> None:
+        """Scales the weights so that scores have their usual spread, and so that a quantised cache holds them."""
+        usual_scale = self.query.shape[1] ** -0.5
+        score_gain = (self.softmax_scale or usual_scale) / usual_scale * self.rotary.gain**2
+        query_gain = 2.0 ** -math.ceil(math.log2(score_gain))
+        self.query *= query_gain
+        if not model.scaled:
+            return
+        # Every other layer's queries ignore the dimensions that turn. Its scores are then exact in fp8.
+        index = sum(isinstance(mixer, Attention) for mixer in earlier)
+        exact_scores = not self.rotary.frequencies or (may_ignore_rotation and index % 2 == 0)
+        if exact_scores:
+            self.query[:, self.rotary.turning] = 0
+        self.scales = scales_of(model, index, exact_scores, query_gain)
+        if has_checkpoint_scales(model):
+            self.key = self.key * ODD_FACTOR
+            self.value = self.value * ODD_FACTOR
+            self.value_unit = ODD_FACTOR
+
+    def conditions(self, sequence: np.ndarray, positions: np.ndarray) -> dict[str, np.ndarray]:
+        conditions = {}
+        if self.chunk:
+            conditions[PAST_A_CHUNK] = positions >= self.chunk
+        if self.soft_cap:
+            conditions[FAR_PAST_THE_CAP] = embedding()[sequence[positions], OFFSET] != 0
+        if self.scales.weight_noise:
+            is_commonest = sequence == np.bincount(sequence).argmax()
+            conditions[AFTER_A_RUN] = np.cumsum(is_commonest)[positions] >= MIN_RUN_TOKENS
+        return conditions
+
+    def read_out(self, weights: np.ndarray) -> None:
+        self.readout = weights * (self.value_unit != 0)
+
     def tensors(self, architecture: Architecture, output: np.ndarray) -> Tensors:
-        tensors = {
-            "self_attn.q_proj.weight": architecture.reading(self.query),
-            "self_attn.k_proj.weight": architecture.reading(self.key),
-            "self_attn.v_proj.weight": architecture.reading(self.value),
-            "self_attn.o_proj.weight": output,
-        }
+        tensors = {"self_attn.q_proj.weight": architecture.reading(self.query), "self_attn.o_proj.weight": output}
+        if self.keeps_cache:  # As in published checkpoints, a layer without a cache of its own has no scales.
+            tensors["self_attn.k_proj.weight"] = architecture.reading(self.key)
+            tensors["self_attn.v_proj.weight"] = architecture.reading(self.value)
+            tensors |= self.scales.tensors()
         if self.sinks is not None:
             tensors["self_attn.sinks"] = self.sinks
         return tensors
 
     def cached_keys(self, keys: np.ndarray) -> np.ndarray:
         """Rounds rotated keys as the cache does."""
-        return as_cached(keys, self.kv_cache_dtype)
+        return as_cached(keys, self.kv_cache_dtype, self.scales.key)
 
     def cached_values(self, values: np.ndarray) -> np.ndarray:
-        return as_cached(values, self.kv_cache_dtype)
+        return as_cached(values, self.kv_cache_dtype, self.scales.value)
 
     def adjust(self, scores: np.ndarray, sequence: np.ndarray, positions: np.ndarray, first: int) -> None:
         """Changes [heads, positions, tokens from `first` on] in place. Minus infinity hides a token."""
+        tokens = np.arange(first, first + scores.shape[-1])
+        if self.soft_cap:
+            scores[:] = self.soft_cap * np.tanh(scores / self.soft_cap)
+        if self.slopes is not None:
+            distances = np.abs(positions[:, None] - tokens).astype(np.float32)
+            scores -= self.slopes[:, None, None] * (np.sqrt(distances) if self.alibi == "sqrt" else distances)
+        if self.chunk:
+            scores[:, positions[:, None] // self.chunk > tokens // self.chunk] = -np.inf
 
     @cached_property
     def _key_table(self) -> np.ndarray:
@@ -227,7 +337,7 @@ class Attention(Mixer):
 
     @cached_property
     def _query_weights(self) -> np.ndarray:
-        scale = np.float32(1 / math.sqrt(self.query.shape[1]))
+        scale = np.float32(self.softmax_scale or self.query.shape[1] ** -0.5)
         return np.ascontiguousarray(self.query[:, self.rotary.order].transpose(0, 2, 1)) * scale
 
     @cached_property
@@ -282,10 +392,22 @@ class Attention(Mixer):
 
         # Rounding moves each score, which shifts weight between tokens. Each weight is rounded, and then the output.
         score_spread = SCORE_SPREAD * np.abs(embedding()[sequence[positions], QUERY.start, None])
-        of_weights = scatter + np.square(SCORE_NOISE * score_spread) * np.maximum(scatter_about_share, 0)
-        return shares, of_weights / 2 + np.square(shares).mean(axis=-1, keepdims=True)
+        if self.slopes is not None:
+            score_spread = np.maximum(score_spread, SCORE_SPREAD)
+        of_scores = np.square(SCORE_NOISE * score_spread) * np.maximum(scatter_about_share, 0)
+        of_scores *= 1 + self.scales.score_noise**2
+        variance = (scatter + of_scores) / 2 + np.square(shares).mean(axis=-1, keepdims=True)
+        if self.scales.weight_noise:
+            # The weights of a flat query are all 1, which fp8 holds. Copies of one token all round alike.
+            is_rounded = (score_spread > 0) | (self.sinks is not None)
+            underflow = np.bincount(sequence).max() / COPIES_PER_ROUNDING
+            of_weights = scatter / 2 + np.square(shares) + underflow**2 * self._squared_term_table.mean()
+            variance += is_rounded * self.scales.weight_noise**2 * of_weights
+        return shares, variance
 
     def _oldest(self, position: int) -> int:
+        if self.chunk:
+            return position // self.chunk * self.chunk
         return max(position + 1 - self.window, 0) if self.window else 0
 
     def _softmax(self, scores: np.ndarray, age: np.ndarray) -> np.ndarray:

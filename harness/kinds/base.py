@@ -67,6 +67,7 @@ class Size:
     state_elements: int | None = None
     window: int | None = None
     max_tokens: int | None = None
+    block_tokens: int = 128
     workers: Workers = Workers()
 
 
@@ -83,7 +84,7 @@ class Mixer:
     """Holds one layer's weights, and computes the layer's exact output from a sequence's tokens."""
 
     write_gain = 2.0  # In half precision: too small to move a norm, and too large to underflow in one.
-    readout: np.ndarray  # [heads, output_size, logits of the head's group]. The tracer sets it.
+    readout: np.ndarray  # [heads, output_size, logits of the head's group]
 
     @property
     def heads(self) -> int:
@@ -96,6 +97,13 @@ class Mixer:
     @property
     def typical_output(self) -> float:
         return 1.0
+
+    def conditions(self, sequence: np.ndarray, positions: np.ndarray) -> dict[str, np.ndarray]:
+        """Names the conditions that only this kind of layer has, and says at which of the positions each holds."""
+        return {}
+
+    def read_out(self, weights: np.ndarray) -> None:
+        self.readout = weights
 
     def written(self, sequence: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns each head's share of its group's logits, and the variance of that share's rounding noise.
@@ -146,6 +154,10 @@ class Layer:
     def state_elements(self) -> int:
         return 0
 
+    def cache_bytes(self, tokens: int, requests: int) -> int:
+        """Returns a rough upper bound on the cache for so many tokens in so many requests."""
+        return 5 * requests * self.state_elements  # A state is in float32 at most, and a convolution's comes on top.
+
     def check(self) -> None:
         """Raises CannotMirror if no tracer can have this layer."""
         for count, name in self.COUNTS.items():
@@ -154,6 +166,10 @@ class Layer:
 
     def check_workers(self, workers: Workers) -> None:
         """Raises CannotSplit where vLLM would refuse to divide this layer."""
+
+    def excess(self, size: Size) -> float:
+        """Says how many times too large this layer is. All layers are divided by the largest such factor."""
+        return self.state_elements / (size.state_elements or math.inf)
 
     def divided(self, factor: int, workers: Workers) -> Self:
         """Returns the layer with its cache `factor` times smaller, as far as its heads allow."""
@@ -238,6 +254,7 @@ class Architecture:
     KINDS: ClassVar[tuple[type[Layer], ...]]  # It takes layers of exactly these classes, and needs the first.
     CARRIES: ClassVar[tuple[str, ...]] = ()  # The fields of `traits` that it can have, and "reads" or "scaled".
     rotates = True
+    scales_format: ClassVar[Config] = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
     norm_weight = NORM_DIVISOR
 
     def __init__(self, model: ModelLayers, least_hidden_size: int = READ_SIZE, mlp_size: int = 16) -> None:
@@ -246,14 +263,15 @@ class Architecture:
         self.mlp_size = mlp_size
 
     @classmethod
-    def reduced(cls, model: Model) -> Model:
-        """Returns the model without the traits that this architecture cannot have."""
+    def reduced(cls, model: Model, without: Sequence[str] = ()) -> Model:
+        """Returns the model without these traits, and without those that this architecture cannot have."""
+        carried = set(cls.CARRIES) - set(without)
         layers = []
         for layer in model.layers:
-            lacking: dict[str, Any] = dict.fromkeys(set(layer.traits()) - set(cls.CARRIES))
-            if layer.reads is None or "reads" in cls.CARRIES:
+            lacking: dict[str, Any] = dict.fromkeys(set(layer.traits()) - carried)
+            if layer.reads is None or "reads" in carried:
                 layers.append(replace(layer, **lacking))
-        return replace(model, layers=tuple(layers), scaled=model.scaled and "scaled" in cls.CARRIES)
+        return replace(model, layers=tuple(layers), scaled=model.scaled and "scaled" in carried)
 
     def config(self) -> Config:
         """Returns the keys of config.json that depend on the layers. Raises CannotMirror if they do not fit."""
@@ -265,6 +283,15 @@ class Architecture:
         multiple = math.lcm(8, self.config().get("num_attention_heads", 1))
         multiple = math.lcm(multiple, self.config().get("swa_num_attention_heads", 1))
         return -(-self.least_hidden_size // multiple) * multiple
+
+    def rotates_in(self, layer: Layer) -> bool:
+        return self.rotates
+
+    def softmax_scale(self, layer: Layer, head_size: int) -> float:
+        return head_size**-0.5
+
+    def alibi_slopes(self, layer: Layer) -> np.ndarray | None:
+        return None
 
     @property
     def norm_gain(self) -> float:

@@ -1,8 +1,10 @@
 """Serves tracers that have attention alone, each as the plainest published architecture that has its layers."""
 
+from typing import ClassVar
+
 import numpy as np
 
-from harness.kinds.attention import AttentionLayer
+from harness.kinds.attention import MIN_WIDTH, AttentionLayer
 from harness.kinds.base import (
     NORM_EPSILON,
     Architecture,
@@ -14,7 +16,9 @@ from harness.kinds.base import (
     renamed,
     the_only,
 )
-from harness.kinds.rope import PLAIN_ROPE
+from harness.kinds.rope import PLAIN_ROPE, rope_keys
+
+SPARE_DIMENSIONS = 8
 
 
 def shape_keys(layers: list[AttentionLayer]) -> Config:
@@ -42,12 +46,25 @@ def window_keys(layers: list[AttentionLayer]) -> Config:
     return {"sliding_window": max(windows, default=None), "layer_types": layer_types}
 
 
+def attention_width(architecture: Architecture) -> int:
+    """Returns the hidden size of an architecture that has no key for the head size, and needs spare dimensions."""
+    shape = shape_keys(architecture.model.of_kind(AttentionLayer))
+    width: int = shape["num_attention_heads"] * shape["head_dim"]
+    if width < max(architecture.least_hidden_size + SPARE_DIMENSIONS, MIN_WIDTH):
+        raise CannotMirror(f"its attention is only {width} wide, which leaves no room for a tracer's logits")
+    return width
+
+
 class Decoder(Architecture):
     KINDS = (AttentionLayer,)
+    CARRIES: ClassVar[tuple[str, ...]] = ("rope", "scaled")
 
     @property
     def layers(self) -> list[AttentionLayer]:
         return self.model.of_kind(AttentionLayer)
+
+    def one_shape_keys(self) -> Config:
+        return shape_keys(self.layers) | rope_keys([layer.rope for layer in self.layers])
 
     def require_sinks(self, sinks: bool) -> None:
         if any(layer.sinks != sinks for layer in self.layers):
@@ -59,7 +76,7 @@ class Llama(Decoder):
     MODEL_TYPE = "llama"
 
     def config(self) -> Config:
-        return full_attention_keys(self.model)
+        return full_attention_keys(self.model) | self.one_shape_keys()
 
 
 class Cwm(Decoder):
@@ -70,7 +87,7 @@ class Cwm(Decoder):
 
     def config(self) -> Config:
         self.require_sinks(False)
-        return shape_keys(self.layers) | window_keys(self.layers) | {"bos_token_id": 0, "eos_token_id": []}
+        return self.one_shape_keys() | window_keys(self.layers) | {"bos_token_id": 0, "eos_token_id": []}
 
 
 class GraniteSwa(Decoder):
@@ -82,7 +99,7 @@ class GraniteSwa(Decoder):
     def config(self) -> Config:
         self.require_sinks(True)
         scale = {"attention_multiplier": self.layers[0].head_size ** -0.5}
-        return shape_keys(self.layers) | window_keys(self.layers) | scale
+        return self.one_shape_keys() | window_keys(self.layers) | scale
 
 
 class MiMo(Decoder):
@@ -90,6 +107,7 @@ class MiMo(Decoder):
 
     NAME = "MiMoV2FlashForCausalLM"
     MODEL_TYPE = "mimo_v2_flash"
+    CARRIES = ()
 
     def config(self) -> Config:
         windowed = [layer for layer in self.layers if layer.window]

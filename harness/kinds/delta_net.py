@@ -19,6 +19,7 @@ from harness.kinds.recurrent import (
     root_mean_square,
     state_weights,
 )
+from harness.kinds.rope import rope_keys
 from harness.kinds.tokens import CONTENT, READ_SIZE, sparse_signs
 
 
@@ -132,19 +133,23 @@ class Qwen35(Architecture):
     NAME = "Qwen3_5ForCausalLM"
     MODEL_TYPE = "qwen3_5_text"
     KINDS = (DeltaNetLayer, AttentionLayer)
+    CARRIES = ("rope", "scaled")
     norm_weight = 2.0**15  # Its norms multiply by 1 + weight. This weight is large enough to hide the 1.
 
     def config(self) -> Config:
         state = base.the_only(self.model.of_kind(DeltaNetLayer), "delta nets")
         layer_types = ["linear_attention" if layer == state else "full_attention" for layer in self.model.layers]
-        return full_attention_keys(self.model) | {
+        rope = rope_keys([layer.rope for layer in self.model.of_kind(AttentionLayer)], takes_mrope=True)
+        return {
+            **full_attention_keys(self.model),
+            **rope,
             "layer_types": layer_types,
             "linear_num_key_heads": state.key_heads,
             "linear_num_value_heads": state.heads,
             "linear_key_head_dim": state.key_size,
             "linear_value_head_dim": state.value_size,
             "linear_conv_kernel_dim": state.conv_size,
-            "partial_rotary_factor": 1.0,
+            "partial_rotary_factor": rope.get("rope_parameters", {}).get("partial_rotary_factor", 1.0),
         }
 
     def layer_tensors(self, mixer: Mixer, output: np.ndarray) -> Tensors:

@@ -132,6 +132,7 @@ class NemotronH(Architecture):
     NAME = "NemotronHForCausalLM"
     MODEL_TYPE = "nemotron_h"
     KINDS = (Mamba2Layer, AttentionLayer)
+    CARRIES = ("scaled",)
     rotates = False
 
     def config(self) -> Config:

@@ -11,9 +11,11 @@ from harness.kinds.attention import SCORE_SPREAD, UNIT, Attention, add_offset, p
 from harness.kinds.base import (
     Architecture,
     Built,
+    CannotMirror,
     Config,
     Layer,
     Mixer,
+    ModelLayers,
     OnCpu,
     Size,
     Tensors,
@@ -23,7 +25,7 @@ from harness.kinds.base import (
     fewer,
     the_only,
 )
-from harness.kinds.rope import RopeParameters, plain_rotary, rope_name, scaled_rope_of
+from harness.kinds.rope import RopeParameters, own_rotary, plain_rotary, rope_keys, rope_name, scaled_rope_of, yarn_gain
 from harness.kinds.tokens import CONTENT, QUERY, READ_SIZE, sparse_signs
 
 MAX_HEAD_GROUPS = 4
@@ -62,6 +64,9 @@ class MlaLayer(Layer):
     def head_groups(self) -> int:
         return math.gcd(self.heads, MAX_HEAD_GROUPS)
 
+    def cache_bytes(self, tokens: int, requests: int) -> int:
+        return 2 * tokens * (self.latent_size + self.rope_size)
+
     def check_workers(self, workers: Workers) -> None:
         check_split(self.heads, "query heads", workers.tp)
 
@@ -87,17 +92,25 @@ class MlaLayer(Layer):
         rope_key = projection(rng, 1, self.rope_size, CONTENT, UNIT).repeat(self.heads, axis=0)
         query = projection(rng, self.heads, head_size, QUERY, UNIT * SCORE_SPREAD)
         key = np.concatenate([expanded[:, : self.nope_size], rope_key], axis=1)
-        add_offset(query, key, [head_size - 2, head_size - 1])
-        return LatentAttention(
+        model = architecture.model
+        rotary = plain_rotary(head_size, self.rope_size * architecture.rotates, interleaved=True)
+        if self.rope:
+            rotary = own_rotary(self.rope, head_size, model.max_tokens, last=self.rope_size)
+        if rotary.leaves_alone(head_size - 1, model.max_tokens):
+            add_offset(query, key, [head_size - 2, head_size - 1])
+        mixer = LatentAttention(
             query,
             key,
             value=expanded[:, self.nope_size :],
-            rotary=plain_rotary(head_size, self.rope_size * architecture.rotates, interleaved=True),
-            kv_cache_dtype=architecture.model.kv_cache_dtype,
+            rotary=rotary,
+            kv_cache_dtype=model.kv_cache_dtype,
+            softmax_scale=architecture.softmax_scale(self, head_size),
             layer=self,
             latent=latent,
             from_latent=from_latent,
         )
+        mixer.fit_to_cache(model, earlier, may_ignore_rotation=False)
+        return mixer
 
 
 @dataclass
@@ -107,6 +120,12 @@ class LatentAttention(Attention):
     layer: MlaLayer = field(kw_only=True)
     latent: np.ndarray = field(kw_only=True)
     from_latent: np.ndarray = field(kw_only=True)
+
+    def fit_to_cache(self, model: ModelLayers, earlier: Sequence[Mixer], may_ignore_rotation: bool) -> None:
+        """Allows for kernels that fold the keys' factor into the queries, which are then not exact in fp8."""
+        super().fit_to_cache(model, earlier, may_ignore_rotation)
+        self.latent = self.latent * self.value_unit
+        self.scales = replace(self.scales, score_noise=self.scales.weight_noise / 2)
 
     def cached_keys(self, keys: np.ndarray) -> np.ndarray:
         turned = slice(2 * len(self.rotary.frequencies))
@@ -118,7 +137,7 @@ class LatentAttention(Attention):
 
     def tensors(self, architecture: Architecture, output: np.ndarray) -> Tensors:
         cached = np.concatenate([self.latent, self.key[0, self.layer.nope_size :]])
-        return {
+        return self.scales.tensors() | {
             "self_attn.q_proj.weight": architecture.reading(self.query),
             "self_attn.kv_a_proj_with_mqa.weight": architecture.reading(cached),
             "self_attn.kv_a_layernorm.weight": architecture.norm(len(self.latent)),
@@ -139,12 +158,29 @@ def mla_keys(layer: MlaLayer) -> Config:
     }
 
 
+def deepseek_rope_keys(layers: Sequence[MlaLayer]) -> Config:
+    """Returns the config for DeepSeek's YaRN. vLLM takes any scaled RoPE of this architecture for that."""
+    keys = rope_keys([layer.rope for layer in layers])
+    if keys and keys["rope_parameters"]["rope_type"] != "deepseek_yarn":
+        raise CannotMirror("its MLA has another RoPE than DeepSeek's")
+    if keys:
+        keys["rope_parameters"]["rope_type"] = "yarn"
+    return keys
+
+
 class DeepseekV3(Architecture):
     NAME = "DeepseekV3ForCausalLM"
     MODEL_TYPE = "deepseek_v3"
     KINDS = (MlaLayer,)
+    CARRIES: ClassVar[tuple[str, ...]] = ("rope", "scaled")
+    # vLLM gives MLA the scales of a checkpoint only in this format.
+    scales_format: ClassVar[Config] = {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["*"]}
 
     def config(self) -> Config:
         layers = self.model.of_kind(MlaLayer)
         without_experts = {"first_k_dense_replace": len(layers), "num_nextn_predict_layers": 0}
-        return mla_keys(the_only(layers, "MLA layers")) | without_experts
+        return mla_keys(the_only(layers, "MLA layers")) | without_experts | deepseek_rope_keys(layers)
+
+    def softmax_scale(self, layer: Layer, head_size: int) -> float:
+        rope = dict(getattr(layer, "rope", None) or ())
+        return head_size**-0.5 * yarn_gain(rope.get("factor", 1), rope.get("mscale_all_dim", 0)) ** 2

@@ -1,9 +1,10 @@
 """Lists the kinds of cache, and chooses among them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from harness.kinds import attention, decoders, delta_net, mamba2, mla
-from harness.kinds.base import Architecture, Built, CannotMirror, Layer, ModelLayers
+from harness.kinds import alibi, attention, chunked, decoders, delta_net, gemma, mamba2, mla, short_conv
+from harness.kinds.base import Architecture, Built, CannotMirror, Layer, Model, ModelLayers
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,11 @@ KINDS = (
     Kind(delta_net.DeltaNetLayer, (delta_net.Qwen35,)),
     Kind(mamba2.Mamba2Layer, (mamba2.NemotronH,)),
     Kind(mla.MlaLayer, (mla.DeepseekV3,)),
+    Kind(short_conv.ShortConvLayer, (short_conv.Lfm2,)),
     Kind(attention.AttentionLayer, decoders.ARCHITECTURES),
+    Kind(attention.AttentionLayer, (gemma.Gemma4,)),
+    Kind(attention.AttentionLayer, (chunked.Llama4,)),
+    Kind(attention.AttentionLayer, (alibi.Falcon, alibi.Step1)),
 )
 LAYER_CLASSES = {kind.layer.__name__: kind.layer for kind in KINDS}
 
@@ -33,23 +38,31 @@ def is_part_of_a_layer(built: Built) -> bool:
     return any(kind.layer.includes(built) for kind in KINDS)
 
 
-def architecture_for(model: ModelLayers) -> type[Architecture]:
-    """Returns the first of the architectures that keep the most of the model's traits. Raises CannotMirror."""
+def _architectures(model: ModelLayers) -> Iterator[type[Architecture]]:
     classes = {type(layer) for layer in model.layers}
-    names = " and ".join(sorted({layer.NAME for layer in model.layers}))
-    refusal = CannotMirror(f"no plain architecture has its {names} layers together")
-    traits_kept = {}
     for kind in KINDS:
         for architecture in kind.architectures:
-            if architecture.KINDS[0] not in classes or not classes <= set(architecture.KINDS):
-                continue
-            reduced = architecture.reduced(model)
+            if architecture.KINDS[0] in classes and classes <= set(architecture.KINDS):
+                yield architecture
+
+
+def fit(model: Model) -> tuple[type[Architecture], Model]:
+    """Returns the first architecture that keeps the most of the model's traits, and what it keeps of the model.
+
+    Raises CannotMirror if none has its layers.
+    """
+    names = " and ".join(sorted({layer.NAME for layer in model.layers}))
+    refusals = []
+    fits = []
+    for architecture in _architectures(model):
+        for without in ((), ("rope",), architecture.CARRIES):
+            reduced = architecture.reduced(model, without)
             try:
                 architecture(reduced).config()
-            except CannotMirror as reason:
-                refusal = reason
-                continue
-            traits_kept[architecture] = len(reduced.traits())
-    if not traits_kept:
-        raise refusal
-    return max(traits_kept, key=traits_kept.__getitem__)
+            except CannotMirror as refusal:
+                refusals.append(refusal)
+            else:
+                fits.append((architecture, reduced))
+    if not fits:
+        raise next(iter(refusals), CannotMirror(f"no plain architecture has its {names} layers together"))
+    return max(fits, key=lambda pair: len(pair[1].traits()))

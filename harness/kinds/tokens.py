@@ -1,4 +1,4 @@
-"""The tracer's vocabulary, and how its hidden state is laid out.
+"""Defines the tracer's vocabulary, and how its hidden state is laid out.
 
 The embedding fills the first READ_SIZE dimensions, and every layer reads only those. Each layer writes to dimensions of
 its own after them, and only the output head reads these. So no layer sees another's rounding.
@@ -55,7 +55,7 @@ def embedding() -> np.ndarray:
 
 
 def sparse_signs(rng: np.random.RandomState, rows: int, columns: slice, width: int, terms: int = 16) -> np.ndarray:
-    """Weights with `terms` signs a row. On signs, 16 of them give even numbers up to 16, which fp8 holds exactly."""
+    """Draws `terms` signs a row. On signs, 16 of them give even numbers up to 16, which fp8 holds exactly."""
     weights = np.zeros((rows, width), np.float32)
     chosen = rng.rand(rows, columns.stop - columns.start).argsort(axis=1)[:, :terms] + columns.start
     np.put_along_axis(weights, chosen, rng.choice([-1.0, 1.0], chosen.shape), axis=1)

@@ -1,4 +1,4 @@
-"""Two attention kernels over paged views, in plain torch.
+"""Holds two attention kernels over paged views, in plain torch.
 
 A cache is [kernel blocks, KV heads, tokens, key and value]; queries are [tokens, heads, head size].
 Both kernels compute in float32 and never let a slot outside a sequence reach its output.
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 TILE_TOKENS = 1024  # Over all sequences of a batch.
 MASKED = -1e30  # Finite, so that a tile with nothing to attend to gets weight 0 and not NaN.
@@ -19,7 +19,7 @@ MASKED = -1e30  # Finite, so that a tile with nothing to attend to gets weight 0
 
 @dataclass(frozen=True)
 class Span:
-    """One sequence of a batch: its queries, and the pages that hold its `kv_tokens` keys."""
+    """Locates one sequence's queries in a batch, and the pages that hold its `kv_tokens` keys."""
 
     query_start: int
     query_tokens: int
@@ -39,39 +39,53 @@ def _first_visible(span: Span, window: int | None) -> int:
     return max(0, span.kv_tokens - span.query_tokens + 1 - window) if window else 0
 
 
-def _visible(span: Span, key_positions: torch.Tensor, window: int | None) -> torch.Tensor:
-    positions = torch.arange(span.kv_tokens - span.query_tokens, span.kv_tokens, device=key_positions.device)
-    return _in_sight(positions[:, None] - key_positions, window)
-
-
 def _in_sight(age: torch.Tensor, window: int | None) -> torch.Tensor:
     return (age >= 0) & (age < window) if window else age >= 0
 
 
-def _attend_with_sinks(
+@dataclass(frozen=True)
+class Scoring:
+    """Describes a layer's soft cap and its ALiBi, whose bias grows with a key's age or with its square root."""
+
+    soft_cap: float | None = None
+    slopes: Sequence[float] | None = None
+    sqrt: bool = False
+
+    def apply(self, scores: torch.Tensor, age: torch.Tensor) -> torch.Tensor:
+        """Takes [KV head, sequence, head of its group, query, key], and ages as [sequence, query, key]."""
+        if self.soft_cap:
+            scores = self.soft_cap * torch.tanh(scores / self.soft_cap)
+        if self.slopes is not None:
+            distance = age.abs().sqrt() if self.sqrt else age
+            scores = scores - scores.new_tensor(self.slopes).view(len(scores), 1, -1, 1, 1) * distance[:, None]
+        return scores
+
+
+def _attend_step_by_step(
     query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    visible: torch.Tensor | None,
-    scale: float,
-    sinks: torch.Tensor,
+    kv: torch.Tensor,
+    mask: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    scoring: Scoring | None,
 ) -> torch.Tensor:
-    """torch's attention has none. Each head gets one more key and value of zero, with its sink as their bias."""
-    tokens, heads, _ = query.shape
-    bias = query.new_zeros(heads, tokens, key.shape[2] + 1)
-    if visible is not None:
-        bias[..., :-1].masked_fill_(~visible, -math.inf)
-    bias[..., -1] = sinks[:, None]
-    key = pad(key, (0, 0, 0, 1))
-    value = pad(value, (0, 0, 0, 1))
-    by_head = query.transpose(0, 1)[None]
-    return scaled_dot_product_attention(by_head, key, value, bias[None], scale=scale, enable_gqa=True)[0].transpose(
-        0, 1
-    )
+    """Computes what torch's attention cannot. The queries are scaled, and belong to the last tokens of `kv`."""
+    tokens, heads, size = query.shape
+    _, kv_heads, keys, _ = kv.shape
+    by_kv_head = kv.transpose(0, 1)[:, :, None]
+    scores = query.transpose(0, 1).reshape(kv_heads, 1, -1, tokens, size) @ by_kv_head[..., :size].mT
+    if scoring:
+        positions = torch.arange(keys, device=query.device)
+        scores = scoring.apply(scores, positions[None, -tokens:, None] - positions)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf)
+    outputs = scores.softmax(-1) @ by_kv_head[..., size:]
+    if sinks is not None:
+        outputs *= torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.float().view(kv_heads, 1, -1, 1, 1))
+    return outputs.reshape(heads, tokens, -1).transpose(0, 1)
 
 
 class GatherPlan:
-    """`sdpa`: copy each sequence's pages together and call torch's attention. Any block size, any strides."""
+    """`sdpa` copies each sequence's pages together and calls torch's attention. It takes any strides."""
 
     def __init__(self, spans: Sequence[Span], block_tokens: int, window: int | None) -> None:
         self.reads = []
@@ -81,7 +95,8 @@ class GatherPlan:
             keys = slice(first - skipped * block_tokens, span.kv_tokens - skipped * block_tokens)
             mask = None
             if span.query_tokens > 1:
-                mask = _visible(span, torch.arange(first, span.kv_tokens, device=span.pages.device), window)
+                positions = torch.arange(first, span.kv_tokens, device=span.pages.device)
+                mask = _in_sight(positions[-span.query_tokens :, None] - positions, window)
             queries = slice(span.query_start, span.query_start + span.query_tokens)
             self.reads.append((queries, span.pages[skipped:], keys, mask))
 
@@ -92,6 +107,7 @@ class GatherPlan:
         scale: float,
         output: torch.Tensor,
         sinks: torch.Tensor | None = None,
+        scoring: Scoring | None = None,
     ) -> None:
         _, heads, size = query.shape
         query = query.float()
@@ -99,8 +115,8 @@ class GatherPlan:
         for queries, pages, keys, mask in self.reads:
             kv = by_token.index_select(0, pages).flatten(0, 1)[keys].transpose(0, 1)[None].float()
             key, value = kv[..., :size], kv[..., size:]
-            if sinks is not None:
-                output[queries] = _attend_with_sinks(query[queries], key, value, mask, scale, sinks)
+            if sinks is not None or scoring:
+                output[queries] = _attend_step_by_step(query[queries] * scale, kv, mask, sinks, scoring)
             elif mask is None:  # One token: the heads that share a KV head stand in for query positions.
                 grouped = query[queries].view(1, cache.shape[1], -1, size)
                 output[queries] = scaled_dot_product_attention(grouped, key, value, scale=scale).reshape(heads, -1)
@@ -113,12 +129,13 @@ class GatherPlan:
 @dataclass(frozen=True)
 class _Tile:
     pages: torch.Tensor  # [sequences, pages]; one row if all sequences share them
-    bias: torch.Tensor | None  # [sequences, queries, keys]
+    age: torch.Tensor  # [sequences, queries, keys]
+    bias: torch.Tensor | None  # Shaped alike
     unused_slots: torch.Tensor | None
 
 
 class PageListPlan:
-    """`paged`: walk page lists tile by tile with an online softmax, reading shared pages once.
+    """`paged` walks page lists tile by tile with an online softmax, and reads shared pages once.
 
     Like a GPU kernel it takes only the block stride from the view, and assumes that a kernel block
     holds head after head. Its backend must declare a layout in which that is so.
@@ -144,6 +161,7 @@ class PageListPlan:
         scale: float,
         output: torch.Tensor,
         sinks: torch.Tensor | None = None,
+        scoring: Scoring | None = None,
     ) -> None:
         kv_heads = cache.shape[1]
         size = query.shape[-1]
@@ -151,9 +169,9 @@ class PageListPlan:
             # [KV head, sequence, head of its group, query, size]
             grouped = query[rows].float().view(sequences, -1, kv_heads, query.shape[1] // kv_heads, size)
             grouped = (grouped * scale).permute(2, 0, 3, 1, 4).contiguous()
-            total, log_mass = _attend_tile(grouped, cache, tiles[0])
+            total, log_mass = _attend_tile(grouped, cache, tiles[0], scoring)
             for tile in tiles[1:]:
-                part, part_log_mass = _attend_tile(grouped, cache, tile)
+                part, part_log_mass = _attend_tile(grouped, cache, tile, scoring)
                 total = torch.lerp(total, part, torch.sigmoid(part_log_mass - log_mass))
                 log_mass = torch.logaddexp(log_mass, part_log_mass)
             if sinks is not None:
@@ -169,22 +187,26 @@ def _tiles(batch: Sequence[Span], block_tokens: int, window: int | None) -> list
     if len(batch) > 1 and not window:
         full = min(len(pages) for pages in lists) - 1
         shared = int((table[:, :full] == table[:1, :full]).all(0).cumprod(0).sum())
-    tiles = [_Tile(table[:1, :shared], None, None)] if shared else []
     tile_pages = max(1, TILE_TOKENS // (block_tokens * len(batch)))
     # Each query's position, counted from its sequence's first listed page: [sequences, queries, 1].
     ends = torch.tensor([span.kv_tokens - skip * block_tokens for span, skip in zip(batch, skips, strict=True)])
     positions = (ends[:, None, None] + torch.arange(-batch[0].query_tokens, 0)[:, None]).to(table.device)
+    tiles = []
+    if shared:
+        age = positions - torch.arange(shared * block_tokens, device=table.device)
+        tiles.append(_Tile(table[:1, :shared], age, None, None))
     for start in range(shared, table.shape[1], tile_pages):
         pages = table[:, start : start + tile_pages]
         offsets = torch.arange(pages.shape[1] * block_tokens, device=pages.device) + start * block_tokens
-        visible = _in_sight(positions - offsets, window)
+        age = positions - offsets
+        visible = _in_sight(age, window)
         unused = (~visible.any(1)).flatten().nonzero()[:, 0]
-        tiles.append(_Tile(pages, torch.where(visible, 0.0, MASKED).float(), unused))
+        tiles.append(_Tile(pages, age, torch.where(visible, 0.0, MASKED).float(), unused))
     return tiles
 
 
 def _read(cache: torch.Tensor, pages: torch.Tensor) -> torch.Tensor:
-    """These pages as [KV heads, tokens, key and value], addressed by the block stride alone."""
+    """Returns these pages as [KV heads, tokens, key and value], addressed by the block stride alone."""
     blocks, kv_heads, tokens, width = cache.shape
     run, stride = tokens * width, cache.stride(0)
     # Every head's run starts at a multiple of `unit`. torch gathers along a first axis without copying the rest.
@@ -194,13 +216,17 @@ def _read(cache: torch.Tensor, pages: torch.Tensor) -> torch.Tensor:
     return runs.index_select(0, starts.flatten()).view(kv_heads, -1, width).float()
 
 
-def _attend_tile(grouped: torch.Tensor, cache: torch.Tensor, tile: _Tile) -> tuple[torch.Tensor, torch.Tensor]:
+def _attend_tile(
+    grouped: torch.Tensor, cache: torch.Tensor, tile: _Tile, scoring: Scoring | None
+) -> tuple[torch.Tensor, torch.Tensor]:
     kv_heads, size, width = grouped.shape[0], grouped.shape[-1], cache.shape[-1]
     kv = _read(cache, tile.pages.flatten())
     if tile.unused_slots is not None:
         kv.index_fill_(1, tile.unused_slots, 0)
     kv = kv.view(kv_heads * len(tile.pages), -1, width)
     scores = torch.bmm(grouped.view(len(kv), -1, size), kv[..., :size].mT)
+    if scoring:
+        scores = scoring.apply(scores.view(*grouped.shape[:-1], -1), tile.age).view(scores.shape)
     if tile.bias is not None:
         scores.view(*grouped.shape[:-1], -1).add_(tile.bias[:, None])
     peak = scores.amax(-1, keepdim=True)

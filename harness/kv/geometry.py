@@ -1,4 +1,4 @@
-"""The one derivation of page bytes, capacity, kernel blocks and strides.
+"""Derives page bytes, capacity, kernel blocks and strides.
 
 A layout names five axes from outermost to innermost: Layer, Block, Head, slot (N) and a slot's
 Content. Cache groups overlay one another, since a block belongs to one group at a time.
@@ -15,7 +15,7 @@ REFUSAL_MARK = "refused by design: "
 
 
 class Unsupported(Exception):
-    """A combination that is refused by design. The harness finds the mark in the server's log."""
+    """Refuses a combination by design. The harness finds the mark in the server's log."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(REFUSAL_MARK + reason.removeprefix(REFUSAL_MARK))
@@ -23,7 +23,7 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Page:
-    """One block's bytes in one layer. A slot is a token's key and value for one head, or a whole SSM state."""
+    """Describes one block's bytes in one layer. A slot is a token's key and value for one head, or a whole state."""
 
     heads: int
     slots: int
@@ -69,7 +69,7 @@ class Page:
 
 @dataclass(frozen=True)
 class Stack:
-    """Layers of one cache group whose pages have the same shape."""
+    """Holds the layers of one cache group whose pages have the same shape."""
 
     layers: tuple[str, ...]
     page: Page
@@ -77,7 +77,7 @@ class Stack:
 
 @dataclass(frozen=True)
 class LayerView:
-    """Where a layer lies in the buffer. Axes: kernel block, head, slot, byte."""
+    """Says where a layer lies in the buffer. The axes are kernel block, head, slot and byte."""
 
     offset_bytes: int
     shape: tuple[int, int, int, int]
@@ -96,7 +96,7 @@ class Pool:
 
 
 def padded_bytes(page_bytes: int, padding: str) -> int:
-    """A page's size under a padding mode. `align` takes the next boundary, so an aligned page grows too."""
+    """Returns a page's size under a padding mode. `align` takes the next boundary, so an aligned page grows too."""
     sizes = (page_bytes, (page_bytes // ALIGN_BYTES + 1) * ALIGN_BYTES, 2 * page_bytes)
     return dict(zip(PADDINGS, sizes, strict=True))[padding]
 

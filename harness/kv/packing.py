@@ -1,4 +1,4 @@
-"""Which layers share a block of the pool, and what a sequence then holds.
+"""Decides which layers share a block of the pool, and what a sequence then holds.
 
 A block belongs to one group of layers at a time. A sequence takes blocks for every group: one for a group
 of SSM states, one per `block_tokens` for a group of attention layers.
@@ -14,7 +14,7 @@ Lengths = Sequence[range]  # A mix of sequence lengths, in which every member co
 
 @dataclass(frozen=True)
 class Layer:
-    """One layer's share of a block. An SSM layer has no `block_tokens`."""
+    """Describes one layer's share of a block. An SSM layer has no `block_tokens`."""
 
     page_bytes: int
     block_tokens: int | None = None
@@ -27,7 +27,7 @@ class Layer:
         return self.block_tokens, self.window_tokens, self.chunk_tokens
 
     def blocks_summed(self, lengths: range) -> int:
-        """The blocks held at each length, added up."""
+        """Adds up the blocks that are held at each length."""
         if self.block_tokens is None:
             return len(lengths)
         taken = _quotients_summed(lengths, self.block_tokens - 1, self.block_tokens)
@@ -43,7 +43,7 @@ class Layer:
 
 
 def _quotients_summed(numbers: range, shift: int, divisor: int) -> int:
-    """The sum of max(0, n + shift) // divisor, without visiting each n."""
+    """Sums max(0, n + shift) // divisor, without visiting each n."""
 
     def below(stop: int) -> int:
         whole, rest = divmod(max(0, stop + shift), divisor)
@@ -68,13 +68,13 @@ def by_kind(layers: Sequence[Layer]) -> list[list[int]]:
 
 
 def anchor(layers: Sequence[Layer]) -> list[int]:
-    """The attention layers that reach back furthest. Their pages, side by side, make up a block."""
+    """Returns the attention layers that reach back furthest. Their pages, side by side, make up a block."""
     kinds = [kind for kind in by_kind(layers) if layers[kind[0]].block_tokens]
     return max(kinds, key=lambda kind: layers[kind[0]].window_tokens or float("inf"), default=[])
 
 
 def pack(layers: Sequence[Layer]) -> list[list[int]]:
-    """Groups of layer indices: the anchor whole, and every other kind in groups that fit the same block."""
+    """Groups the layers' indices. The anchor stays whole, and every other kind is cut to fit the same block."""
     block_bytes = max(group_bytes(layers, anchor(layers)), *(layer.page_bytes for layer in layers))
     groups: list[list[int]] = []
     for kind in by_kind(layers):
@@ -90,7 +90,7 @@ def pack(layers: Sequence[Layer]) -> list[list[int]]:
 
 
 def split_evenly(kinds: Sequence[list[int]]) -> list[list[int]]:
-    """vLLM's groups for pages of one size: as many layers as the rarest kind has, or nearly."""
+    """Groups pages of one size as vLLM does, with as many layers as the rarest kind has, or nearly."""
     fewest, most = min(map(len, kinds)), max(map(len, kinds))
     width = most if 2 * most < 3 * fewest else fewest
     counts = [-(-len(kind) // width) for kind in kinds]

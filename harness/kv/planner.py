@@ -1,4 +1,4 @@
-"""Block sizes for models that mix attention and SSM layers."""
+"""Chooses block sizes for models that mix attention and SSM layers."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class CacheShape:
-    """What one device caches: per attention layer a token's keys and values, per SSM layer a state."""
+    """Describes what one device caches: per attention layer a token's keys and values, per SSM layer a state."""
 
     attention: tuple[Attention, ...]
     states_bytes: tuple[int, ...] = ()
@@ -43,7 +43,7 @@ class CacheShape:
             raise ValueError("a cache needs at least one layer, and positive sizes")
 
     def needed_bytes(self, lengths: Lengths) -> Fraction:
-        """What a sequence would hold, on average, if nothing were rounded up."""
+        """Returns what a sequence would hold, on average, if nothing were rounded up."""
         paged = sum(layers * layer.needed_bytes(lengths) for layer, layers in Counter(self.attention).items())
         return paged + Fraction(sum(self.states_bytes))
 
@@ -106,7 +106,7 @@ def parse_lengths(text: str) -> Lengths:
 
 
 def stock(shape: CacheShape, kernel_block_tokens: int = KERNEL_BLOCK_TOKENS) -> Plan:
-    """vLLM's rule: grow the block until one layer's page holds a state, and make all pages that size."""
+    """Follows vLLM's rule: it grows the block until one layer's page holds a state, and gives all pages that size."""
     token_bytes = max((layer.token_bytes for layer in shape.attention), default=0)
     state_bytes = max(shape.states_bytes, default=1)
     block_tokens = kernel_block_tokens
@@ -144,7 +144,7 @@ def _packed(shape: CacheShape, block_tokens: int) -> Plan:
 
 
 def _step_tokens(shape: CacheShape, kernel_block_tokens: int) -> int:
-    """The smallest run of kernel blocks that leaves every layer's page aligned."""
+    """Returns the smallest run of kernel blocks that leaves every layer's page aligned."""
     token_bytes = gcd(ALIGNMENT_BYTES, *(layer.token_bytes for layer in shape.attention))
     return lcm(kernel_block_tokens, ALIGNMENT_BYTES // token_bytes)
 
@@ -156,7 +156,7 @@ def obstacle_of(shape: CacheShape) -> str:
 
 
 def calculate_optimal_block_size(shape: CacheShape, kernel_block_tokens: int = KERNEL_BLOCK_TOKENS) -> int:
-    """The smallest aligned multiple of the kernel's block that holds a state over all attention layers.
+    """Returns the smallest aligned multiple of the kernel's block that holds a state over all attention layers.
 
     Layers with a shorter window than others give their blocks back earlier, and so do not count.
     """
@@ -182,7 +182,7 @@ def aggregate(shape: CacheShape, kernel_block_tokens: int = KERNEL_BLOCK_TOKENS)
 
 
 def least_waste(shape: CacheShape, lengths: Lengths, kernel_block_tokens: int = KERNEL_BLOCK_TOKENS) -> Plan:
-    """The block that wastes least on unfilled pages and state padding together. Stock wins a tie.
+    """Finds the block that wastes least on unfilled pages and state padding together. Stock wins a tie.
 
     It may be below the aggregate size: pages that nearly fill a state's width can cost less than padding each state.
     """

@@ -1,4 +1,4 @@
-"""A model's configuration, without its weights."""
+"""Reads a model's configuration, without its weights."""
 
 import codecs
 import json
@@ -60,7 +60,7 @@ def _is_names(value: Any) -> bool:
 
 
 def _tidy(values: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Names in lower case: transformers would take its default for a key in another case."""
+    """Puts names in lower case, since transformers would take its default for a key in another case."""
     values = lower_keys(values)
     for key, value in values.items():
         if key.endswith("_config") and isinstance(value, dict):
@@ -107,7 +107,7 @@ def _in_both_spellings(written: dict[str, Any], tidy: dict[str, Any]) -> dict[st
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A config.json. `values` has names in lower case, and the `quantization_config` of a file beside it, if any."""
+    """Holds a config.json. `values` has names in lower case, and any `quantization_config` of a file beside it."""
 
     path: Path
     values: dict[str, Any]
@@ -121,7 +121,7 @@ class ModelFile:
 
 
 def _modelopt_file(model: str, config_path: Path) -> Path | None:
-    """Where ModelOpt up to 0.29 states the quantisation, the cache's too."""
+    """Finds the file in which ModelOpt up to 0.29 states the quantisation, the cache's too."""
     path = find_file(config_path.parent, MODELOPT_FILE)
     if path.is_file():
         return path if config_path.name.lower() == "config.json" else None
@@ -139,7 +139,7 @@ def _modelopt_file(model: str, config_path: Path) -> Path | None:
 
 
 def read_model(model: str) -> ModelFile:
-    """From a hub name, a folder or the file itself, with nothing filled in."""
+    """Reads a hub name, a folder or the file itself, with nothing filled in."""
     path = _locate(model)
     written = _parse(path)
     values = _checked(written, path)
@@ -172,7 +172,7 @@ def layer_count(model: str) -> int:
 
 
 def _refusal(path: Path, key: str, cause: str) -> UsageError:
-    """With the line of the key, if the file has it."""
+    """Makes an error that names the line of the key, if the file has it."""
     text = read_text(path, MAX_CONFIG_BYTES)
     match = key and re.search(f'"{re.escape(key)}"', text, re.IGNORECASE)
     line = text.count("\n", 0, match.start()) + 1 if match else None
@@ -180,7 +180,7 @@ def _refusal(path: Path, key: str, cause: str) -> UsageError:
 
 
 def is_listed(name: str, packages: Path, *more_tables: Path) -> bool:
-    """A look at the source of transformers' tables, which spares a typo the seconds that it takes to import.
+    """Looks into the source of transformers' tables, which spares a typo the seconds that it takes to import.
 
     `packages` is the folder that holds transformers. If it does not, any name may be listed.
     """

@@ -1,4 +1,4 @@
-"""Random-weight models of real hybrid architectures, small enough for a CPU.
+"""Builds random-weight models of real hybrid architectures, small enough for a CPU.
 
 As in the real ones, a state is worth hundreds of one attention layer's tokens.
 """
@@ -54,7 +54,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
 
 
 def cached(name: str) -> Path:
-    """The model's folder in the user's cache. It is built on first use, and again when this file changes."""
+    """Returns the model's folder in the user's cache. It is built on first use, and again when this file changes."""
     cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "kvharness")
     folder = cache / digest(Path(__file__).read_text())[:8] / name
     if not folder.exists():
@@ -66,7 +66,7 @@ def cached(name: str) -> Path:
 
 
 def _build(name: str, folder: Path) -> None:
-    """The same weights every time. The folder appears whole or not at all."""
+    """Draws the same weights every time. The folder appears whole or not at all."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 

@@ -1,4 +1,4 @@
-"""The planner's policies inside vLLM: the block size in each worker, the cache groups wherever they are formed."""
+"""Applies the planner's policies inside vLLM, to each worker's block size and to the cache groups."""
 
 import os
 from dataclasses import replace

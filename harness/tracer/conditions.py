@@ -227,7 +227,7 @@ def all_conditions(limits: Limits) -> list[str]:
     conditions = list(chain(*_dimensions(limits)))
     conditions += [ONE_TOKEN, LONGEST, WIDEST, GROWING, SHRINKING, SEVERAL_PREFILLS, ONE_PREFIX]
     conditions += [ONE_TOKEN_CHUNK, FULL_CHUNK, UNALIGNED_CHUNK, INSIDE_CHUNK]
-    conditions += [POOL_FILLED, LAST_BLOCK, AFTER_CANCEL, EVICTED, INTERRUPTED, *REUSES]
+    conditions += [POOL_FILLED, LAST_BLOCK, AFTER_CANCEL, EVICTED, INTERRUPTED, *REUSES, *limits.of_layers]
     if limits.draft_tokens:
         conditions += OF_SPECULATION
     if limits.adapters:

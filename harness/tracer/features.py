@@ -14,6 +14,8 @@ from harness.tracer.model.oracle import Tracer
 
 PROMPT_TOKENS = 200  # Long enough that planting a few tokens seldom moves the answer.
 PLANTED_IN_A_ROUND = 3
+RUN_TOKENS = 512
+RUNS = 2
 MAX_RIGHT_TOKENS = 12
 MAX_ORACLE_STEPS = 100
 ADAPTER_NAMES = ("a", "b", "c")
@@ -60,6 +62,14 @@ def varied(draws: Draws, drawn: Round) -> Round:
             requests[index] = _with_drafts(draws, requests[index], rng.randint(1, limits.draft_tokens + 3))
     resets = bool(limits.connector) and rng.random() < 0.3
     return replace(drawn, requests=tuple(requests), reset_before=resets)
+
+
+def long_runs(draws: Draws) -> Iterator[Round]:
+    """Puts a run of one token between a few others. The run's small attention weights add up, if fp8 keeps them."""
+    length = min(draws.limits.max_tokens - 2, RUN_TOKENS)
+    for _ in range(RUNS):
+        prompt = draws.tokens(length // 8) + draws.tokens(1) * (length * 3 // 4) + draws.tokens(length // 8)
+        yield Round((draws.request(prompt, 2, echo=True),))
 
 
 # Speculation

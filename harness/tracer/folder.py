@@ -1,4 +1,4 @@
-"""A tracer's model folder: written, and read back."""
+"""Writes a tracer's model folder, and reads it back."""
 
 import hashlib
 import os
@@ -28,13 +28,13 @@ def _content_hash(spec: TracerSpec) -> str:
 
 
 def cached_folder(spec: TracerSpec) -> Path:
-    """Its place in the user's cache. Named by its contents, it cannot hold other weights than the oracle's."""
+    """Returns its place in the user's cache. Named by its contents, it cannot hold other weights than the oracle's."""
     cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "kvharness")
     return cache / f"tracer-{_content_hash(spec)}"
 
 
 def adapter_folder(tracer: Tracer, adapter: str) -> Path:
-    """Written beside the tracer's, and likewise named by its contents."""
+    """Writes an adapter's folder beside the tracer's, and likewise names it by its contents."""
     files = adapter_files(tracer, adapter)
     content_hash = hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
     folder = cached_folder(tracer.spec).with_name(f"adapter-{content_hash}")

@@ -1,4 +1,4 @@
-"""Mistakes near the right computation, tried in the oracle against one KV head's wrong logits."""
+"""Tries mistakes near the right computation in the oracle, against one KV head's wrong logits."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.kinds.attention import Attention
+from harness.kinds.rounding import as_cached
 from harness.tracer.model.errors import Errors
 from harness.tracer.model.oracle import LOGIT_NOISE, Readout, Tracer
 
@@ -27,19 +28,20 @@ class Fit:
 
 @dataclass(frozen=True)
 class _Family:
-    """One kind of mistake. `logits` is [observed logits, variants], and `name` describes a variant."""
+    """Holds one kind of mistake. `logits` is [observed logits, variants], and `name` describes a variant."""
 
     logits: np.ndarray
     name: Callable[[int], Fit]
 
 
 class Reads:
-    """Some of one request's logits, each as a weighted mean over the context. Axes: logit, query head, token."""
+    """Holds some of a request's logits as weighted means over the context, in [logit, query head, token]."""
 
     def __init__(self, tracer: Tracer, readout: Readout, errors: Errors, steps: np.ndarray) -> None:
         mixer = tracer.mixers[readout.layer]
         assert isinstance(mixer, Attention)
         self.window = mixer.window
+        self.rounds_weights = mixer.scales.weight_noise > 0
         self.is_repetitive = errors.is_repetitive
         columns = tracer.columns[errors.banks]
         signs = tracer.signs[errors.banks]
@@ -77,12 +79,12 @@ class Reads:
         return (total / np.maximum(mass + self.sink_weight, 1e-300)).sum(axis=1)
 
     def by_block(self, per_token: np.ndarray, block_tokens: int) -> np.ndarray:
-        """With the last axis as [block, slot]."""
+        """Splits the last axis into [block, slot]."""
         padded = np.pad(per_token, ((0, 0), (0, 0), (0, -per_token.shape[-1] % block_tokens)))
         return padded.reshape(*padded.shape[:2], -1, block_tokens)
 
     def with_blocks_times(self, factor: float, block_tokens: int) -> np.ndarray:
-        """The logits if one block's weight is multiplied by `factor`, for each block."""
+        """Returns the logits if one block's weight is multiplied by `factor`, for each block."""
         total = self.by_block(self.weight * self.terms, block_tokens).sum(axis=-1)
         mass = self.by_block(self.weight, block_tokens).sum(axis=-1)
         return self.logits(self.total + (factor - 1) * total, self.mass + (factor - 1) * mass)
@@ -100,7 +102,7 @@ class Reads:
 
 
 def _newest_first(reads: Reads, per_token: np.ndarray) -> np.ndarray:
-    """Indexed by a token's age in place of its position."""
+    """Indexes by a token's age in place of its position."""
     places = reads.age  # Age and position swap by the same formula.
     return np.take_along_axis(per_token, np.maximum(places, 0), axis=-1) * (places >= 0)
 
@@ -163,7 +165,7 @@ def _of_blocks(reads: Reads, size: int) -> Iterator[_Family]:
 
 
 def _in_place_of(reads: Reads, block: int, size: int) -> Iterator[_Family]:
-    """The mistakes that put something known into one block's slots."""
+    """Yields the mistakes that put something known into one block's slots."""
     slots = reads.by_block(reads.visible, size)[:, :, block, None]
     total = (reads.by_block(reads.any_weight * reads.terms, size) * slots).sum(axis=-1)
     mass = (reads.by_block(reads.any_weight, size) * slots).sum(axis=-1)
@@ -185,7 +187,11 @@ def _lost_tokens(reads: Reads, what: str) -> _Family:
 
 
 def _families(reads: Reads, block_sizes: Sequence[int]) -> Iterator[_Family]:
-    """The simpler of two that say the same comes first."""
+    """Yields every kind of mistake. The simpler of two that say the same comes first."""
+    if reads.rounds_weights:
+        largest_so_far = np.maximum(np.maximum.accumulate(reads.weight, axis=-1), 1e-30)  # As in an online softmax.
+        in_fp8 = (as_cached(reads.weight, "fp8", largest_so_far) * reads.terms).sum(axis=-1, keepdims=True)
+        yield _single(reads.logits(in_fp8, reads.mass), "small attention weights underflow in fp8")
     if reads.is_repetitive:  # Any mistake that loses one of its few other tokens would fit.
         yield _lost_tokens(reads, "is lost, and perhaps more")
         return
@@ -215,7 +221,7 @@ def _loss(reads: Reads, logits: np.ndarray) -> np.ndarray:
 
 
 def exact_fit(reads: Reads, block_sizes: Sequence[int]) -> Fit | None:
-    """The first mistake that gives the reported logits to within rounding, where chance would not."""
+    """Returns the first mistake that gives the reported logits to within rounding, where chance would not."""
     surprise = np.log(np.maximum(np.abs(reads.reported - reads.exact) / (SLACK * reads.noise), 1))
     for family in _families(reads, block_sizes):
         best = int(np.argmin(np.nan_to_num(_loss(reads, family.logits), nan=np.inf)))
@@ -227,7 +233,7 @@ def exact_fit(reads: Reads, block_sizes: Sequence[int]) -> Fit | None:
 
 
 def foreign_block_evidence(reads: Reads, block_tokens: int) -> np.ndarray:
-    """For each block, in nats: how much likelier the logits are if it holds unknown contents than if some block does.
+    """Says in nats, for each block, how much likelier the logits are if that block holds unknown contents.
 
     Its own share of each logit is then missing, and another of the usual size is there instead.
     """

@@ -25,6 +25,7 @@ class Limits:
     pool_tokens: int | None = None
     pool_requests: int | None = None  # How many short requests the pool holds.
     window: int | None = None
+    of_layers: tuple[str, ...] = ()  # The conditions that only its kinds of layer have.
     top_logprobs: int = BANK_SIZE
     takes_token_ids: bool = True
     echoes: bool = True
@@ -66,6 +67,7 @@ class Limits:
             pool_tokens=pool_tokens,
             pool_requests=pool_requests,
             window=tracer.spec.window,
+            of_layers=tracer.condition_names,
             caches_prefixes=geometry.prefix_caching is not False,
             can_preempt=preempt,
             is_ours=True,

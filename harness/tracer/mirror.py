@@ -8,7 +8,7 @@ from itertools import groupby
 
 from harness.kinds.attention import AttentionLayer
 from harness.kinds.base import CannotMirror, Layer, ModelLayers, Size
-from harness.kinds.registry import architecture_for
+from harness.kinds.registry import fit
 from harness.kinds.rounding import CACHE_DTYPES, ROUNDOFF, SCALED_CACHE_DTYPES
 from harness.tracer.model.spec import TracerSpec
 
@@ -52,11 +52,16 @@ def _kept_layers(real: Sequence[Layer], size: Size) -> list[Layer]:
 
 def _smaller(layers: list[Layer], size: Size) -> list[Layer]:
     """Lets attention lose heads in step with the states, so that vLLM makes blocks of about the same size."""
-    elements = max(layer.state_elements for layer in layers)
-    factor = 1
-    if size.state_elements and elements > size.state_elements:
-        factor = 2 ** math.ceil(math.log2(elements / size.state_elements))
-    return [layer.divided(factor, size.workers).narrowed(size) for layer in layers]
+    excess = max(1, *(layer.excess(size) for layer in layers))
+    factor = 2 ** math.ceil(math.log2(excess))
+    small = [layer.divided(factor, size.workers).narrowed(size) for layer in layers]
+    # Some architectures have one number of query heads for layers of several shapes.
+    if len({layer.heads for layer in layers if type(layer) is AttentionLayer}) == 1:
+        heads = math.lcm(*(layer.heads for layer in small if type(layer) is AttentionLayer))
+        for index, layer in enumerate(small):
+            if type(layer) is AttentionLayer:
+                small[index] = replace(layer, heads=heads)
+    return small
 
 
 def with_window(model: ModelLayers, window: int | None, layer_types: Sequence[str] | None = None) -> ModelLayers:
@@ -85,7 +90,7 @@ def check_spec(spec: TracerSpec) -> None:
         raise CannotMirror(f"it would take {len(spec.layers)} layers, over the limit of {MAX_LAYERS}")
     for layer in spec.layers:
         layer.check()
-    if architecture_for(spec).reduced(spec) != spec:
+    if fit(spec)[1] != spec:
         raise CannotMirror(f"no architecture has all of {', '.join(spec.traits())}")
 
 
@@ -120,13 +125,13 @@ def mirror(
         scaled=model.scaled,
         tp=size.workers.tp,
     )
-    spec = architecture_for(spec).reduced(spec)
+    _, spec = fit(spec)
     check_spec(spec)
 
     shrunk = []
     if len(spec.layers) < len(model.layers):
         shrunk.append(f"{len(spec.layers)} of {len(model.layers)} layers")
-    for before, after in zip(kept, small, strict=True):
+    for before, after in zip(kept, spec.layers, strict=False):  # Only layers at the end may have been dropped.
         shrunk += before.differences(after)
     if max_tokens < wanted_tokens:
         shrunk.append(f"contexts of {max_tokens:,} for {wanted_tokens:,} tokens")

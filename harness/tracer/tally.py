@@ -104,7 +104,8 @@ class Tally:
         by_position = pieces_by_position(pieces)
         long_context = c.long_context(limits)
         least_context = c.least_context(limits)
-        for position in errors.positions.tolist():
+        of_layers = self.tracer.conditions(errors.sequence, errors.positions)
+        for row, position in enumerate(errors.positions.tolist()):
             context = position + 1
             holds = {
                 c.band(c.CONTEXTS, context): True,
@@ -115,6 +116,8 @@ class Tally:
                 c.DECODE: context > errors.prompt_tokens,
                 c.INSIDE_CHUNK: context < errors.prompt_tokens,
             }
+            for name, by_row in of_layers.items():
+                holds[name] = by_row[row]
             conditions = frozenset(c.holding(holds)) | lasting
             if position in by_position:
                 conditions |= by_position[position].conditions

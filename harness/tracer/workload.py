@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from harness.core.trace import Round
+from harness.kinds.attention import AFTER_A_RUN
 from harness.tracer import conditions as c
 from harness.tracer import features, scenarios
 from harness.tracer.draws import Draws, Recipe
@@ -43,6 +44,7 @@ def feature_scenarios(limits: Limits) -> list[Scenario]:
         (limits.connector, Scenario(features.loads, c.OF_A_CONNECTOR)),
         (limits.connector and not limits.pair, Scenario(features.overfilled_pool, ())),
         (limits.pair, Scenario(features.transfers, c.OF_A_PAIR)),
+        (AFTER_A_RUN in limits.of_layers, Scenario(features.long_runs, ())),
         (limits.cascade, Scenario(features.cascade, (c.ONE_PREFIX,))),
         (limits.graphs != "off", Scenario(features.graphs, c.of_graphs(limits))),
     ]

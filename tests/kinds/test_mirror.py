@@ -11,8 +11,10 @@ from harness.kinds.attention import AttentionLayer
 from harness.kinds.base import CannotMirror, CannotSplit, ModelLayers, OtherLayer, Workers
 from harness.kinds.delta_net import DeltaNetLayer
 from harness.kinds.mamba2 import Mamba2Layer
+from harness.kinds.short_conv import ShortConvLayer
 from harness.plugin import settings as plugin
 from harness.tracer.mirror import FULL, INTERPRETED, ON_CPU, mirror
+from harness.tracer.model.adapter import adapted
 from harness.tracer.model.checkpoint import checkpoint_files
 from harness.tracer.model.oracle import Tracer
 
@@ -39,9 +41,9 @@ YARN = (("factor", 4.0), ("rope_type", "yarn"))
     ],
 )
 def test_what_a_model_has_and_its_tracer_lacks_is_named(attention, lacking):
-    spec = mirror(model_of(STATE, LARGE, attention), "hybrid", FULL)
+    spec = mirror(model_of(STATE, replace(attention, reads=None), attention), "hybrid", FULL)
     assert spec.not_mirrored == (lacking,)
-    assert set(spec.layers) == {STATE, LARGE}
+    assert not spec.traits()
 
 
 @given(
@@ -120,3 +122,42 @@ def test_a_dropped_flag_that_concerns_the_cache_is_named_as_not_mirrored(monkeyp
     flags = ("--speculative-config", '{"method": "medusa"}', "--kv-cache-dtype-skip-layers", "0")
     lacking = tracer_model.tracer_engine(ServeCommand("org/model", flags)).spec.not_mirrored
     assert set(lacking) == {"the draft model", "the layers that are left out of the cache's quantisation"}
+
+
+def test_layers_that_share_a_cache_read_the_last_layer_of_their_kind():
+    full = AttentionLayer(32, 4, 512, 512)
+    sliding = AttentionLayer(32, 16, 256, 256, window=512)
+    readers = [replace(sliding, reads=10)] * 5 + [replace(full, reads=11)]
+    spec = mirror(model_of(*([sliding] * 5 + [full]) * 2, *readers), "sharing", ON_CPU)
+    assert [layer.reads for layer in spec.layers] == [None] * 6 + [4, 5]
+    assert spec.not_mirrored == ()
+    mixers = adapted(Tracer(spec), "a.1").mixers
+    assert (mixers[6].value == mixers[4].value).all() and (mixers[6].query != mixers[4].query).any()
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [replace(WINDOWED, soft_cap=50.0), replace(LARGE, soft_cap=50.0)],
+        [replace(LARGE, chunk=8192)] * 3 + [LARGE],
+        [AttentionLayer(112, 112, 128, 128, alibi="linear")],
+        [AttentionLayer(71, 1, 64, 64, alibi="linear")],
+        [AttentionLayer(48, 4, 128, 128, alibi="sqrt")],
+        [ShortConvLayer(2048, 3), AttentionLayer(32, 8, 64, 64)],
+    ],
+)
+@pytest.mark.parametrize("size", [FULL, INTERPRETED])
+def test_a_large_model_loses_no_trait_and_gets_a_small_tracer(layers, size):
+    model = model_of(*layers * 8)
+    spec = mirror(model, "large", size)
+    assert (spec.traits(), spec.not_mirrored) == (model.traits(), ())
+    assert Tracer(spec).hidden_size <= 2048
+
+
+@pytest.mark.parametrize(
+    ("parameters", "name"),
+    [({"rope_type": "dynamic"}, "dynamic RoPE"), ({"rope_type": "default", "mrope_section": (16, 24, 24)}, "M-RoPE")],
+)
+def test_a_rope_that_the_oracle_lacks_is_named_and_the_scales_stay(parameters, name):
+    spec = mirror(model_of(replace(LARGE, rope=tuple(parameters.items()))), "odd", FULL, kv_cache_dtype="fp8")
+    assert (spec.not_mirrored, spec.scaled) == ((name,), True)

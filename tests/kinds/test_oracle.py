@@ -1,5 +1,7 @@
 """The oracle against transformers, which shares no code with it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -10,14 +12,29 @@ from harness.kinds.base import NORM_EPSILON
 from harness.kinds.delta_net import DeltaNetLayer
 from harness.kinds.mamba2 import Mamba2Layer
 from harness.kinds.mla import MlaLayer
+from harness.kinds.rope import frozen
 from harness.kinds.rounding import as_cached
+from harness.kinds.short_conv import ShortConvLayer
 from harness.kinds.tokens import BANK_SIZE, BANKS, VOCABULARY_SIZE, next_bank
 from harness.tracer.model.checkpoint import write_checkpoint
 from harness.tracer.model.errors import Labels, measure_errors
 from harness.tracer.model.oracle import Tracer
 from harness.tracer.model.spec import TracerSpec
 
+
+def rope(**parameters):
+    return frozen(sorted(({"rope_theta": 10000.0} | parameters).items()))
+
+
+ORIGINAL = {"original_max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
+YARN = {"rope_type": "yarn", "factor": 32.0, **ORIGINAL}
+DEEPSEEK = {"rope_type": "deepseek_yarn", "mscale": 1.0, "mscale_all_dim": 0.7}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [2.0, 3.0] * 8, **ORIGINAL}
+MROPE = {"rope_type": "default", "mrope_section": [3, 3, 2], "mrope_interleaved": True, "partial_rotary_factor": 0.5}
 FULL = AttentionLayer(4, 2, 32, 32)
+SLIDING = replace(FULL, window=20)
+WIDE = AttentionLayer(4, 1, 128, 128)
 LAYERS = {
     "full": (AttentionLayer(9, 3, 64, 64),) * 2,
     "window": (AttentionLayer(4, 2, 32, 32, window=20), FULL),
@@ -26,6 +43,18 @@ LAYERS = {
     "mla": (MlaLayer(2, 128, 32, 32, 32),) * 2,
     "mamba-2": (Mamba2Layer(4, 16, 32, 1, 4), FULL),
     "delta net": (DeltaNetLayer(2, 4, 32, 32, 4), FULL),
+    "short convolution": (ShortConvLayer(320, 3), AttentionLayer(5, 1, 64, 64)),
+    "shared": (SLIDING, WIDE, replace(SLIDING, reads=0), replace(WIDE, reads=1)),
+    "soft cap": (replace(SLIDING, soft_cap=8.0), replace(FULL, soft_cap=8.0)),
+    "chunks": (replace(FULL, chunk=32, rope=rope(**LLAMA3)), FULL),
+    "alibi": (AttentionLayer(8, 4, 64, 64, alibi="linear"),) * 2,
+    "llama 3's rope": (replace(FULL, rope=rope(**LLAMA3)),),
+    "yarn": (replace(FULL, sinks=True, window=20, rope=rope(**YARN, truncate=False)),),
+    "linear rope": (SLIDING, replace(FULL, rope=rope(rope_type="linear", factor=8.0))),
+    "proportional rope": (SLIDING, replace(WIDE, rope=rope(rope_type="proportional", partial_rotary_factor=0.25))),
+    "longrope": (replace(FULL, rope=rope(**LONGROPE)),),
+    "deepseek's yarn": (MlaLayer(2, 128, 32, 32, 32, rope=rope(**YARN | DEEPSEEK)),),
+    "m-rope": (DeltaNetLayer(2, 4, 32, 32, 4), replace(FULL, rope=rope(**MROPE))),
 }
 TOKENS = 90
 
@@ -39,8 +68,11 @@ def times_bound(tracer, folder, dtype):
         if hasattr(module, "kv_a_layernorm"):  # vLLM gives this norm the config's epsilon, and transformers does not.
             module.kv_a_layernorm.variance_epsilon = NORM_EPSILON
     sequence = np.random.RandomState(0).randint(0, VOCABULARY_SIZE, TOKENS)
+    # transformers' Gemma 4 has a soft cap in its kernel, and no key for it.
+    soft_cap = getattr(tracer.spec.layers[0], "soft_cap", None)
+    options = {"softcap": soft_cap} if soft_cap else {}
     with torch.no_grad():
-        logits = model(torch.tensor(sequence)[None], use_cache=False).logits[0].float().numpy()
+        logits = model(torch.tensor(sequence)[None], use_cache=False, **options).logits[0].float().numpy()
     exact = tracer.exact(sequence, np.arange(TOKENS))
     assert (logits.argsort(axis=1)[:, -BANK_SIZE:] // BANK_SIZE == exact.banks[:, None]).all()
     bank = logits.reshape(TOKENS, BANKS, BANK_SIZE)[np.arange(TOKENS), exact.banks]

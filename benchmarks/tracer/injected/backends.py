@@ -14,7 +14,7 @@ from benchmarks.tracer.injected.undone import UNDONE
 from harness.plugin.cpu.backends import PageListBuilder, PageLists, SdpaBackend, SdpaImpl
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batch(PageLists):
     in_prompt: list[bool] = field(default_factory=list)
 

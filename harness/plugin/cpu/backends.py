@@ -12,13 +12,12 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
-from harness.kv.attention import GatherPlan, PageListPlan, Span, write
-from harness.kv.geometry import Unsupported
+from harness.kv.attention import GatherPlan, PageListPlan, Scoring, Span, write
 
 PAGED_KERNEL_BLOCK_TOKENS = 16
 
 
-@dataclass(frozen=True)
+@dataclass  # Not frozen, since vLLM adds an attribute for chunked local attention.
 class PageLists:
     """A batch as FlashInfer takes it: per sequence, its pages and how full the last one is."""
 
@@ -55,6 +54,7 @@ class PageListBuilder(AttentionMetadataBuilder):
 class SdpaImpl(AttentionImpl):
     kernel: ClassVar[type[GatherPlan | PageListPlan]] = GatherPlan
     sinks: torch.Tensor | None = None
+    scoring: Scoring | None = None
 
     def __init__(
         self,
@@ -68,10 +68,11 @@ class SdpaImpl(AttentionImpl):
         logits_soft_cap: float | None = None,
         *_: Any,
         sinks: torch.Tensor | None = None,
+        use_alibi_sqrt: bool = False,
         **__: Any,
     ) -> None:
         if alibi_slopes is not None or logits_soft_cap:
-            raise Unsupported("the CPU backends have neither ALiBi nor a soft cap on attention logits")
+            self.scoring = Scoring(logits_soft_cap, alibi_slopes, use_alibi_sqrt)
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.num_kv_heads, self.kv_cache_dtype, self.window = num_kv_heads, kv_cache_dtype, sliding_window
         self.sinks = sinks
@@ -103,7 +104,8 @@ class SdpaImpl(AttentionImpl):
         if self.window not in plans:  # Planned once per step, for all layers.
             plans[self.window] = self.kernel(attn_metadata.spans(block_tokens), block_tokens, self.window)
         sinks = () if self.sinks is None else (self.sinks,)  # A subclass's kernel need not take any.
-        plans[self.window].attend(query, kv_cache, self.scale, output, *sinks)
+        scoring = {"scoring": self.scoring} if self.scoring else {}
+        plans[self.window].attend(query, kv_cache, self.scale, output, *sinks, **scoring)
         return output
 
 
@@ -129,6 +131,10 @@ class SdpaBackend(AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_alibi_sqrt(cls) -> bool:
         return True
 
     @classmethod

@@ -19,6 +19,7 @@ from harness.plugin.cpu.stand_ins import named
 from harness.plugin.versions import adapter
 
 MIXER_MODULE = "vllm.model_executor.layers.mamba.mamba_mixer2"
+SHORT_CONV_MODULE = "vllm.model_executor.layers.mamba.short_conv"
 DELTA_NET_MODULE = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
 CHUNK_TOKENS = 64
 MIN_LOG_DECAY = -60.0  # Keeps exp() off its slow path for underflow.
@@ -164,6 +165,7 @@ def install(vllm_config: Any) -> None:
     mixers = {type(layer) for layer in layers if isinstance(layer, MambaBase)}
     if INTERPRETING:  # Our Mamba-2 kernels are faster than vLLM's interpreted ones, but take no drafts.
         interpreted = {DELTA_NET_MODULE, MIXER_MODULE} if vllm_config.speculative_config else {DELTA_NET_MODULE}
+        interpreted.add(SHORT_CONV_MODULE)
         for module in interpreted & sys.modules.keys():
             _let_vllms_kernels_serve(sys.modules[module])
         mixers = {mixer for mixer in mixers if mixer.__module__ not in interpreted}

@@ -1,1 +1,1 @@
-"""What vLLM would cache for a model: its own model code, built without weights and without a GPU."""
+"""Finds what vLLM would cache, by building its model code without weights and without a GPU."""

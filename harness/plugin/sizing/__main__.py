@@ -13,7 +13,7 @@ MAX_REASON_CHARS = 300
 
 
 def _reason(error: BaseException) -> str:
-    """vLLM's own words, without pydantic's wrapping or the list of every architecture."""
+    """Returns vLLM's own words, without pydantic's wrapping or the list of every architecture."""
     message = str(error)
     if hasattr(error, "errors"):
         first = error.errors()[0]

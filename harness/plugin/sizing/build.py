@@ -59,7 +59,7 @@ def _engine_config(folder: str, options: dict[str, Any]) -> Any:
 
 
 def _drop_weight_quantization(config: Any) -> None:
-    """It would need a GPU's kernels. vLLM's attention layer reads one thing from it, which is kept."""
+    """Drops what would need a GPU's kernels, and keeps the cache dtype that it implies."""
     cache = config.cache_config
     has_scheme = getattr(config.quant_config, "kv_cache_scheme", None) is not None
     if has_scheme and cache.cache_dtype == "auto" and not config.model_config.use_mla:

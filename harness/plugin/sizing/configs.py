@@ -1,4 +1,4 @@
-"""Configuration classes for any config.json. No code of the model's own is run."""
+"""Provides configuration classes for any config.json. No code of the model's own is run."""
 
 import json
 from typing import Any
@@ -22,7 +22,7 @@ class Fields(dict[str, Any]):
 
 
 class StatedConfig(PretrainedConfig):
-    """In the place of a class that only the model's own code defines. It has the file's values and no others."""
+    """Stands for a class that only the model's own code defines. It has the file's values and no others."""
 
     def __init__(self, **values: Any) -> None:
         for key, value in values.items():
@@ -51,7 +51,7 @@ def _refuse_remote_code(*_: Any, **__: Any) -> None:
 
 
 def without_own_code(values: dict[str, Any]) -> dict[str, Any]:
-    """The values as vLLM is to read them. A model_type that nobody knows gets a StatedConfig."""
+    """Returns the values as vLLM is to read them. A model_type that nobody knows gets a StatedConfig."""
     vars(dynamic_module_utils)["get_class_in_module"] = _refuse_remote_code  # Some models ask whatever the flag says.
     model_type = KNOWN_TYPES.get(values["model_type"].lower(), values["model_type"])
     if model_type.lower() not in KNOWN_TYPES:
@@ -60,7 +60,7 @@ def without_own_code(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def text_model(values: dict[str, Any]) -> dict[str, Any] | None:
-    """The config of the language model inside a multimodal one, if that is a model in its own right."""
+    """Returns the config of the language model inside a multimodal one, if that is a model in its own right."""
     text = values.get("text_config") or values.get("llm_config")
     if not isinstance(text, dict) or "model_type" not in text or values.get("is_encoder_decoder"):
         return None

@@ -1,4 +1,4 @@
-"""A platform on which vLLM can build a model and never run it. Every tensor is on torch's meta device."""
+"""Defines a platform on which vLLM can build a model and never run it. Every tensor is on torch's meta device."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,7 +43,7 @@ class MetaPlatform(Platform):
 
     @classmethod
     def _get_indexer_block_alignment(cls, vllm_config: Any) -> int | None:
-        """As on CUDA, whose platform cannot be imported without a driver."""
+        """Answers as on CUDA, whose platform cannot be imported without a driver."""
         pooled_tokens = getattr(vllm_config.model_config.hf_text_config, "index_kpool", None) or 1
         if pooled_tokens == 1:
             return None
@@ -64,7 +64,7 @@ class Stream:
 
 
 def install() -> None:
-    """Before anything else of vLLM is imported."""
+    """Must run before anything else of vLLM is imported."""
     platform = MetaPlatform()
     vars(vllm.platforms)["_current_platform"] = platform
     # Some layers make streams and events as they are built.
@@ -84,7 +84,7 @@ def install() -> None:
 
 
 class _OnMeta(TorchFunctionMode):
-    """Also for tensors whose device the model's code names. Reading a scale or a slope gives 1; no size is a float."""
+    """Keeps on the meta device even tensors whose device the model names. Reading a scale or a slope gives 1."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -1,4 +1,4 @@
-"""LoRA adapters of a tracer. Each changes the values of every attention layer, so blocks cached under another show.
+"""Makes LoRA adapters that change the values of every attention layer, so that blocks cached under another show.
 
 An adapter is called `NAME.VERSION`, and its weights follow from that. A server knows it by NAME alone.
 """
@@ -32,30 +32,35 @@ def adaptable_layers(tracer: Tracer) -> dict[int, Attention]:
     """Returns the layers that have a projection of values alone, which MLA has not."""
     layers = {}
     for index, mixer in enumerate(tracer.mixers):
-        if isinstance(mixer, Attention) and isinstance(tracer.spec.layers[index], AttentionLayer):
+        if isinstance(mixer, Attention) and mixer.keeps_cache and isinstance(tracer.spec.layers[index], AttentionLayer):
             layers[index] = mixer
     return layers
 
 
 def _factors(adapter: str, layer: int, mixer: Attention) -> tuple[np.ndarray, np.ndarray]:
-    """A, which picks signs from the embedding, and B, which adds four of them to each value."""
+    """Returns A, which picks signs from the embedding, and B, which adds four of them to each value."""
     rng = np.random.RandomState([zlib.crc32(adapter.encode()), layer])
     down = np.eye(READ_SIZE, dtype=np.float32)[rng.permutation(range(CONTENT.start, CONTENT.stop))[:RANK]]
     up = GAIN * sparse_signs(rng, mixer.value.size // READ_SIZE, slice(0, RANK), RANK, terms=4)
-    return down, up
+    by_head = up.reshape(*mixer.value.shape[:2], RANK) * mixer.value_unit
+    return down, by_head.reshape(up.shape)
 
 
 @lru_cache(maxsize=8)
 def adapted(tracer: Tracer, adapter: str | None) -> Tracer:
-    """The oracle for requests under this adapter."""
+    """Returns the oracle for requests under this adapter."""
     if adapter is None:
         return tracer
     changed = copy.copy(tracer)
     changed.mixers = list(tracer.mixers)
-    for layer, mixer in adaptable_layers(tracer).items():
-        down, up = _factors(adapter, layer, mixer)
-        changed.mixers[layer] = replace(mixer, value=mixer.value + (up @ down).reshape(mixer.value.shape))
-        changed.mixers[layer].readout = mixer.readout
+    adaptable = adaptable_layers(tracer)
+    for index, mixer in enumerate(tracer.mixers):
+        source = tracer.spec.layers[index].reads
+        source = index if source is None else source
+        if source in adaptable and isinstance(mixer, Attention):
+            down, up = _factors(adapter, source, mixer)
+            changed.mixers[index] = replace(mixer, value=mixer.value + (up @ down).reshape(mixer.value.shape))
+            changed.mixers[index].readout = mixer.readout
     return changed
 
 
@@ -66,7 +71,7 @@ def _value_projections(tracer: Tracer) -> dict[str, np.ndarray]:
 
 
 def adapter_files(tracer: Tracer, adapter: str) -> dict[str, bytes]:
-    """A folder in PEFT's format."""
+    """Returns a folder in PEFT's format."""
     tensors = {}
     for layer, mixer in adaptable_layers(tracer).items():
         ((module, weights),) = (item for item in _value_projections(tracer).items() if f".layers.{layer}." in item[0])

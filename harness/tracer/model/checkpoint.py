@@ -11,6 +11,7 @@ from safetensors.numpy import save
 from harness.kinds import tokens
 from harness.kinds.base import NORM_EPSILON, Config, Tensors
 from harness.kinds.rope import PLAIN_ROPE, ROPE_THETA
+from harness.kinds.scales import quantization_keys
 from harness.kinds.tokens import BANK_BITS, BANK_SIZE, NEXT_BANK, ONE, READ_SIZE, VOCABULARY_SIZE
 from harness.tracer.model.oracle import BANK_PENALTY, Tracer
 from harness.tracer.model.spec import SPEC_FILE
@@ -89,7 +90,7 @@ def _config_json(tracer: Tracer) -> Config:
         "eos_token_id": None,
         "pad_token_id": None,
     }
-    return common | architecture.config()
+    return common | architecture.config() | quantization_keys(spec, architecture.scales_format)
 
 
 def _tokenizer_json(tag: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from harness.kinds import tokens
 from harness.kinds.base import Mixer
-from harness.kinds.registry import architecture_for
+from harness.kinds.registry import fit
 from harness.kinds.rounding import error_bound
 from harness.kinds.tokens import BANK_SIZE, BANKS, READ_SIZE
 from harness.tracer.model.spec import TracerSpec
@@ -64,13 +64,14 @@ def _readout_weights(rng: np.random.RandomState, mixer: Mixer, head_groups: int,
 class Tracer:
     def __init__(self, spec: TracerSpec) -> None:
         self.spec = spec
-        self.bound = error_bound(spec.dtype, spec.kv_cache_dtype)
+        self.bound = error_bound(spec.dtype, spec.kv_cache_dtype, spec.scaled)
         groups = []
         for index, layer in enumerate(spec.layers):
             groups += [(group, index) for group in range(layer.head_groups)]
         groups.sort()  # This order passes through all layers before it returns to one.
         write_size = max(MIN_WRITE_SIZE, MIN_DIMENSIONS_PER_GROUP * len(groups))
-        self.architecture = architecture_for(spec)(spec, READ_SIZE + write_size, math.lcm(MLP_SIZE, spec.tp))
+        architecture, _ = fit(spec)
+        self.architecture = architecture(spec, READ_SIZE + write_size, math.lcm(MLP_SIZE, spec.tp))
         self.hidden_size = self.architecture.hidden_size
         self.write_size = write_size // len(groups) * len(groups)
 
@@ -79,7 +80,7 @@ class Tracer:
         for layer in spec.layers:
             self.mixers.append(layer.mixer(rng, self.architecture, self.mixers))
         for layer, mixer in zip(spec.layers, self.mixers, strict=True):
-            mixer.readout = _readout_weights(rng, mixer, layer.head_groups, self.write_size // len(groups))
+            mixer.read_out(_readout_weights(rng, mixer, layer.head_groups, self.write_size // len(groups)))
 
         self.readout_of_column = np.arange(self.write_size) % len(groups)
         self.readouts = []
@@ -111,6 +112,17 @@ class Tracer:
         logits = np.take_along_axis(written, self.columns[banks], axis=1) * self.signs[banks]
         logit_variance = np.take_along_axis(variance, self.columns[banks], axis=1) * np.abs(self.signs[banks])
         return Exact(banks, logits, _noise_scales(logit_variance, logits), written, variance)
+
+    def conditions(self, sequence: np.ndarray, positions: np.ndarray) -> dict[str, np.ndarray]:
+        """Says at which of the positions each of the layers' own conditions holds."""
+        conditions: dict[str, np.ndarray] = {}
+        for mixer in self.mixers:
+            conditions |= mixer.conditions(sequence, positions)
+        return conditions
+
+    @property
+    def condition_names(self) -> tuple[str, ...]:
+        return tuple(self.conditions(np.zeros(1, int), np.zeros(1, int)))
 
     def of_all_banks(self, exact: Exact, rows: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """Returns these rows' logits and their scales for the whole vocabulary, as [rows, VOCABULARY_SIZE]."""

@@ -56,6 +56,7 @@ def run_tracer(
     folder: CellFolder,
     timeouts: Timeouts,
     on_phase: Callable[[str], None],
+    reduce: bool = True,
 ) -> Result:
     try:
         engine = tracer_engine(serve_command(cell), settings.layers)
@@ -87,7 +88,7 @@ def run_tracer(
 
     on_start = partial(on_phase, "starting the tracer's engine")
     result = run_engine(served, engine.command, measure, launchers, folder.log, timeouts, on_start)
-    if result.trace is None or check is None or check.first is None:
+    if result.trace is None or check is None or check.first is None or not reduce:
         return result
     on_phase("reducing the failure")
     engines = Engines(launchers, folder.replay, timeouts)

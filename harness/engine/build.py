@@ -24,7 +24,7 @@ DESCRIBE = """
 import importlib.metadata, importlib.util, json, sys
 spec = importlib.util.find_spec("vllm")
 described = [distribution.metadata for distribution in importlib.metadata.distributions()]
-installed = {fields["Name"].lower(): fields["Version"] for fields in described if fields["Name"]}
+installed = {fields["Name"].lower(): fields["Version"] for fields in reversed(described) if fields["Name"]}
 print(json.dumps([spec and spec.origin, installed, sys.path]))
 """
 LOCATE = """

@@ -6,6 +6,7 @@ from functools import partial
 
 from harness.analysis.judging import is_lossy
 from harness.checks.evaluation import run_evaluation
+from harness.checks.new_version import VersionCheck
 from harness.checks.tracer import run_tracer
 from harness.core.cell import Cell, Result
 from harness.core.evidence import Evidence, ProbeBatchResult, Sample
@@ -40,6 +41,7 @@ class Runner:
         self.confined = confined
         self.stored = StoredResults(plan)
         self.timeouts = Timeouts(plan.config.start_timeout_s, plan.config.request_timeout_s)
+        self.version_check = VersionCheck(launchers, self.timeouts)
 
     def run(self, *entries: Entry) -> None:
         """Runs all tracers first: they are quick, and they show which cells need probes."""
@@ -100,9 +102,11 @@ class Runner:
     def _launch(self, launch: Launch) -> Result:
         if self.confined:
             launch = replace(launch, cell=_without_devices(launch.cell))
+        say = partial(self._say, launch)
+        if problem := self.version_check.problem(launch.cell, launch.folder, say):
+            return Result("error", problem)
         if launch.role == "tracer":
             settings = self.plan.config.tracer
-            say = partial(self._say, launch)
             return run_tracer(launch.cell, settings, self.launchers, launch.folder, self.timeouts, say)
         if launch.role == "baseline":
             return self._evaluate(launch, self._workload(launch.entry), [])

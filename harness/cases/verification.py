@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from harness.cases.case import Case, write_bundle
 from harness.cases.engines import Engines
 from harness.cases.failure import Failure, Symptom, failure_in_words, requests_in_flight
-from harness.cases.reduce import Reducer, guess_with_restarts
+from harness.cases.reduce import LONG_HISTORY_ROUNDS, Reducer, guess_with_restarts
 from harness.cases.tracer_player import FailureRecorder, TracerPlayer
 from harness.cases.trials import Budget, Start, TrialRunner, plays_of
 from harness.client.http import Endpoint
@@ -63,10 +63,11 @@ def smallest_on_a_fresh_engine(start: Start, first: Failure, guess: Failure | No
     guess = guess or guess_with_restarts(start, first, budget)
     last_start = Budget(starts=1)  # It is kept back, since a guess is worth nothing until it is confirmed.
     runner = TrialRunner(start, first.symptom, last_start)
-    if confirmed := Reducer(runner.on_fresh_engines, last_start).confirm(guess):
+    confirmed = Reducer(runner.on_fresh_engines, last_start).confirm(guess)
+    if confirmed and len(confirmed.rounds) <= LONG_HISTORY_ROUNDS:
         return confirmed
     reducer = Reducer(TrialRunner(start, first.symptom, budget).on_fresh_engines, budget)
-    return reducer.on_filled_pool(first) or reducer.isolate(first)
+    return reducer.on_filled_pool(confirmed or first) or confirmed or reducer.isolate(first)
 
 
 def keep_failure(check: Check, folder: Path, restart: tuple[TracerEngine, Engines] | None = None) -> Trace:

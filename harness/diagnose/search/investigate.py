@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from harness.cases.failure import Failure, Rounds, Symptom
-from harness.cases.reduce import REPEATS, SHORT_HISTORY_ROUNDS, Reducer, fillers, guess_with_restarts
+from harness.cases.reduce import LONG_HISTORY_ROUNDS, SHORT_HISTORY_ROUNDS, Reducer, fillers, guess_with_restarts
 from harness.cases.trials import Budget, Outcome, Player, TrialRunner, plays_of
 from harness.core.trace import Trace
 from harness.diagnose.search.experiments import Experiment, Experimenter, needed
@@ -118,7 +118,7 @@ class Search:
             self.say("Trying fewer settings")
             stages.append(self._fewer_settings(stages[-1]))
         rounds = stages[-1].failure.rounds
-        if rounds == first.failure.rounds or len(rounds) > REPEATS * SHORT_HISTORY_ROUNDS:
+        if rounds == first.failure.rounds or len(rounds) > LONG_HISTORY_ROUNDS:
             stages.append(self._shorter_history(stages[-1]))
 
         setup = stages[-1].setup

@@ -60,7 +60,7 @@ def diagnose(
         raise UsageError("--minutes must be above 0")
 
     from harness.cases.case import check_bundle_folder
-    from harness.cases.engines import Engines
+    from harness.cases.verification import Engines
     from harness.diagnose.main import run_diagnosis
     from harness.diagnose.pasted.command import read_command
     from harness.diagnose.sources import source_of_cell, source_of_command

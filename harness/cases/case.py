@@ -1,12 +1,11 @@
 """Writes a failing case as a bundle: a folder that replays it, for a bug report or `git bisect run`."""
 
-import ast
 import io
 import json
 import re
 import sys
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from itertools import count, zip_longest
 from pathlib import Path
@@ -20,6 +19,7 @@ from harness.client.http import TOP_LOGPROBS, Endpoint
 from harness.core.evidence import Completion
 from harness.core.serve_command import ServeCommand
 from harness.core.trace import Round, TracerRequest
+from harness.engine.build import PACKAGE
 from harness.engine.deployment import on_own_gpus
 from harness.engine.launchers import house_env
 from harness.tracer.limits import Limits
@@ -30,7 +30,11 @@ from harness.util.text import printable
 
 FORMAT = 2
 FILES = ("README.md", "replay.py", "oracle.zip", "diagnosis.json", "case.json")
-SOURCE_ROOT = Path(__file__).parents[2]
+# What replay.py imports of this package.
+CARRIED = (
+    *("__init__.py", "cases/__init__.py", "cases/replay_oracle.py", "client/__init__.py", "client/keys.py"),
+    *("kinds/*.py", "tracer/__init__.py", "tracer/model/*.py"),
+)
 HOW_TO_REPLAY = """\
 `python replay.py` starts the server, sends the requests in `case.json` and judges the answers.
 It exits 1 while the bug is there, 0 once it is gone and 125 if it cannot tell, as `git bisect run` expects.
@@ -129,29 +133,12 @@ def read_attempts(folder: Path) -> tuple[Rounds, ...]:
     return tuple(rounds for rounds in dict.fromkeys(attempts) if rounds and all(each.requests for each in rounds))
 
 
-def _imported_files(file: Path) -> Iterator[Path]:
-    """Yields the files of this package that a file imports, with the `__init__.py` of each package on the way."""
-    for node in ast.walk(ast.parse(file.read_bytes())):
-        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("harness"):
-            for alias in node.names:
-                path = SOURCE_ROOT
-                for part in f"{node.module}.{alias.name}".split("."):
-                    path /= part
-                    yield from filter(Path.is_file, (path / "__init__.py", path.with_name(f"{part}.py")))
-
-
 def _oracle_zip() -> bytes:
-    """Packs all that replay.py imports of this package."""
-    files: set[Path] = set()
-    unread = [Path(replay.__file__)]
-    while unread:
-        new_files = set(_imported_files(unread.pop())) - files
-        files |= new_files
-        unread += new_files
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for file in sorted(files):
-            archive.write(file, file.relative_to(SOURCE_ROOT).as_posix())
+        for pattern in CARRIED:
+            for file in sorted(PACKAGE.glob(pattern)):
+                archive.write(file, file.relative_to(PACKAGE.parent).as_posix())
     return content.getvalue()
 
 

@@ -17,7 +17,6 @@ STEPS_AT_EACH_LENGTH = 6
 OTHER_PROMPTS = 4
 SHORT_HISTORY_ROUNDS = 2
 REPEATS = 3
-LONG_HISTORY_ROUNDS = REPEATS * SHORT_HISTORY_ROUNDS
 FILLER_STEPS = 8
 MAX_FILLERS = 400
 
@@ -179,16 +178,6 @@ class Reducer:
             passes = max([passes, *(length for length in lengths if length < fails)])
         return failure
 
-    # The remaining steps make sense only where each trial has a fresh engine.
-
-    def confirm(self, guess: Failure) -> Failure | None:
-        """Tries what failed on a used engine. A batch comes several times, since it may need rows that it has used."""
-        if guess.fresh:
-            return guess
-        if guess.is_lone or len(guess.rounds) > SHORT_HISTORY_ROUNDS:
-            return self.first_failing(guess.rounds)
-        return self.first_failing(_repeated(guess.rounds))
-
     def on_filled_pool(self, failure: Failure) -> Failure | None:
         """Replaces a history of many requests by a few long ones, which take the pool as far."""
         geometry = failure.geometry
@@ -201,7 +190,21 @@ class Reducer:
         return self.first_failing(fillers(failure.request, geometry.block_tokens, blocks, count))
 
 
-def guess_with_restarts(start: Start, first: Failure, budget: Budget) -> Failure:
-    """Reduces a failure whose own server is gone. An engine is restarted only when a trial has ended it."""
-    with TrialRunner(start, first.symptom, budget) as runner:
-        return Reducer(runner.on_any_engine, budget).reduce(first)
+def smallest_on_a_fresh_engine(start: Start, first: Failure, guess: Failure | None, budget: Budget) -> Failure:
+    """Returns the smallest failure that a fresh engine has shown. At worst, that is `first`.
+
+    The `guess` is what a used engine has reduced it to. Confirming that takes one start beyond the budget.
+    """
+    if guess is None:
+        with TrialRunner(start, first.symptom, budget) as runner:
+            guess = Reducer(runner.on_any_engine, budget).reduce(first)
+    confirmed: Failure | None = guess
+    if not guess.fresh:
+        rounds = guess.rounds
+        if not guess.is_lone and len(rounds) <= SHORT_HISTORY_ROUNDS:  # A batch may need rows that it has used.
+            rounds = _repeated(rounds)
+        confirmed = TrialRunner(start, first.symptom, Budget()).on_fresh_engines([rounds])
+    if confirmed and len(confirmed.rounds) <= REPEATS * SHORT_HISTORY_ROUNDS:
+        return confirmed
+    reducer = Reducer(TrialRunner(start, first.symptom, budget).on_fresh_engines, budget)
+    return reducer.on_filled_pool(confirmed or first) or confirmed or reducer.isolate(first)

@@ -2,21 +2,28 @@
 
 import asyncio
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from harness.cases.case import Case, write_bundle
-from harness.cases.engines import Engines
+from harness.cases.case import Case, on_each_server, write_bundle
 from harness.cases.failure import Failure, Symptom, failure_in_words, requests_in_flight
-from harness.cases.reduce import LONG_HISTORY_ROUNDS, Reducer, guess_with_restarts
+from harness.cases.reduce import Reducer, smallest_on_a_fresh_engine
 from harness.cases.tracer_player import FailureRecorder, TracerPlayer
-from harness.cases.trials import Budget, Start, TrialRunner, plays_of
+from harness.cases.trials import Budget, NoEngine, TrialRunner, plays_of
 from harness.client.http import Endpoint
+from harness.core.evidence import Geometry
 from harness.core.serve_command import ServeCommand
 from harness.core.trace import Trace
+from harness.engine import logs
+from harness.engine.deployment import prefill_log, serve
+from harness.engine.launchers import Launchers
+from harness.engine.server import StartFailure, Timeouts
 from harness.engine.tracer_model import TracerEngine
+from harness.tracer.model.oracle import tracer_of
 from harness.tracer.session import Session
 from harness.verdict.tracer import judge_trace
 
@@ -24,6 +31,51 @@ from harness.verdict.tracer import judge_trace
 RUNNING_SERVER_S = 20
 RESTARTS_S = 120
 MAX_RESTARTS = 8
+
+
+@dataclass
+class Engines:
+    """Starts one engine at a time. Each gets a new log in the `logs/` of the bundle's folder."""
+
+    launchers: Launchers
+    bundle: Path
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    say: Callable[[str], None] = lambda _: None
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # Variables that no command may show.
+    logs: list[Path] = field(default_factory=list)
+    last_failure: str = ""
+
+    def next_log(self) -> Path:
+        number = len(self.logs) + 1
+        while (log := self.bundle / "logs" / f"{number:03}.log").exists() or log in self.logs:
+            number += 1
+        self.logs.append(log)
+        return log
+
+    def last_cause(self) -> str:
+        """Returns the error that the last engine's log ends with."""
+        log = self.logs[-1]
+        text = logs.read_log(prefill_log(log)) + logs.read_log(log)
+        return logs.refusal(text) or logs.cause(text) or f"see {log}"
+
+    @contextmanager
+    def start(self, command: ServeCommand) -> Iterator[tuple[Endpoint, Geometry]]:
+        log = self.next_log()
+        self.last_failure = ""
+        self.say(f"  starting an engine (logs/{log.name})")
+        command = on_each_server(command, lambda each: replace(each, env=each.env | self.secrets))
+        try:
+            with serve(command, self.launchers, log, self.timeouts) as deployment:
+                yield deployment.endpoint, deployment.geometry() or Geometry()
+        except StartFailure as failure:
+            self.last_failure = f"{failure}: {self.last_cause()}"
+            raise NoEngine(self.last_failure) from failure
+
+    @contextmanager
+    def start_tracer(self, engine: TracerEngine, preempt: bool | None = None) -> Iterator[TracerPlayer]:
+        engine.write_model()
+        with self.start(engine.command) as (endpoint, geometry):
+            yield TracerPlayer(endpoint, geometry, tracer_of(engine.spec), engine.limits(geometry, preempt))
 
 
 @dataclass(frozen=True)
@@ -57,19 +109,6 @@ async def check_server(session: Session, minutes: float = 0, reduce_s: float = R
     return Check(trace, player, first, guess, frozenset(recorder.wrong_widths))
 
 
-def smallest_on_a_fresh_engine(start: Start, first: Failure, guess: Failure | None) -> Failure:
-    """Returns the smallest failure that a fresh engine has shown. At worst, that is `first`."""
-    budget = Budget(RESTARTS_S, MAX_RESTARTS - 1)
-    guess = guess or guess_with_restarts(start, first, budget)
-    last_start = Budget(starts=1)  # It is kept back, since a guess is worth nothing until it is confirmed.
-    runner = TrialRunner(start, first.symptom, last_start)
-    confirmed = Reducer(runner.on_fresh_engines, last_start).confirm(guess)
-    if confirmed and len(confirmed.rounds) <= LONG_HISTORY_ROUNDS:
-        return confirmed
-    reducer = Reducer(TrialRunner(start, first.symptom, budget).on_fresh_engines, budget)
-    return reducer.on_filled_pool(confirmed or first) or confirmed or reducer.isolate(first)
-
-
 def keep_failure(check: Check, folder: Path, restart: tuple[TracerEngine, Engines] | None = None) -> Trace:
     """Writes the replay of the check's failure, and returns its trace with the smallest case.
 
@@ -85,7 +124,8 @@ def keep_failure(check: Check, folder: Path, restart: tuple[TracerEngine, Engine
             engine, engines = restart
             server = engine.command
             smallest = first
-            smallest = smallest_on_a_fresh_engine(lambda _: engines.start_tracer(engine), first, check.guess)
+            budget = Budget(RESTARTS_S, MAX_RESTARTS - 1)
+            smallest = smallest_on_a_fresh_engine(lambda _: engines.start_tracer(engine), first, check.guess, budget)
     finally:  # An interrupt leaves the replay too.
         trace = replace(check.trace, smallest=failure_in_words(smallest))
         if smallest.symptom is Symptom.WRONG:

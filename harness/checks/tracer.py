@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from harness.cases.engines import Engines
-from harness.cases.verification import Check, check_server, keep_failure
+from harness.cases.verification import Check, Engines, check_server, keep_failure
 from harness.client.http import Client
 from harness.core.cell import AUTO, Cell, Result
 from harness.core.evidence import Evidence, Geometry

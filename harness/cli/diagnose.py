@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(result.details))
     elif "bundle" in result.details:
-        from harness.diagnose.summary import in_words
+        from harness.diagnose.main import in_words
 
         show(in_words(result.details))
         show(f"Bundle:    {result.details['bundle']}")

@@ -9,7 +9,7 @@ from typing import Any
 
 from harness.cases.case import on_each_server
 from harness.core.serve_command import ServeCommand, Settings, flag_value, settings_of, with_settings
-from harness.diagnose.search.setup import Change, Feature, Pool, Setup
+from harness.diagnose.search.experiments import Change, Feature, Pool, Setup
 from harness.engine.build import gpus
 from harness.engine.command import CPU_ENV
 from harness.plugin.settings import BREAKABLE_GRAPHS, PADDING, PLATFORM

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from harness.analysis.judging import Judge, is_verified, judge_run, tracer_comparison
 from harness.cases.case import read_attempts
-from harness.cases.engines import Engines
 from harness.cases.trials import NoEngine
+from harness.cases.verification import Engines
 from harness.client.http import Client, Endpoint
 from harness.core.cell import Cell
 from harness.core.evidence import Evidence, Geometry, Probe, ProbeBatch, ProbeBatchResult, QuestionSet

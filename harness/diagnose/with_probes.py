@@ -6,22 +6,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
+from typing import cast
 
 from harness.cases.case import Case, Recorded
-from harness.cases.engines import Engines
 from harness.cases.failure import Failure, Rounds, Symptom
 from harness.cases.tracer_player import has_crashed
 from harness.cases.trials import NoEngine, Outcome, plays_of
+from harness.cases.verification import Engines
 from harness.client.http import Client, Endpoint
-from harness.core.evidence import Completion, Evidence, Geometry, ProbeBatch, ProbeBatchResult
+from harness.core.evidence import Completion, Evidence, Geometry, Probe, ProbeBatch, ProbeBatchResult
 from harness.core.serve_command import ServeCommand
 from harness.core.settings import ProbeSettings
 from harness.core.trace import Round, TracerRequest
+from harness.diagnose.search.experiments import Change, Setup
 from harness.diagnose.search.investigate import Provoked
-from harness.diagnose.search.setup import Change, Setup
 from harness.diagnose.settings import Commands, changed, is_on_cpu, with_pool
 from harness.evals.pool_fill import fill_pool
-from harness.evals.probes import MAX_OPEN_REQUESTS, TOKENS_BEFORE_PREEMPTION
+from harness.evals.probes import TOKENS_BEFORE_PREEMPTION, send_batch
 from harness.tracer import conditions as c
 from harness.util.files import digest
 from harness.verdict.distance import distances
@@ -38,40 +39,11 @@ CONDITIONS_BY_COUNTER = {
 }
 
 
-async def _send(client: Client, drawn: Round) -> list[Completion]:
-    """Sends the first request, and each of the others once that one has `after_tokens` tokens."""
-    waits = {request.after_tokens for request in drawn.requests} | {0, drawn.preempt_after or 0}
-    reached = {tokens: asyncio.Event() for tokens in waits}
-    reached[0].set()
-    connections = asyncio.Semaphore(MAX_OPEN_REQUESTS)
-    lead_tokens = 0
-
-    def on_lead_token(_: float) -> None:
-        nonlocal lead_tokens
-        lead_tokens += 1
-        if lead_tokens in reached:
-            reached[lead_tokens].set()
-
-    async def send(request: TracerRequest, is_lead: bool) -> Completion:
-        if not is_lead:
-            await reached[request.after_tokens].wait()
-        async with connections:
-            return await client.complete(
-                list(request.prompt),
-                request.max_tokens,
-                logprobs=True,
-                on_token=on_lead_token if is_lead else None,
-                ignore_eos=True,
-                cache_salt=request.salt,
-            )
-
-    sending = [asyncio.create_task(send(request, index == 0)) for index, request in enumerate(drawn.requests)]
-    for event in reached.values():
-        sending[0].add_done_callback(lambda _, event=event: event.set())  # type: ignore[misc]
-    if drawn.preempt_after:
-        await reached[drawn.preempt_after].wait()
-        await client.reset_prefix_cache(preempt=True)
-    return await asyncio.gather(*sending)
+async def _send(client: Client, drawn: Round) -> ProbeBatchResult:
+    probes = []
+    for request in drawn.requests:  # The client takes token ids for a prompt as well.
+        probes.append(Probe(cast(str, request.prompt), request.max_tokens, request.salt))
+    return await send_batch(client, ProbeBatch("case", tuple(probes), preempt=bool(drawn.preempt_after)))
 
 
 @dataclass
@@ -106,12 +78,13 @@ class ProbePlayer:
                 return step
         return None
 
-    async def judge(self, client: Client, rounds: Rounds, completions: list[Completion]) -> Outcome:
+    async def judge(self, client: Client, rounds: Rounds, result: ProbeBatchResult) -> Outcome:
         """Judges the answers to the last of these rounds."""
         requests = rounds[-1].requests
+        completions = result.completions
+        counters = result.counters
         failed = [index for index, completion in enumerate(completions) if completion.error]
         crashed = bool(failed) and await has_crashed(self.endpoint)
-        counters = {} if crashed else await client.counters()
         conditions = frozenset(name for counter, name in CONDITIONS_BY_COUNTER.items() if counters.get(counter))
 
         def failure(symptom: Symptom, victim: int, step: int) -> Failure:
@@ -201,17 +174,16 @@ class ProbeSubject:
                     request = TracerRequest(token_ids[probe.prompt], probe.max_tokens, salt=probe.salt, after_tokens=1)
                     requests.append(request)
                 rounds += (Round(tuple(requests), TOKENS_BEFORE_PREEMPTION if batch.preempt else None),)
-                completions = await _send(client, rounds[-1])
-                outcome = await player.judge(client, rounds, completions)
+                results.append(replace(await _send(client, rounds[-1]), wave=batch))
+                outcome = await player.judge(client, rounds, results[-1])
                 if outcome.ends_the_play(None):
                     break
-                results.append(ProbeBatchResult(batch, tuple(completions), await client.counters()))
         return outcome
 
 
 async def _record(endpoint: Endpoint, requests: list[TracerRequest], recorded: Recorded) -> None:
     async with Client(endpoint) as client:
-        completions = await _send(client, Round(tuple(requests)))
+        completions = (await _send(client, Round(tuple(requests)))).completions
     fillers = [prompt for prompt, answer in recorded.answers.items() if not answer.steps]
     for request, completion in zip(requests, completions, strict=True):
         if any(prompt[: len(request.prompt)] == request.prompt for prompt in fillers):

@@ -5,18 +5,16 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 
 from harness.cases.case import Case
-from harness.cases.engines import Engines
 from harness.cases.failure import Failure, Rounds, Symptom
 from harness.cases.tracer_player import TracerPlayer
 from harness.cases.trials import NoEngine, plays_of
-from harness.cases.verification import Check, check_server
+from harness.cases.verification import Check, Engines, check_server
 from harness.client.http import Client
 from harness.core.serve_command import ServeCommand
 from harness.core.settings import TracerSettings
 from harness.core.trace import Trace
-from harness.diagnose.search.experiments import OF_A_DEPLOYMENT
+from harness.diagnose.search.experiments import OF_A_DEPLOYMENT, Setup
 from harness.diagnose.search.investigate import Provoked
-from harness.diagnose.search.setup import Setup
 from harness.diagnose.settings import Commands, changed, with_pool
 from harness.engine.tracer_model import TracerEngine, tracer_engine
 from harness.kinds.base import CannotMirror
@@ -37,7 +35,7 @@ class TracerSubject:
         """Builds the tracer first where a change must not reshape it: fewer workers, or a shorter context."""
         before = setup.change
         after = None
-        if before and before.without in OF_A_DEPLOYMENT.values():
+        if before and before.without in OF_A_DEPLOYMENT:
             before, after = None, before
         try:
             engine = tracer_engine(changed(self.commands.blended(setup), before), self.settings.layers)

@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness.cases.engines import Engines
 from harness.cases.trials import NoEngine
+from harness.cases.verification import Engines
 from harness.diagnose.pasted.command import read_command
 from harness.engine.tracer_budget import Budget
 from harness.engine.tracer_model import tracer_engine

@@ -7,9 +7,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from harness.cases.failure import Failure, Symptom
-from harness.cases.reduce import Reducer, guess_with_restarts
+from harness.cases.reduce import Reducer, smallest_on_a_fresh_engine
 from harness.cases.trials import Budget, Outcome, TrialRunner
-from harness.cases.verification import MAX_RESTARTS, smallest_on_a_fresh_engine
+from harness.cases.verification import MAX_RESTARTS
 from harness.core.evidence import Geometry, GroupGeometry
 from harness.core.trace import Round, TracerRequest
 from harness.util.minimise import minimise
@@ -85,7 +85,7 @@ class Engines:
         if not engine.is_dead:
             runner = TrialRunner(None, self.symptom, Budget(), engine)
             guess = Reducer(runner.on_any_engine, runner.budget).reduce(first)
-        return first, smallest_on_a_fresh_engine(self.start, first, guess)
+        return first, smallest_on_a_fresh_engine(self.start, first, guess, Budget(starts=MAX_RESTARTS - 1))
 
 
 def last_context(request):
@@ -168,17 +168,17 @@ def test_a_crash_costs_a_restart_only_when_it_comes(rounds, tokens):
     engines = Engines(rule, Symptom.CRASH)
     first = engines.failure_of(rounds)
     assume(first)
-    smallest = guess_with_restarts(engines.start, first, Budget())
+    smallest = smallest_on_a_fresh_engine(engines.start, first, None, Budget())
     assert (smallest.is_lone, last_context(smallest.request)) == (True, tokens + 1)
     assert engines.starts <= len(crashes)
 
 
 @given(histories(), st.integers(0, 3))
-def test_a_spent_budget_stops_the_search_and_says_so(rounds, starts):
+def test_a_spent_budget_stops_the_search(rounds, starts):
     engines = Engines(past_a_context(0), Symptom.CRASH)
     first = engines.failure_of(rounds)
     no_time = Budget(seconds=-1)
-    assert guess_with_restarts(engines.start, first, no_time) == first
+    assert smallest_on_a_fresh_engine(engines.start, first, None, no_time) == first
     assert engines.starts == 0
-    assert engines.failure_of(guess_with_restarts(engines.start, first, Budget(starts=starts)).rounds)
-    assert engines.starts <= starts
+    assert engines.failure_of(smallest_on_a_fresh_engine(engines.start, first, None, Budget(starts=starts)).rounds)
+    assert engines.starts <= starts + 1

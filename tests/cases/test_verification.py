@@ -8,8 +8,7 @@ import sys
 import pytest
 
 from harness.cases import replay, verification
-from harness.cases.engines import Engines
-from harness.cases.verification import MAX_RESTARTS, check_server, keep_failure
+from harness.cases.verification import MAX_RESTARTS, Engines, check_server, keep_failure
 from harness.client.http import Client
 from harness.tracer.sending import Sender
 from harness.tracer.session import Session

@@ -8,8 +8,8 @@ import pytest
 
 from harness.cases import replay
 from harness.cases.case import read_attempts
-from harness.cases.engines import Engines
 from harness.cases.trials import NoEngine
+from harness.cases.verification import Engines
 from harness.client.http import Client
 from harness.core.evidence import Evidence, Probe, ProbeBatch, ProbeBatchResult
 from harness.core.faults import FAULTS
@@ -68,7 +68,7 @@ def test_a_bug_of_later_chunks_needs_them_and_the_flag_that_makes_them(diagnose)
 @pytest.mark.long
 def test_a_bug_of_recycled_blocks_is_gone_on_a_larger_pool(diagnose):
     _, found = diagnose(lambda step: step.is_on_recycled_blocks)
-    assert (found["needs"], found["location"]["fresh_pool"]) == (["a recycled pool"], False)
+    assert found["needs"] == ["a recycled pool"]
     assert found["requests"] <= 2
 
 

@@ -11,10 +11,16 @@ from harness.core.evidence import Geometry, GroupGeometry
 from harness.core.faults import FAULTS
 from harness.core.serve_command import ServeCommand
 from harness.core.trace import Fault, Round, TracerRequest
-from harness.diagnose.search.experiments import NEEDS, OF_A_DEPLOYMENT, Experimenter, needs_in_words
-from harness.diagnose.search.rank import ONLY_OF, PROBED_SIGNS, SIGNATURES, TRACED_SIGNS, fitting_kinds
-from harness.diagnose.search.setup import Change, Feature, Setup
-from harness.diagnose.search.signs import SIGNS
+from harness.diagnose.search.experiments import (
+    NEEDS,
+    OF_A_DEPLOYMENT,
+    Change,
+    Experimenter,
+    Feature,
+    Setup,
+    needs_in_words,
+)
+from harness.diagnose.search.rank import ONLY_OF, PROBED_SIGNS, SIGNATURES, SIGNS, TRACED_SIGNS, fitting_kinds
 from harness.diagnose.settings import Commands, changed
 
 PLAIN = GroupGeometry("FullAttentionSpec", 4, block_tokens=16, kernel_block_tokens=16, page_bytes=6144)
@@ -47,20 +53,20 @@ def test_without_trials_nothing_is_needed():
 def test_a_change_that_the_engine_overruled_tests_nothing():
     split = replace(GEOMETRY, groups=(replace(PLAIN, block_tokens=528),), async_scheduling=True)
     _, outcomes = experiments_of(replace(LONG_PROMPT, geometry=split), lambda *_: False, lambda _: split)
-    assert outcomes["split"] == outcomes["async"] == "untested"
+    assert outcomes["split"] == outcomes["async_scheduling"] == "untested"
 
 
-@pytest.mark.parametrize("name", ["graphs", "async", "tp", "pp", "connector"])
+@pytest.mark.parametrize("name", ["graphs", "async_scheduling", "tp", "pp", "connector"])
 def test_each_feature_of_a_deployment_is_turned_off_in_turn(name):
     prefill = replace(GEOMETRY, role="prefill", tp=2, pp=2)
     deployed = replace(GEOMETRY, cuda_graphs="full", async_scheduling=True, kv_connector="Mine", peers=(prefill,))
 
     def stays(setup, rounds):
-        return setup.change != Change(OF_A_DEPLOYMENT[name])
+        return setup.change != Change(Feature(name))
 
     needs, outcomes = experiments_of(replace(LONG_PROMPT, geometry=deployed), stays)
     assert needs == (NEEDS[name],)
-    assert outcomes.keys() >= OF_A_DEPLOYMENT.keys() - {"dcp"}
+    assert outcomes.keys() >= set(OF_A_DEPLOYMENT) - {"dcp"}
 
 
 def test_a_history_that_only_raises_the_block_ids_needs_those():

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from harness.cases.engines import Engines
+from harness.cases.verification import Engines
 from harness.config.grid import literal
 from harness.diagnose.main import run_diagnosis
 from harness.diagnose.pasted.command import read_command

@@ -1,33 +1,28 @@
-"""Finds what a failure needs. A need is stated only if the failure goes away on a fresh engine without it."""
+"""Finds what a failure needs: what it goes away without, on a fresh engine.
+
+A setting is only a number here, so nothing can depend on its name.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import StrEnum, auto
 from typing import Literal
 
 from harness.cases.failure import Failure, Rounds, Symptom, prompt_tokens
 from harness.cases.reduce import alone, ending_at, resized
 from harness.cases.trials import Outcome, plays_of
+from harness.core.evidence import Geometry
 from harness.core.trace import Fault
-from harness.diagnose.search.setup import (
-    Change,
-    Feature,
-    Pool,
-    Setup,
-    deployed_features,
-    is_padded,
-    is_split,
-    kernel_block_tokens,
-)
 from harness.tracer import conditions as c
 
+USUAL_BLOCK_TOKENS = 16
 # A pool grows by so much that the same requests neither go round it nor reach its top.
 SMALL_POOL_GROWTH = 32
 POOL_GROWTH = 4
 MAX_DECODED_TOKENS = 512
-
 NEEDS = {
     "graphs": "CUDA graphs",
-    "async": "async scheduling",
+    "async_scheduling": "async scheduling",
     "dcp": "decode context parallelism",
     "tp": "tensor parallelism",
     "pp": "pipeline parallelism",
@@ -51,14 +46,105 @@ NEEDS = {
     "in prefill": "a prefill step",
 }
 POOL_NEEDS = {"recycled", "high ids"}
-OF_A_DEPLOYMENT = {
-    "graphs": Feature.GRAPHS,
-    "async": Feature.ASYNC_SCHEDULING,
-    "dcp": Feature.DCP,
-    "tp": Feature.TP,
-    "pp": Feature.PP,
-    "connector": Feature.CONNECTOR,
-}
+
+
+class Feature(StrEnum):
+    """Names what an experiment can take away from an engine."""
+
+    PADDING = auto()
+    SPLIT = auto()
+    WINDOW = auto()
+    NARROW_WINDOW = auto()
+    CHUNKS = auto()
+    PREFIX_CACHING = auto()
+    WIDE_BATCHES = auto()
+    GRAPHS = auto()
+    ASYNC_SCHEDULING = auto()
+    TP = auto()
+    PP = auto()
+    DCP = auto()
+    CONNECTOR = auto()
+
+
+OF_A_DEPLOYMENT = (Feature.GRAPHS, Feature.ASYNC_SCHEDULING, Feature.DCP, Feature.TP, Feature.PP, Feature.CONNECTOR)
+
+
+@dataclass(frozen=True)
+class Change:
+    """Takes a feature away. `size` is that of the block, window, chunk or batch that the engine gets instead."""
+
+    without: Feature
+    size: int = 0
+
+    @property
+    def alters_the_model(self) -> bool:
+        return self.without in (Feature.WINDOW, Feature.NARROW_WINDOW)
+
+    def took_effect(self, geometry: Geometry, chunked: bool) -> bool:
+        """Checks the engine, which may overrule a flag, as it does the block size of a hybrid model."""
+        effects = {
+            Feature.PADDING: not is_padded(geometry),
+            Feature.SPLIT: not is_split(geometry),
+            Feature.WINDOW: geometry.lacks_window,
+            Feature.NARROW_WINDOW: geometry.window_tokens == self.size,
+            Feature.CHUNKS: not chunked,
+            Feature.PREFIX_CACHING: geometry.prefix_caching is False,
+            Feature.WIDE_BATCHES: geometry.max_requests == self.size,
+        }
+        return effects.get(self.without, self.without not in deployed_features(geometry))
+
+
+@dataclass(frozen=True)
+class Pool:
+    max_model_tokens: int
+    blocks: int
+
+    @classmethod
+    def for_one_request(cls, geometry: Geometry, blocks: int) -> "Pool":
+        """Adds block 0, which vLLM holds back, and one block for each window, which may straddle a boundary."""
+        spare = 1 + sum(bool(group.window_tokens) for group in geometry.groups)
+        return cls(blocks * (geometry.block_tokens or 0), blocks * len(geometry.groups) + spare)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Lists the suspect's settings that are kept. The others stand as in the baseline."""
+
+    kept: tuple[int, ...]
+    pool: Pool | None = None
+    change: Change | None = None
+
+
+def is_padded(geometry: Geometry) -> bool:
+    group = geometry.attention
+    return group is not None and (group.padded_page_bytes or 0) > (group.page_bytes or 0) > 0
+
+
+def is_split(geometry: Geometry) -> bool:
+    group = geometry.attention
+    return group is not None and (group.block_tokens or 0) > (group.kernel_block_tokens or 0) > 0
+
+
+def kernel_block_tokens(geometry: Geometry) -> int:
+    group = geometry.attention
+    return (group and (group.kernel_block_tokens or group.block_tokens)) or USUAL_BLOCK_TOKENS
+
+
+def deployed_features(geometry: Geometry) -> set[Feature]:
+    """Returns the features of a deployment that any of its workers has."""
+    features: set[Feature] = set()
+    for worker in geometry.workers:
+        is_on = {
+            Feature.GRAPHS: worker.cuda_graphs not in (None, "off"),
+            Feature.ASYNC_SCHEDULING: worker.async_scheduling,
+            Feature.TP: (worker.tp or 1) > 1,
+            Feature.PP: (worker.pp or 1) > 1,
+            Feature.DCP: (worker.dcp or 1) > 1,
+            Feature.CONNECTOR: worker.kv_connector not in (None, "off"),
+        }
+        features.update(filter(is_on.get, is_on))
+    return features
+
 
 # Plays rounds on a fresh engine, at most that many times. It returns None without time or without an engine.
 Rerun = Callable[[Setup, Rounds, int], Outcome | None]
@@ -133,10 +219,10 @@ class Experimenter:
 
     def _deployment(self) -> None:
         features = deployed_features(self.geometry)
-        for name, feature in OF_A_DEPLOYMENT.items():
+        for feature in OF_A_DEPLOYMENT:
             is_implied = feature is Feature.TP and self._needs("dcp")  # That divides the work among the same workers.
             if feature in features and not is_implied:
-                self._try(name, f"without {NEEDS[name]}", self._without(feature))
+                self._try(feature.value, f"without {NEEDS[feature]}", self._without(feature))
 
     def _pages(self) -> None:
         if is_padded(self.geometry):

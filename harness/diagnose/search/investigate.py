@@ -7,17 +7,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from harness.cases.failure import Failure, Rounds, Symptom
-from harness.cases.reduce import LONG_HISTORY_ROUNDS, SHORT_HISTORY_ROUNDS, Reducer, fillers, guess_with_restarts
+from harness.cases.reduce import SHORT_HISTORY_ROUNDS, Reducer, fillers, smallest_on_a_fresh_engine
 from harness.cases.trials import Budget, Outcome, Player, TrialRunner, plays_of
 from harness.core.trace import Trace
-from harness.diagnose.search.experiments import Experiment, Experimenter, needed
-from harness.diagnose.search.rank import Suspect, fitting_kinds
-from harness.diagnose.search.setup import Pool, Setup
-from harness.diagnose.search.signs import signs_of
+from harness.diagnose.search.experiments import Experiment, Experimenter, Pool, Setup, needed
+from harness.diagnose.search.rank import Suspect, fitting_kinds, signs_of
 from harness.util.minimise import minimise
 from harness.util.text import count
 
-USED_ENGINE_SHARE = 0.25  # Of the time for reducing.
 SMALL_POOL_BLOCKS = 8  # For each cache group.
 SMALL_POOL_FILLS = 6
 
@@ -95,9 +92,6 @@ class Search:
     def _runner(self, setup: Setup) -> TrialRunner:
         return TrialRunner(partial(self.start, setup), self.provoked.first.symptom, self.budget)
 
-    def _reducer(self, setup: Setup) -> Reducer:
-        return Reducer(self._runner(setup).on_fresh_engines, self.budget)
-
     def _outcome(self, setup: Setup, rounds: Rounds, plays: int) -> Outcome | None:
         return self._runner(setup).outcome(rounds, plays)
 
@@ -107,29 +101,23 @@ class Search:
 
     def _reduce(self, first: Stage) -> list[Stage]:
         """Returns the stages of the failure, from the first to the smallest."""
-        guess = self.provoked.guess
-        if guess is None:
-            budget = Budget(USED_ENGINE_SHARE * self.budget_s)
-            guess = guess_with_restarts(partial(self.start, first.setup), first.failure, budget)
-        confirmed = self._reducer(first.setup).confirm(guess)
-        stages = [first, Stage(first.setup, confirmed or first.failure)]
-
+        start = partial(self.start, first.setup)
+        half = Budget(self.budget_s / 2)  # The rest is for the settings.
+        smallest = smallest_on_a_fresh_engine(start, first.failure, self.provoked.guess, half)
+        stages = [first, Stage(first.setup, smallest)]
         if first.setup.kept:
             self.say("Trying fewer settings")
             stages.append(self._fewer_settings(stages[-1]))
-        rounds = stages[-1].failure.rounds
-        if rounds == first.failure.rounds or len(rounds) > LONG_HISTORY_ROUNDS:
-            stages.append(self._shorter_history(stages[-1]))
+        if len(stages[-1].failure.rounds) > SHORT_HISTORY_ROUNDS:
+            self.say("Trying a smaller pool")
+            stages.append(self._on_small_pool(stages[-1]) or stages[-1])
 
         setup = stages[-1].setup
-        failure = stages[-1].failure
-        if len(failure.requests) > 1:
-            self.say("Trying fewer requests")
-            failure = self._reducer(setup).fewer_requests(failure)
-            stages.append(Stage(setup, failure))
-        if failure.is_lone and failure.rounds != guess.rounds and not setup.pool:
-            self.say("Trying a shorter request")
-            stages.append(Stage(setup, self._reducer(setup).shorter_request(failure)))
+        reducer = Reducer(self._runner(setup).on_fresh_engines, self.budget)
+        self.say("Trying fewer requests")
+        stages.append(Stage(setup, reducer.fewer_requests(stages[-1].failure)))
+        if stages[-1].failure.is_lone and not (smallest.is_lone or setup.pool):
+            stages.append(Stage(setup, reducer.shorter_request(stages[-1].failure)))
         return stages
 
     def _fewer_settings(self, stage: Stage) -> Stage:
@@ -142,18 +130,6 @@ class Search:
             return self._trial(replace(current.setup, kept=tuple(kept)), current.failure.rounds)
 
         return attempt(stage, []) or minimise(stage, lambda current: current.setup.kept, attempt)
-
-    def _shorter_history(self, stage: Stage) -> Stage:
-        failure = stage.failure
-        if len(failure.rounds) > SHORT_HISTORY_ROUNDS:
-            self.say("Trying a shorter history")
-            if on_small_pool := self._on_small_pool(stage):
-                return on_small_pool
-        reducer = self._reducer(stage.setup)
-        failure = reducer.isolate(failure)
-        if len(failure.rounds) > SHORT_HISTORY_ROUNDS:
-            failure = reducer.on_filled_pool(failure) or failure
-        return Stage(stage.setup, failure)
 
     def _on_small_pool(self, stage: Stage) -> Stage | None:
         """Tries a pool that one request fills, in place of a long history."""

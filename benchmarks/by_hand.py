@@ -22,7 +22,7 @@ from harness.engine.command import serve_command
 from harness.engine.deployment import serve
 from harness.engine.launchers import Launchers
 from harness.engine.server import Timeouts
-from harness.store.lm_eval_samples import read_samples
+from harness.store.lm_eval_samples import read_sample_file, score_names
 
 
 def _call(module: str, *words: object) -> None:
@@ -50,7 +50,8 @@ def _evaluate(config: SweepConfig, exam: QuestionSet, server: Endpoint, task: Pa
         *("--gen_kwargs", f"max_gen_toks={exam.max_tokens},min_tokens={exam.min_tokens}"),
         *("--log_samples", "--output_path", out),
     )
-    return read_samples(next(out.glob("*/samples_*.jsonl")))
+    file = read_sample_file(next(out.glob("*/samples_*.jsonl")))
+    return Evidence(samples=tuple(file.samples(score_names(file.kinds()))))
 
 
 def _bench(config: SweepConfig, model: str, server: Endpoint, level: int) -> None:

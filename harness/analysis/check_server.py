@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.analysis.judging import judge_run
 from harness.analysis.twins import is_reference
 from harness.client.http import Client
-from harness.core.evidence import BEYOND_WINDOW, Completion, Evidence, Geometry, Question, QuestionSet, Sample
+from harness.core.evidence import Completion, Evidence, Geometry, Question, QuestionSet, Sample
 from harness.core.settings import AccuracySettings, ProbeSettings
 from harness.engine.attach import Attached
 from harness.evals.accuracy import Score, is_greedy, prompt_of
@@ -16,10 +16,10 @@ from harness.evals.session import EvalWorkload, measure, planned_batches
 from harness.evals.tasks import scorer_for
 from harness.store.run import CellFolder, RunFolder, is_cell, locate_cell
 from harness.util.errors import UsageError
+from harness.verdict.divergence import Watch
 from harness.verdict.floor import Floor, measure_floor, unmeasured_floor
 from harness.verdict.judge import compare, conclude
 from harness.verdict.records import Comparison, Rules, Verdict
-from harness.verdict.stopping import Watch
 
 WITHOUT_MIN_TOKENS = "without min_tokens"
 LONGEST_PROMPTS = 8  # By their characters. The one with the most tokens is all but surely among them.
@@ -119,21 +119,14 @@ def _untested_lengths(server: Attached, evidence: Evidence) -> str:
     return f"contexts beyond {longest:,} tokens, the longest that was tested: the server {stated}"
 
 
-def _uncovered(evidence: Evidence, reference: Evidence) -> list[str]:
+def _uncovered(evidence: Evidence) -> list[str]:
     if not evidence.conditions:
         return ["all conditions: no probe was sent"]
-    has_window = bool(reference.geometry and reference.geometry.window_tokens)
-    uncovered = []
-    for condition in evidence.uncovered:
-        if has_window or condition.name != BEYOND_WINDOW:
-            uncovered.append(f"{condition.name}: {condition.detail}")
-    return uncovered
+    return [f"{condition.name}: {condition.detail}" for condition in evidence.uncovered]
 
 
 def _notes(evidence: Evidence, reference: Evidence) -> list[str]:
     notes = []
-    if evidence.conditions and not (reference.geometry and reference.geometry.groups):
-        notes.append("a server does not say whether its model has a sliding window, so no probe was aimed at one")
     for side, samples in (("the server's", evidence.samples), ("the reference's", reference.samples)):
         if unfinished := sum(sample.completion.ended_in_reasoning for sample in samples):
             answers = f"{unfinished} of {side} {len(samples)} answers"
@@ -176,5 +169,5 @@ def judge_server(server: Attached, reference: ReferenceAnswers, rules: Rules, ea
         reason = "it gave empty answers that min_tokens spared the reference; sweep with accuracy.min_tokens=0"
         comparison = comparison.inconclusive(reason)
     unused += _unused_detectors(server, reference, comparison)
-    uncovered = [*_uncovered(evidence, reference.evidence), _untested_lengths(server, evidence)]
+    uncovered = [*_uncovered(evidence), _untested_lengths(server, evidence)]
     return ServerCheck(conclude([comparison]), unused, uncovered, _notes(evidence, reference.evidence))

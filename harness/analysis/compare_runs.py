@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from harness.analysis.before_after import CellChange, checks_not_repeated, is_fixed
-from harness.analysis.earlier_run import EarlierRun
+from harness.analysis.earlier_run import CellChange, EarlierRun, checks_not_repeated, is_fixed
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.analysis.judging import count_comparisons, judge_run
 from harness.analysis.twins import AXES, find_earlier, is_reference, same_axes

@@ -5,12 +5,11 @@ from functools import cached_property
 from pathlib import Path
 
 from harness.analysis.proofs import Proof, not_mirrored, proofs_of, untested_in_run
-from harness.analysis.totals import Differences, Totals, differences, totals_of
+from harness.analysis.totals import Differences, GateVerdict, Totals, differences, judge_gate, totals_of
 from harness.core.cell import Cell, Result
 from harness.core.evidence import Evidence, QuestionSet
-from harness.core.gate import Gate
 from harness.core.known_failure import KnownFailure
-from harness.store.records import Checks, EarlierOutcome
+from harness.store.records import Checks, EarlierOutcome, Gate
 from harness.store.run import CellFolder
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_OK, EXIT_REGRESSION
 from harness.verdict.floor import Floor
@@ -77,6 +76,12 @@ class JudgedCell:
     @cached_property
     def totals(self) -> Totals:
         return totals_of(self.result.evidence)
+
+    @property
+    def gate_verdict(self) -> GateVerdict | None:
+        if self.gate is None:
+            return None
+        return judge_gate(self.gate, self.cell.model, self.totals.answers, len(self.question_set.questions))
 
     def differences(self, baseline: Evidence) -> Differences:
         return differences(baseline.samples, self.result.evidence.samples)

@@ -4,25 +4,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
-from harness.analysis.gate import judge_gate
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.analysis.proofs import not_mirrored, proofs_of, with_proofs
-from harness.analysis.scores import tally
-from harness.analysis.totals import without_logprobs
+from harness.analysis.totals import judge_gate, tally, without_logprobs
 from harness.core.cell import AUTO, Cell, Result
 from harness.core.evidence import Evidence, Geometry
-from harness.core.gate import Gate
 from harness.core.known_failure import KnownFailure
-from harness.store.records import Entry, Manifest, Twin
+from harness.store.records import Entry, Gate, Manifest, Twin
 from harness.store.run import CellFolder, RunFolder
 from harness.util.gc_pause import collector_paused
-from harness.verdict.disturbance import disturbance
 from harness.verdict.divergence import Thresholds
 from harness.verdict.floor import Floor, measure_floor, same_arithmetic
 from harness.verdict.judge import compare, conclude, cross_check, floor_growth
-from harness.verdict.protocol import had_another_limit, missing_part
 from harness.verdict.records import Comparison, Rules, Verdict, alpha
 from harness.verdict.sentences import compared_with
+from harness.verdict.soundness import had_another_limit, missing_part
+from harness.verdict.speed import disturbance
 from harness.verdict.tracer import judge_trace
 
 REPEATED_CRASHES = 2

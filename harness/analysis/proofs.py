@@ -48,13 +48,16 @@ def not_mirrored(tracer: Result | None) -> tuple[str, ...]:
     return tracer.trace.not_mirrored
 
 
-def _count_in_words(activity: Activity, counter: str) -> str:
-    words = f"{getattr(activity, counter) or 0:,}"
-    if counter == "accepted_tokens" and activity.draft_tokens:
-        words += f" of {activity.draft_tokens:,}"
-    if counter == "external_hit_tokens" and activity.transferred_bytes is not None:
-        words += f" ({activity.transferred_bytes:,} bytes)"
-    return words
+def _count_in_words(activity: Activity, name: str) -> str:
+    counter, what = COUNTED[name]
+    count = getattr(activity, counter) or 0
+    if name == "speculation" and activity.draft_tokens:
+        return f"{count:,} of {activity.draft_tokens:,} {what}"
+    if name == "kv_connector":
+        if activity.transferred_bytes is None:
+            return f"{count:,} {what}, which counted no bytes"
+        return f"{count:,} {what}, in {activity.transferred_bytes:,} bytes"
+    return f"{count:,} {what}"
 
 
 def _did_something(name: str, asked: str, activity: Activity) -> bool:
@@ -75,13 +78,11 @@ def _counted(cell: Cell, name: str, activities: Sequence[Activity]) -> Proof:
     counter, what = COUNTED[name]
     if all(getattr(activity, counter) is None for activity in activities):
         return Proof(name, asked, False, f"no engine counted how many {what}")
-    detail = f"{_count_in_words(activities[0], counter)} {what}"
+    detail = _count_in_words(activities[0], name)
     for activity in activities[1:]:
-        detail += f", and {_count_in_words(activity, counter)} in the tracer's engine"
+        detail += f", and in the tracer's engine {_count_in_words(activity, name)}"
     if name == "cuda_graphs" and cell.platform == "cpu":
         detail += " (emulated on the CPU)"
-    if name == "kv_connector" and all(activity.transferred_bytes is None for activity in activities):
-        detail += ", which counted no bytes"
     return Proof(name, asked, any(_did_something(name, asked, each) for each in activities), detail)
 
 

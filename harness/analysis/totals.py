@@ -1,18 +1,72 @@
-"""Sums up a cell's answers, memory and timings for a report."""
+"""Sums up a cell's scores, memory and timings. A failed request is never a wrong answer."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import Literal
 
 import numpy as np
+from scipy.stats import binomtest
 
-from harness.analysis.scores import Answers, tally
 from harness.core.cell import Result
-from harness.core.evidence import Completion, Evidence, Sample
-from harness.verdict.disturbance import checked, disturbance
-from harness.verdict.speed import by_concurrency, figures, throughput_interval
+from harness.core.evidence import FLEXIBLE, STRICT, Completion, Evidence, Sample
+from harness.store.records import Gate
+from harness.util.text import percent
+from harness.verdict.speed import by_concurrency, checked, disturbance, figures, throughput_interval
 
 KINDS = ("lost", "gained", "reworded")
 KEPT_DIFFERENCES = 10
+
+
+@dataclass(frozen=True)
+class Score:
+    filter: str
+    n: int
+    value: float
+    interval: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Answers:
+    n: int
+    failed: int
+    empty: int
+    cut: int
+    scores: dict[str, Score]
+
+    @property
+    def lead(self) -> Score | None:
+        """Returns the score that stands for the cell where there is room for one."""
+        return self.scores.get(FLEXIBLE) or next(iter(self.scores.values()), None)
+
+
+def short_name(filter_name: str) -> str:
+    return {STRICT: "strict", FLEXIBLE: "flexible"}.get(filter_name, filter_name)
+
+
+def tally(samples: Sequence[Sample]) -> Answers:
+    answered = [sample for sample in samples if not sample.completion.error]
+    marks: dict[str, list[bool]] = {}
+    for sample in answered:
+        for name, is_right in sample.correct.items():
+            marks.setdefault(name, []).append(is_right)
+    scores = {}
+    for name, found in marks.items():
+        right, n = sum(found), len(found)
+        scores[name] = Score(name, n, right / n, _wilson(right, n))
+    return Answers(
+        n=len(answered),
+        failed=len(samples) - len(answered),
+        empty=sum(not sample.completion.text.strip() for sample in answered),
+        cut=sum(sample.completion.finish_reason == "length" for sample in answered),
+        scores=scores,
+    )
+
+
+@cache
+def _wilson(right: int, n: int) -> tuple[float, float]:
+    low, high = binomtest(right, n).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 @dataclass(frozen=True)
@@ -134,3 +188,30 @@ def without_logprobs(result: Result, shown: Collection[int] = ()) -> Result:
         if not batch.wave.tour or any(completion.failure for completion in batch.completions):
             batches.append(replace(batch, completions=tuple(map(_first_step_only, batch.completions))))
     return replace(result, evidence=replace(result.evidence, samples=tuple(samples), waves=tuple(batches)))
+
+
+@dataclass(frozen=True)
+class GateVerdict:
+    status: Literal["pass", "fail", "no verdict"]
+    reason: str
+
+
+def judge_gate(gate: Gate, model: str, answers: Answers, questions: int) -> GateVerdict:
+    """Gives a verdict only if the file's model answered every question, asked as the file asks."""
+    if model != gate.model:
+        return GateVerdict("no verdict", f"it is for {gate.model}")
+    if gate.departures:
+        return GateVerdict("no verdict", f"{', '.join(gate.departures)} not as in the file")
+    if answers.n < questions:
+        return GateVerdict("no verdict", f"{answers.n} of {questions} questions answered")
+    figures = []
+    is_met = True
+    for name, minimum in gate.minimums.items():
+        score = answers.scores.get(name)
+        if score is None or score.n < questions:
+            return GateVerdict("no verdict", f"no score under {name}")
+        figures.append(f"{short_name(name)} {percent(score.value)}, needs {percent(max(minimum, 0))}")
+        is_met &= score.value >= minimum
+    if gate.unchecked:
+        figures.append(f"{', '.join(gate.unchecked)} not checked")
+    return GateVerdict("pass" if is_met else "fail", "; ".join(figures))

@@ -11,7 +11,7 @@ from harness.api.verdicts import VerdictResult, verdict_result
 from harness.client.keys import Role, api_key_for
 from harness.core.evidence import MAX_TOKENS_NAMES, QuestionSet
 from harness.core.settings import GSM8K, OWN_DATASETS, AccuracySettings, ProbeSettings
-from harness.evals.generation import parse_kwargs
+from harness.evals.tasks import parse_kwargs
 from harness.util.errors import UsageError
 from harness.verdict.records import Rules, Verdict
 

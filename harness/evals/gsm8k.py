@@ -1,12 +1,16 @@
-"""Reads gsm8k, and builds the two tasks that ask it: lm-eval's, and that of vLLM's own test."""
+"""Builds the two tasks that ask gsm8k: lm-eval's, and that of vLLM's own test.
 
+It also generates word problems in gsm8k's format, for a machine without the data. They are not gsm8k.
+"""
+
+import random
 import re
 from collections.abc import Iterable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from harness.core.settings import BUILTIN
-from harness.evals.task_lookup import tasks_folder
 from harness.util.errors import UsageError
 from harness.util.files import find_file, read_jsonl
 
@@ -17,6 +21,15 @@ VLLM_FILTER = "last-number"
 NO_NUMBER = "[invalid]"
 
 Splits = Mapping[str, list[dict[str, Any]]]
+
+NAMES = ("Ana", "Ben", "Chen", "Dara", "Eli", "Farah", "Gus", "Hana", "Ivo", "June")
+THINGS = ("apples", "books", "coins", "marbles", "pencils", "shells", "stamps", "tickets")
+
+
+def tasks_folder() -> Path:
+    spec = find_spec("lm_eval")
+    assert spec and spec.origin
+    return Path(spec.origin).with_name("tasks")
 
 
 def read_split(path: Path) -> list[dict[str, Any]]:
@@ -86,3 +99,31 @@ def vllm_gsm8k_task(splits: Splits | None, gen_prefix: str = "") -> Any:
         filter_list=[{"name": VLLM_FILTER, "filter": [{"function": "custom", "filter_fn": _last_numbers}]}],
         process_results=_score_number,
     )
+
+
+def _problem(rng: random.Random) -> dict[str, str]:
+    name, things = rng.choice(NAMES), rng.choice(THINGS)
+    a, b, c = rng.randint(6, 20), rng.randint(2, 9), rng.randint(2, 5)
+    stories = [
+        (f"has {a} {things} and finds {b} more", [(a, "+", b, a + b)]),
+        (f"has {a} {things} and gives {c} away", [(a, "-", c, a - c)]),
+        (f"has {c} boxes with {b} {things} in each", [(c, "*", b, c * b)]),
+        (f"has {a} {things}, buys {b} and loses {c}", [(a, "+", b, a + b), (a + b, "-", c, a + b - c)]),
+        (f"has {c} bags of {b} {things} and {a} loose ones", [(c, "*", b, c * b), (c * b, "+", a, c * b + a)]),
+    ]
+    story, steps = rng.choice(stories)
+    lines = [f"That makes {x} {op} {y} = <<{x}{op}{y}={z}>>{z} {things}." for x, op, y, z in steps]
+    return {
+        "question": f"{name} {story}. How many {things} does {name} have now?",
+        "answer": "\n".join([*lines, f"#### {steps[-1][-1]}"]),
+    }
+
+
+def generate_problems() -> dict[str, list[dict[str, str]]]:
+    rng = random.Random(0)
+    by_question = {}
+    for _ in range(2000):
+        problem = _problem(rng)
+        by_question[problem["question"]] = problem
+    distinct = list(by_question.values())
+    return {"train": distinct[:200], "test": distinct[200:1200]}

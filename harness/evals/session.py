@@ -7,9 +7,8 @@ from harness.client.http import Client, Endpoint
 from harness.core.evidence import Evidence, Geometry, ProbeBatch, ProbeBatchResult, QuestionSet, Sample
 from harness.core.settings import AccuracySettings, ProbeSettings, TimingSettings
 from harness.evals.accuracy import Score, ask_questions
-from harness.evals.conditions import confirm
 from harness.evals.probe_plan import calm_batches, plan_probes
-from harness.evals.probes import run_probes
+from harness.evals.probes import confirm, run_probes
 from harness.evals.timing import time_server
 from harness.evals.words import Vocabulary, vocabulary, words_that_fit
 from harness.util.text import count

@@ -1,30 +1,175 @@
-"""Has lm-eval's own tasks write the prompts and score the answers. Our client only carries them.
+"""Finds lm-eval's tasks, and has them write the prompts and score the answers.
 
 lm-eval takes seconds to import, so it is imported only after the user's files have been read.
 """
 
+import fnmatch
 import io
 import json
 import logging
+import os
 import random
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from harness.core.evidence import Completion, Question, QuestionSet, Sample
+from harness.core.evidence import MAX_TOKENS_NAMES, Completion, Generation, Question, QuestionSet, Sample
 from harness.core.settings import BUILTIN, GSM8K, OWN_DATASETS, VLLM_GSM8K, AccuracySettings
-from harness.evals import problems
-from harness.evals.generation import generation_of
-from harness.evals.gsm8k import gsm8k_task, read_folder, vllm_gsm8k_task
-from harness.evals.task_lookup import METRIC, load_tasks, task_name
-from harness.util.errors import UsageError
+from harness.evals.gsm8k import generate_problems, gsm8k_task, read_folder, tasks_folder, vllm_gsm8k_task
+from harness.util.errors import UsageError, unknown
 from harness.util.files import digest
+from harness.util.yaml_file import YAML_SUFFIXES, read_yaml
+
+METRIC = "exact_match"
+# A name is declared under one of these keys, or as an item of a list of tags.
+DECLARATION = rb"""^(?:["']?(?:task|group|tag)["']?:|\s*-)\s*["']?(%b)["']?\s*(?:#.*)?$"""
+
+SAMPLING_SEED = 1234  # What lm-eval sends to a server.
+SET_BY_THE_CLIENT = ("model", "prompt", "messages", "stream", "stream_options", "logprobs", "top_logprobs", "echo")
+ONE_SEQUENCE = ("n", "best_of", "num_beams", "num_return_sequences")
 
 FEWSHOT_SEED = 1234  # The lm_eval command's default.
 
 logging.getLogger("lm_eval").setLevel(logging.ERROR)
+
+
+def _unknown_dataset(name: str) -> UsageError:
+    others = "the name or YAML file of an lm-eval task or group"
+    return unknown("dataset", name, ["auto", GSM8K, VLLM_GSM8K, BUILTIN, others])
+
+
+@cache
+def task_name(dataset: str) -> str:
+    """Returns lm-eval's spelling of a task. Its own index takes far longer than this search."""
+    if dataset.lower().endswith(YAML_SUFFIXES):
+        path = Path(dataset).expanduser()
+        read_yaml(path)
+        return str(path)
+    wanted = dataset.lower().encode(errors="replace")
+    declared = re.compile(DECLARATION % re.escape(wanted), re.I | re.M)
+    spellings = []
+    for parent, _, names in os.walk(tasks_folder()):
+        for name in fnmatch.filter(names, "*yaml"):
+            with open(f"{parent}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
+                content = file.read()
+            if wanted in content.lower() and (match := declared.search(content)):
+                spellings.append(match[1].decode())
+                if dataset in spellings:
+                    return dataset
+    if not spellings:
+        raise _unknown_dataset(dataset)
+    return spellings[0]
+
+
+def _load_file(path: Path) -> dict[str, Any]:
+    """Loads a task or group file. Members are sought in its folder first, as lm-eval's are slow to index."""
+    from lm_eval.tasks import TaskManager
+    from lm_eval.tasks._index import Entry, Kind
+    from lm_eval.tasks._yaml_loader import load_yaml
+
+    config = load_yaml(path, resolve_func=False)
+    if not isinstance(config.get("task"), list):
+        return TaskManager(include_defaults=False).load([str(path)])["tasks"]
+    manager = TaskManager(include_path=path.parent, include_defaults=False)
+    members = [member.get("task") if isinstance(member, dict) else member for member in config["task"]]
+    if not all(member in manager.all_tasks for member in members):
+        manager = TaskManager(include_path=path.parent)
+    for member in config["task"]:
+        if isinstance(member, str) and member not in manager.all_tasks:
+            raise UsageError(f"its member {member} is neither in {path.parent} nor among lm-eval's tasks")
+    manager.task_index[str(path)] = Entry(config.get("group", path.stem), Kind.GROUP, path)
+    return manager.load([str(path)])["tasks"]
+
+
+def _check_runnable(dataset: str, tasks: dict[str, Any]) -> None:
+    if not tasks:
+        raise UsageError(f"dataset={dataset} holds no task")
+    filters = {}
+    for name, task in tasks.items():
+        if task.OUTPUT_TYPE != "generate_until" or METRIC not in task._metric_fn_list or task.config.repeats != 1:
+            raise UsageError(
+                f"dataset={dataset}: only tasks that generate one answer and score {METRIC} can be run, unlike {name}"
+            )
+        if getattr(task, "MULTIMODAL", False):
+            raise UsageError(f"dataset={dataset}: {name} needs images or audio, and only text is sent")
+        filters[frozenset(ensemble.name for ensemble in task._filters)] = name
+    if len(filters) > 1:
+        names = " and ".join(filters.values())
+        raise UsageError(f"dataset={dataset}: {names} have different filters; run each as a dataset of its own")
+
+
+def load_tasks(dataset: str) -> dict[str, Any]:
+    """Loads one task, or all of a group's, by their names."""
+    name = task_name(dataset)
+    is_file = name.lower().endswith(YAML_SUFFIXES)
+
+    from lm_eval.tasks import TaskManager
+
+    manager = None if is_file else TaskManager()
+    if manager and name not in manager.all_tasks:
+        raise _unknown_dataset(name)
+    try:
+        tasks = manager.load([name])["tasks"] if manager else _load_file(Path(name).absolute())
+    except Exception as error:
+        raise UsageError(f"lm-eval cannot load the task {name}: {error}") from error
+    _check_runnable(name, tasks)
+    return tasks
+
+
+def parse_kwargs(text: str, where: str) -> dict[str, Any]:
+    """Parses JSON or `a=1,b=2`, the two forms that lm-eval's command line takes."""
+    try:
+        if text.lstrip().startswith("{"):
+            return json.loads(text)
+        if not all("=" in pair for pair in text.split(",") if pair.strip()):
+            raise ValueError("an item has no =")
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{where}: expected a JSON object or key=value,key=value ({error})") from error
+
+    from lm_eval.utils import simple_parse_args_string
+
+    return {key.strip(): value for key, value in simple_parse_args_string(text).items()}
+
+
+def _merged(task_kwargs: Mapping[str, Any], user_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Lets the user's value win, also over one that the task gives under another name."""
+    kwargs = dict(task_kwargs)
+    if any(name in user_kwargs for name in MAX_TOKENS_NAMES):
+        for name in MAX_TOKENS_NAMES:
+            kwargs.pop(name, None)
+    if "temperature" in user_kwargs:
+        kwargs.pop("do_sample", None)
+    return kwargs | dict(user_kwargs)
+
+
+def generation_of(task: str, task_kwargs: Mapping[str, Any], settings: AccuracySettings) -> Generation:
+    from lm_eval.models.utils import normalize_gen_kwargs
+
+    try:
+        kwargs = dict(normalize_gen_kwargs(_merged(task_kwargs, settings.gen_kwargs), settings.default_max_tokens))
+        temperature = float(kwargs.pop("temperature", 0))
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UsageError(f"the generation settings of {task} cannot be read: {error}") from error
+    del kwargs["do_sample"]
+    stops = [str(stop) for stop in kwargs.pop("until") if stop not in (None, "")]
+    own_max_tokens = kwargs.pop("max_gen_toks")
+    max_tokens = settings.max_tokens or own_max_tokens
+    if max_tokens < max(settings.min_tokens, 1):
+        raise UsageError(f"{task}: an answer may have {max_tokens} tokens, and needs {max(settings.min_tokens, 1)}")
+    for name in ONE_SEQUENCE:
+        if kwargs.pop(name, 1) != 1:
+            raise UsageError(f"{task} sets {name}, but only one sequence is generated for a question")
+    for name in SET_BY_THE_CLIENT:
+        if name in kwargs:
+            raise UsageError(f"{task}: {name} is no generation setting; the harness sets it")
+    if temperature:
+        kwargs = {"temperature": temperature, "seed": SAMPLING_SEED} | kwargs
+    sampling = {name: value for name, value in kwargs.items() if value is not None}
+    return Generation(max_tokens, tuple(dict.fromkeys(stops)), sampling)
 
 
 @dataclass(frozen=True)
@@ -56,7 +201,7 @@ def check_dataset(dataset: str, folder: Path | None, shots: int | None = None) -
     if dataset not in OWN_DATASETS:
         task_name(dataset)
     elif dataset == BUILTIN:
-        _check_shots(BUILTIN, len(problems.generate()["train"]), shots or 0)
+        _check_shots(BUILTIN, len(generate_problems()["train"]), shots or 0)
     elif folder:
         _check_shots(GSM8K, len(read_folder(folder)["train"]), shots or 0)
 
@@ -83,7 +228,7 @@ def _load(dataset: str, folder: Path | None, gen_prefix: str = "") -> tuple[str,
     if dataset in (GSM8K, "auto"):
         return GSM8K, {GSM8K: gsm8k_task(read_folder(folder) if folder else None)}
     if dataset == BUILTIN:
-        return BUILTIN, {BUILTIN: gsm8k_task(problems.generate())}
+        return BUILTIN, {BUILTIN: gsm8k_task(generate_problems())}
     return task_name(dataset), load_tasks(dataset)
 
 

@@ -4,12 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from harness.analysis.before_after import is_fixed
-from harness.analysis.gate import GateVerdict, gate_verdict
+from harness.analysis.earlier_run import is_fixed
 from harness.analysis.judged_run import JudgedCell
 from harness.analysis.judging import tracer_comparison
-from harness.analysis.scores import Answers
-from harness.analysis.totals import Memory
+from harness.analysis.totals import Answers, GateVerdict, Memory
 from harness.core.cell import OFF, Activity
 from harness.core.evidence import FLEXIBLE, Geometry
 from harness.core.trace import Trace
@@ -205,7 +203,7 @@ def speed_changes(cell: JudgedCell, baseline: JudgedCell | None, reference: str)
 
 
 def threshold_verdict(cell: JudgedCell) -> GateVerdict | None:
-    return gate_verdict(cell.gate, cell) if cell.gate and was_evaluated(cell) else None
+    return cell.gate_verdict if was_evaluated(cell) else None
 
 
 def accuracy_untested(cell: JudgedCell) -> bool:

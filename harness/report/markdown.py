@@ -1,6 +1,6 @@
 """Writes summary.md: the verdict and the worst cells, short enough for a pull-request comment."""
 
-from harness.analysis.before_after import changes_in
+from harness.analysis.earlier_run import changes_in
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.report import overview
 from harness.report.axes import Names, cell_names

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.analysis.judging import tracer_comparison
-from harness.analysis.scores import short_name
-from harness.analysis.totals import KEPT_DIFFERENCES
+from harness.analysis.totals import KEPT_DIFFERENCES, short_name
 from harness.core.cell import AUTO, NONE
 from harness.core.evidence import Geometry, GroupGeometry
 from harness.report import cells, next_step, overview, tracer

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from harness.analysis.before_after import CellChange, checks_not_repeated
+from harness.analysis.earlier_run import CellChange, checks_not_repeated
 from harness.analysis.judged_run import JudgedCell
 from harness.analysis.judging import tracer_comparison
 from harness.core.source import Source
-from harness.evals.task_lookup import METRIC
+from harness.evals.tasks import METRIC
 from harness.report.cells import geometry_of
 from harness.report.lm_eval_block import ScoreRow, paired_table, score_table
 from harness.report.markdown_text import as_text, bullets, grid, shell_block, table_row

@@ -5,7 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.analysis.judged_run import JudgedCell
-from harness.analysis.scores import short_name
+from harness.analysis.totals import short_name
 from harness.core.evidence import Completion
 from harness.core.faults import FAULTS
 from harness.util.text import MISSING, one_line

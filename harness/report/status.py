@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from harness.analysis.before_after import is_fixed
+from harness.analysis.earlier_run import is_fixed
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.analysis.judging import tracer_comparison
 from harness.report import cells, overview

@@ -3,13 +3,27 @@
 from dataclasses import dataclass, field
 
 from harness.core.cell import NONE, Cell
-from harness.core.gate import Gate
 from harness.core.known_failure import KnownFailure
 from harness.verdict.records import Rules, Status
 
 FORMAT = 2
 READABLE_FORMATS = (1, 2)  # Format 1 is format 2 without tracers.
 NO_QUESTIONS = "tracer"  # The stored `exam_id` of an entry that has no evaluation.
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Holds the lowest passing score under each filter, for `model` asked as the file asks.
+
+    `departures` are the keys in which a run left that protocol. `unchecked` are the file's other
+    conditions.
+    """
+
+    file: str
+    model: str
+    minimums: dict[str, float]
+    departures: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from harness.sweep.budget import BudgetSpent, time_limit
 from harness.sweep.plan import Launch, SweepPlan, now
 from harness.sweep.progress import Progress
 from harness.sweep.reuse import StoredResults, stored_result, tracer_stands_for_cell
+from harness.verdict.divergence import Watch
 from harness.verdict.floor import Floor
-from harness.verdict.stopping import Watch
 
 
 def _without_devices(cell: Cell) -> Cell:

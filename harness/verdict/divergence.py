@@ -1,16 +1,21 @@
-"""Tests logprobs for one request far outside the noise floor (peak), and for all somewhat so (shift)."""
+"""Tests logprobs for one request far outside the noise floor (peak), and for all somewhat so (shift).
+
+`Watch` stops a cell early, but only on an alarm that the final verdict will raise too.
+"""
 
 import math
-from collections import defaultdict
-from functools import cached_property
+from collections import Counter, defaultdict
+from functools import cached_property, lru_cache
 from statistics import fmean
 
+import numpy as np
 from scipy import stats
 
-from harness.core.evidence import Completion, Evidence
+from harness.core.evidence import Completion, Evidence, ProbeBatchResult, Sample
 from harness.verdict import sentences
-from harness.verdict.distance import Reply, all_answers, answers, distances, first_answers
+from harness.verdict.distance import Reply, all_answers, answers, answers_in, distances, first_answers
 from harness.verdict.floor import MIN_REQUESTS, MIN_TOKENS, RESOLUTION_NATS, Floor
+from harness.verdict.paired import first_call
 from harness.verdict.records import Divergence, Outlier, Rules, alpha
 from harness.verdict.soundness import first_misspelt, flaws
 
@@ -124,3 +129,32 @@ def diverge(thresholds: Thresholds, cell: Evidence, floor: Floor, rules: Rules) 
         alarm=alarm,
         within_bound=inside and has_enough and not alarm,
     )
+
+
+@lru_cache(maxsize=1024)  # Most samples are no flip, and leave the totals as they were.
+def _called(lost: int, gained: int, level: float) -> bool:
+    return first_call(np.array([lost]), np.array([gained]), level) is not None
+
+
+class Watch:
+    """Sees each sample in the seeded order, then each batch of probes, and says when to stop."""
+
+    def __init__(self, reference: Evidence, floor: Floor, rules: Rules) -> None:
+        self.rules = rules
+        self.thresholds = Thresholds(reference, floor, rules)
+        self.correct = {(sample.id, sample.prompt_hash): sample.correct for sample in reference.samples}
+        self.lost: Counter[str] = Counter()
+        self.gained: Counter[str] = Counter()
+
+    def __call__(self, news: Sample | ProbeBatchResult) -> bool:
+        diverged = any(self.thresholds.first_wrong_step(answer) is not None for answer in answers_in(news))
+        return diverged or (isinstance(news, Sample) and self._collapsed(news))
+
+    def _collapsed(self, sample: Sample) -> bool:
+        before = self.correct.get((sample.id, sample.prompt_hash), {})
+        filters = before.keys() & sample.correct.keys()
+        for name in filters:
+            self.lost[name] += before[name] > sample.correct[name]
+            self.gained[name] += before[name] < sample.correct[name]
+        level = alpha(self.rules, "early accuracy", len(filters))
+        return any(_called(self.lost[f], self.gained[f], level) for f in filters)

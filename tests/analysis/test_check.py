@@ -7,11 +7,11 @@ import re
 import pytest
 
 from harness.engine.server import free_port
-from harness.evals import problems
+from harness.evals.gsm8k import generate_problems
 from tests.conftest import FIXTURES
 from tests.mock_server import event, mock_server
 
-ANSWERS = {row["question"]: row["answer"] for row in problems.generate()["test"]}
+ANSWERS = {row["question"]: row["answer"] for row in generate_problems()["test"]}
 FEW_QUESTIONS = ("--dataset", "builtin-word-problems", "--shots", 0, "--limit", 2, "--max-tokens", 8)
 
 

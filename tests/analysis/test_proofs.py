@@ -6,7 +6,7 @@ import pytest
 
 from harness.analysis.judging import judge_run
 from harness.core.cell import Activity
-from harness.core.gate import Gate
+from harness.store.records import Gate
 from harness.store.run import RunFolder
 from tests.analysis.stored import ENTRY, REFUSED, RIGHT, store, swept, verified
 

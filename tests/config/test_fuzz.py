@@ -19,7 +19,7 @@ from harness.config.presets import GLOBAL, read_preset
 from harness.engine import model_layers
 from harness.evals.gsm8k import read_split
 from harness.models.config import load_config, read_model
-from harness.store.lm_eval_samples import read_samples
+from harness.store.lm_eval_samples import read_sample_file
 from harness.util.errors import UsageError
 from harness.util.files import MAX_LINES, read_text
 from tests.conftest import ONE_CELL
@@ -51,7 +51,7 @@ READERS = {
         ("env", "args", "needs_cuda", "true", "proof", "log"),
     ),
     "dataset": (read_split, '{"question": "é\u2028?", "answer": "#### 1"}\n' * 2, ("question", "answer")),
-    "samples": (read_samples, f"{json.dumps(ROW)}\n{json.dumps(ROW | {'doc_id': 1})}\n", tuple(ROW)),
+    "samples": (read_sample_file, f"{json.dumps(ROW)}\n{json.dumps(ROW | {'doc_id': 1})}\n", tuple(ROW)),
     "config.json": (planned, json.dumps(QWEN, indent=1), (*QWEN, "qwen3_next")),
 }
 PIECES = st.sampled_from(

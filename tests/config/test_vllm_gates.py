@@ -6,13 +6,12 @@ from dataclasses import replace
 import pytest
 
 import kvharness
-from harness.analysis.gate import gate_verdict
 from harness.analysis.judging import judge_run
 from harness.api.from_file import lines_of
 from harness.config.grid import expand
 from harness.config.vllm_gates.as_sweep import gate_of
 from harness.config.vllm_gates.files import listed_files
-from harness.core.gate import Gate
+from harness.store.records import Gate
 from harness.store.run import RunFolder
 
 GSM8K_FILE = """\
@@ -147,6 +146,9 @@ def test_a_bad_file_is_refused_with_its_cause(write, cli, tmp_path, name, text, 
 
 
 def test_the_threshold_judges_only_what_is_comparable(stored_run):
+    def gate_verdict(gate, cell):
+        return replace(cell, gate=gate).gate_verdict
+
     cell = judge_run(RunFolder(stored_run)).cells[0]
     score = cell.totals.answers.lead
     gate = Gate("a.yaml", cell.cell.model, {score.filter: score.value})

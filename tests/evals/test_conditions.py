@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from harness.core.evidence import BEYOND_WINDOW, PROBED_CONDITIONS, Evidence, Geometry, GroupGeometry
-from harness.evals.conditions import confirm
+from harness.evals.probes import confirm
 from harness.store.run import RunFolder
 
 FULL = Geometry(groups=(GroupGeometry("FullAttentionSpec", 2),))

@@ -15,9 +15,8 @@ from harness.evals import contention
 from harness.evals.contention import ContentionMeter, other_gpu_processes
 from harness.evals.timing import time_batch, time_server
 from harness.evals.words import vocabulary
-from harness.verdict.disturbance import checked, disturbance
 from harness.verdict.records import Rules
-from harness.verdict.speed import compare_speed
+from harness.verdict.speed import checked, compare_speed, disturbance
 from tests.mock_server import event, mock_server
 from tests.report_data import BUSY, QUIET, timings
 

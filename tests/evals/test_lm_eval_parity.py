@@ -10,13 +10,14 @@ import lm_eval.tasks
 import pytest
 
 from harness.core.cell import Cell
+from harness.core.evidence import Evidence
 from harness.core.settings import AccuracySettings, ProbeSettings
 from harness.engine.command import serve_command
 from harness.engine.deployment import serve
 from harness.engine.server import Timeouts
 from harness.evals.session import EvalWorkload, measure
 from harness.evals.tasks import build_question_set
-from harness.store.lm_eval_samples import read_samples
+from harness.store.lm_eval_samples import read_sample_file, score_names
 from tests.conftest import SMALL_MODEL, write_jsonl
 
 
@@ -57,7 +58,8 @@ def test_same_prompts_answers_and_scores(launchers, tmp_path):
             tmp_path / "out",
         ]
         subprocess.run([sys.executable, "-m", "lm_eval", *arguments], check=True)
-    theirs = read_samples(next(tmp_path.glob("out/*/samples_*.jsonl")))
+    logged = read_sample_file(next(tmp_path.glob("out/*/samples_*.jsonl")))
+    theirs = Evidence(samples=tuple(logged.samples(score_names(logged.kinds()))))
 
     def facts(evidence):
         return {sample.id: (sample.prompt_hash, sample.completion.text, sample.correct) for sample in evidence.samples}

@@ -8,11 +8,10 @@ from harness.config.grid import expand
 from harness.core.evidence import Completion
 from harness.core.settings import BUILTIN, VLLM_GSM8K, AccuracySettings
 from harness.evals.gsm8k import VLLM_FILTER
-from harness.evals.task_lookup import task_name
-from harness.evals.tasks import build_question_set, scorer_for
+from harness.evals.tasks import build_question_set, scorer_for, task_name
 from harness.store.run import RunFolder
 from harness.util.errors import UsageError
-from harness.verdict.protocol import protocol_differences
+from harness.verdict.soundness import protocol_differences
 from tests.conftest import write_jsonl
 from tests.made_up_model import write_task
 

@@ -5,7 +5,7 @@ import pytest
 
 from harness.core.evidence import FLEXIBLE, STRICT, Completion
 from harness.core.settings import BUILTIN, AccuracySettings
-from harness.evals import problems
+from harness.evals.gsm8k import generate_problems
 from harness.evals.tasks import build_question_set, scorer_for
 from harness.util.errors import UsageError
 from tests.conftest import write_jsonl
@@ -13,7 +13,7 @@ from tests.conftest import write_jsonl
 
 @pytest.fixture
 def folder(tmp_path):
-    for split, rows in problems.generate().items():
+    for split, rows in generate_problems().items():
         write_jsonl(tmp_path / "data" / f"{split}.jsonl", rows[:30])
     return tmp_path / "data"
 

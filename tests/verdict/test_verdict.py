@@ -17,11 +17,11 @@ from harness.core.evidence import (
     TimedRequest,
 )
 from harness.verdict.distance import distances
+from harness.verdict.divergence import Watch
 from harness.verdict.floor import measure_floor, unmeasured_floor
 from harness.verdict.judge import compare
 from harness.verdict.paired import drop_bound, paired_score
 from harness.verdict.records import Rules
-from harness.verdict.stopping import Watch
 
 TOP = {"a": -0.5, "b": -1.5, "c": -4.0}
 

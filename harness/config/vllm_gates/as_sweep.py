@@ -10,8 +10,8 @@ from harness.config.schema import SweepConfig
 from harness.config.vllm_gates.files import read_gate_file
 from harness.config.vllm_gates.formats import GateFile
 from harness.core.cell import AUTO, FLAG_PREFIX, NONE
-from harness.core.gate import Gate
 from harness.core.serve_command import ServeCommand, flag_value, settings_of
+from harness.store.records import Gate
 from harness.util.errors import warn
 
 COUNTS = ("tp", "pp", "engine.max_model_len", "engine.chunk_tokens")

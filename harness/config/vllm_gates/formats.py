@@ -8,9 +8,8 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 from harness.config.engine_args import words_of
 from harness.config.yaml_model import Section
 from harness.core.settings import VLLM_GSM8K
-from harness.evals.generation import parse_kwargs
 from harness.evals.gsm8k import VLLM_FILTER
-from harness.evals.task_lookup import METRIC
+from harness.evals.tasks import METRIC, parse_kwargs
 from harness.util.errors import UsageError
 from harness.util.yaml_file import plain
 

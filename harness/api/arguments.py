@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, get_args
+from typing import Any, ParamSpec, TypeVar
 
-from harness.util.errors import UsageError, choose, unknown
+from harness.util.errors import UsageError, choose
 from harness.verdict.records import Rules
 
 P = ParamSpec("P")
@@ -23,27 +23,11 @@ def is_bad_path(error: OSError) -> bool:
     return isinstance(error, BAD_PATH) or error.errno in (errno.ENAMETOOLONG, errno.ELOOP)
 
 
-def _bind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
-    signature = inspect.signature(function)
-    takes_any_keyword = inspect.getfullargspec(function).varkw is not None
-    for name in kwargs:
-        if name not in signature.parameters and not takes_any_keyword:
-            raise unknown(f"argument of {function.__name__}", name, signature.parameters)
-    try:
-        return signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise UsageError(f"{function.__name__}: {error}") from None
-
-
 def _validated(parameter: inspect.Parameter, value: Any) -> Any:
-    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-        return value
-    given_type = os.PathLike[str] if isinstance(value, Path) else type(value)
-    if given_type in (parameter.annotation, *get_args(parameter.annotation)):  # Spares the commands a slow import.
-        return value
-
     from pydantic import TypeAdapter, ValidationError
 
+    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        return value
     try:
         return TypeAdapter(parameter.annotation).validate_python(value)
     except ValidationError as error:  # Its own text would show the value, which may be a secret.
@@ -55,7 +39,10 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        bound = _bind(inspect.unwrap(function), args, kwargs)
+        try:
+            bound = inspect.signature(function).bind(*args, **kwargs)
+        except TypeError as error:
+            raise UsageError(f"{function.__name__}: {error}") from None
         for name, value in bound.arguments.items():
             bound.arguments[name] = _validated(bound.signature.parameters[name], value)
         try:

@@ -15,8 +15,7 @@ from harness.config.compose import read_command_line
 from harness.config.grid import Grid
 from harness.config.named_inputs import check_named_inputs
 from harness.config.override_line import literal
-from harness.config.vllm_gates.as_sweep import sweep_keys
-from harness.config.vllm_gates.files import listed_files
+from harness.config.vllm_gates import listed_files, sweep_keys
 from harness.engine.build import find_build
 from harness.sweep.destination import Destination
 from harness.util.errors import EXIT_NO_VERDICT, EXIT_REGRESSION, UsageError, warn

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from numbers import Real
 from typing import Any
 
+from harness.config.keys import dotted
 from harness.config.override_line import MAX_CELLS, literal_text
 from harness.util.errors import UsageError
 
@@ -26,17 +27,6 @@ def _items(key: str, values: Iterable[Any]) -> list[Any]:
     return items
 
 
-def _dotted(keys: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in keys.items():
-        key = f"{prefix}{name}"
-        if not re.fullmatch(r"[\w./-]+", key):
-            raise UsageError(f"a key holds only letters, digits and _ . - /, unlike one under {prefix or 'sweep'}")
-        if isinstance(value, Mapping):
-            yield from _dotted(value, f"{key}.")
-        else:
-            yield key, value
-
-
 def _value_text(key: str, value: Any) -> str:
     if value is None:
         return "null"
@@ -50,7 +40,7 @@ def _value_text(key: str, value: Any) -> str:
     if _is_list(value):
         return "[" + ",".join(_value_text(key, item) for item in _items(key, value)) + "]"
     if isinstance(value, Mapping) and key.lower() == "parts":
-        return "{" + ",".join(f"{name}:{_value_text(name, inner)}" for name, inner in _dotted(value)) + "}"
+        return "{" + ",".join(f"{name}:{_value_text(name, inner)}" for name, inner in dotted(value)) + "}"
     raise UsageError(f"{key}: expected text, a path, a number or a list of those, not this {type(value).__name__}")
 
 
@@ -68,7 +58,9 @@ def _axis_values(key: str, value: Any) -> list[Any]:
 def override_lines(keys: Mapping[str, Any]) -> list[str]:
     """Writes an override for each key. A list sweeps its key, a dict sets nested keys, and text stays as it is."""
     lines = []
-    for key, value in _dotted(keys):
+    for key, value in dotted(keys):
+        if not re.fullmatch(r"[\w./-]+", key):
+            raise UsageError("a key holds only letters, digits and _ . - /")
         texts = [_value_text(key, each) for each in _axis_values(key, value)]
         lines.append(f"{key}={','.join(texts)}")
     return lines

@@ -1,1 +1,1 @@
-"""One file per command: parse, call, print."""
+"""Parses the command line, calls the API, and prints."""

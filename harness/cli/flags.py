@@ -1,19 +1,31 @@
-"""Derives a command's arguments from the signature of its function in the API."""
+"""Builds the parser, with each command's arguments derived from the signature of its function."""
 
 import argparse
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
+from importlib.metadata import version
 from types import NoneType
 from typing import Any, TypeVar, get_args
 
+from harness.cli.help import FLAGS, SHARED_FLAGS, sweep_help
 from harness.util.text import printable
 
 R = TypeVar("R")
+Run = Callable[..., int]
 
-SPELLINGS = {"shots": ["--shots", "--num-fewshot"], "from_file": ["--from"]}
+PARSER = argparse.ArgumentParser(
+    prog="kvharness",
+    description="Accuracy-regression benchmarking for vLLM's paged KV cache.",
+    epilog="Exit codes: 0 nothing wrong, 1 a regression, 2 bad usage or input, 3 no verdict.",
+)
+PARSER.add_argument("--version", action="version", version=version("kvharness"))
+SUBCOMMANDS = PARSER.add_subparsers(dest="command", required=True)
+
+SPELLINGS = {"shots": ["--shots", "--num-fewshot"], "from_file": ["--from"], "multirun": ["-m", "--multirun"]}
 ALWAYS_FLAGS = ("against", "out")  # The API also takes these by position.
 METAVARS = {
-    **dict.fromkeys(("out", "config_dir", "tracer"), "DIR"),
+    **dict.fromkeys(("config_dir", "tracer"), "DIR"),
     **dict.fromkeys(("block_size", "kernel_block_size", "max_model_len", "max_tokens"), "TOKENS"),
     **dict.fromkeys(("system_instruction", "think_end_token"), "TEXT"),
     **dict.fromkeys(("chat_template_args", "gen_kwargs"), "ARGS"),
@@ -42,35 +54,51 @@ def _add_flag(parser: argparse.ArgumentParser, parameter: inspect.Parameter, hel
     parser.add_argument(*flags, **options)
 
 
-def add_flags(parser: argparse.ArgumentParser, function: Callable[..., Any], helps: Mapping[str, str]) -> None:
-    """Adds an argument for each parameter but `quiet`. `helps` describes them by name."""
+def _add_parameters(parser: argparse.ArgumentParser, function: Callable[..., Any], helps: Mapping[str, str]) -> None:
     for name, parameter in inspect.signature(function).parameters.items():
-        help_text = helps.get(name, "")
         if name == "quiet" or parameter.kind is parameter.VAR_KEYWORD:
             continue
         if parameter.kind is parameter.KEYWORD_ONLY or name in ALWAYS_FLAGS:
-            _add_flag(parser, parameter, help_text)
-        elif parameter.kind is parameter.VAR_POSITIONAL:
-            parser.add_argument(name, nargs="*", metavar=name.upper(), help=help_text)
-        elif parameter.default is parameter.empty:
-            parser.add_argument(name, metavar=name.upper(), help=help_text)
-        else:
-            parser.add_argument(name, nargs="?", metavar=name.upper(), help=help_text)
-
-
-def add_json_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+            _add_flag(parser, parameter, helps.get(name, ""))
+            continue
+        count = None if parameter.default is parameter.empty else "?"
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            count = "*"
+        parser.add_argument(name, nargs=count, metavar=name.upper(), help=helps.get(name))
 
 
 def call(function: Callable[..., R], args: argparse.Namespace, **keywords: Any) -> R:
     """Calls the function with the arguments that were typed, so that its own defaults hold for the others."""
-    positional = []
-    for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            positional = getattr(args, name)
-        elif name in args:
-            keywords[name] = getattr(args, name)
-    return function(*positional, **keywords)
+    bound = inspect.signature(function).bind_partial(**keywords)
+    for name in bound.signature.parameters:
+        if name in args:
+            bound.arguments[name] = getattr(args, name)
+    return function(*bound.args, **bound.kwargs)
+
+
+def command(api_function: Callable[..., Any] | None = None, *own_flags: str) -> Callable[[Run], Run]:
+    """Registers a command under its function's name.
+
+    It gets the parsed arguments of `api_function`, and `own_flags`, which that function does not know.
+    Without one, it takes its own parameters.
+    """
+
+    def register(run: Run) -> Run:
+        name = run.__name__.lstrip("_")
+        parser = SUBCOMMANDS.add_parser(
+            name, help=run.__doc__, description=run.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        helps = SHARED_FLAGS | FLAGS.get(name, {})
+        _add_parameters(parser, api_function or run, helps)
+        for flag in own_flags:
+            spellings = SPELLINGS.get(flag, [f"--{flag}"])
+            parser.add_argument(*spellings, action="store" if flag == "model" else "store_true", help=helps[flag])
+        if name in ("verify", "sweep", "nightly"):
+            parser.epilog = sweep_help()
+        parser.set_defaults(run=run if api_function else partial(call, run))
+        return run
+
+    return register
 
 
 def show(text: str = "") -> None:

@@ -1,36 +1,18 @@
-"""Show block size, padding and waste under each policy, from a model's config.json alone."""
+"""Prints the table of `kvharness plan`."""
 
-import argparse
-import json
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from harness.api.plan import GIB, plan
-from harness.cli.flags import add_flags, add_json_flag, call, show
+from harness.api.plan import GIB
+from harness.cli.flags import show
 
 MIB = 2**20
 HEADING = """\
 {model} ({model_type}, {dtype}, tp={tp}), sequences of {lengths} tokens
 Sized from {source}, with keys and values in {kv_cache_dtype}:"""
-HELP = {
-    "model": "a hub name, a model's folder or a config.json",
-    "tp": "the tensor-parallel size; all figures are for one device",
-    "dtype": "auto is half precision, as in vLLM",
-    "state_dtype": "vLLM's --mamba-ssm-cache-dtype",
-    "kv_cache_dtype": "auto is what vLLM would choose",
-    "block_size": "also show the manual policy at this size",
-    "kernel_block_size": "the attention kernel's smallest block",
-    "lengths": "the mix of sequence lengths, such as 300,1000-4000; by default 1-8192, or up to the model's limit",
-    "budget_gib": "the KV memory of one device",
-}
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, plan, HELP)
-    add_json_flag(parser)
 
 
 def _kind_line(kind: dict[str, Any]) -> str:
@@ -61,7 +43,7 @@ def _column(figures: dict[str, Any], budget_bytes: int) -> dict[str, str]:
     return column
 
 
-def _print_table(details: dict[str, Any]) -> None:
+def print_plan(details: dict[str, Any]) -> None:
     table = Table("", box=box.SIMPLE_HEAD)
     columns = []
     for policy, figures in details["policies"].items():
@@ -80,12 +62,3 @@ def _print_table(details: dict[str, Any]) -> None:
         if figures["reason"]:
             subject = policy if policy == "manual" else f"{policy} falls back to stock"
             show(f"{subject}: {figures['reason']}.")
-
-
-def run(args: argparse.Namespace) -> int:
-    result = call(plan, args)
-    if args.json:
-        print(json.dumps(result.details, indent=2))
-    else:
-        _print_table(result.details)
-    return result.exit_code

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 
-from harness.config.cells import PREFILL, Values, make_cell, under
-from harness.config.model_traits import has_mla
+from harness.config.cells import PREFILL, Values, has_mla, make_cell, under
 from harness.config.schema import SweepConfig
 from harness.core.cell import AUTO, FEATURES, FLAG_PREFIX, NONE, Cell
 from harness.store.records import Entry

@@ -12,7 +12,6 @@ from typing import Any
 from harness.config.engine_args import check_words, flags_of, words_of
 from harness.config.extensions import config_folders, read_extension, yaml_files
 from harness.config.keys import ENV, checked
-from harness.config.model_traits import lists_only_full_attention
 from harness.config.schema import SweepConfig
 from harness.core.cell import AUTO, FLAG_PREFIX, NONE, OFF, Cell, Extension, Speculation
 from harness.core.settings import GSM8K, OWN_DATASETS, TRACER
@@ -20,7 +19,7 @@ from harness.engine.build import find_build
 from harness.engine.command import OPTIONAL_VARIABLES, V2_RUNNER, serve_command
 from harness.kv.planner import POLICIES, parse_lengths
 from harness.models import tiny
-from harness.models.config import check_servable, layer_count
+from harness.models.config import check_servable, layer_count, read_model
 from harness.plugin import settings as plugin
 from harness.util.credentials import refuse_secrets
 from harness.util.errors import UsageError, choose, unknown_key
@@ -30,6 +29,8 @@ from harness.util.yaml_file import YAML_SUFFIXES
 CLASS_PATH = re.compile(r"\w+(\.\w+)+")
 MAX_DRAFT_TOKENS = 128  # vLLM's limit.
 PREFILL = "prefill."
+# transformers gives these a `layer_types` that their config.json need not state.
+IMPLY_LAYER_TYPES = ("qwen2", "qwen2_moe", "qwen3")
 
 Values = Mapping[str, Any]  # By dotted key.
 
@@ -37,6 +38,28 @@ Values = Mapping[str, Any]  # By dotted key.
 def under(values: Values, prefix: str) -> dict[str, Any]:
     """Returns the values whose keys start with `prefix`, without it."""
     return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
+
+
+@cache
+def _stated(model: str) -> dict[str, Any]:
+    """Returns nothing if the file cannot be had. A dry run does without, and an engine would not start."""
+    try:
+        return read_model(model).values
+    except UsageError:
+        return {}
+
+
+def has_mla(model: str) -> bool:
+    values = _stated(model)
+    return bool((values.get("text_config") or values).get("kv_lora_rank"))
+
+
+def _lists_only_full_attention(model: str) -> bool:
+    """Says whether vLLM ignores a `sliding_window` for this model, unless `layer_types` is overridden too."""
+    values = _stated(model)
+    if listed := values.get("layer_types"):
+        return isinstance(listed, list) and all(kind == "full_attention" for kind in listed)
+    return values.get("model_type") in IMPLY_LAYER_TYPES and not values.get("use_sliding_window")
 
 
 @cache
@@ -187,7 +210,7 @@ def _one_server(values: Values, config: SweepConfig, config_dir: Path | None) ->
     fields["block_policy"], fields["block_size"] = policy
     if not fields["window"]:
         fields["window_layers"] = "all"
-    elif fields["window_layers"] == "alternate" or lists_only_full_attention(fields["model"]):
+    elif fields["window_layers"] == "alternate" or _lists_only_full_attention(fields["model"]):
         fields["layers"] = layer_count(fields["model"])
 
     cell = Cell(platform=config.device_kind, extensions=(*backend_files, *allocator_files), **fields)

@@ -8,7 +8,7 @@ from harness.analysis.twins import same_axes
 from harness.config.baselines import BaselineGroup
 from harness.config.engine_args import flags_of
 from harness.config.grid import Grid
-from harness.config.vllm_gates.as_sweep import gate_of
+from harness.config.vllm_gates import gate_of
 from harness.core.cell import Cell
 from harness.core.serve_command import flag_value, settings_of
 from harness.engine.command import serve_command

@@ -5,7 +5,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError, model_validator
 
-from harness.util.errors import UsageError, unknown_key
+from harness.util.errors import unknown_key
 from harness.util.files import lower_keys
 from harness.util.yaml_file import NOT_A_MAPPING, read_yaml, refusal
 
@@ -47,8 +47,6 @@ def validated(path: Path, data: Any, model: type[Model], keys: tuple[str, ...]) 
     """Refuses bad data with its key and line. `keys` are suggested in place of an unknown one."""
     try:
         return model.model_validate(data)
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from error
     except ValidationError as error:
         problem = error.errors()[-1]  # An unknown key is listed last, and explains a missing one.
     key = ".".join(step for step in problem["loc"] if isinstance(step, str))

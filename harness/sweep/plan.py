@@ -14,7 +14,7 @@ from harness.config.known_failures import BUILTIN, ListedFailure, read_known_fai
 from harness.config.named_inputs import check_answer_length
 from harness.config.parallelism import stays_local
 from harness.config.schema import SweepConfig
-from harness.config.vllm_gates.as_sweep import gate_of
+from harness.config.vllm_gates import gate_of
 from harness.core.cell import Cell, Result
 from harness.engine.build import gpus, hardware
 from harness.engine.interpreted import too_slow_for_questions

@@ -66,7 +66,7 @@ def test_a_keywords_text_arrives_as_it_is(text):
         (lambda: kvharness.load_run("a\0b"), "expected a path"),
         (lambda: kvharness.load_run("x" * 5000), "xxx"),
         (lambda: kvharness.load_run("~nobody-at-all/run"), "nobody-at-all"),
-        (lambda: kvharness.compare(STORED, STORED, margn=1), "Did you mean margin"),
+        (lambda: kvharness.compare(STORED, STORED, margn=1), "unexpected keyword argument .margn"),
         (lambda: kvharness.compare(STORED, STORED, margin="wide"), "margin: .* number"),
         (lambda: kvharness.compare(STORED, STORED, require="speed"), "unknown require"),
         (lambda: kvharness.check("no address", STORED), "URL looks like"),

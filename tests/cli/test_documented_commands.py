@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness.cli.main import parse
-from harness.config import model_traits
+from harness.config import cells
 from harness.config.grid import expand
 from harness.config.keys import ALL_KEYS, spelled
 
@@ -26,7 +26,7 @@ def commands_of(page):
     found += [
         line for line in re.findall(r"`kvharness ([^`]*=[^`]*)`", text) if not re.search(r"\.\.\.|NAME|KEY", line)
     ]
-    return [re.split(r" [|>&]", line)[0] for line in found]
+    return [re.split(r" [|>&[]", line)[0] for line in found]
 
 
 def with_stand_in(line, folder):
@@ -47,7 +47,7 @@ def with_stand_in(line, folder):
 
 @pytest.mark.parametrize("command", sorted({line for page in PAGES for line in commands_of(page)}))
 def test_a_documented_command_parses_and_gives_a_grid(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(model_traits, "_stated", lambda _: {})  # The docs' models are not downloaded.
+    monkeypatch.setattr(cells, "_stated", lambda _: {})  # The docs' models are not downloaded.
     args = parse(shlex.split(command, comments=True))
     if "overrides" in args and "config_dir" not in args and "url" not in args:
         lines = [with_stand_in(line, tmp_path) for line in args.overrides]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.cli import main, sweep
+from harness.cli import commands, flags, main
 from harness.util.errors import UsageError
 
 HOSTILE = "a\x1b]0;title\x07\x1b[2Jb"
@@ -18,7 +18,7 @@ def test_overrides_stand_on_both_sides_of_a_flag():
     assert main.parse(["sweep", "a=1", "--dry-run", "b=2"]).overrides == ["a=1", "b=2"]
 
 
-@pytest.mark.parametrize("command", main.COMMANDS)
+@pytest.mark.parametrize("command", flags.SUBCOMMANDS.choices)
 def test_every_flag_has_help(cli, command):
     code, output, _ = cli(command, "--help")
     lines = [*output.splitlines(), ""]
@@ -32,10 +32,10 @@ def test_every_flag_has_help(cli, command):
 
 @pytest.mark.parametrize("error", [UsageError(HOSTILE), OSError(HOSTILE), RuntimeError(HOSTILE)], ids=repr)
 def test_no_error_brings_an_escape_sequence_to_the_terminal(cli, monkeypatch, error):
-    def fail(_):
+    def fail(*_):
         raise error
 
-    monkeypatch.setattr(sweep, "run", fail)
+    monkeypatch.setattr(commands, "call", fail)
     code, _, printed = cli("sweep")
     assert code in (2, 3) and r"a\x1b]0;title\x07" in printed and "\x1b" not in printed
 

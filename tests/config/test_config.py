@@ -107,7 +107,7 @@ def test_an_allocator_without_proof_is_refused(cli, tmp_path):
 def test_what_cannot_run_is_known_before_launch():
     build = find_build(None)
     assert "needs a GPU" in refusal_before_launch(one("backend=FLASHINFER"), build)
-    assert "not 0.99.0" in refusal_before_launch(one(), Build(build.folder, {"vllm": "0.99.0"}))
+    assert "not 0.9.0" in refusal_before_launch(one(), Build(build.folder, {"vllm": "0.9.0"}))
     assert refusal_before_launch(one(), build) is None
 
 

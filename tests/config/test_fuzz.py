@@ -1,6 +1,5 @@
 """Each reader gives a result or a UsageError and nothing else, and the way a file was saved changes nothing."""
 
-import argparse
 import json
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.cli import plan
+from harness.api.plan import plan
 from harness.config.extensions import read_extension
 from harness.config.grid import expand, literal
 from harness.config.keys import ALL_KEYS, checked
@@ -30,10 +29,8 @@ QWEN = json.loads((Path(__file__).parents[2] / "benchmarks" / "shapes" / "qwen3-
 
 
 def planned(path):
-    parser = argparse.ArgumentParser()
-    plan.add_arguments(parser)
     with patch.object(model_layers, "find_build", side_effect=UsageError):  # Asking vLLM takes seconds a file.
-        plan.run(parser.parse_args([str(path), "--json", "--lengths", "1000"]))
+        json.dumps(plan(path, lengths="1000").details)
     return load_config(read_model(str(path))).to_dict()
 
 

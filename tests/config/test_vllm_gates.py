@@ -7,10 +7,9 @@ import pytest
 
 import kvharness
 from harness.analysis.judging import judge_run
-from harness.api.from_file import lines_of
+from harness.api.overrides import override_lines
 from harness.config.grid import expand
-from harness.config.vllm_gates.as_sweep import gate_of
-from harness.config.vllm_gates.files import listed_files
+from harness.config.vllm_gates import gate_of, listed_files, sweep_keys
 from harness.store.records import Gate
 from harness.store.run import RunFolder
 
@@ -49,7 +48,7 @@ def write(tmp_path):
 
 
 def config_of(path, *overrides):
-    return expand(lines_of(path, ["platform=gpu", *overrides], "run")).config
+    return expand(["platform=gpu", *overrides], implied=override_lines(sweep_keys(path))).config
 
 
 def commands_of(path, *overrides):

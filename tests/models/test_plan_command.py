@@ -1,11 +1,10 @@
-import argparse
 import json
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 
-from harness.cli import plan
+from harness.cli.main import parse
 from harness.engine import model_layers
 from harness.util.errors import UsageError
 
@@ -20,9 +19,8 @@ def without_vllm(monkeypatch):
 
 
 def run(*argv):
-    parser = argparse.ArgumentParser()
-    plan.add_arguments(parser)
-    return plan.run(parser.parse_args([str(arg) for arg in argv]))
+    args = parse(["plan", *map(str, argv)])
+    return args.run(args)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from harness.config.help_text import MAIN_CELL_KEYS, MAIN_SWEEP_KEYS, sweep_help
+from harness.cli.help import MAIN_CELL_KEYS, MAIN_SWEEP_KEYS, sweep_help
 from harness.config.keys import ALL_KEYS, CELL_KEYS
 from harness.util.installation import CONF
 
@@ -19,6 +19,6 @@ def test_every_preset_is_described_in_whole_sentences():
 
 
 def test_the_help_imports_nothing_slow():
-    script = "import sys; from harness.config.help_text import sweep_help; sweep_help(); print(*sys.modules)"
+    script = "import sys; from harness.cli.help import sweep_help; sweep_help(); print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", script], cwd=CONF.parent, text=True).split()
     assert not {"hydra", "omegaconf", "pydantic", "numpy", "yaml"} & set(imported)

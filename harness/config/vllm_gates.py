@@ -1,49 +1,58 @@
-"""Declares the formats of `tests/evals/gsm8k` and `.buildkite/lm-eval-harness`, and puts each into our keys."""
+"""Turns the config files of vLLM's `tests/evals/gsm8k` and `.buildkite/lm-eval-harness` into sweeps."""
 
 import json
-from typing import Annotated, Any, ClassVar, Self
+import re
+from collections.abc import Collection
+from operator import attrgetter
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, cast
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from harness.config.engine_args import words_of
-from harness.config.yaml_model import Section
+from harness.config.keys import KEY_OF
+from harness.config.schema import SweepConfig
+from harness.config.yaml_model import Section, validated
+from harness.core.cell import AUTO, FLAG_PREFIX, NONE
+from harness.core.serve_command import ServeCommand, flag_value, settings_of
 from harness.core.settings import VLLM_GSM8K
 from harness.evals.gsm8k import VLLM_FILTER
 from harness.evals.tasks import METRIC, parse_kwargs
-from harness.util.errors import UsageError
-from harness.util.yaml_file import plain
+from harness.store.records import Gate
+from harness.util.errors import UsageError, warn
+from harness.util.files import lower_keys, read_text
+from harness.util.yaml_file import MAX_YAML_BYTES, NOT_A_MAPPING, YAML_SUFFIXES, plain, read_yaml, refusal
+
+MAX_LISTED_FILES = 500
+SECTION = re.compile(r"common|cuda|rocm|cpu|xpu|cdna\d+")
+SECTIONS_RUN = ("common", "cuda")
+COUNTS = ("tp", "pp", "engine.max_model_len", "engine.chunk_tokens")
+# A baseline leaves these to vLLM unless it is told otherwise, and some models start only with the file's values.
+CACHE_KEYS = ("backend", "block_size", "kv_cache_dtype")
+VLLM_DEFAULTS = {
+    "dtype": AUTO,
+    "backend": AUTO,
+    "block_size": AUTO,
+    "padding": NONE,
+    "engine.max_model_len": None,
+    "engine.chunk_tokens": None,
+}
 
 Share = Annotated[float, Field(ge=0, le=1)]
 TextOrMapping = Annotated[str | dict[str, Any], BeforeValidator(plain)]
 
 
-class GateFile(Section):
-    """Has the defaults of vLLM's test. `UNCHECKED` names the conditions of that test that we do not check."""
+class _File(Section):
+    """Holds what both formats share. Each has the defaults of vLLM's test.
+
+    A format's `protocol` gives the keys that decide what is asked, for which alone its `minimums` hold.
+    `UNCHECKED` names the conditions of vLLM's test that we do not check.
+    """
 
     UNCHECKED: ClassVar[tuple[str, ...]] = ()
 
     model_name: str
     num_fewshot: Annotated[int, Field(ge=0)]
-
-    @model_validator(mode="after")
-    def _can_be_run(self) -> Self:
-        self.protocol()
-        self.server_words()
-        self.minimums()
-        return self
-
-    def protocol(self) -> dict[str, Any]:
-        """Returns the keys that decide what is asked. The thresholds hold for these values alone."""
-        raise NotImplementedError
-
-    def engine_keys(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def server_words(self) -> list[str]:
-        raise NotImplementedError
-
-    def minimums(self) -> dict[str, float]:
-        raise NotImplementedError
 
     def unchecked(self) -> tuple[str, ...]:
         return tuple(name for name in self.UNCHECKED if getattr(self, name))
@@ -58,7 +67,7 @@ class GateFile(Section):
         }
 
 
-class Gsm8kFile(GateFile):
+class Gsm8kFile(_File):
     UNCHECKED = ("min_acceptance_length", "expect_prefix_cache_hits", "startup_rpc_checks")
 
     accuracy_threshold: Share
@@ -119,7 +128,7 @@ class Task(Section):
     metrics: Annotated[list[Metric], Field(min_length=1)]
 
 
-class LmEvalFile(GateFile):
+class LmEvalFile(_File):
     tasks: Annotated[list[Task], Field(min_length=1)]
     rtol: Share = 0.08
     limit: PositiveInt | None
@@ -188,3 +197,89 @@ class LmEvalFile(GateFile):
                 raise UsageError(f"the metric {metric.name} is not of the form {METRIC},FILTER")
             minimums[filter_name] = metric.value * (1 - self.rtol)
         return minimums
+
+
+GateFile = Gsm8kFile | LmEvalFile
+
+
+def _read_mapping(path: Path) -> dict[str, Any]:
+    values = read_yaml(path)
+    if not values:
+        raise UsageError(f"{path}: the file sets nothing")
+    if not isinstance(values, dict):
+        raise refusal(path, values, NOT_A_MAPPING)
+    return values
+
+
+def read_gate_file(path: Path) -> GateFile:
+    values = _read_mapping(path)
+    kind = LmEvalFile if "tasks" in lower_keys(values) else Gsm8kFile
+    return cast(GateFile, validated(path, values, kind, tuple(kind.model_fields)))
+
+
+def _listed_names(path: Path) -> list[str] | None:
+    if path.suffix.lower() not in YAML_SUFFIXES:
+        lines = [line.strip() for line in read_text(path, MAX_YAML_BYTES).splitlines()]
+        return [line for line in lines if line and not line.startswith("#")]
+    sections = lower_keys(_read_mapping(path))
+    if not all(SECTION.fullmatch(name) for name in sections):
+        return None
+    listed = [sections.get(name) or [] for name in SECTIONS_RUN]
+    if not all(isinstance(names, list) for names in listed):
+        raise UsageError(f"{path}: expected a list of file names under {' and '.join(SECTIONS_RUN)}")
+    return [str(name) for names in listed for name in names]
+
+
+def listed_files(path: Path) -> list[Path] | None:
+    """Returns the files that a list names, or None if `path` is a config file itself."""
+    names = _listed_names(path)
+    if names is None:
+        return None
+    if not 0 < len(names) <= MAX_LISTED_FILES:
+        raise UsageError(f"{path} lists {len(names)} files to run; the limits are 1 and {MAX_LISTED_FILES}")
+    return [path.parent / name for name in dict.fromkeys(names)]
+
+
+def _server_keys(path: Path, gate_file: GateFile, user_keys: Collection[str]) -> dict[str, Any]:
+    """Turns each flag that has a key of ours into that key, so that an override can sweep it."""
+    settings = settings_of(ServeCommand(gate_file.model_name, tuple(gate_file.server_words())))
+    keys: dict[str, Any] = dict(VLLM_DEFAULTS)
+    args: list[str] = []
+    for flag, words in settings.items():
+        name = flag.removeprefix("--no-").removeprefix("--")
+        option = name.partition(".")[0]
+        key = KEY_OF.get(f"--{option}", "")
+        value = flag_value(settings, flag) or ""
+        if flag.startswith("--trust-rem"):  # vLLM takes abbreviations.
+            warn(f"{path.name}: its {flag} counts only if you add it with +engine.args")
+        elif key in (*CACHE_KEYS, "dtype") or (key in COUNTS and value.isdecimal()):  # vLLM also reads `32K`.
+            keys[key] = int(value) if value.isdecimal() else value
+            if key in CACHE_KEYS:
+                keys[f"baseline.{key}"] = keys[key]
+        elif not {key, FLAG_PREFIX + name, FLAG_PREFIX + option} & set(user_keys):
+            args += words
+    return keys | {"engine.args": args}
+
+
+def sweep_keys(path: Path, user_keys: Collection[str] = ()) -> dict[str, Any]:
+    """Describes the file's own server, asked all of its questions. `user_keys` are those that overrides will set."""
+    gate_file = read_gate_file(path)
+    return {
+        "gate": path.absolute(),
+        "model": gate_file.model_name,
+        "early_stop": False,
+        **gate_file.protocol(),
+        **gate_file.engine_keys(),
+        **_server_keys(path, gate_file, user_keys),
+    }
+
+
+def gate_of(config: SweepConfig) -> Gate | None:
+    if not config.gate:
+        return None
+    path = Path(config.gate).expanduser()
+    gate_file = read_gate_file(path)
+    departures = [key for key, value in gate_file.protocol().items() if attrgetter(key)(config) != value]
+    local_model = Path(gate_file.model_name).expanduser()
+    model = str(local_model.resolve()) if local_model.is_dir() else gate_file.model_name
+    return Gate(path.name, model, gate_file.minimums(), tuple(departures), gate_file.unchecked())

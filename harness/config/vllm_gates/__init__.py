@@ -1,1 +1,0 @@
-"""The config files of vLLM's own accuracy tests, as sweeps."""

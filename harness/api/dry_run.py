@@ -21,7 +21,7 @@ def _row(name: str, cell: Cell, seconds: float) -> dict[str, object]:
     row: dict[str, object] = {"cell": name}
     for axis in AXES:
         row[axis] = str(getattr(cell, axis) or AUTO)
-    row["command"] = serve_command(cell).shell()
+    row["command"] = serve_command(cell).shell_with_prefill()
     row["unsupported"] = None
     row["not_checked"] = None
     row["minutes"] = round(seconds / 60, 1)

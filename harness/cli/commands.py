@@ -34,7 +34,7 @@ def _print_cells(planned: Result) -> None:
     for row in planned.details["cells"]:
         estimate = f", about {row['minutes']:g} min" if row.get("minutes") else ""
         show(f"{row['cell']} (dataset {row['dataset']}{estimate})")
-        show(f"    {row['command']}")
+        show(textwrap.indent(row["command"], "    "))
         if row["unsupported"]:
             show(f"    unsupported: {row['unsupported']}")
         elif row["not_checked"]:

@@ -70,6 +70,9 @@ def refuse_unused(lines: Sequence[str], config: SweepConfig, cells: Sequence[Cel
 
 def _overruled(cell: Cell) -> Iterator[tuple[str | None, str]]:
     """Yields each setting that the cell's engine will not follow: its key, if it has one, and a sentence."""
+    if cell.prefill:
+        for key, sentence in _overruled(cell.prefill):
+            yield f"prefill.{key}", sentence
     command = serve_command(cell)
     earlier: dict[str, str] = {}
     for flag, value in flags_of(command.args):

@@ -45,6 +45,9 @@ class ServeCommand:
         variables = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
         return " ".join([*variables, shlex.join(["vllm", "serve", self.model, *self.args])])
 
+    def shell_with_prefill(self) -> str:
+        return f"{self.prefill.shell()} &\n{self.shell()}" if self.prefill else self.shell()
+
 
 def flag_name(flag: str) -> str:
     """Spells a flag in full and with dashes, as vLLM reads it."""

@@ -37,9 +37,7 @@ def run_engine(
 ) -> Result:
     """Serves `command`, and measures the deployment if it uses the settings of `cell`."""
     started = time.monotonic()
-    shell = command.shell()
-    if command.prefill:
-        shell = f"{command.prefill.shell()} &\n{shell}"
+    shell = command.shell_with_prefill()
     build = find_build(cell.python, cell.env.get("PYTHONPATH"))
     if reason := refusal_before_launch(cell, build):
         return Result("unsupported", reason, command=shell)

@@ -60,6 +60,12 @@ def test_workers_and_the_prefill_side_tell_cells_apart(model):
     assert sum(same_axes(one, other) for one in cells for other in cells) == 7
 
 
+def test_a_dry_run_shows_both_servers(cli):
+    _, output, _ = cli("verify", "--dry-run", *ONE_CELL, "kv_connector=NixlConnector", "prefill.block_size=32")
+    prefill, decode = [line for line in output.splitlines() if "vllm serve" in line]
+    assert "--block-size 32" in prefill and "--block-size" not in decode
+
+
 def test_the_baseline_has_the_workers_but_neither_dcp_nor_a_prefill_server(model):
     lines = [model, "tp=4", "pp=2", "dcp=2", "kv_connector=my.Connector", "prefill.padding=double"]
     (group,) = expand(["platform=cpu", *ONE_CELL, *lines]).groups

@@ -31,6 +31,7 @@ def test_verify_refuses_a_key_of_the_evaluation(cli, line):
         ("window_layers=alternate", "window_layers"),
         ("prefill.block_size=32", "prefill.block_size"),
         ("kv_connector=OffloadingConnector prefill.padding=align", "prefill.padding"),
+        ("kv_connector=NixlConnector prefill.block_size=32 engine.args=[--block-size,16]", "prefill.block_size"),
         ("devices=0", "devices"),
         ("parallel=2", "parallel"),
         ("platform=gpu baseline.engine.pool_tokens=4096", "baseline.engine.pool_tokens"),

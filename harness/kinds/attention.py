@@ -375,6 +375,7 @@ class Attention(Mixer):
         shares = np.empty((self.heads, len(positions), terms.shape[-1]), np.float32)
         scatter = np.empty_like(shares)
         scatter_about_share = np.empty_like(shares)
+        sink_weights = np.empty((self.heads, len(positions), 1), np.float32)
         rows_at_once = min(max(SCORES_AT_ONCE // (self.heads * len(sequence)), 16), 128)
         for start in range(0, len(positions), rows_at_once):
             rows = slice(start, start + rows_at_once)
@@ -384,7 +385,7 @@ class Attention(Mixer):
             scores = self.scores(sequence, positions[rows], keys[:, seen], oldest)
             weights = self._softmax(scores, positions[rows, None] - np.arange(oldest, newest + 1))
             shares[:, rows] = share = weights @ terms[:, seen]
-            sink_weight = 1 - weights.sum(axis=-1, keepdims=True)
+            sink_weights[:, rows] = sink_weight = 1 - weights.sum(axis=-1, keepdims=True)
             np.square(weights, out=weights)
             scatter[:, rows] = weights @ squared_terms[:, seen]
             scatter[:, rows] += (weights.sum(axis=-1, keepdims=True) + np.square(sink_weight)) * np.square(share)
@@ -400,8 +401,10 @@ class Attention(Mixer):
         if self.scales.weight_noise:
             # The weights of a flat query are all 1, which fp8 holds. Copies of one token all round alike.
             is_rounded = (score_spread > 0) | (self.sinks is not None)
-            underflow = np.bincount(sequence).max() / COPIES_PER_ROUNDING
-            of_weights = scatter / 2 + np.square(shares) + underflow**2 * self._squared_term_table.mean()
+            underflow = np.square(np.bincount(sequence).max() / COPIES_PER_ROUNDING)
+            # Beside a sink, all weights may be too small for fp8. Each is then off by up to a 64th of a rounding.
+            underflow += np.square(sink_weights / 64) * (positions[:, None] + 1)
+            of_weights = scatter / 2 + np.square(shares) + underflow * self._squared_term_table.mean()
             variance += is_rounded * self.scales.weight_noise**2 * of_weights
         return shares, variance
 

@@ -254,7 +254,6 @@ class Architecture:
     KINDS: ClassVar[tuple[type[Layer], ...]]  # It takes layers of exactly these classes, and needs the first.
     CARRIES: ClassVar[tuple[str, ...]] = ()  # The fields of `traits` that it can have, and "reads" or "scaled".
     rotates = True
-    scales_format: ClassVar[Config] = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
     norm_weight = NORM_DIVISOR
 
     def __init__(self, model: ModelLayers, least_hidden_size: int = READ_SIZE, mlp_size: int = 16) -> None:

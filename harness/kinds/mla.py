@@ -15,7 +15,6 @@ from harness.kinds.base import (
     Config,
     Layer,
     Mixer,
-    ModelLayers,
     OnCpu,
     Size,
     Tensors,
@@ -121,12 +120,6 @@ class LatentAttention(Attention):
     latent: np.ndarray = field(kw_only=True)
     from_latent: np.ndarray = field(kw_only=True)
 
-    def fit_to_cache(self, model: ModelLayers, earlier: Sequence[Mixer], may_ignore_rotation: bool) -> None:
-        """Allows for kernels that fold the keys' factor into the queries, which are then not exact in fp8."""
-        super().fit_to_cache(model, earlier, may_ignore_rotation)
-        self.latent = self.latent * self.value_unit
-        self.scales = replace(self.scales, score_noise=self.scales.weight_noise / 2)
-
     def cached_keys(self, keys: np.ndarray) -> np.ndarray:
         turned = slice(2 * len(self.rotary.frequencies))
         keys[..., turned] = super().cached_keys(keys[..., turned])
@@ -137,7 +130,7 @@ class LatentAttention(Attention):
 
     def tensors(self, architecture: Architecture, output: np.ndarray) -> Tensors:
         cached = np.concatenate([self.latent, self.key[0, self.layer.nope_size :]])
-        return self.scales.tensors() | {
+        return {
             "self_attn.q_proj.weight": architecture.reading(self.query),
             "self_attn.kv_a_proj_with_mqa.weight": architecture.reading(cached),
             "self_attn.kv_a_layernorm.weight": architecture.norm(len(self.latent)),
@@ -172,9 +165,8 @@ class DeepseekV3(Architecture):
     NAME = "DeepseekV3ForCausalLM"
     MODEL_TYPE = "deepseek_v3"
     KINDS = (MlaLayer,)
-    CARRIES: ClassVar[tuple[str, ...]] = ("rope", "scaled")
-    # vLLM gives MLA the scales of a checkpoint only in this format.
-    scales_format: ClassVar[Config] = {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["*"]}
+    # It has no scales, since vLLM 0.30 and 0.36 drop those of a checkpoint for MLA while they rename its tensors.
+    CARRIES: ClassVar[tuple[str, ...]] = ("rope",)
 
     def config(self) -> Config:
         layers = self.model.of_kind(MlaLayer)

@@ -17,6 +17,7 @@ ODD_FACTOR = 17 / 16
 FP8_NOISE = 2.0**-5  # Half of fp8's roundoff, since the bound allows six roundings and three are enough.
 SMALLEST_PEAK = 7.0  # It is above every other key and value, and is fp8's largest number over a power of two.
 
+COMPRESSED_TENSORS = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
 FP8_SCHEME = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
 
 
@@ -69,7 +70,7 @@ def add_peaks(rng: np.random.RandomState, weights: np.ndarray) -> None:
         head[-1, [ONE, first, second]] = SMALLEST_PEAK * np.array([1.5, 1.5, 1.0])
 
 
-def quantization_keys(model: ModelLayers, checkpoint_format: Config) -> Config:
+def quantization_keys(model: ModelLayers) -> Config:
     if not has_checkpoint_scales(model):
         return {}
-    return {"quantization_config": checkpoint_format | {"kv_cache_scheme": FP8_SCHEME}}
+    return {"quantization_config": COMPRESSED_TENSORS | {"kv_cache_scheme": FP8_SCHEME}}

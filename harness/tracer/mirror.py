@@ -56,11 +56,12 @@ def _smaller(layers: list[Layer], size: Size) -> list[Layer]:
     factor = 2 ** math.ceil(math.log2(excess))
     small = [layer.divided(factor, size.workers).narrowed(size) for layer in layers]
     # Some architectures have one number of query heads for layers of several shapes.
-    if len({layer.heads for layer in layers if type(layer) is AttentionLayer}) == 1:
-        heads = math.lcm(*(layer.heads for layer in small if type(layer) is AttentionLayer))
+    head_counts = {layer.heads for layer in layers if type(layer) is AttentionLayer}
+    if len(head_counts) == 1:
+        common_multiple = math.lcm(*(layer.heads for layer in small if type(layer) is AttentionLayer))
         for index, layer in enumerate(small):
             if type(layer) is AttentionLayer:
-                small[index] = replace(layer, heads=heads)
+                small[index] = replace(layer, heads=min(common_multiple, *head_counts))
     return small
 
 

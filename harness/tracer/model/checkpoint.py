@@ -90,7 +90,7 @@ def _config_json(tracer: Tracer) -> Config:
         "eos_token_id": None,
         "pad_token_id": None,
     }
-    return common | architecture.config() | quantization_keys(spec, architecture.scales_format)
+    return common | architecture.config() | quantization_keys(spec)
 
 
 def _tokenizer_json(tag: str) -> dict[str, Any]:

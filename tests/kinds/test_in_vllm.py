@@ -1,0 +1,33 @@
+"""Each kind's tracer in a real vLLM on the CPU platform."""
+
+from pathlib import Path
+
+import pytest
+
+import kvharness
+
+MODELS = Path(__file__).parents[2] / "benchmarks" / "tracer" / "models"
+SMALL = ("block_size=auto", "padding=none", "engine.max_model_len=512", "tracer.effort=0.2")
+pytestmark = [pytest.mark.engine, pytest.mark.long]
+
+
+def verify(folder, *overrides):
+    return kvharness.verify(*SMALL, *overrides, runs_dir=folder / "runs", reports_dir=folder / "reports", quiet=True)
+
+
+@pytest.mark.parametrize("model", ["shared", "soft-cap", "chunks", "alibi", "yarn", "short-conv"])
+def test_a_healthy_cell_passes(model, tmp_path):
+    assert verify(tmp_path, f"model={MODELS / model}", "backend=auto").status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("override", "condition"),
+    [
+        ("kv_cache_dtype=fp8", "many copies of one token in an fp8 cache"),
+        (f"model={MODELS / 'soft-cap'}", "scores far past the soft cap"),
+    ],
+)
+def test_a_bug_of_vllm_0_30_shows_under_its_own_condition(override, condition, tmp_path):
+    result = verify(tmp_path, "backend=TRITON_ATTN", override)
+    assert result.status == "regression"
+    assert condition in result.cells.reason[0]

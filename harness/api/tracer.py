@@ -1,4 +1,4 @@
-"""`tracer`."""
+"""Writes a model's tracer to a folder, for a server that the user starts."""
 
 import json
 import os
@@ -13,10 +13,14 @@ from harness.util.text import shell
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 MIN_TOKENS = 64
+# The printed command gives the server a pool that holds this much, and that `verify` can fill quickly.
+POOL_CONTEXTS = 4
+MIN_POOL_TOKENS = 16_384
+POOL_REQUESTS = 128
 
 
 def _refuse_other_files(folder: Path) -> None:
-    """A real model's config.json and weights would be overwritten."""
+    """Refuses a folder in which a real model's config.json and weights would be overwritten."""
     if folder.exists() and any(folder.iterdir()) and not (folder / "tracer.json").is_file():
         raise UsageError(f"--out {folder} holds other files; name a new or an empty folder")
 
@@ -59,17 +63,21 @@ def tracer(
     try:
         spec = mirror(layers_of(model), model, size, dtype, kv_cache_dtype, max_model_len)
     except (CannotMirror, UnknownCache) as error:
-        details = {"status": "unsupported", "reason": f"no tracer mirrors this model: {error}", "model": model}
-        reason = details["reason"]
+        reason = f"no tracer mirrors this model: {error}"
+        details = {"status": "unsupported", "reason": reason, "model": model}
         return Result(status="unsupported", reason=reason, exit_code=EXIT_NO_VERDICT, details=details, _rows=[])
     write_folder(spec, folder)
 
-    flags = [word for pair in cache_flags(spec).items() for word in pair]
+    pool_tokens = max(POOL_CONTEXTS * spec.max_tokens, MIN_POOL_TOKENS)
+    pool_bytes = sum(layer.cache_bytes(pool_tokens, POOL_REQUESTS) for layer in spec.layers)
+    serve = ["vllm", "serve", str(folder), "--host", "127.0.0.1", "--kv-cache-memory-bytes", str(pool_bytes)]
+    for flag, value in cache_flags(spec).items():
+        serve += [flag, value]
     described = json.loads(spec.to_json()) | {
         "status": "planned",
         "out": str(folder),
         "bound": tracer_of(spec).bound,
-        "serve": shell(["vllm", "serve", str(folder), "--host", "127.0.0.1", *flags]),
+        "serve": shell(serve),
         "verify": shell(["kvharness", "verify", "--url", "http://127.0.0.1:8000", "--tracer", str(folder)]),
     }
     reason = f"wrote the tracer of {model} to {folder}"

@@ -105,4 +105,6 @@ def verify_url(
         return verdict_result({url: Verdict("unsupported", str(reason))})
     except NotThisTracer as error:
         raise UsageError(f"{url} does not serve the tracer in {folder}: {error}") from error
+    if trace.failures and not trace.steps:  # Nothing is known of the server.
+        return verdict_result({url: conclude([judge_trace(trace)])})
     return _result(url, TraceView(trace, out), limits)

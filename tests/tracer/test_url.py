@@ -222,6 +222,8 @@ def test_a_models_tracer_is_written_beside_it_and_never_over_it(cli, tmp_path):
     code, output, _ = cli("tracer", model, "--out", tmp_path / "tracer", "--layers", "2", "--json")
     written = json.loads(output)
     assert (code, written["shrunk"]) == (0, ["2 of 80 layers"])
+    pool_bytes = int(written["serve"].split("--kv-cache-memory-bytes ")[1].split()[0])
+    assert pool_bytes == 16_384 * 2 * (2 * 2 * 16 * 2)  # Tokens, layers, and K and V of two heads.
     assert len(read_folder(tmp_path / "tracer").spec.layers) == 2
 
 

@@ -38,6 +38,7 @@ class Failure:
     expected: tuple[Step, ...] = ()  # Both end with the wrong step.
     actual: tuple[Step, ...] = ()
     conditions: frozenset[str] = frozenset()  # What the scheduler did with any of the requests.
+    in_one_token_chunk: bool = False  # The error map counts such a step of a prefill as a decode.
     on_recycled_blocks: bool = False
     highest_block: int = 0
     cached_tokens: int = 0  # Of the victim's prompt.
@@ -108,13 +109,13 @@ def failure_in_words(failure: Failure) -> str:
         parts.append(f"after {requests} of {count(prompt_tokens(earlier), 'token')} in all")
 
     outcomes = {
-        Symptom.WRONG: f"is wrong at a context of {failure.context}",
+        Symptom.WRONG: f"is wrong at a context of {failure.context:,}",
         Symptom.FALSE_HIT: f"gets {failure.cached_tokens} tokens from the cache",
         Symptom.CRASH: "ends the engine",
     }
     parts.append(outcomes[failure.symptom])
     if earlier and failure.highest_block:
-        parts.append(f"with block ids up to {failure.highest_block} in use")
+        parts.append(f"with block ids up to {failure.highest_block:,} in use")
     if not failure.fresh:
         parts.append("on a server that had served other requests before")
     return ", ".join(parts)

@@ -127,6 +127,7 @@ class FailureRecorder:
     def _failure(self, symptom: Symptom, victim: int, served: Served, position: int) -> Failure:
         prompt = self.history[-1].requests[victim].prompt
         pieces = served.pieces
+        own_piece = next((piece for piece in pieces if piece.start <= position < piece.end), None)
         return Failure(
             symptom,
             tuple(self.history),
@@ -137,6 +138,7 @@ class FailureRecorder:
             fresh=self.fresh,
             prompt=" ".join(token_name(self.tracer.spec.tag, token) for token in prompt),
             conditions=frozenset(self.conditions),
+            in_one_token_chunk=own_piece is not None and c.ONE_TOKEN_CHUNK in own_piece.conditions,
             on_recycled_blocks=not pieces or c.RECYCLED in pieces[-1].conditions,
             highest_block=self.highest_block,
             cached_tokens=pieces[0].start if pieces else 0,

@@ -129,7 +129,8 @@ def keep_failure(check: Check, folder: Path, restart: tuple[TracerEngine, Engine
     finally:  # An interrupt leaves the replay too.
         trace = replace(check.trace, smallest=failure_in_words(smallest))
         if smallest.symptom is Symptom.WRONG:
-            trace = replace(trace, smallest_step=(smallest.phase, smallest.context))
+            phase = "decode" if smallest.in_one_token_chunk else smallest.phase
+            trace = replace(trace, smallest_step=(phase, smallest.context))
         attempts = [smallest.rounds] * plays_of(smallest.rounds)
         if first.rounds not in attempts:
             attempts.append(first.rounds)

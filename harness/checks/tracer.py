@@ -78,6 +78,7 @@ def run_tracer(
             not_mirrored=(*check.trace.not_mirrored, *lost),
             effort=settings.effort,
             preempt=settings.preempt,
+            layers=settings.layers,
         )
         trace = with_kernels(trace, deployment, engine.command, check.player.limits)
         if trace.failures:

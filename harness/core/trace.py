@@ -112,6 +112,7 @@ class Trace:
     in_flight: tuple[str, ...] = ()  # The requests that were running when the engine crashed.
     effort: float = 1.0  # The check's settings, with which a diagnosis repeats it.
     preempt: bool | None = None
+    layers: int | None = None
 
     @property
     def steps(self) -> int:

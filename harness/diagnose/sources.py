@@ -72,7 +72,7 @@ def _commands(cell: Cell, baseline: Cell | None) -> Commands:
 def _tracer_settings(trace: Trace | None) -> TracerSettings:
     if trace is None:
         return TracerSettings()
-    layers = max(len(spec_from_json(trace.spec).layers), TracerSettings.layers)
+    layers = trace.layers or max(len(spec_from_json(trace.spec).layers), TracerSettings.layers)
     return TracerSettings(seed=trace.seed, layers=layers, effort=trace.effort, preempt=trace.preempt)
 
 

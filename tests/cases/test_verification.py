@@ -4,6 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
+from bisect import bisect_left
 
 import pytest
 
@@ -55,6 +56,14 @@ def test_a_lone_request_is_confirmed_with_one_restart(verify, replay_smallest, s
     assert replay_smallest(never) == 0
     with scripted_engine(small_tracer.command, in_late_decode) as (endpoint, _):
         assert subprocess.run([sys.executable, "-I", "replay/replay.py", endpoint.url]).returncode == 1
+
+
+def test_the_smallest_case_is_marked_where_the_map_is_wrong(verify):
+    trace, _ = verify(lambda step: True)
+    phase, context = trace.smallest_step
+    assert trace.smallest.startswith("a prompt of 1 token, alone")
+    column = bisect_left(trace.error_map.contexts, context)
+    assert any((row[column] or 0) > trace.bound for row in getattr(trace.error_map, phase))
 
 
 def test_the_smallest_case_keeps_what_has_to_come_before_it(verify, replay_smallest):

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from harness.core.settings import TracerSettings
 from harness.diagnose.sources import source_of_cell
 
 pytestmark = [pytest.mark.engine, pytest.mark.long]
 
 CHECKOUT = Path(__file__).parents[2]
-SMALL = "block_size=16 backend=sdpa engine.max_model_len=512 tracer.effort=0.3 tracer.preempt=false"
+SMALL = "block_size=16 backend=sdpa engine.max_model_len=512 tracer.effort=0.3 tracer.preempt=false tracer.layers=2"
 
 
 def shell(text, folder):
@@ -63,7 +64,7 @@ def test_the_bug_of_the_pull_request_page_explains_itself(tmp_path):
 def test_a_known_kind_is_named_and_its_bundle_replays(tmp_path):
     assert shell(f"kvharness verify {SMALL} padding=align fault=padded-page-stride", tmp_path).returncode == 1
     subject = source_of_cell(next(tmp_path.glob("runs/verify/cells/*"))).tracer
-    assert (subject.settings.effort, subject.settings.preempt, bool(subject.stored)) == (0.3, False, True)
+    assert subject.stored and subject.settings == TracerSettings(layers=2, effort=0.3, preempt=False)
     found = diagnosed(tmp_path)
     assert (found["method"], found["requests"], found["settings"]) == ("tracer", 1, ["KVHARNESS_PADDING=align"])
     assert (found["needs"][0], found["suspects"][0]["kind"]) == ("padding", "padded-page-stride")

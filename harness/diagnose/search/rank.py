@@ -23,7 +23,7 @@ SIGNS = {
     "nan": "the logits are NaN",
     "at boundary": "each wrong token comes when the length is a multiple of the block",
     "last block": "the pool's last block was in use",
-    "decode": "the prompt's own output is right, and a decode step is wrong",
+    "decode": "it goes wrong in decode",
     "same batch": "the requests must run together",
     "parted prefix": "a prompt that parts from an earlier one was served from the cache",
     "three requests": "no two of its requests were found to be enough",
@@ -40,7 +40,7 @@ SIGNS = {
     "other mistake": "a mistake that no known kind makes gives these logits",
 }
 # They serve the ranking, and tell a reader nothing new.
-UNSHOWN_SIGNS = ("several heads", "three requests", "chunked", "foreign", "window edge", "truncated")
+UNSHOWN_SIGNS = ("several heads", "three requests", "chunked", "prefill", "foreign", "window edge", "truncated")
 
 Facts = dict[str, object]
 

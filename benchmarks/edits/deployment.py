@@ -9,17 +9,27 @@ MODELS = Path(__file__).parents[1] / "tracer" / "models"
 V1_RUNNER = "v1/worker/gpu_model_runner.py"
 SCHEDULER = "v1/core/sched/scheduler.py"
 NIXL_WORKER = "distributed/kv_transfer/kv_connector/v1/nixl/base_worker.py"
+SMALL = "engine.max_model_len=512 engine.pool_tokens=3072 flags.max-num-seqs=16 tracer.layers=2 tracer.effort=0.2"
 
 
 def _cell(model: str, overrides: str, backend: str = "sdpa") -> str:
     folder = shlex.quote(f"model={MODELS / model}")
-    return f"{folder} backend={backend} block_size=16 padding=none engine.max_model_len=512 {overrides}"
+    return f"{folder} backend={backend} block_size=16 padding=none {SMALL} {overrides}"
 
 
 TP = _cell("mha-32", "tp=2")
 PP = _cell("mha-32", "pp=2")
-DCP = _cell("mla", "tp=2 dcp=2 tracer.layers=2", backend="TRITON_MLA")
+DCP = _cell("mla", "tp=2 dcp=2", backend="TRITON_MLA")
 PAIR = _cell("mha-32", "kv_connector=NixlConnector")
+
+# vLLM 0.30 weighs the ranks' partial outputs by a log-sum-exp in half precision. 0.36 has this fix.
+DCP_FIX = Edit(
+    "dcp-keeps-its-weights-in-float32",
+    "v1/attention/backends/mla/triton_mla.py",
+    "lse = torch.zeros(B, q_num_heads, dtype=q.dtype",
+    "lse = torch.zeros(B, q_num_heads, dtype=torch.float32",
+    DCP,
+)
 
 EDITS = (
     Edit(
@@ -56,6 +66,7 @@ EDITS = (
         "remainder - rank_offsets * cp_kv_cache_interleave_size,",
         "remainder - rank_offsets * 0,",
         DCP,
+        fixes=(DCP_FIX,),
     ),
     Edit(
         "dcp-slots-ignore-the-ranks",
@@ -63,6 +74,7 @@ EDITS = (
         "// (TOTAL_CP_WORLD_SIZE * CP_KV_CACHE_INTERLEAVE_SIZE)",
         "// CP_KV_CACHE_INTERLEAVE_SIZE % block_size",
         DCP,
+        fixes=(DCP_FIX,),
     ),
     Edit(
         "nixl-partial-hit-loads-the-first-blocks",

@@ -14,6 +14,7 @@ class Edit:
     old: str
     new: str
     overrides: str
+    fixes: tuple["Edit", ...] = ()  # Of other files, for released bugs that would fail the cell anyway.
 
 
 def installed_vllm() -> Path:
@@ -30,14 +31,24 @@ def edited_source(edit: Edit) -> str:
 
 
 def write_edited_vllm(edit: Edit, folder: Path) -> None:
-    """Makes `folder/vllm`, in which everything but the edited file is a link. `folder` goes on PYTHONPATH."""
-    original = installed_vllm()
-    copy = folder / "vllm"
-    for step in Path(edit.file).parts:
-        copy.mkdir(parents=True)
-        for child in original.iterdir():
-            if child.name not in (step, "__pycache__"):
-                (copy / child.name).symlink_to(child)
-        original = original / step
-        copy = copy / step
-    copy.write_text(edited_source(edit))
+    """Makes `folder/vllm`, in which everything but the edited files is a link. `folder` goes on PYTHONPATH."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "vllm").symlink_to(installed_vllm())
+    for change in (*edit.fixes, edit):
+        path = folder / "vllm"
+        for step in Path(change.file).parts:
+            if path.is_symlink():
+                _link_children(path)
+            path = path / step
+        path.unlink()
+        path.write_text(edited_source(change))
+
+
+def _link_children(link: Path) -> None:
+    """Turns a link to a folder into a folder of links."""
+    original = link.resolve()
+    link.unlink()
+    link.mkdir()
+    for child in original.iterdir():
+        if child.name != "__pycache__":
+            (link / child.name).symlink_to(child)

@@ -26,7 +26,8 @@ def mismatches(cell: Cell, geometry: Geometry | None) -> list[str]:
     for worker in geometry.workers:
         asked = cell
         if worker.role == "prefill" and cell.prefill:
-            asked = cell.prefill
+            # The sides share the model, whose dtype and window a tracer may have changed.
+            asked = replace(cell.prefill, dtype=cell.dtype, window=cell.window)
         where = ""
         if geometry.peers:
             where = f" ({worker.role} rank {worker.rank})"

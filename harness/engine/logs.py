@@ -64,7 +64,7 @@ NOT_IMPORTED = re.compile(r"Reason: \[(ModuleNotFoundError|ImportError|OSError):
 LIBRARY_MISSING = re.compile(r"No module named '(?!vllm\.(?!\w*_C'))|cannot open shared object|_C is not available")
 WARNING_LINE = re.compile(r"^.*\bWARNING \d\d-\d\d .*$", re.MULTILINE)
 FAILED_ASSERTION = re.compile(r"\b(assert .+)\n(?:.*\^+\n)?.*\bAssertionError$", re.MULTILINE)
-FAILED_WORKER = re.compile(r"^\((Worker_\w+) pid=\d+\) ERROR ", re.MULTILINE)
+FAILED_WORKER = re.compile(r"^\((Worker_\w+) pid=\d+\) ERROR .*\bWorkerProc ", re.MULTILINE)
 # A server that is told to stop logs errors too, but only after this line.
 ORDERLY_STOP = re.compile(r"Shutting down|\[shutdown\]|KeyboardInterrupt")
 CONSEQUENCES = (

@@ -9,13 +9,19 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.edits.deployment import DCP, PAIR, PP, TP
+from benchmarks.edits.deployment import DCP, DCP_FIX, PAIR, PP, TP
+from benchmarks.edits.edit import write_edited_vllm
 from harness.client.http import UNIX, Client
 from harness.client.stream import Stream
 from harness.core.cell import Cell
 from harness.engine.command import serve_command
 from harness.engine.deployment import serve
 from harness.engine.server import Timeouts
+from harness.engine.tracer_model import tracer_engine
+from harness.tracer.model.oracle import tracer_of
+from harness.tracer.sending import Sender
+from harness.tracer.session import Session
+from harness.config.grid import expand
 
 pytestmark = pytest.mark.engine
 
@@ -70,24 +76,56 @@ def test_a_pair_is_private_and_survives_a_cancelled_and_a_failed_load(tiny_model
     assert counts["transferred_bytes"] == 2 * 4 * 16 * 512  # Two loads of four blocks, at 512 bytes a token.
 
 
-def verify(cli, tmp_path, overrides):
+def verify(cli, tmp_path, overrides, expected=0):
     folders = [f"runs_dir={tmp_path}/runs", f"reports_dir={tmp_path}/reports"]
     code, output, error = cli("verify", "platform=cpu", *folders, *shlex.split(overrides))
-    assert code == 0, output + error
+    assert code == expected, output + error
 
 
 def test_a_small_pair_passes(cli, tmp_path):
-    verify(cli, tmp_path, f"{PAIR} tracer.layers=2 tracer.effort=0.2")
+    verify(cli, tmp_path, PAIR)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(
     "overrides",
-    [TP, PP, DCP, f"{PAIR} prefill.tp=1 tp=2", f"{PAIR} prefill.tp=2 prefill.padding=double", WINDOW_PAIR, HYBRID_PAIR],
-    ids=["tp", "pp", "dcp", "wider decode", "wider and padded prefill", "windows", "hybrid"],
+    [TP, PP, f"{PAIR} prefill.tp=1 tp=2", f"{PAIR} prefill.tp=2 prefill.padding=double", WINDOW_PAIR, HYBRID_PAIR],
+    ids=["tp", "pp", "wider decode", "wider and padded prefill", "windows", "hybrid"],
 )
 def test_a_healthy_deployment_passes(cli, tmp_path, overrides):
     verify(cli, tmp_path, overrides)
+
+
+@pytest.mark.long
+def test_dcp_fails_on_the_released_vllm_and_passes_with_its_fix(cli, tmp_path):
+    verify(cli, tmp_path, DCP, expected=1)
+    write_edited_vllm(DCP_FIX, tmp_path / "fixed")
+    verify(cli, tmp_path, f"{DCP} engine.env.PYTHONPATH={tmp_path}/fixed")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("overrides", [TP, PP, DCP, PAIR], ids=["tp", "pp", "dcp", "pair"])
+def test_ten_seeds_raise_no_alarm(launchers, tmp_path, overrides):
+    lines = ["platform=cpu", *shlex.split(overrides)]
+    if overrides == DCP:
+        write_edited_vllm(DCP_FIX, tmp_path / "fixed")
+        lines.append(f"engine.env.PYTHONPATH={tmp_path}/fixed")
+    grid = expand(lines, verify=True)
+    settings = grid.config.tracer
+    engine = tracer_engine(serve_command(grid.entries[0].cell), settings.layers)
+    engine.write_model()
+
+    async def check(endpoint, geometry, seed):
+        async with Client(endpoint) as client:
+            sender = Sender(client, tracer_of(engine.spec), engine.limits(geometry), salt=f"seed-{seed}")
+            return await Session(sender, geometry, seed, engine.effort.scaled(settings.effort)).run()
+
+    with serve(engine.command, launchers, tmp_path / "server.log", Timeouts()) as deployment:
+        for seed in range(10):
+            trace = asyncio.run(check(deployment.endpoint, deployment.geometry(), seed))
+            unmet = set(trace.coverage.required) & set(trace.coverage.missing)
+            print(f"seed {seed}: {trace.steps} steps, {trace.largest_error / trace.bound:.0%} of the bound")
+            assert (trace.wrong_steps, trace.false_hits, trace.failures, unmet) == (0, (), (), set())
 
 
 @pytest.mark.long

@@ -14,6 +14,8 @@ def test_a_failed_assertion_is_the_cause_and_a_warning_is_not():
 
 def test_of_several_workers_the_first_error_and_its_worker_are_named():
     log = (
+        "(Worker_PP0 pid=2) ERROR 01-02 03:04:05 [nixl.py:1] RuntimeError: a load failed, and was recomputed\n"
+        "(Worker_PP1 pid=3) ERROR 01-02 03:04:06 [executor.py:1] WorkerProc hit an exception.\n"
         "(Worker_PP1 pid=3) ERROR 01-02 03:04:06 [executor.py:1] IndexError: out of range\n"
         "(Worker_PP0 pid=2) ERROR 01-02 03:04:07 [executor.py:1] KeyError: 'cmpl-1'\n"
     )

@@ -1,5 +1,6 @@
 """Prepares this process's Triton, and keeps the names of the kernels that it runs."""
 
+import inspect
 from functools import cache
 from typing import Any
 
@@ -11,12 +12,19 @@ from harness.plugin.interpreter import language, narrow_floats, shortcuts
 launched: set[str] = set()
 
 
+def _constexprs(kernel: Any) -> list[int]:
+    """Lists the places of a kernel's constant parameters, as a compiled kernel does."""
+    parameters = inspect.signature(kernel.fn).parameters.values()
+    return [place for place, parameter in enumerate(parameters) if "constexpr" in str(parameter.annotation)]
+
+
 @cache
 def install() -> None:
     """Call before any kernel's module is imported: some bind `tl.exp` and the like to names of their own."""
     narrow_floats.install()
     language.install()
     shortcuts.install()
+    interpreter.InterpretedFunction.constexprs = property(_constexprs)
     launch = interpreter.GridExecutor.__call__
 
     def launch_and_note(executor: Any, *args: Any, **kwargs: Any) -> None:

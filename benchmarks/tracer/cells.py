@@ -15,8 +15,9 @@ from benchmarks.tracer.injected.catalogue import overrides_of
 from benchmarks.tracer.injected.misread import PLACE_FILE, Misread, Place
 from harness.analysis.judged_run import JudgedCell
 from harness.config.grid import expand
-from harness.engine.build import PACKAGE, source_stamp
+from harness.engine.build import PACKAGE
 from harness.engine.launchers import Launchers
+from harness.engine.stamps import code_stamp
 from harness.store.run import CellFolder
 from harness.util.errors import UsageError
 from harness.util.files import digest, write_atomic
@@ -95,7 +96,7 @@ class Cells:
         self.folder = folder.absolute()
         self.overrides = overrides
         self.max_lanes = lanes_for(as_sweep(*ONE_CELL, *overrides), max_lanes)
-        self.code = [source_stamp(PACKAGE), source_stamp(Path(__file__).with_name("injected"))]
+        self.code = [code_stamp(PACKAGE), code_stamp(Path(__file__).with_name("injected"))]
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def verify(self, trials: Sequence[Trial]) -> list[Outcome]:

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from harness.engine.devices import visible_gpus
-from harness.engine.stamps import code_stamp
 from harness.plugin.settings import SUPPORTED_VLLM
 from harness.util.errors import UsageError
 from harness.util.installation import install_command
@@ -161,11 +160,6 @@ def find_build(python: str | None, python_path: str | None = None) -> Build:
     build = _describe(*key)
     _described[key] = (build, _change_times(build.import_folders))
     return build
-
-
-def source_stamp(folder: Path) -> str:
-    """Changes whenever code under `folder` does, so that a patched build never reuses a stored cell."""
-    return code_stamp(folder)
 
 
 def gpus() -> tuple[str, ...]:

@@ -80,11 +80,6 @@ def inherited_env(model: str = "") -> dict[str, str]:
     return env
 
 
-def vllm_variables() -> dict[str, str]:
-    """The inherited settings of vLLM itself, which are part of what a cell measures."""
-    return {k: v for k, v in inherited_env().items() if k.startswith("VLLM_") and not is_secret(k, v)}
-
-
 class Launcher:
     def __init__(self, python: str, env: dict[str, str], preload: bool, log: Path) -> None:
         self.log = log

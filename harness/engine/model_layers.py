@@ -12,8 +12,9 @@ from typing import Any
 
 from harness.core.serve_command import ServeCommand
 from harness.engine import logs
-from harness.engine.build import PACKAGE, Build, find_build, source_stamp
+from harness.engine.build import PACKAGE, Build, find_build
 from harness.engine.launchers import Launchers
+from harness.engine.stamps import code_stamp
 from harness.kinds.base import CannotSplit, ModelLayers, Workers
 from harness.kv.planner import KERNEL_BLOCK_TOKENS
 from harness.models.answer import Answer, cache_in, layers_in
@@ -74,7 +75,7 @@ def _run(questions: list[dict[str, Any]], python: str | None) -> tuple[list[Answ
 def _answer_path(build: Build, question: Question) -> Path:
     """Names an answer after the config, the options, the installed packages and the code that asks."""
     asking_code = [file.read_text() for file in sorted((PACKAGE / "plugin" / "sizing").glob("*.py"))]
-    name = digest([build.packages, source_stamp(build.folder), asking_code, question.as_json()])
+    name = digest([build.packages, code_stamp(build.folder), asking_code, question.as_json()])
     return Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "kvharness", "model-caches", f"{name}.json")
 
 

@@ -4,8 +4,6 @@ import asyncio
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -17,7 +15,7 @@ from typing import Any
 import psutil
 
 from harness.client.http import UNIX, Client, Endpoint
-from harness.core.serve_command import ServeCommand, flag_value, settings_of
+from harness.core.serve_command import ServeCommand
 from harness.engine.devices import VISIBLE, visible_gpus
 from harness.engine.launchers import Launchers
 from harness.engine.logs import read_log
@@ -25,8 +23,6 @@ from harness.plugin.settings import PROBE, SIDE_CHANNEL_PORT
 
 GRACE_S = 10
 LAST_CALL_S = 30
-
-_downloads_tried: set[tuple[str, ...]] = set()
 
 
 class StartFailure(Exception):
@@ -118,29 +114,11 @@ def _await_exit(tree: list[psutil.Process]) -> None:
         time.sleep(0.05)
 
 
-def fetch_weights(command: ServeCommand, env: dict[str, str]) -> None:
-    """Downloads a hub model first, so that the start's timeout does not count that. The engine explains a failure."""
-    settings = settings_of(command)
-    loads_from_hub = flag_value(settings, "--load-format") in (None, "auto", "safetensors", "hf")
-    if Path(command.model).exists() or not loads_from_hub or env.get("VLLM_USE_MODELSCOPE"):
-        return
-    revision = flag_value(settings, "--revision") or ""
-    folder = flag_value(settings, "--download-dir") or ""
-    python = command.python or sys.executable
-    download = (python, "-P", "-m", "harness.plugin.download", command.model, revision, folder)
-    if download not in _downloads_tried:
-        with suppress(OSError):
-            subprocess.run(download, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
-        _downloads_tried.add(download)
-
-
 @contextmanager
 def launch(
     role: str, name: str, command: ServeCommand, launchers: Launchers, log: Path, timeouts: Timeouts
 ) -> Iterator[Server]:
     """Launches a server without waiting for it. Only this user can open the folder of its socket."""
-    environment = launchers.environment(command)
-    fetch_weights(command, environment)
     socket_path = Path(launchers.scratch.name, f"{uuid.uuid4().hex[:12]}.sock")
     args = ["serve", command.model, "--worker-extension-cls", PROBE, *command.args]
     args += ["--uds", str(socket_path), "--served-model-name", name]
@@ -156,7 +134,7 @@ def launch(
     except psutil.NoSuchProcess as error:
         raise StartFailure("the server exited while starting") from error
     try:
-        gpu_uuids = tuple(gpu.uuid for gpu in visible_gpus(environment.get(VISIBLE)))
+        gpu_uuids = tuple(gpu.uuid for gpu in visible_gpus(env.get(VISIBLE)))
         endpoint = Endpoint(f"{UNIX}{socket_path}", name, timeout_s=timeouts.request_s, pid=pid, gpu_uuids=gpu_uuids)
         yield Server(role, endpoint, process, log)
     finally:

@@ -91,7 +91,7 @@ def test_a_cell_runs_once_until_the_code_changes(monkeypatch, tmp_path):
     assert Cells(tmp_path).verify([Trial("a", [])]) == [outcome]
     assert len(sweeps) == 1
 
-    monkeypatch.setattr(cells, "source_stamp", lambda _: "edited")
+    monkeypatch.setattr(cells, "code_stamp", lambda _: "edited")
     (tmp_path / "server.log").write_text("")
     assert not Cells(tmp_path).verify([Trial("a", [])])[0].caught
 

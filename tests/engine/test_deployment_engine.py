@@ -13,6 +13,7 @@ from benchmarks.edits.deployment import DCP, DCP_FIX, PAIR, PP, TP
 from benchmarks.edits.edit import write_edited_vllm
 from harness.client.http import UNIX, Client
 from harness.client.stream import Stream
+from harness.config.grid import expand
 from harness.core.cell import Cell
 from harness.engine.command import serve_command
 from harness.engine.deployment import serve
@@ -21,7 +22,6 @@ from harness.engine.tracer_model import tracer_engine
 from harness.tracer.model.oracle import tracer_of
 from harness.tracer.sending import Sender
 from harness.tracer.session import Session
-from harness.config.grid import expand
 
 pytestmark = pytest.mark.engine
 

@@ -1,14 +1,8 @@
 """What fails a start on a GPU's machine without saying anything about the engine."""
 
-import os
-import sys
-
 import pytest
 
-from harness.core.serve_command import ServeCommand
-from harness.engine import logs, server
-from harness.plugin.download import weight_files
-from tests.conftest import SMALL_MODEL
+from harness.engine import logs
 
 NOT_VALID = "ValueError: Selected backend AttentionBackendEnum.X is not valid for this configuration. Reason: "
 
@@ -41,27 +35,3 @@ def test_a_missing_tool_or_library_is_neither_a_crash_nor_a_refusal(log, cause):
 )
 def test_a_broken_build_is_a_crash(log):
     assert (logs.outside_cause(log), logs.refusal(log)) == (None, None)
-
-
-def test_only_one_copy_of_the_weights_is_fetched():
-    listed = ["config.json", "onnx/model.safetensors", "pytorch_model.bin", "training_args.bin"]
-    assert weight_files(listed) == ["pytorch_model.bin"]
-    assert weight_files([*listed, "model-1.safetensors"]) == ["model-1.safetensors"]
-    assert weight_files([*listed, "model-1.safetensors", "consolidated.safetensors"]) == ["consolidated.safetensors"]
-
-
-def test_a_hub_model_is_fetched_once_and_a_folder_never(tmp_path):
-    python = tmp_path / "python"
-    python.write_text(f'#!/bin/sh\necho "$4 $5" >> {tmp_path}/calls\n')
-    python.chmod(0o755)
-    for model, args in (("a/b", ("--revision=v2",)), (str(tmp_path), ()), ("a/c", ("--load-format", "dummy"))) * 2:
-        server.fetch_weights(ServeCommand(model, args, python=str(python)), {})
-    assert (tmp_path / "calls").read_text() == "a/b v2\n"
-
-
-@pytest.mark.long
-def test_weights_arrive_with_progress(tmp_path, capfd):
-    command = ServeCommand(SMALL_MODEL, ("--download-dir", str(tmp_path)), python=sys.executable)
-    server.fetch_weights(command, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)})
-    assert "model.safetensors (1 of 1)" in capfd.readouterr().err
-    assert list(tmp_path.glob("*/snapshots/*/model.safetensors"))

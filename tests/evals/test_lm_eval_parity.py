@@ -2,8 +2,13 @@
 
 import asyncio
 import json
+import select
+import socket
+import socketserver
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import lm_eval.tasks
@@ -19,6 +24,26 @@ from harness.evals.session import EvalWorkload, measure
 from harness.evals.tasks import build_question_set
 from harness.store.lm_eval_samples import read_sample_file, score_names
 from tests.conftest import SMALL_MODEL, write_jsonl
+
+
+@contextmanager
+def on_loopback(server):
+    """Relays a port to the server's socket, since the lm_eval command speaks only TCP."""
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.socket(socket.AF_UNIX) as upstream:
+                upstream.connect(server.endpoint.url.removeprefix("unix:"))
+                other = {self.request: upstream, upstream: self.request}
+                while data := (source := select.select(list(other), [], [])[0][0]).recv(2**16):
+                    other[source].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay:
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{relay.server_address[1]}"
+        finally:
+            relay.shutdown()
 
 
 def easy(number):
@@ -46,9 +71,9 @@ def test_same_prompts_answers_and_scores(launchers, tmp_path):
         *build_question_set("gsm8k", tmp_path, None, settings), settings, ProbeSettings(enabled=False)
     )
     command = serve_command(Cell(SMALL_MODEL, "cpu", "gsm8k", "float32", max_model_len=2048))
-    with serve(command, launchers, tmp_path / "server.log", Timeouts()) as server:
+    with serve(command, launchers, tmp_path / "server.log", Timeouts()) as server, on_loopback(server) as url:
         ours = asyncio.run(measure(server.endpoint, None, workload))
-        model = f"model={server.endpoint.model},base_url={server.endpoint.url}/v1/completions,tokenizer_backend=None"
+        model = f"model={server.endpoint.model},base_url={url}/v1/completions,tokenizer_backend=None"
         arguments = ["--model", "local-completions", "--model_args", model, "--tasks", tmp_path / "task.yaml"]
         arguments += [
             "--gen_kwargs",

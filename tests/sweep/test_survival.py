@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -14,7 +13,7 @@ import pytest
 
 from harness.analysis.judging import judge_run
 from harness.config.grid import literal
-from harness.engine import deployment, server
+from harness.engine import deployment
 from harness.store import run as store
 from harness.store.run import RunFolder
 from harness.util.errors import UsageError
@@ -101,17 +100,6 @@ def test_the_budget_stops_an_engine_in_mid_cell(sweep, tiny_model, monkeypatch):
         cell = sweep("name=late", *cells(1), "budget_minutes=600").cells[1]
     assert cell.verdict.reason.startswith("stopped: budget_minutes=600 was spent")
     assert "APIServer" in cell.result.log_tail and not engines()
-
-
-def test_a_taken_port_is_no_crash_even_of_a_cell_that_passed_before(sweep, workspace, monkeypatch):
-    assert statuses(sweep("name=before", *SHORT)) == ["pass", "pass"]
-    same = ("name=port", *SHORT, literal("against", workspace / "runs" / "before"))
-    with socket.create_server(("127.0.0.1", 0)) as squatter, monkeypatch.context() as patch:
-        patch.setattr(server, "free_port", lambda: squatter.getsockname()[1])
-        run = sweep(*same)
-    assert statuses(run) == ["pass", "error"]
-    assert "the port was taken" in run.cells[1].verdict.reason
-    assert statuses(sweep(*same)) == ["pass", "pass"]
 
 
 def test_a_model_that_cannot_be_downloaded(sweep):

@@ -147,7 +147,7 @@ def _reproduce(name: str | None = None, *overrides: str) -> int:
         return EXIT_OK
     result = reproduce(name, overrides)
 
-    from harness.report.side_by_side import print_side_by_side
+    from harness.report.terminal import print_side_by_side
 
     cells = [cell for cell in result.judged.cells if not cell.is_baseline]
     fixed, broken = sorted(cells, key=lambda judged: judged.cell.faulty)

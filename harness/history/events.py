@@ -191,12 +191,10 @@ def _reasons_for_no_verdict(loaded: Loaded, counted: Sequence[Series]) -> list[s
 
 def _never_ran(run: Run) -> tuple[str, ...]:
     """Says which backends or other values the run named and could not start, as its report does."""
+    listed = [entry.cell for entry, figures in run.cells() if figures.excused]
     tried = []
-    listed = []
     for entry, figures in run.cells():
-        if figures.excused:
-            listed.append(entry.cell)
-        elif not entry.is_baseline:
+        if not (entry.is_baseline or figures.excused):
             refused = figures.status == "unsupported"
             tried.append((entry.cell, Result("unsupported" if refused else "measured", figures.reason)))
     return untested_in_run(run.manifest.command, tried, listed)

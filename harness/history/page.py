@@ -10,8 +10,7 @@ from pathlib import Path
 
 from harness.analysis.judging import judge_run
 from harness.history.events import STATES, TITLES, History, event_facts
-from harness.history.findings import Shift
-from harness.history.metrics import ACCURACY, METRICS, TRACER_ERROR, Metric
+from harness.history.findings import ACCURACY, METRICS, TRACER_ERROR, Metric, Shift
 from harness.history.runs import Run, Say
 from harness.history.series import Series
 from harness.report.cells import cell_anchor

@@ -5,8 +5,7 @@ from typing import Any
 
 from harness.history.changes import changes_between
 from harness.history.events import Event, History, event_facts
-from harness.history.findings import Shift
-from harness.history.metrics import METRICS, TRACER_ERROR
+from harness.history.findings import METRICS, TRACER_ERROR, Shift
 from harness.history.runs import Run
 from harness.history.series import Series
 from harness.report.cells import cell_anchor

@@ -15,7 +15,7 @@ Axes = dict[str, str]
 PREFILL = "prefill."
 MAX_TERMS = 3
 MAX_AXES_IN_FULL = 4
-MAX_NAME_CHARS = 160
+HALF_NAME_CHARS = 80
 # Any other axis is unset when it is `auto`.
 UNSET = {"padding": NONE, "window_layers": "all", "tp": "1", "pp": "1", "dcp": "1"}
 DEPLOYMENT_AXES = ("tp", "pp", "dcp", "kv_cache_dtype", *FEATURES)
@@ -38,9 +38,7 @@ class CellName:
     def short(self) -> str:
         """Cuts a long label in the middle, because paths and flags differ at their ends."""
         label = one_line(self.label, 10_000)
-        if len(label) <= MAX_NAME_CHARS:
-            return label
-        return label[: MAX_NAME_CHARS // 2] + clip_start(label, MAX_NAME_CHARS // 2)
+        return label[:HALF_NAME_CHARS] + clip_start(label[HALF_NAME_CHARS:], HALF_NAME_CHARS)
 
     @property
     def context(self) -> str:

@@ -88,12 +88,11 @@ class Scale:
 
 @dataclass(frozen=True)
 class ScatterPoint:
-    label: Label | None  # None is a grey dot.
+    label: Label
     x: float
     y: float
     x_interval: Span | None
     y_interval: Span
-    faint: bool
 
 
 def _text(x: float, y: float, words: str, colour: str = SOFT, anchor: str = "start") -> str:
@@ -173,32 +172,23 @@ def _draw_track(axes: Axes, label: Label, track: Track, y: float) -> None:
 
 
 def scatter_plot(points: Sequence[ScatterPoint], x_title: str, y_title: str) -> str:
-    """Draws each point with its intervals, and lists the labelled ones below as the legend."""
+    """Draws each point with its intervals, and lists their labels below as the legend."""
     texts = [_text(WIDTH / 2, SCATTER_HEIGHT + 35, x_title, anchor="middle")]
     keys = []
     bottom = SCATTER_HEIGHT + 48.0
     for point in points:
-        if point.label:
-            keys.append((point.label, bottom + 8))
-            link, bottom = _link(point.label, MARGIN + 14, bottom)
-            texts.append(link)
-            bottom += 3
+        keys.append(bottom + 11)
+        link, bottom = _link(point.label, MARGIN + 14, bottom + 3)
+        texts.append(link)
 
-    axes = _axes(bottom, 50, MARGIN, WIDTH - 64, SCATTER_HEIGHT + MARGIN)
-    for label, y in keys:
-        key = Line2D([(MARGIN + 4) / WIDTH], [1 - y / bottom], marker=label.marker, color=label.colour)
-        axes.figure.add_artist(key)
-    for point in reversed(points):  # The worst is drawn last, on top.
-        if point.label is None:
-            axes.plot(point.x, point.y, ".", color=GREY, markersize=6)
-            continue
+    axes = _axes(bottom + 3, 50, MARGIN, WIDTH - 64, SCATTER_HEIGHT + MARGIN)
+    for point, key_y in zip(points, keys, strict=True):
+        look: dict[str, Any] = {"marker": point.label.marker, "color": point.label.colour}
+        axes.figure.add_artist(Line2D([(MARGIN + 4) / WIDTH], [1 - key_y / (bottom + 3)], **look))
+        axes.plot(point.x, point.y, **look)
         axes.plot([point.x] * 2, point.y_interval, color=PALE, linewidth=1, zorder=1)
         if point.x_interval:
-            axes.plot(point.x_interval, [point.y] * 2, color=point.label.colour, linewidth=1, zorder=1)
-        alpha = FAINT_ALPHA if point.faint else 1
-        axes.plot(point.x, point.y, marker=point.label.marker, color=point.label.colour, alpha=alpha)
-        if point.label.alarmed:
-            axes.plot(point.x, point.y, "o", color=RED, fillstyle="none", markeredgewidth=1.2, markersize=15)
+            axes.plot(point.x_interval, [point.y] * 2, color=point.label.colour, linewidth=1)
     axes.margins(0.08)
     left, right = axes.get_xlim()
     middle = (left + right) / 2

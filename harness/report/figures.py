@@ -1,12 +1,11 @@
 """Reduces a judged run to the figures that history keeps of it."""
 
 import math
-from dataclasses import replace
 from pathlib import Path
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.core.evidence import QuestionSet, TimedBatch
-from harness.report.cells import comparison_with, geometry_of, reason_of, score_summary, timing_summary, tracer_summary
+from harness.report import cells
 from harness.report.overview import commits_of
 from harness.store.figures import Figures, page_path, save_figures, save_page
 from harness.store.run import RunFolder
@@ -17,7 +16,7 @@ REASON_CHARS = 300
 
 
 def record(run: RunFolder, judged: JudgedRun, report: Path | None = None) -> None:
-    """Keeps the run's figures in its folder, and the page of its `report`, so that history need not judge it again."""
+    """Keeps the run's figures and page in its folder, so that history need not judge it again."""
     manifest = run.manifest()
     page_path(run, manifest).unlink(missing_ok=True)
     save_figures(run, manifest, figures_of(judged))
@@ -43,30 +42,29 @@ def _figures(cell: JudgedCell, baseline: JudgedCell, protocol: dict[str, str], r
     same_build = (cell.cell.python, cell.cell.env) == (baseline.cell.python, baseline.cell.env)
     if same_build and cell.result.evidence.geometry is None:
         facts = _versions(baseline) | facts
-    figures = Figures(
+    summary = cells.score_summary(cell)
+    score = summary and summary.answers.lead
+    comparison = cells.comparison_with(cell, "noise floor" if cell.is_baseline else "baseline")
+    divergence = comparison and comparison.divergence
+    timing = None if cells.timing_flaw(cell) else cells.timing_summary(cell)
+    if tracer := cells.tracer_summary(cell):
+        facts["tracer seed"] = str(tracer.trace.seed)
+    return Figures(
         status=cell.verdict.status,
         hardware=cell.hardware or run_hardware,
-        reason="" if cell.verdict.status == "pass" else one_line(reason_of(cell), REASON_CHARS),
+        reason="" if cell.verdict.status == "pass" else one_line(cells.reason_of(cell), REASON_CHARS),
         finished_at=cell.result.finished_at,
-        excused=cell.known_failure is not None and (cell.excused or cell.recovered),
+        excused=cell.excused or cell.recovered,
+        stopped_early=bool(summary and summary.stopped_early),
+        questions=score.n if score else 0,
+        accuracy=score.value if score else None,
+        divergence_nats=_finite(divergence.mean_nats) if divergence else None,
+        floor_nats=_finite(divergence.floor_mean_nats) if divergence else None,
+        ttft_p50_ms=timing.ttft_ms if timing else None,
+        output_tokens_per_s=timing.tokens_per_s if timing else None,
+        facts=facts | _load_facts(cell.result.evidence.timings),
+        tracer_times_bound=_finite(tracer.times_bound) if tracer else None,
     )
-    if summary := score_summary(cell):
-        figures = replace(figures, stopped_early=summary.stopped_early)
-        facts |= _load_facts(cell.result.evidence.timings)
-        if score := summary.answers.lead:
-            figures = replace(figures, questions=score.n, accuracy=score.value)
-    comparison = comparison_with(cell, "noise floor" if cell.is_baseline else "baseline")
-    if comparison and (divergence := comparison.divergence):
-        floor_nats = _finite(divergence.floor_mean_nats)
-        figures = replace(figures, divergence_nats=_finite(divergence.mean_nats), floor_nats=floor_nats)
-    timing = timing_summary(cell)
-    if timing and not timing.unreliable:
-        rate = _finite(timing.tokens_per_s)
-        figures = replace(figures, ttft_p50_ms=_finite(timing.ttft_ms), output_tokens_per_s=rate)
-    if tracer := tracer_summary(cell):
-        figures = replace(figures, tracer_times_bound=_finite(tracer.times_bound))
-        facts["tracer seed"] = str(tracer.trace.seed)
-    return replace(figures, facts=facts)
 
 
 def _finite(value: float | None) -> float | None:
@@ -78,14 +76,14 @@ def _known(facts: dict[str, object]) -> dict[str, str]:
 
 
 def _versions(cell: JudgedCell) -> dict[str, str]:
-    used = geometry_of(cell)
+    used = cells.geometry_of(cell)
     versions: dict[str, object] = {"vLLM": used.vllm_version, "torch": used.torch_version}
     return _known(versions | {"driver": cell.result.driver, "model revision": used.model_revision})
 
 
 def _engine_facts(cell: JudgedCell) -> dict[str, str]:
     """Records the versions, and what `auto` came to, which a new build may decide otherwise."""
-    used = geometry_of(cell)
+    used = cells.geometry_of(cell)
     facts: dict[str, object] = {"runner": used.runner, "layout used": used.layout, "dtype used": used.dtype}
     if attention := used.attention:
         facts["backend used"] = attention.backend

@@ -7,7 +7,7 @@ from itertools import groupby
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.core.cell import AUTO, FLAG_PREFIX
 from harness.report.axes import DEPLOYMENT_AXES, PREFILL, Names, is_set, varying
-from harness.report.cells import TimingSummary, geometry_of, severity, timing_summary, trace_of
+from harness.report.cells import TimingSummary, geometry_of, severity, timing_summary
 from harness.util.text import count, number
 
 MAX_COLUMNS = 10
@@ -77,9 +77,7 @@ def _shared_deployment(cells: list[JudgedCell], names: Names) -> str:
 
 def _protocol(cells: list[JudgedCell]) -> str:
     if not cells[0].checks.evaluation:
-        sizes = dict.fromkeys(", ".join(trace.shrunk) for trace in map(trace_of, cells) if trace)
-        shrunk = "; or with ".join(filter(None, sizes))
-        return f"Checked by a tracer with {shrunk}" if shrunk else "Checked by a tracer"
+        return "Checked by a tracer"
     asked = cells[0].question_set
     shots = f"{asked.shots}-shot"
     if asked.shared_shots:
@@ -156,8 +154,6 @@ def speed_ranking(group: CellGroup, names: Names) -> str:
 
     sentence = f"Fastest passing cell: {names[leader].label}, "
     sentence += f"{number(fastest.tokens_per_s)} tokens/s at concurrency {max(fastest.levels)}"
-    if names[leader].build:
-        sentence += f" on {names[leader].build}"
     if any(timing.state == "unchecked" for timing in (fastest, *passing.values())):
         sentence += " (unchecked for other work on the machine)"
     return f"{sentence}."

@@ -24,10 +24,8 @@ COLUMNS = ("error/bound", "n", "score", "change, points", "TTFT ms", "tok/s")
 def summary_md(run: JudgedRun) -> str:
     names = cell_names(run)
     groups = cell_groups(run, names)
-    notes = overview.run_notes(run, names) + overview.tracer_notes(run)
-    facts = [overview.fault_warning(run), *notes[:MAX_LISTED]]
-    if location := overview.locate(run, names):
-        facts.append(location.sentence)
+    notes = overview.run_notes(run) + overview.tracer_notes(run)
+    facts = [*notes[:MAX_LISTED], overview.where(run, names)]
     for gap in overview.not_tested(run, names)[:MAX_LISTED]:
         facts.append(f"Not tested: {gap}.")
     facts += [*overview.emulation(run.cells), " ".join(overview.certainty(run))]

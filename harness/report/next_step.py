@@ -35,7 +35,6 @@ class Remedy:
     dropped: str | None = None  # A key to take out of it, with all keys under it.
 
 
-STOCK_SETTINGS = "backend=auto block_size=auto block_policy=stock padding=none layout=auto"
 TRACER_REMEDIES = {
     "steps": Remedy("Too few steps were checked. Allow longer contexts.", ("engine.max_model_len=2048",)),
     "conditions": Remedy("Draw more requests, so that what is missing can happen.", ("tracer.minutes=2",)),
@@ -47,36 +46,23 @@ def next_step(run: JudgedRun) -> NextStep:
     if run.status == "pass":
         if any(cell.recovered for cell in run.cells):
             return NextStep("Take what passes again off the list of known failures.")
-        return NextStep("Nothing new to fix." if having(run.cells, "expected") else "Nothing to fix.")
+        return NextStep("Nothing to fix.")
     troubled = having(run.cells, *TROUBLE)
     if not troubled:
-        return _after_unsupported(run)
+        return NextStep("Remove the cause that the unsupported cells name, or choose other cells.")
     worst = troubled[0]
     if command := diagnose_command(worst):
         return NextStep("Reduce the failure and name its likely cause.", command)
-    if run.status == "regression":
-        return NextStep("Measure it again, to see whether it lasts.", rerun_command(worst, run))
-    if run.status == "error":
-        return NextStep("Read the end of the cell's log, then run it again.", rerun_command(worst, run))
+    if run.status != "inconclusive":
+        return NextStep("Read the cell's evidence, then run it again.", rerun_command(worst, run))
     remedy = _remedy(worst, run)
     overrides: Sequence[str] = worst.overrides
     if worst.canary or (len(troubled) > 1 and not having(run.cells, "pass")):
         overrides = _typed_overrides(run) or overrides  # No verdict stands, so all cells run again.
-    return NextStep(remedy.advice, _command(worst, _amended(overrides, remedy), run))
-
-
-def _after_unsupported(run: JudgedRun) -> NextStep:
-    """Handles a run that has no verdict although none of its cells is in trouble."""
-    refused = having(run.cells, "unsupported")
-    if refused and having(run.cells, "pass"):
-        advice = "Remove the cause that the unsupported cells name, or take them out of the grid."
-        return NextStep(advice, _command(refused[0], _typed_overrides(run) or refused[0].overrides, run))
-    settings = (*STOCK_SETTINGS.split(), "allocator=integrated", "fault=none")
-    remedy = Remedy("No cell was tested. Try one that leaves the choices to vLLM.", settings)
-    cells = having(run.cells, "baseline") or refused
-    if not cells:
-        return NextStep(remedy.advice)
-    return NextStep(remedy.advice, _command(cells[0], _amended(cells[0].overrides, remedy), run))
+    kept = _without(overrides, *map(key_of, remedy.settings))
+    kept = [line for line in kept if key_of(line).partition(".")[0] != remedy.dropped]
+    command = measure_command([*kept, *remedy.settings], worst.checks.evaluation, rerun_name(run.name))
+    return NextStep(remedy.advice, command)
 
 
 def diagnose_command(cell: JudgedCell) -> str | None:
@@ -90,11 +76,7 @@ def diagnose_command(cell: JudgedCell) -> str | None:
 
 
 def rerun_command(cell: JudgedCell, run: JudgedRun) -> str:
-    return _command(cell, cell.overrides, run)
-
-
-def _command(cell: JudgedCell, overrides: Sequence[str], run: JudgedRun) -> str:
-    return measure_command(overrides, cell.checks.evaluation, rerun_name(run.name))
+    return measure_command(cell.overrides, cell.checks.evaluation, rerun_name(run.name))
 
 
 def measure_command(overrides: Sequence[str], evaluation: bool, name: str) -> str:
@@ -124,15 +106,12 @@ def _without(overrides: Sequence[str], *keys: str) -> list[str]:
     return [line for line in overrides if key_of(line) not in keys]
 
 
-def _amended(overrides: Sequence[str], remedy: Remedy) -> list[str]:
-    kept = _without(overrides, *map(key_of, remedy.settings))
-    kept = [line for line in kept if key_of(line).partition(".")[0] != remedy.dropped]
-    return [*kept, *remedy.settings]
-
-
 def _typed_overrides(run: JudgedRun) -> list[str]:
-    with suppress(ValueError):
-        return shlex.split(run.command)[2:]
+    """Returns the arguments of a plain `sweep` or `verify`, and nothing for any other command."""
+    with suppress(ValueError):  # shlex cannot read the escapes of control characters.
+        _, command, *arguments = shlex.split(run.command)
+        if command in ("sweep", "verify") and "--from" not in arguments:
+            return arguments
     return []
 
 
@@ -144,13 +123,8 @@ def _remedy(cell: JudgedCell, run: JudgedRun) -> Remedy:
     for comparison in undecided:
         if comparison.lacks in TRACER_REMEDIES:
             return TRACER_REMEDIES[comparison.lacks]
-    if not undecided and not cell.checks.evaluation:
-        return Remedy("The tracer did not exercise a feature. `kvharness sweep` tests it with the real model.")
-    if not undecided and any(proof.active is False for proof in cell.proofs):
-        advice = "A feature did nothing. The tracer brings it about, if this backend and model can use it."
-        return Remedy(advice, ("tracer.enabled=true",))
     if not undecided or undecided[0].lacks is None:
-        return Remedy("The cell's answers are incomplete. Measure it again.")
+        return Remedy("Remove the cause that the cell's reason names, then run it again.")
     if undecided[0].reference in ("against", "anchor"):
         return _earlier_run(cell, undecided[0], run)
     return _this_run(cell, undecided[0], run)

@@ -2,8 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.report import cells as summary
@@ -26,14 +25,6 @@ TERMS = {
 }
 
 
-@dataclass(frozen=True)
-class Location:
-    """Says which axis values separate the failing cells from the passing ones."""
-
-    sentence: str
-    condition: str = ""  # As the page's filter reads it.
-
-
 def terms_of(run: JudgedRun) -> list[str]:
     """Lists the terms that this run's report needs."""
     terms = ["cell"]
@@ -41,11 +32,7 @@ def terms_of(run: JudgedRun) -> list[str]:
         terms += ["tracer", "step", "bound"]
     if any(cell.checks.evaluation for cell in run.cells):
         terms += ["baseline", "divergence"]
-    if any(cell.canary for cell in run.cells):
-        terms.append("canary")
-    if run.anchor:
-        terms.append("anchor")
-    return terms
+    return terms + ["canary"] * any(cell.canary for cell in run.cells)
 
 
 def status_counts(run: JudgedRun) -> dict[str, int]:
@@ -67,11 +54,7 @@ def headline(run: JudgedRun) -> str:
         return f"No verdict on {count(undecided, 'cell')}"
     if counts["pass"]:
         return "No verdict: part of what was asked for never ran"
-    if counts["expected"]:
-        return "No verdict: the only cells measured were expected to fail"
-    if counts["baseline"]:
-        return "No verdict: no cell was measured against a baseline"
-    return "No verdict: no cell was measured"
+    return "No verdict: no cell that should pass was measured"
 
 
 def hardware_of(run: JudgedRun) -> str:
@@ -128,15 +111,19 @@ def distinct_failures(run: JudgedRun, *statuses: str) -> list[list[JudgedCell]]:
     return list(alike.values())
 
 
-def locate(run: JudgedRun, names: Names) -> Location | None:
-    """Returns None unless the run has both failing and passing cells."""
-    failing = [names[cell.id].axes for cell in having(run.cells, run.status) if not cell.is_baseline]
-    passing = [names[cell.id].axes for cell in having(run.cells, "pass")]
-    if run.status == "pass" or not failing or not passing:
-        return None
-    if condition := "; or ".join(separating(failing, passing)):
-        return Location(f"Every {run.status} cell, and no passing one, has {condition}.", condition)
-    return Location(f"No short list of settings separates the {run.status} cells from the others.")
+def failing_condition(run: JudgedRun, names: Names) -> str:
+    """Finds settings that every failing cell has and no passing one, as the page's filter reads them."""
+    failing = [cell for cell in having(run.cells, run.status) if not cell.is_baseline]
+    passing = having(run.cells, "pass")
+    if run.status == "pass":
+        return ""
+    sides = ([names[cell.id].axes for cell in cells] for cells in (failing, passing))
+    return "; or ".join(separating(*sides))
+
+
+def where(run: JudgedRun, names: Names) -> str:
+    condition = failing_condition(run, names)
+    return condition and f"Every {run.status} cell, and no passing one, has {condition}."
 
 
 def not_tested(run: JudgedRun, names: Names) -> list[str]:
@@ -173,52 +160,17 @@ def emulation(cells: Sequence[JudgedCell]) -> list[str]:
     return sentences
 
 
-def fault_warning(run: JudgedRun) -> str:
-    faults = [cell.cell.fault for cell in run.cells if cell.cell.faulty]
-    if not faults:
-        return ""
-    warning = f"Injected fault in {count(len(faults), 'cell')}: {', '.join(dict.fromkeys(faults))}."
-    canaries = [cell for cell in run.cells if cell.canary]
-    missed = sum(not cell.excused for cell in canaries)
-    if not canaries:
-        return warning
-    if any(cell.verdict.status == "error" for cell in canaries):
-        return f"{warning} The canary could not run."
-    if missed:
-        return f"{warning} Canaries NOT caught: {missed} of {len(canaries)}."
-    return f"{warning} Canaries caught: {len(canaries)} of {len(canaries)}."
-
-
-def run_notes(run: JudgedRun, names: Names) -> list[str]:
-    """Lists the notes on known failures, vLLM's threshold, the sweep, the tracer and timings."""
-    passing = Counter(cell.known_failure for cell in run.cells if cell.recovered)
-    failing = Counter(cell.known_failure for cell in run.cells if cell.excused)
+def run_notes(run: JudgedRun) -> list[str]:
+    """Lists the sweep's own notes, after one for each known failure."""
     notes = []
-    for known in filter(None, passing):
-        advice = "" if known in failing else ", so take it off the list"
-        cells = count(passing[known], "cell")
-        notes.append(f"Known failure passes again in {cells}{advice}: {known.reason} ({known.link})")
-    for known in filter(None, failing):
-        cells = count(failing[known], "cell")
-        notes.append(f"Known failure still fails in {cells}: {known.reason} ({known.link})")
-
-    thresholds = Counter(each.status for each in map(summary.threshold_verdict, run.cells) if each)
-    if thresholds and (gate := run.cells[0].gate):
-        outcomes = ", ".join(f"{cells} {status}" for status, cells in thresholds.items())
-        notes.append(f"By vLLM's threshold in {gate.file}: {outcomes}.")
-    notes += run.notes
-
-    disturbed = []
-    for cell in run.cells:
-        timing = summary.timing_summary(cell)
-        if timing and timing.state == "disturbed":
-            disturbed.append(f"In {names[cell.id].short}, {timing.reason}.")
+    for cell in sorted(run.cells, key=lambda cell: not cell.recovered):
+        known = cell.known_failure
+        if known and (cell.recovered or cell.excused):
+            outcome = "passes again" if cell.recovered else "still fails"
+            notes.append(f"Known failure {outcome}: {known.reason} ({known.link})")
         if cell.result.state == "measured" and cell.tracer and cell.tracer.state == "unsupported":
             notes.append(f"Probes took the tracer's place: {cell.tracer.reason}")
-    if disturbed:
-        cells = count(len(disturbed), "cell")
-        notes.append(f"The timings of {cells} were disturbed, and are not judged. {disturbed[0]}")
-    return list(dict.fromkeys(notes))
+    return [*dict.fromkeys(notes), *run.notes]
 
 
 def tracer_notes(run: JudgedRun) -> list[str]:
@@ -229,39 +181,21 @@ def tracer_notes(run: JudgedRun) -> list[str]:
 
 
 def certainty(run: JudgedRun) -> list[str]:
-    """Says what the verdicts rest on, and how small a drop in score the run could have seen."""
+    """Says what the passes rest on, and how small a drop in score the run could have seen."""
     sentences = []
-    if alarms := _detectors(having(run.cells, "regression"), {}):
-        sentences.append(f"Alarms raised by {alarms}.")
-    if support := _detectors(having(run.cells, "pass"), summary.PASSED_BY):
-        sentences.append(f"Evidence for the passes: {support}.")
-    if untested := sum(map(summary.accuracy_untested, run.cells)):
-        sentences.append(
-            f"Accuracy untested in {count(untested, 'passing cell')}: "
-            f"the scores cannot rule out a drop of {run.rules.margin_points:g} points."
-        )
-    traces = filter(None, map(trace_of, having(run.cells, "pass", "baseline")))
-    if errors := [trace.largest_error / trace.bound for trace in traces]:
-        sentences.append(f"A passing tracer's largest error was {max(errors):.0%} of the bound.")
-    paired = [score.paired for score in map(summary.score_summary, run.cells) if score and score.paired]
-    if paired:
-        sentences.append(_sensitivity([score.detectable_drop for score in paired]))
+    support = Counter(map(summary.detector_summary, having(run.cells, "pass")))
+    for evidence, cells in support.most_common():
+        sentences.append(f"In {count(cells, 'passing cell')}: {evidence}.")
+    drops = []
+    for score in map(summary.score_summary, run.cells):
+        if score and score.paired:
+            drops.append(score.paired.detectable_drop)
+    if None in drops:
+        sentences.append("With so few right answers, even a total loss could go unnoticed in a score.")
+    elif drops:
+        least = points(max(filter(None, drops), default=0))
+        sentences.append(f"A drop in score of {least} points is detectable in every cell.")
+    if drops:
         rate = 100 * run.rules.false_alarm_rate
         sentences.append(f"False alarms are budgeted at {rate:g}% of healthy sweeps.")
     return sentences
-
-
-def _detectors(cells: Iterable[JudgedCell], wording: dict[str, str]) -> str:
-    used = Counter(name for cell in cells for name in cell.verdict.detectors)
-    return ", ".join(f"{wording.get(name, name)} ({count(n, 'cell')})" for name, n in used.most_common())
-
-
-def _sensitivity(detectable_drops: list[float | None]) -> str:
-    drops = sorted(drop for drop in detectable_drops if drop is not None)
-    if not drops:
-        return "With so few right answers, even a total loss could go unnoticed in the score."
-    span = " to ".join(dict.fromkeys((points(drops[0]), points(drops[-1]))))
-    sentence = f"Smallest detectable drop in score: {span} points"
-    if blind := len(detectable_drops) - len(drops):
-        sentence += f"; in {count(blind, 'cell')}, even a total loss could go unnoticed"
-    return f"{sentence}."

@@ -1,5 +1,6 @@
 """Writes index.html: one file that needs no network."""
 
+import re
 from dataclasses import dataclass
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
@@ -9,7 +10,6 @@ from harness.core.cell import AUTO, NONE
 from harness.core.evidence import Geometry, GroupGeometry
 from harness.report import cells, next_step, overview, tracer
 from harness.report.axes import PREFILL, CellName, cell_names
-from harness.report.flips import parting
 from harness.report.groups import cell_groups, heat_map, speed_ranking
 from harness.report.plots import plots_of, plotted_cells
 from harness.report.policies import policy_tables
@@ -18,6 +18,7 @@ from harness.util.text import one_line, printable
 
 MAX_PAGE_BYTES = 9_500_000
 MAX_PLOTTED_GROUPS = 12
+WORD = re.compile(r"\s*(?:[A-Za-z0-9]+|\S)|\s+")
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,16 @@ def index_html(run: JudgedRun) -> str:
         if len(page.encode()) <= MAX_PAGE_BYTES:
             break
     return page
+
+
+def parting(text: str, other: str) -> tuple[str, str, str]:
+    """Splits an answer into what it shares with another, its first different word, and the rest."""
+    words = WORD.findall(text)
+    others = WORD.findall(other)
+    at = 0
+    while at < len(words) and words[at : at + 1] == others[at : at + 1]:
+        at += 1
+    return "".join(words[:at]), "".join(words[at : at + 1]), "".join(words[at + 1 :])
 
 
 def filter_keys(cell: JudgedCell, name: CellName) -> dict[str, str]:

@@ -11,7 +11,7 @@ import matplotlib.style
 from harness.analysis.judged_run import JudgedCell
 from harness.report import cells
 from harness.report.axes import CellName, Names
-from harness.report.cells import TROUBLE, having, score_summary, shown_status, timing_summary
+from harness.report.cells import TROUBLE, having, score_summary, shown_status
 from harness.report.drawing import GREY, INK, RED, STYLE, Label, Scale, ScatterPoint, Track, scatter_plot, track_plot
 from harness.report.groups import CellGroup, top_timings
 from harness.report.tracer import error_in_words
@@ -72,34 +72,28 @@ def plots_of(group: CellGroup, names: Names, rules: Rules) -> list[Plot]:
 
 
 def plotted_cells(group: CellGroup) -> list[JudgedCell]:
-    """Takes the cells in trouble, and then the sound ones that come first by some figure."""
+    """Takes the cells in trouble, the baseline, the fastest and slowest, and those nearest a bound."""
     troubled = having(group.members, *TROUBLE)[:MAX_TROUBLED]
-    sound = having(group.members, "expected", "pass", "baseline")
-    figures = {cell.id: _figures(cell) for cell in sound}
-    best_rank = dict.fromkeys(figures, len(sound))
-    for name in {name for own in figures.values() for name in own}:
-        values = {cell_id: own[name] for cell_id, own in figures.items() if name in own}
-        if len(set(values.values())) > 1:
-            for rank, cell_id in enumerate(sorted(values, key=values.__getitem__, reverse=True)):
-                best_rank[cell_id] = min(best_rank[cell_id], rank)
-    sound.sort(key=lambda cell: (not cell.is_baseline, not cell.excused, best_rank[cell.id]))
-    room = max(MAX_ROWS - len(troubled), MAX_ROWS // 4)
-    notable = {cell.id for cell in sound[:room]}
+    rates = {cell_id: timing.tokens_per_s for cell_id, timing in top_timings(group).items()}
+    by_rate = sorted(rates, key=rates.__getitem__)
+
+    def interest(cell: JudgedCell) -> tuple[bool, bool, float]:
+        return cell.is_baseline, cell.id in by_rate[:1] + by_rate[-1:], max(_shares(cell).values(), default=0)
+
+    sound = sorted(having(group.members, "expected", "pass", "baseline"), key=interest, reverse=True)
+    notable = {cell.id for cell in sound[: max(MAX_ROWS - len(troubled), MAX_ROWS // 4)]}
     return troubled + [cell for cell in group.members if cell.id in notable]
 
 
-def _figures(cell: JudgedCell) -> dict[str, float]:
-    """Returns the figures that a cell has. In each, higher stands out more."""
-    figures: dict[str, float | None] = {}
+def _shares(cell: JudgedCell) -> dict[str, float]:
+    """Returns the cell's divergence and tracer error, each as a share of what is allowed."""
+    shares = {}
     if tracer := cells.tracer_summary(cell):
-        figures["tracer"] = tracer.times_bound
-    if score := score_summary(cell):
-        figures["divergence"] = score.share_of_bound
-        figures["drop"] = score.paired.drop if score.paired else None
-        figures["waste"] = score.memory.wasted_share if score.memory else None
-    if timing := timing_summary(cell):
-        figures.update(ttft=timing.ttft_ms, fast=timing.tokens_per_s, slow=-timing.tokens_per_s)
-    return {name: value for name, value in figures.items() if value is not None}
+        shares["tracer"] = tracer.times_bound
+    score = score_summary(cell)
+    if score and score.share_of_bound is not None:
+        shares["divergence"] = score.share_of_bound
+    return shares
 
 
 def _label_text(cell: JudgedCell, name: CellName) -> str:
@@ -140,7 +134,7 @@ def _accuracy_tracks(cell: JudgedCell) -> list[Track]:
 
 
 def _share_tracks(figure: str, cell: JudgedCell) -> list[Track]:
-    share = _figures(cell).get(figure)
+    share = _shares(cell).get(figure)
     if share is None:
         return []
     shown = max(min(MAX_SHARE, share), 1 / MAX_SHARE)  # In this order NaN becomes the largest.
@@ -182,25 +176,16 @@ def _memory_tracks(cell: JudgedCell) -> list[Track]:
 
 def _trade_off(labelled: Labelled, group: CellGroup) -> Plot | None:
     timings = top_timings(group)
-    labels = {cell.id: label for cell, label in labelled}
     points = []
-    for cell in sorted(group.members, key=cells.severity):
-        score = score_summary(cell)
+    for cell, label in labelled:
+        lead = cell.totals.answers.lead
         timing = timings.get(cell.id)
-        if not (score and score.answers.lead and timing):
-            continue
-        label = labels.get(cell.id)
-        if label and timing.unreliable:
-            label = replace(label, text=f"{label.text} ({timing.state})")
-        lead = score.answers.lead
-        y_interval = (100 * lead.interval[0], 100 * lead.interval[1])
-        x, y = timing.tokens_per_s, 100 * lead.value
-        points.append(ScatterPoint(label, x, y, timing.interval, y_interval, timing.unreliable))
+        if lead and timing and not timing.unreliable:
+            y_interval = (100 * lead.interval[0], 100 * lead.interval[1])
+            points.append(ScatterPoint(label, timing.tokens_per_s, 100 * lead.value, timing.interval, y_interval))
     if len(points) < 2:
         return None
     top = max(next(iter(timings.values())).levels)
     svg = scatter_plot(points, f"output tokens/s at concurrency {top}", "score, %")
-    caption = "With 95% intervals. A regression is ringed, and an unreliable timing is faint."
-    if untimed := [label.text for cell, label in labelled if label.alarmed and cell.id not in timings]:
-        caption += f" Not timed: {one_line('; '.join(untimed), 300)}."
+    caption = "With 95% intervals. A cell without a reliable timing is left out."
     return Plot("Accuracy against throughput", caption, svg)

@@ -120,13 +120,8 @@ def _caveats(change: CellChange) -> list[str]:
         caveats.append("Before gives figures but is no reference: the verdict after rests on that run's own checks.")
     if change.verdict.status == "pass" and (checks := checks_not_repeated(after)):
         caveats.append(f"Not shown to be fixed: what caught it before was not repeated ({', '.join(checks)}).")
-    sources = before.result.sources
-    is_clean = bool(sources) and not any(each.dirty or (each.name and not each.commit) for each in sources)
-    ran_the_same = is_clean and (sources, before.result.command) == (after.result.sources, after.result.command)
     if change.is_one_measurement:
         caveats.append("Both sides are one stored measurement.")
-    elif change.fixed and ran_the_same:
-        caveats.append("Both sides recorded the same code and command, so the failure may come and go.")
     return caveats
 
 
@@ -172,22 +167,11 @@ def _speed(sides: dict[str, JudgedCell]) -> list[str]:
 
 
 def _timing_note(name: str, side: JudgedCell) -> str:
-    evidence = side.result.evidence
     if not side.totals.speed:
-        if evidence.stopped_early:
-            return f"{name} was not timed: it stopped early."
-        if side.result.state != "measured":
-            return f"{name} was not timed: it did not finish."
-        return f"{name} was not timed."
-    request = next(request for batch in evidence.timings for request in batch.requests if not request.error)
-    note = f"{name}: {request.prompt_tokens:,} tokens in and {request.output_tokens:,} out"
-    if side.reused:
-        note += "; reused from an earlier sweep"
+        return f"{name} was not timed{': it stopped early' * side.result.evidence.stopped_early}."
     if side.totals.disturbance:
-        note += f"; disturbed, so it shows nothing: {side.totals.disturbance}"
-    elif not side.totals.timing_checked:
-        note += "; what else used the machine is not known"
-    return f"{note}."
+        return f"{name} was disturbed, so it shows nothing: {side.totals.disturbance}."
+    return "" if side.totals.timing_checked else f"{name}: what else used the machine is not known."
 
 
 def _setup_table(changes: Sequence[CellChange]) -> str:

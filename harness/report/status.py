@@ -33,14 +33,14 @@ def status_json(run: JudgedRun) -> str:
         "headline": overview.headline(run),
         "next": next_step(run).command,
         "counts": overview.status_counts(run),
-        "notes": overview.run_notes(run, cell_names(run)) + overview.tracer_notes(run),
+        "notes": overview.run_notes(run) + overview.tracer_notes(run),
         "untested": run.untested,
-        "cells": [_cell_status(cell, run) for cell in run.cells],
+        "cells": [cell_status(cell, run) for cell in run.cells],
     }
     return json.dumps(status, indent=2) + "\n"
 
 
-def _cell_status(cell: JudgedCell, run: JudgedRun) -> dict[str, Any]:
+def cell_status(cell: JudgedCell, run: JudgedRun) -> dict[str, Any]:
     timing = cells.timing_summary(cell)
     threshold = cells.threshold_verdict(cell)
     return {

@@ -5,37 +5,35 @@ from typing import Any
 import pandas as pd
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
-from harness.analysis.judging import tracer_comparison
 from harness.core.cell import FEATURES, FLAG_PREFIX
 from harness.core.evidence import FLEXIBLE, STRICT, GroupGeometry
 from harness.report import cells
-from harness.report.axes import PREFILL, Axes, aligned_axes
-from harness.report.next_step import rerun_command
+from harness.report.axes import PREFILL, aligned_axes
+from harness.report.status import cell_status
 from harness.util.text import one_line
 
 Row = dict[str, Any]
 
 REQUESTED = ["model", "dtype", "kv_cache_dtype", "tp", "backend", "block_size", "block_policy"]
-REQUESTED += ["padding", "layout", "allocator", "fault"]
+REQUESTED += ["padding", "layout", "allocator", "pp", "dcp", *FEATURES]
 SCORE_COLUMNS = {STRICT: "exact_match_strict", FLEXIBLE: "exact_match_flexible"}
 FLAGS = ["baseline", "expected", "canary", "accuracy_tested", "shared_shots", "stopped_early"]
-FLAGS += ["features_active", "graphs_emulated"]
+FLAGS += ["features_active", "graphs_emulated", "fixed"]
 COUNTS = ("shots", "min_tokens", "max_tokens", "n", "failed", "empty", "cut", "tracer_steps")
 FLOATS = ("detectable_drop", "ttft_p50_ms", "output_tokens_per_s", "tracer_times_bound")
 
 
 def cells_frame(run: JudgedRun) -> pd.DataFrame:
     """Returns the columns of cells.csv in nullable dtypes. Axes are text, since `auto` is one."""
-    rows = _rows(run)
-    for row, cell in zip(rows, run.cells, strict=True):
-        row.update(canary=cell.canary, directory=str(cell.directory), rerun=rerun_command(cell, run))
-    frame = pd.DataFrame(rows, dtype=object)
+    frame = pd.DataFrame(_rows(run), dtype=object)
+    frame["directory"] = pd.Series([str(cell.directory) for cell in run.cells], dtype=object)
     return frame.astype({name: _dtype(name) for name in frame.columns})
 
 
 def cells_csv(run: JudgedRun) -> str:
     rows = [{name: _field(value) for name, value in row.items()} for row in _rows(run)]
-    return pd.DataFrame(rows, dtype=object).to_csv(index=False, lineterminator="\n")
+    frame = pd.DataFrame(rows, dtype=object).drop(columns="rerun")  # Escaping would spoil it.
+    return frame.to_csv(index=False, lineterminator="\n")
 
 
 def _dtype(column: str) -> str:
@@ -62,34 +60,22 @@ def _field(value: object) -> object:
 
 
 def _rows(run: JudgedRun) -> list[Row]:
+    """Starts each row from the cell's plain values in status.json."""
     rows = []
     for cell, axes in zip(run.cells, aligned_axes([cell.cell for cell in run.cells]), strict=True):
-        row = _verdict(cell, axes) | _accuracy(cell) | _speed_and_memory(cell) | _tracer(cell)
-        row |= _features(cell, axes)
-        row |= {"run_status": run.status, "run_untested": "; ".join(run.untested)}
-        if summary := cells.score_summary(cell):
-            for name, score in summary.answers.scores.items():
-                row[SCORE_COLUMNS.get(name) or f"score_{one_line(name)}"] = score.value
-        rows.append(row)
+        row = cell_status(cell, run)
+        tracer = row.pop("tracer") or {}
+        del row["known_failure"], row["gate"]
+        row["detectors"] = " ".join(row["detectors"])
+        row["not_covered"] = "; ".join(row["not_covered"])
+        row["stand_ins"] = "; ".join(row["stand_ins"])
+        row["baseline_cell"] = cell.baseline_id
+        for name, value in axes.items():
+            if name in REQUESTED or name.startswith((FLAG_PREFIX, PREFILL)):
+                row[name] = value
+        row |= _accuracy(cell) | _speed_and_memory(cell) | _checks(cell, tracer.get("status"))
+        rows.append(row | {"run_status": run.status, "run_untested": "; ".join(run.untested)})
     return rows
-
-
-def _verdict(cell: JudgedCell, axes: Axes) -> Row:
-    geometry = cells.geometry_of(cell)
-    return {
-        "cell": cell.id,
-        "baseline": cell.is_baseline,
-        "baseline_cell": cell.baseline_id,
-        **{name: axes[name] for name in REQUESTED},
-        "vllm_version": geometry.vllm_version,
-        "hardware": cell.hardware,
-        "runner": geometry.runner or cell.cell.features.get("runner"),
-        "status": cell.verdict.status,
-        "reason": cells.reason_of(cell),
-        "expected": cell.excused,
-        "detectors": " ".join(cell.verdict.detectors),
-        "accuracy_tested": cell.verdict.accuracy_tested,
-    }
 
 
 def _accuracy(cell: JudgedCell) -> Row:
@@ -98,8 +84,10 @@ def _accuracy(cell: JudgedCell) -> Row:
     answers = summary and summary.answers
     paired = summary and summary.paired
     divergence = summary and summary.divergence
+    scores = dict.fromkeys(SCORE_COLUMNS.values())
+    for name, score in answers.scores.items() if answers else ():
+        scores[SCORE_COLUMNS.get(name) or f"score_{one_line(name)}"] = score.value
     return {
-        "dataset": cells.dataset_of(cell),
         "shots": asked and asked.shots,
         "shared_shots": asked and asked.shared_shots,
         "min_tokens": asked and asked.min_tokens,
@@ -109,7 +97,7 @@ def _accuracy(cell: JudgedCell) -> Row:
         "empty": answers and answers.empty,
         "cut": answers and answers.cut,
         "stopped_early": bool(summary and summary.stopped_early),
-        **dict.fromkeys(SCORE_COLUMNS.values()),
+        **scores,
         "paired_filter": paired and paired.filter,
         "drop": paired and paired.drop,
         "drop_low": paired and paired.drop_interval[0],
@@ -118,7 +106,6 @@ def _accuracy(cell: JudgedCell) -> Row:
         "divergence_mean_nats": divergence and divergence.mean_nats,
         "divergence_peak_nats": divergence and divergence.peak_nats,
         "divergence_share_of_bound": summary and summary.share_of_bound,
-        "not_covered": "; ".join(cells.not_covered(cell)),
     }
 
 
@@ -133,6 +120,7 @@ def _speed_and_memory(cell: JudgedCell) -> Row:
         "ttft_concurrency": timing and min(timing.levels),
         "output_tokens_per_s": timing and timing.tokens_per_s,
         "throughput_concurrency": timing and max(timing.levels),
+        "runner": geometry.runner or cell.cell.features.get("runner"),
         "effective_backend": attention.backend,
         "effective_dtype": geometry.dtype,
         "effective_layout": geometry.layout,
@@ -145,31 +133,17 @@ def _speed_and_memory(cell: JudgedCell) -> Row:
         "request_used_bytes": memory and round(memory.used_bytes),
         "request_tail_bytes": memory and round(memory.tail_bytes),
         "request_padding_bytes": memory and round(memory.padding_bytes),
-        "timing": timing and timing.state,
-        "timing_reason": timing.reason if timing else "",
     }
 
 
-def _tracer(cell: JudgedCell) -> Row:
+def _checks(cell: JudgedCell, tracer_status: str | None) -> Row:
     tracer = cells.tracer_summary(cell)
+    proofs = cell.proofs
     return {
-        "tracer_status": cell.tracer and tracer_comparison(cell.tracer).status,
+        "tracer_status": tracer_status,
         "tracer_steps": tracer and tracer.trace.steps,
         "tracer_times_bound": tracer and tracer.times_bound,
         "tracer_place": tracer and tracer.place,
-    }
-
-
-def _features(cell: JudgedCell, axes: Axes) -> Row:
-    row: Row = {name: axes[name] for name in (*FEATURES, "pp", "dcp") if name != "runner"}
-    for name in sorted(axes):
-        if name.startswith((FLAG_PREFIX, PREFILL)):
-            row[name] = axes[name]
-    proofs = cell.proofs
-    return row | {
         "features_active": all(proof.active for proof in proofs) if proofs else None,
         "feature_proofs": "; ".join(map(str, proofs)),
-        "graphs_emulated": cells.emulated_graphs(cell),
-        "stand_ins": "; ".join(sorted(cells.stand_ins(cell))),
-        "transferred_bytes": cells.transferred_bytes(cell),
     }

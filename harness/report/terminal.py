@@ -1,4 +1,4 @@
-"""Prints the end of a sweep. Everything is printed as `Text`, so nothing is read as markup."""
+"""Prints the end of a run. Everything is printed as `Text`, so nothing is read as markup."""
 
 from pathlib import Path
 from textwrap import wrap
@@ -9,17 +9,21 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
+from harness.analysis.totals import short_name
+from harness.core.evidence import Completion
+from harness.core.faults import FAULTS
 from harness.report import overview
 from harness.report.axes import CellName, Names, cell_names
 from harness.report.cells import TROUBLE, failure_text, figure_texts, having, marks, shown_status, tracer_summary
 from harness.report.groups import CellGroup, cell_groups, speed_ranking
 from harness.report.next_step import next_step
 from harness.report.policies import policy_tables
-from harness.util.text import one_line, printable
+from harness.util.text import MISSING, one_line, printable
 
 STYLES = {"pass": "green", "regression": "bold red", "error": "magenta", "inconclusive": "yellow"}
 ANSWER_COLUMNS = ("error/bound", "n", "score", "TTFT ms", "tok/s")
 TRACER_COLUMNS = ("steps", "error/bound")
+EXAMPLES = 3
 MAX_FAILURES = 8
 NOT_TESTED_CHARS = 400
 
@@ -29,7 +33,7 @@ def print_summary(run: JudgedRun, console: Console, report: Path | None = None) 
     names = cell_names(run)
     groups = cell_groups(run, names)
     console.print()
-    for note in [*overview.run_notes(run, names), overview.fault_warning(run)]:
+    for note in overview.run_notes(run):
         _say(console, note, "yellow")
     if any(cell.checks.tracer for cell in run.cells):
         _say(console, " ".join(overview.TERMS[term] for term in ("tracer", "step", "bound")), "dim")
@@ -52,13 +56,10 @@ def print_summary(run: JudgedRun, console: Console, report: Path | None = None) 
         gaps = [gap.removesuffix(f": {cell.result.reason}") for gap in gaps]
     if gaps:
         _say(console, one_line(f"Not tested: {'; '.join(gaps)}.", NOT_TESTED_CHARS))
-    location = overview.locate(run, names)
     verdict = f"{overview.headline(run)}."
     if len(set(map(shown_status, run.cells))) > 1:
         verdict += f" In all: {overview.tally(run)}."
-    if location and location.condition:
-        verdict += f" {location.sentence}"
-    _say(console, verdict, f"bold {STYLES[run.status]}")
+    _say(console, f"{verdict} {overview.where(run, names)}", f"bold {STYLES[run.status]}")
     if report:
         _say_unbroken(console, f"Report: {report}")
     step = next_step(run)
@@ -132,3 +133,42 @@ def _print_failure(console: Console, cells: list[JudgedCell], names: Names) -> N
             _say(console, finding, indent="  ")
         if tracer.replay:
             _say_unbroken(console, f"  Replay: {tracer.replay_command}")
+
+
+def _answers(cell: JudgedCell) -> dict[str, Completion]:
+    """Returns the answers by the question's text, or the probe's name."""
+    evidence = cell.result.evidence
+    questions = {question.id: question.text for question in cell.question_set.questions}
+    answers = {one_line(questions[sample.id], 90): sample.completion for sample in evidence.samples}
+    for result in evidence.waves:
+        for index, completion in enumerate(result.completions):
+            answers[f"probe {result.wave.name}/{index}"] = completion
+    return answers
+
+
+def print_side_by_side(broken: JudgedCell, fixed: JudgedCell, console: Console) -> None:
+    """Prints a reproduction: the broken engine beside the fixed one."""
+    fault = FAULTS[broken.cell.fault]
+    cells = (broken, fixed)
+    table = Table(show_lines=True, expand=True)
+    for title, ratio in (("", 2), (f"broken (injected: {broken.cell.fault})", 3), ("fixed", 3)):
+        table.add_column(Text(title), ratio=ratio, overflow="fold")
+
+    def row(*texts: str) -> None:
+        table.add_row(*(Text(one_line(text, 400)) for text in texts))
+
+    row("status", *(cell.verdict.status for cell in cells))
+    tallies = [cell.totals.answers for cell in cells]
+    for name in dict.fromkeys(name for answers in tallies for name in answers.scores):
+        scores = [answers.scores.get(name) for answers in tallies]
+        figures = [f"{score.value:.4f} (n={score.n})" if score else MISSING for score in scores]
+        row(f"{broken.question_set.dataset}, {short_name(name)}", *figures)
+    row("empty / reached max_tokens", *(f"{answers.empty} / {answers.cut}" for answers in tallies))
+    row("evidence", *(cell.verdict.reason for cell in cells))
+    wrong = _answers(broken)
+    right = _answers(fixed)
+    differing = [asked for asked in wrong if asked in right and wrong[asked].text != right[asked].text]
+    for asked in differing[:EXAMPLES]:
+        row(asked, *(one_line(side[asked].error or side[asked].text, 200) for side in (wrong, right)))
+    console.print(table)
+    console.print(Text(f"{fault.mechanism}\nReported in: {', '.join(fault.reports)}"))

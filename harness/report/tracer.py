@@ -1,13 +1,12 @@
 """Puts a tracer's result into words and into a map. Errors are given as multiples of the bound."""
 
-import math
 from bisect import bisect_left
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from harness.core.trace import Trace
-from harness.util.text import count, number, shell
+from harness.util.text import count, shell
 from harness.verdict.tracer import place_in_words
 
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -22,8 +21,10 @@ def error_in_words(times_bound: float) -> str:
         return "<1%"
     if times_bound <= 1:
         return f"{times_bound:.0%}"
+    if times_bound < 10:
+        return f"{times_bound:.1f}{TIMES}"
     if times_bound < 1e5:
-        return number(times_bound) + TIMES
+        return f"{times_bound:,.0f}{TIMES}"
     return f">99,999{TIMES}"
 
 
@@ -92,34 +93,8 @@ class TraceView:
         }
 
 
-@dataclass(frozen=True)
-class MapSquare:
-    text: str = ""
-    wrong: bool = False
-    depth: float | None = None  # 1 is the bound if the square is right, and 100 times it if not.
-
-
-def map_rows(trace: Trace, phase: str) -> list[tuple[tuple[int, int], list[MapSquare]]]:
-    """Lists each layer and KV head with its squares, one for each range of context lengths."""
-    assert trace.error_map
-    rows = []
-    for place, errors in zip(trace.error_map.rows, getattr(trace.error_map, phase), strict=False):
-        rows.append((place, [_square(error, trace.bound) for error in errors]))
-    return rows
-
-
 def smallest_column(trace: Trace, phase: str) -> int | None:
     """Finds the column of the map in which the smallest case goes wrong."""
     if not (trace.error_map and trace.smallest_step and trace.smallest_step[0] == phase):
         return None
     return bisect_left(trace.error_map.contexts, trace.smallest_step[1])
-
-
-def _square(error: float | None, bound: float) -> MapSquare:
-    if error is None:
-        return MapSquare()
-    times = error / bound
-    if times <= 1:
-        return MapSquare(error_in_words(times), False, round(times, 1))
-    text = f"{times / 1000:.0f}k{TIMES}" if 1000 <= times < 1e6 else error_in_words(times)
-    return MapSquare(text, True, round(min(1, math.log10(times) / 2), 1))

@@ -9,7 +9,7 @@ import pytest
 from harness.analysis.judging import judge_run
 from harness.core.cell import Activity, Cell, Extension
 from harness.report.axes import axes_of, cell_names, varying
-from harness.report.overview import locate
+from harness.report.overview import where
 from harness.report.page import index_html
 from harness.store.run import RunFolder
 from harness.verdict.floor import unmeasured_floor
@@ -49,7 +49,7 @@ def test_a_flag_gets_a_column_and_a_place_in_where(sweep):
     assert sweep("flags.max-num-seqs=auto,4", cell=lambda: next(results)) == 1
     assert [row["flags.max-num-seqs"] for row in rows()] == ["auto", "4"]
     run = judge_run(RunFolder(Path("runs/default")))
-    assert "has flags.max-num-seqs=4." in locate(run, cell_names(run)).sentence
+    assert "has flags.max-num-seqs=4." in where(run, cell_names(run))
     assert "flags.max-num-seqs=auto" in cell_names(run)[run.cells[1].id].label
     assert "its config does not confirm it" in index_html(run)
 

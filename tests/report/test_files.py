@@ -154,8 +154,8 @@ def test_expected_failures_are_named_everywhere_and_leave_the_run_green():
     assert junit.find(".//skipped").get("message") == "Padded pages are misread (https://example.org/1)"
     assert "anchor runs/first-night" in summary_md(run)
     for text in (summary_md(run), " ".join(terminal(run).split())):
-        assert "Canaries caught: 1 of 1." in text and "canary, caught" in text
-        assert text.index("passes again in 1 cell, so take it off the list: Slow") < text.index("still fails in 1 cell")
+        assert "canary, caught" in text
+        assert text.index("passes again: Slow") < text.index("still fails: Padded")
 
 
 def test_one_missed_canary_among_caught_ones_is_no_pass():
@@ -164,9 +164,8 @@ def test_one_missed_canary_among_caught_ones_is_no_pass():
     with_missed = run_of(*run.cells, missed)
     assert json.loads(status_json(with_missed))["exit_code"] == 3
     assert ElementTree.fromstring(junit_xml(with_missed)).get("errors") == "1"
-    assert "Canaries NOT caught: 1 of 2." in summary_md(with_missed)
-    assert "Canaries caught: 2 of 2." in summary_md(run_of(*run.cells, run.cells[-1]))
-    assert "expected to fail" in overview.headline(run_of(run.cells[0], run.cells[-1]))
+    assert "canary, NOT caught" in summary_md(with_missed)
+    assert "No verdict" in overview.headline(run_of(run.cells[0], run.cells[-1]))
 
 
 def test_hardware_and_versions_are_named_where_they_differ_and_only_there():
@@ -175,7 +174,8 @@ def test_hardware_and_versions_are_named_where_they_differ_and_only_there():
     assert status["hardware"] == "A100; H100" and "Run demo · A100; H100 ·" in summary
     assert [group.title.rpartition(" · ")[2] for group in groups_of(run)] == ["H100", "A100"]
     assert (
-        overview.locate(run, cell_names(run)).condition == "python=/opt/next/bin/python (vLLM 0.35.0) and hardware=H100"
+        overview.failing_condition(run, cell_names(run))
+        == "python=/opt/next/bin/python (vLLM 0.35.0) and hardware=H100"
     )
     cases = ElementTree.fromstring(junit_xml(run)).findall(".//system-out")
     for cell, written, case in zip(run.cells, status["cells"], cases, strict=True):

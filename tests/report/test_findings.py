@@ -8,8 +8,8 @@ from harness.analysis.totals import request_memory
 from harness.core.cell import Result
 from harness.core.evidence import Evidence, Geometry, GroupGeometry
 from harness.report.axes import cell_names, label_of, separating
-from harness.report.flips import parting
 from harness.report.groups import heat_map, speed_ranking
+from harness.report.page import parting
 from harness.store.records import Entry as StoredEntry
 from harness.store.records import Twin
 from harness.store.run import RunFolder
@@ -88,30 +88,11 @@ def test_flips_pair_only_answers_to_the_same_prompt():
 
 
 @pytest.mark.parametrize(
-    ("index", "text", "unit", "marked"),
-    [
-        (0, "one twin", "token", ("o!", "in")),
-        (9, "one twin", "word", (" two!", " twin")),
-        (9, "one", "word", (" two!", "")),
-    ],
+    ("text", "parts"),
+    [("one twin, too", ("one", " twin", ", too")), ("one", ("one", "", "")), ("one two漢字", ("one two", "漢", "字"))],
 )
-def test_the_first_difference_is_marked(index, text, unit, marked):
-    flip = parting(sample(index, True, "one two!").completion, sample(index, False, text).completion, 99)
-    assert (flip.unit, (flip.reference.marked, flip.actual.marked)) == (unit, marked)
-    assert flip.actual.before + flip.actual.marked + flip.actual.after == text
-
-
-@pytest.mark.parametrize(
-    ("text", "unit", "marked"), [("one twin and more", "token", "in"), ("one two! and less", "word", " less")]
-)
-def test_an_answer_longer_than_its_stored_tokens_is_marked_by_token_within_them(text, unit, marked):
-    def stored(text):
-        whole = sample(0, True, text).completion
-        return replace(whole, steps=whole.steps[:4])
-
-    flip = parting(stored("one two! and more"), stored(text), 99)
-    assert (flip.unit, flip.actual.marked) == (unit, marked)
-    assert flip.actual.before + flip.actual.marked + flip.actual.after == text
+def test_the_first_different_word_is_marked(text, parts):
+    assert parting(text, "one two!") == parts
 
 
 @pytest.mark.parametrize("against_passed", [True, False])

@@ -53,7 +53,7 @@ def show(browser, tmp_path_factory):
 def test_first_screen_holds_the_verdict_and_the_whole_grid(show):
     page = show(default_run)
     expect(page.locator("h1")).to_contain_text("No regression in 7 measured cells")
-    expect(page.locator(".verdict")).to_contain_text("the passes: logprobs agree (7 cells). Accuracy untested")
+    expect(page.locator(".verdict")).to_contain_text("In 7 passing cells: logprobs agree.")
     expect(page.locator(".verdict")).not_to_contain_text("beyond the window")
     expect(page.get_by_text("A cell is one engine configuration.")).to_be_in_viewport()
     expect(page.locator(".group")).to_contain_text(BUILTIN)
@@ -177,7 +177,7 @@ def test_a_link_to_an_unknown_cell_says_so_and_offers_its_namesake(show):
 def test_failing_cells_are_in_every_plot_and_on_screen_at_both_widths(show):
     page = show(crowded_run)
     expect(page.locator(".tile.regression").first).to_contain_text(re.compile("stopped early.*-100.0 points n=1", re.S))
-    for plot in page.locator(".plots figure").all():
+    for plot in page.locator(".plots figure", has_not_text="Accuracy against throughput").all():
         expect(plot).to_contain_text("FLASHINFER block_size=128 padding=align")
         expect(plot).to_contain_text("regression: FLEX_ATTENTION block_size=128 padding=align")
     overflowing = (

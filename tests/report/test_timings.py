@@ -45,7 +45,7 @@ def test_a_spoiled_timing_is_marked_everywhere_and_not_ranked(mark):
     assert page.count("95% interval</tr>") == 1
     assert [row["timing"] for row in rows(run)] == ["quiet", "quiet", mark]
     assert [cell["timing"] for cell in json.loads(status_json(run))["cells"]] == ["quiet", "quiet", mark]
-    assert (page.count(f"timing {mark}: not compared"), page.count(f"paged ({mark})")) == (2, 1)
+    assert page.count(f"timing {mark}: not compared") == 2
 
 
 @pytest.mark.parametrize("mark", SPOILERS)

@@ -119,8 +119,8 @@ def test_each_gap_names_its_own_cells():
 
 @pytest.mark.parametrize(
     "cell",
-    [traced(coverage=NO_PREEMPTION), traced(decode_steps=1), refused(backend="FLASHINFER")],
-    ids=["condition", "steps", "unsupported"],
+    [traced(coverage=NO_PREEMPTION), traced(decode_steps=1)],
+    ids=["condition", "steps"],
 )
 def test_the_next_command_of_verify_is_accepted(cell):
     _, command, *overrides = shlex.split(next_step(verify_run(cell)).command)

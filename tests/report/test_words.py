@@ -102,10 +102,15 @@ def test_a_missed_canary_runs_the_sweep_again_with_more_evidence(sweep):
     assert {"canary=kernel-block-size", "limit=32"} <= set(following)
 
 
-def test_a_run_of_unsupported_cells_is_told_of_one_that_runs(sweep):
-    code, _, following = sweep(*ONE_CELL, "backend=FLASHINFER")
-    assert code == 3
-    assert sweep(*following)[0] == 0
+def test_a_run_of_unsupported_cells_says_what_to_change(sweep):
+    code, output, _ = sweep(*ONE_CELL, "backend=FLASHINFER")
+    assert (code, "it needs a GPU" in output, "choose other cells" in output) == (3, True, True)
+
+
+def test_the_flags_of_another_command_are_not_handed_to_a_sweep():
+    base = baseline()
+    run = run_of(base, judged(base, "inconclusive"), judged(base, "inconclusive", block_size=32))
+    assert "--trial" not in next_step(replace(run, command="kvharness nightly --trial")).command
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,9 @@ def _conclude_cell(entry: Entry, result: Result, tracer: Result | None, comparis
 def _explanation(entry: Entry, checks: list[Result]) -> KnownFailure | None:
     """Returns a listed failure if each of these failed checks is explained by one."""
     listed = [*entry.known_failures, *filter(None, [entry.known_failure])]
-    found = listed[:1]
+    # A broad entry matches healthy cells too. Only one that was broken before is rid of its failure.
+    was_broken = bool(entry.before and entry.before.broken)
+    found = [failure for failure in listed if failure.signature is None or was_broken]
     for check in checks:
         found = [failure for failure in listed if failure.explains(check)]
         if not found:
@@ -348,8 +350,7 @@ def judge_run(
             cells[head.id] = _judged_cell(judge, manifest, head, head_result, baseline)
             for entry in groups.get(head.id, ()):
                 cell = _judged_cell(judge, manifest, entry, run.cell(entry.id).load(), baseline)
-                shown = {sample.id for _, _, sample in cell.differences(head_result.evidence).first}
-                cells[entry.id] = replace(cell, result=without_logprobs(cell.result, shown))
+                cells[entry.id] = replace(cell, result=without_logprobs(cell.result))
     return JudgedRun(
         name=manifest.name,
         started_at=manifest.started_at,

@@ -1,6 +1,6 @@
 """Sums up a cell's scores, memory and timings. A failed request is never a wrong answer."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
@@ -173,14 +173,14 @@ def _first_step_only(completion: Completion) -> Completion:
     return replace(completion, steps=completion.steps[:1], token_ids=())
 
 
-def without_logprobs(result: Result, shown: Collection[int] = ()) -> Result:
+def without_logprobs(result: Result) -> Result:
     """Drops what makes a judged cell large: its logprobs, and the probes that only filled the pool.
 
-    Each answer keeps its first step, and those to the questions in `shown` keep all.
+    Each answer keeps its first step, which shows that it had logprobs.
     """
     samples = []
     for sample in result.evidence.samples:
-        if sample.completion.steps and sample.id not in shown:
+        if sample.completion.steps:
             sample = replace(sample, completion=_first_step_only(sample.completion))
         samples.append(sample)
     batches = []

@@ -51,6 +51,12 @@ def test_a_cell_is_excused_only_if_each_failed_check_is_known(tmp_path, result, 
     assert (run.cells[1].excused, run.exit_code == 0) == (excused, excused)
 
 
+@pytest.mark.parametrize(("earlier_tracer", "recovered"), [(RIGHT, False), (WRONG, True)])
+def test_only_a_cell_that_was_broken_recovers_from_a_failure_with_a_signature(tmp_path, earlier_tracer, recovered):
+    new = store(tmp_path / "new", swept(entry={"known_failures": (ITS_WRONG_STEPS,)}))
+    assert against(store(tmp_path / "base", swept(tracer=earlier_tracer)), new).cells[1].recovered == recovered
+
+
 def test_a_baseline_whose_tracer_fails_as_known_is_still_a_reference(tmp_path):
     listed = {"known_failures": (ITS_WRONG_STEPS,)}
     assert judge_run(store(tmp_path / "a", swept(), baseline_tracer=WRONG, baseline_entry=listed)).exit_code == 0

@@ -45,13 +45,12 @@ def test_a_bom_crlf_and_blank_lines_change_nothing_and_damage_is_located(stored_
     assert gc.isenabled()
 
 
-def test_a_judged_cell_keeps_only_the_logprobs_that_its_report_shows(stored_run):
+def test_a_judged_cell_drops_its_logprobs_and_keeps_its_figures(stored_run):
     baseline, healthy, broken, *_ = judge_run(RunFolder(stored_run)).cells
     assert baseline.result == CellFolder(baseline.directory).load()
     assert {len(completion.steps) for completion in healthy.result.evidence.completions} <= {0, 1}
     assert healthy.totals == totals_of(CellFolder(healthy.directory).load().evidence)
-    ((_, _, shown),) = broken.differences(baseline.result.evidence).first
-    assert shown in CellFolder(broken.directory).load().evidence.samples
+    assert broken.differences(baseline.result.evidence).count == 1
     assert baseline.floor.peaks and healthy.floor == baseline.floor
 
 

@@ -27,6 +27,7 @@ MAX_OVERFILL_TOKENS = 250_000  # More than a narrowed pool usually holds.
 OVERFILL_WIDTH = 12
 CANCELLED_IN_TRANSIT = 4
 MAX_STAIRCASE_PROMPT_TOKENS = 8
+BOTH_WIDTHS_UP_TO = 32  # A larger graph is either filled or padded, since wide steps are dear to check.
 
 
 def _new_request(draws: Draws, tokens: int = PROMPT_TOKENS, adapter: str | None = None) -> TracerRequest:
@@ -239,12 +240,15 @@ def _without_transfer(draws: Draws, prompt: Tokens, steps: int) -> TracerRequest
 
 
 def _shrinking_batch(draws: Draws, ranges: list[range]) -> Round:
-    """Starts a batch in one step, and ends its requests so that it fills each graph and then needs padding."""
+    """Starts a batch in one step, and ends its requests so that it passes through every graph."""
     limits = draws.limits
     widths: set[int] = set()
     for counts in ranges:
-        if counts[0] <= limits.widest:
-            widths.update((min(counts[-1], limits.widest), counts[0]))
+        full_and_padded = (min(counts[-1], limits.widest), counts[0])
+        if counts[-1] <= BOTH_WIDTHS_UP_TO and counts[0] <= limits.widest:
+            widths.update(full_and_padded)
+        elif counts[0] <= limits.widest:
+            widths.add(draws.rng.choice(full_and_padded))
     widest = max(widths, default=1)
     longest = min((limits.chunk_tokens or widest) // widest, MAX_STAIRCASE_PROMPT_TOKENS)
     requests = []

@@ -12,6 +12,8 @@ from harness.tracer import conditions as c
 from harness.tracer.draws import Draws, Recipe, Tokens
 
 EVERY_WIDTH_UP_TO = 40
+MAX_ANSWER_SCORES = 600_000_000  # That the oracle computes for the answer to the longest prompt.
+MIN_LONG_ANSWER_STEPS = 64
 LADDER_ROUNDS = 3
 WIDEST_BATCH_CONTEXT = 2048
 COMMON_PREFIX_TOKENS = 600
@@ -48,6 +50,8 @@ def longest_context(draws: Draws) -> Iterator[Round]:
     limits = draws.limits
     longest = min(limits.max_tokens, limits.pool_tokens or limits.max_tokens)
     steps = min(4 * draws.steps + longest // 64, longest // 2, 400)  # Enough to look at every token.
+    scores_a_step = longest * sum(mixer.heads for mixer in draws.tracer.mixers)
+    steps = min(steps, max(MAX_ANSWER_SCORES // scores_a_step, MIN_LONG_ANSWER_STEPS))
     request = draws.echoed(draws.request(draws.tokens(longest - steps), steps))
     yield Round((request,))
     yield from _ladder(draws, request.prompt)

@@ -147,6 +147,10 @@ def _block_fit(block: int, block_tokens: int, what: str, mistake: str = "other")
 
 
 def _of_blocks(reads: Reads, size: int) -> Iterator[_Family]:
+    blocks_back = reads.positions[:, None, None] // size - np.arange(reads.age.shape[-1]) // size
+    if reads.window:  # In a short answer, this is the loss of one block too.
+        whole_blocks = reads.with_mask(reads.visible & (blocks_back < -(-reads.window // size)))
+        yield _single(whole_blocks, "the window's oldest block is lost where it is not aligned", "window edge")
     yield _Family(reads.with_blocks_times(0, size), lambda block: _block_fit(block, size, "are lost"))
     yield _Family(reads.with_blocks_times(2, size), lambda block: _block_fit(block, size, "are read twice"))
 
@@ -155,13 +159,7 @@ def _of_blocks(reads: Reads, size: int) -> Iterator[_Family]:
     without_slot = reads.logits(reads.total - total, reads.mass - mass)
     yield _Family(without_slot, lambda slot: Fit(f"slot {slot} of every block of {size} tokens is lost"))
 
-    blocks_back = reads.positions[:, None, None] // size - np.arange(reads.age.shape[-1]) // size
     yield _single(reads.with_mask(reads.visible & (blocks_back > 0)), f"the last block of {size} tokens is lost")
-    if reads.window:
-        whole_blocks = reads.visible & (blocks_back < -(-reads.window // size))
-        yield _single(
-            reads.with_mask(whole_blocks), "the window's oldest block is lost where it is not aligned", "window edge"
-        )
 
 
 def _in_place_of(reads: Reads, block: int, size: int) -> Iterator[_Family]:

@@ -62,7 +62,7 @@ def test_a_fault_is_placed_in_the_layers_that_have_it(broken):
     cell, trace = broken
     assert cell.verdict.status == "regression"
     assert trace.largest_error > 5 * trace.bound
-    assert (trace.fault.layers, trace.fault.mistake) == ((1,), "window edge")
+    assert (trace.fault.layers, trace.fault.mistake) == ((1, 3), "window edge")
 
 
 @pytest.mark.long

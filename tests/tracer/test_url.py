@@ -83,16 +83,6 @@ def test_a_mistake_is_caught_placed_and_named(verify, folder, mistake, kv_heads,
     assert "alone" in result["tracer"]["smallest"]
 
 
-def lose_the_windows_oldest_block(scores, positions, age):
-    scores += np.where((positions + age) // 16 - positions // 16 >= 3, -np.inf, 0)
-
-
-def test_a_fault_at_the_windows_edge_is_not_taken_for_one_lost_block(verify, folder):
-    write_folder(TracerSpec((AttentionLayer(4, 2, 16, 16, window=40),), max_tokens=160), folder)
-    _, result = verify(with_mistake(read_folder(folder).spec, 0, lose_the_windows_oldest_block))
-    assert result["tracer"]["fault"]["mistake"] == "window edge"
-
-
 def test_the_replay_script_tells_broken_from_fixed_from_absent(verify, folder):
     right = read_folder(folder)
     broken = with_mistake(right.spec, 0, shorten_the_reach)

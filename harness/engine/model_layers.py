@@ -126,7 +126,10 @@ def layers_of(model: str, python: str | None = None, hf_overrides: dict[str, Any
 
     Raises UsageError for bad input, and UnknownCache if the cache of a sound config cannot be determined.
     """
-    return layers_in(_ask(Question(read_model(model), hf_overrides=hf_overrides or {}), python))
+    file = read_model(model)
+    if "'attn_head'" in str(file.values.get("quantization_config")):
+        raise UnknownCache("its quantised cache has a scale for each head")
+    return layers_in(_ask(Question(file, hf_overrides=hf_overrides or {}), python))
 
 
 def check_workers(model: str, workers: Workers, python: str | None = None) -> None:

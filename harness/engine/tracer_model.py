@@ -64,12 +64,18 @@ class TracerEngine:
 
 def _json_flag(settings: Settings, flag: str) -> dict[str, Any]:
     """Reads a flag's JSON object, with the keys that are given one by one as in `--flag.key value`."""
-    values = {}
+    values: dict[str, Any] = {}
     with suppress(ValueError, TypeError):
         values.update(json.loads(flag_value(settings, flag) or "{}"))
     for key in settings:
         if key.startswith(f"{flag}."):
-            values[key.removeprefix(f"{flag}.").replace("-", "_")] = flag_value(settings, key)
+            *path, name = key.removeprefix(f"{flag}.").replace("-", "_").split(".")
+            section = values
+            for step in path:
+                section = section.setdefault(step, {})
+            section[name] = flag_value(settings, key)
+            with suppress(ValueError):
+                section[name] = json.loads(section[name])
     return values
 
 

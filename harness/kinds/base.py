@@ -18,6 +18,7 @@ NORM_EPSILON = 2.0**20
 NORM_DIVISOR = math.sqrt(NORM_EPSILON)
 GATE = 32.0  # SiLU leaves this number as it is, and its sigmoid is 1.
 MAX_HEADS = 256
+SCALES = "the scales of a quantised cache"
 
 
 class CannotMirror(Exception):
@@ -236,7 +237,7 @@ class ModelLayers:
             if layer.reads is not None:
                 names.append("layers that read another layer's cache")
         if self.scaled:
-            names.append("the scales of a quantised cache")
+            names.append(SCALES)
         return list(dict.fromkeys(names))
 
 

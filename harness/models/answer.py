@@ -17,7 +17,6 @@ Cache = dict[str, Any]
 OTHER_NAMES = {
     "Index": "sparse-attention index",
     "Kimi": "Kimi delta attention",
-    "ShortConv": "short convolution",
     "MambaMixer": "Mamba-1",
     "MLAAttention": "MLA",
 }

@@ -52,7 +52,9 @@ def _parse(path: Path) -> Any:
 
 
 def _lower(value: Any) -> Any:
-    return list(map(_lower, value)) if isinstance(value, list) else value.lower() if isinstance(value, str) else value
+    if isinstance(value, list):
+        return list(map(_lower, value))
+    return value.lower() if isinstance(value, str) else value
 
 
 def _is_names(value: Any) -> bool:
@@ -80,17 +82,6 @@ def _tidy(values: dict[str, Any], path: Path) -> dict[str, Any]:
         elif SIZE_KEY.search(key) and isinstance(value, int | float) and value > MAX_SIZE:
             raise _refusal(path, key, f"{key} is over the limit of {MAX_SIZE:,}")
     return values
-
-
-def _checked(parsed: Any, path: Path) -> dict[str, Any]:
-    values = _tidy(parsed, path) if isinstance(parsed, dict) else {}
-    if not isinstance(values.get("model_type"), str) or not values["model_type"]:
-        raise UsageError(f"{path}: not a model's config.json: it names no model_type")
-    return values
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return _checked(_parse(path), path)
 
 
 def _in_both_spellings(written: dict[str, Any], tidy: dict[str, Any]) -> dict[str, Any]:
@@ -142,7 +133,9 @@ def read_model(model: str) -> ModelFile:
     """Reads a hub name, a folder or the file itself, with nothing filled in."""
     path = _locate(model)
     written = _parse(path)
-    values = _checked(written, path)
+    values = _tidy(written, path) if isinstance(written, dict) else {}
+    if not isinstance(values.get("model_type"), str) or not values["model_type"]:
+        raise UsageError(f"{path}: not a model's config.json: it names no model_type")
     if values.get("quantization_config") is None and (modelopt_path := _modelopt_file(model, path)):
         quantization = _parse(modelopt_path)
         if not isinstance(quantization, dict):
@@ -164,10 +157,10 @@ def check_servable(folder: Path) -> None:
 
 @cache
 def layer_count(model: str) -> int:
-    path = _locate(model)
-    layers = _read(path).get("num_hidden_layers")
+    file = read_model(model)
+    layers = file.values.get("num_hidden_layers")
     if type(layers) is not int or not 0 < layers <= MAX_LAYERS:
-        raise UsageError(f"{path}: window_layers=alternate needs num_hidden_layers, from 1 to {MAX_LAYERS}")
+        raise UsageError(f"{file.path}: window_layers=alternate needs num_hidden_layers, from 1 to {MAX_LAYERS}")
     return layers
 
 

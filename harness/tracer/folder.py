@@ -2,10 +2,12 @@
 
 import hashlib
 import os
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from harness.kinds.base import CannotMirror
+from harness.kinds.base import SCALES, CannotMirror
+from harness.kinds.rounding import SCALED_CACHE_DTYPES
 from harness.tracer.mirror import check_spec
 from harness.tracer.model.adapter import adapter_files
 from harness.tracer.model.checkpoint import checkpoint_files
@@ -52,6 +54,8 @@ def read_folder(folder: Path) -> Tracer:
         if spec.version != VERSION:
             raise CannotMirror(f"it is of version {spec.version}, not {VERSION}")
         check_spec(spec)
+        if spec.kv_cache_dtype in SCALED_CACHE_DTYPES and not spec.scaled and SCALES not in spec.not_mirrored:
+            spec = replace(spec, not_mirrored=(*spec.not_mirrored, SCALES))  # An older folder does not say so.
         return tracer_of(spec)
     except (CannotMirror, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         raise UsageError(f"{path} does not describe a tracer ({error}); write it again") from error

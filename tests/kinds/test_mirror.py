@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
@@ -11,6 +12,7 @@ from harness.kinds.attention import AttentionLayer
 from harness.kinds.base import CannotMirror, CannotSplit, ModelLayers, OtherLayer, Workers
 from harness.kinds.delta_net import DeltaNetLayer
 from harness.kinds.mamba2 import Mamba2Layer
+from harness.kinds.mla import MlaLayer
 from harness.kinds.short_conv import ShortConvLayer
 from harness.plugin import settings as plugin
 from harness.tracer.mirror import FULL, INTERPRETED, ON_CPU, mirror
@@ -161,3 +163,23 @@ def test_a_large_model_loses_no_trait_and_gets_a_small_tracer(layers, size):
 def test_a_rope_that_the_oracle_lacks_is_named_and_the_scales_stay(parameters, name):
     spec = mirror(model_of(replace(LARGE, rope=tuple(parameters.items()))), "odd", FULL, kv_cache_dtype="fp8")
     assert (spec.not_mirrored, spec.scaled) == ((name,), True)
+
+
+def test_mla_with_an_fp8_cache_names_the_scales_that_it_lacks():
+    spec = mirror(model_of(MlaLayer(16, 512, 64, 128, 128)), "latent", FULL, kv_cache_dtype="fp8")
+    assert spec.not_mirrored == ("the scales of a quantised cache",)
+
+
+def test_scales_for_each_head_are_refused(tmp_path):
+    scheme = {"type": "float", "num_bits": 8, "strategy": "attn_head"}
+    config = {"model_type": "llama", "quantization_config": {"kv_cache_scheme": scheme}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(CannotMirror, match="a scale for each head"):
+        tracer_model.tracer_engine(ServeCommand(str(tmp_path)))
+
+
+def test_overrides_of_the_config_reach_vllm_however_they_are_written(monkeypatch):
+    monkeypatch.setattr(tracer_model, "layers_of", layers_of := Mock(return_value=model_of(LARGE)))
+    flags = ("--hf-overrides.rope_parameters.rope_type", "linear", "--hf-overrides.rope_parameters.factor=4")
+    tracer_model.tracer_engine(ServeCommand("org/model", flags))
+    assert layers_of.call_args.args[2] == {"rope_parameters": {"rope_type": "linear", "factor": 4}}

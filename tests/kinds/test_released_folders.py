@@ -20,6 +20,7 @@ def test_a_released_folder_gives_the_same_weights_and_logits(folder):
     tracer = read_folder(folder)
     files = checkpoint_files(tracer)
     assert (tracer.spec.tag, tracer.bound) == (expected["tag"], expected["bound"])
+    assert bool(tracer.spec.not_mirrored) == folder.name.endswith("8")  # Their quantised caches have no scales.
     assert json.loads(files["config.json"]) == json.loads((folder / "config.json").read_text())
     assert digest_of(files["model.safetensors"]) == expected["weights"]
     if expected["adapter"]:

@@ -1,5 +1,6 @@
 """Describes a failure as one engine showed it, whichever model that engine served."""
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -72,6 +73,11 @@ def requests_of(rounds: Rounds) -> list[TracerRequest]:
 
 def prompt_tokens(rounds: Rounds) -> int:
     return sum(len(request.prompt) for request in requests_of(rounds))
+
+
+def blocks_taken(rounds: Rounds, block_tokens: int) -> int:
+    """Counts the blocks that these rounds take in one cache group if they share none."""
+    return sum(math.ceil((len(request.prompt) + request.max_tokens) / block_tokens) for request in requests_of(rounds))
 
 
 def _request_in_words(request: TracerRequest) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.cases.failure import Failure, Rounds, prompt_tokens
+from harness.cases.failure import Failure, Rounds, blocks_taken
 from harness.cases.trials import Budget, Start, TrialRunner
 from harness.core.trace import Round, TracerRequest
 from harness.kinds.tokens import VOCABULARY_SIZE
@@ -184,7 +184,7 @@ class Reducer:
         if not (geometry.block_tokens and geometry.blocks and geometry.max_model_tokens):
             return None
         blocks = geometry.max_model_tokens // geometry.block_tokens
-        used_blocks = prompt_tokens(failure.rounds) / geometry.block_tokens + failure.highest_block
+        used_blocks = blocks_taken(failure.rounds, geometry.block_tokens)
         count = math.ceil(min(used_blocks, 2 * geometry.blocks) / max(blocks - 2, 1)) + 1
         count = min(count, len(failure.requests) - 1, MAX_FILLERS)
         return self.first_failing(fillers(failure.request, geometry.block_tokens, blocks, count))

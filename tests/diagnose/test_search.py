@@ -69,8 +69,9 @@ def test_each_feature_of_a_deployment_is_turned_off_in_turn(name):
     assert outcomes.keys() >= set(OF_A_DEPLOYMENT) - {"dcp"}
 
 
-def test_a_history_that_only_raises_the_block_ids_needs_those():
-    failure = replace(LONG_PROMPT, rounds=LONG_PROMPT.rounds * 3, highest_block=380)
+@pytest.mark.parametrize(("requests", "highest_block"), [(3, 380), (1, 999)])
+def test_high_block_ids_are_a_need_whether_a_history_or_a_narrowed_pool_led_there(requests, highest_block):
+    failure = replace(LONG_PROMPT, rounds=LONG_PROMPT.rounds * requests, highest_block=highest_block)
     needs, _ = experiments_of(failure, lambda setup, rounds: not setup.pool or setup.pool.blocks > 256)
     assert needs == ("high block ids",)
 

@@ -3,12 +3,13 @@
 A setting is only a number here, so nothing can depend on its name.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import Literal
 
-from harness.cases.failure import Failure, Rounds, Symptom, prompt_tokens
+from harness.cases.failure import Failure, Rounds, Symptom, blocks_taken, prompt_tokens
 from harness.cases.reduce import alone, ending_at, resized
 from harness.cases.trials import Outcome, plays_of
 from harness.core.evidence import Geometry
@@ -271,10 +272,12 @@ class Experimenter:
             else:
                 with_blocks("high ids", larger, "block ids at the top of the pool")
 
-        fills_it_in_turn = len(self.requests) > 1 and not self.run_together
-        least = Pool.for_one_request(self.geometry, -(-longest // self.geometry.block_tokens)).blocks
-        if fills_it_in_turn and least < highest and not (self.setup.pool or self._needs(*POOL_NEEDS)):
-            with_blocks("high ids", max(highest // 2, least))
+        # A pool that just holds the largest round leaves out all higher ids.
+        block = self.geometry.block_tokens
+        largest_round = max(blocks_taken((each,), block) for each in self.failure.rounds)
+        least = Pool.for_one_request(self.geometry, max(largest_round, math.ceil(longest / block))).blocks
+        if least < highest and not (self.setup.pool or self._needs(*POOL_NEEDS)):
+            with_blocks("high ids", least)
 
     def _scheduling(self) -> None:
         failure = self.failure

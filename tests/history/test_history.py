@@ -80,7 +80,8 @@ def changes(step):
 def real_night(night, broken=False):
     """The stored run once more. When `broken`, its healthy cell answers as its faulty one did, on a new build."""
     run = RunFolder(shutil.copytree(FIXTURES / "format-1", Path("runs", f"night {night}")))
-    manifest = replace(run.manifest(), name=run.path.name, started_at=started(night))
+    # Its own command names a backend that could not run, which would leave it without a verdict.
+    manifest = replace(run.manifest(), name=run.path.name, started_at=started(night), command="kvharness sweep")
     run.save_manifest(manifest)
     healthy, faulty = (run.cell(entry.id) for entry in manifest.entries[1:3])
     result = (faulty if broken else healthy).load()

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -34,6 +35,12 @@ def planned(path):
     return load_config(read_model(str(path))).to_dict()
 
 
+def samples(path):
+    """Leaves out each row's line number, which blank lines rightly change."""
+    filters = read_sample_file(path).filters
+    return {(name, doc): replace(row, number=0) for name, rows in filters.items() for doc, row in rows.items()}
+
+
 # A reader, a sound file, and the names in it whose letter case must not matter.
 READERS = {
     "preset": (
@@ -48,7 +55,7 @@ READERS = {
         ("env", "args", "needs_cuda", "true", "proof", "log"),
     ),
     "dataset": (read_split, '{"question": "é\u2028?", "answer": "#### 1"}\n' * 2, ("question", "answer")),
-    "samples": (read_sample_file, f"{json.dumps(ROW)}\n{json.dumps(ROW | {'doc_id': 1})}\n", tuple(ROW)),
+    "samples": (samples, f"{json.dumps(ROW)}\n{json.dumps(ROW | {'doc_id': 1})}\n", tuple(ROW)),
     "config.json": (planned, json.dumps(QWEN, indent=1), (*QWEN, "qwen3_next")),
 }
 PIECES = st.sampled_from(

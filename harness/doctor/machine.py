@@ -71,6 +71,8 @@ def _engine(python: str | None) -> tuple[Build | None, Finding]:
         raise UsageError(f"--python {python}: not a working Python 3.11 or later") from error
     if build.supported:
         return build, Finding("vllm", "ok", f"{build.version}, which the plugin supports")
+    if build.is_newer:
+        return build, Finding("vllm", "ok", f"{build.version}, which a sweep tries after a self-check")
     detail = f"{build.version}; the plugin supports {', '.join(SUPPORTED_VLLM)}, so only stock cells run, on a GPU"
     return build, Finding("vllm", "note", detail, _vllm_fix(python))
 

@@ -14,7 +14,8 @@ from harness.store.records import Checks
 
 GSM8K_QUESTIONS = 1319
 FLOOR_QUESTIONS = 32
-INTERPRETER_SLOWDOWN = 2.5
+# On a CPU, the interpreter and a prefill server each slow a tracer by about this factor.
+SLOW_PATH_FACTOR = 5
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Pace:
 
 # A CPU's pace is that of two cores. A GPU's is an assumption for an H100, and was never measured.
 PACES = {
-    "cpu": Pace(start=8, tracer=20, question=1.5, timings=8),
+    "cpu": Pace(start=7, tracer=12, question=1.5, timings=8),
     "gpu": Pace(start=90, tracer=60, question=0.09, timings=30),
 }
 
@@ -43,8 +44,8 @@ def estimated_seconds(config: SweepConfig, cell: Cell, checks: Checks, is_floor:
     seconds = 0.0
     if checks.tracer:
         workload = pace.tracer * config.tracer.effort
-        if is_interpreted(serve_command(cell)):
-            workload *= INTERPRETER_SLOWDOWN
+        if cell.platform == "cpu" and (cell.prefill_side or is_interpreted(serve_command(cell))):
+            workload *= SLOW_PATH_FACTOR
         seconds += slowdown * pace.start + max(slowdown * workload, 60 * config.tracer.minutes)
     if checks.evaluation:
         questions = config.limit or GSM8K_QUESTIONS

@@ -42,12 +42,16 @@ def test_another_python_without_vllm_and_with_an_unknown_one(doctor, other_pytho
     assert str(other_python) in findings["vllm"]["fix"] and "vllm==" in findings["vllm"]["fix"]
 
     (site,) = other_python.parents[1].glob("lib/*/site-packages")
-    for name, text in {"vllm/__init__.py": "", "vllm-9.9.dist-info/METADATA": "Name: vllm\nVersion: 9.9"}.items():
+    for name, text in {"vllm/__init__.py": "", "vllm-0.9.dist-info/METADATA": "Name: vllm\nVersion: 0.9"}.items():
         (site / name).parent.mkdir()
         (site / name).write_text(text)
     findings, can_run = doctor("--python", other_python.with_name("python3"))
     assert (findings["vllm"]["state"], can_run["sweep platform=cpu"]) == ("note", False)
-    assert findings["vllm"]["detail"].startswith("9.9; the plugin supports")
+    assert findings["vllm"]["detail"].startswith("0.9; the plugin supports")
+
+    newer = (site / "vllm-0.9.dist-info").rename(site / "vllm-9.9.dist-info")
+    (newer / "METADATA").write_text("Name: vllm\nVersion: 9.9")
+    assert "after a self-check" in doctor("--python", other_python)[0]["vllm"]["detail"]
 
 
 def test_a_broken_python_is_bad_input(cli):

@@ -8,8 +8,8 @@
     that the block's last owner left.
   link: https://github.com/vllm-project/vllm/blob/v0.30.0/vllm/v1/attention/backends/gdn_attn.py#L251
 
-- cell: {model: allenai/Olmo-3-1025-7B, backend: TRITON_ATTN}
-  signature: {phase: prefill, nan: true, conditions: context beyond the window}
+- cell: {backend: TRITON_ATTN} # Any model with a window meets it, such as Olmo 3.
+  signature: {nan: true, conditions: context beyond the window}
   reason: In vLLM 0.30, a tile that the window masks entirely pins the softmax's running maximum at 0.
   link: https://github.com/vllm-project/vllm/blob/v0.30.0/vllm/v1/attention/ops/triton_attention_helpers.py#L471
 

@@ -111,20 +111,54 @@ class DeltaNet(Recurrent):
         decays = self.decays(embedded)
         strengths = (1 / (1 + np.exp(-embedded @ self.strength.T)))[..., None, None]
 
-        state = np.zeros((layer.heads, layer.key_size, layer.value_size), np.float32)
-        every_output = np.empty((len(embedded), layer.heads, layer.value_size), np.float32)
-        for token in range(len(embedded)):
-            state *= decays[token]
-            correction = strengths[token] * (values[token] - keys[token] @ state)
-            state += keys[token].transpose(0, 2, 1) * correction
-            every_output[token] = (queries[token] @ state)[:, 0]
-        outputs = every_output[positions - first]
+        rule = _backwards if 2 * len(positions) < layer.value_size else _forwards
+        outputs = rule(queries, keys, values, decays, strengths, positions - first)
         return outputs, np.maximum(root_mean_square(outputs), self.typical_output / 4)
 
     def _unit_heads(self, channels: np.ndarray) -> np.ndarray:
         heads = channels.reshape(len(channels), self.layer.key_heads, 1, -1)
         heads = heads / np.sqrt(np.square(heads).sum(axis=-1, keepdims=True) + 1e-6)
         return heads.repeat(self.layer.heads // self.layer.key_heads, axis=1)
+
+
+def _forwards(
+    queries: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    decays: np.ndarray,
+    strengths: np.ndarray,
+    rows: np.ndarray,
+) -> np.ndarray:
+    """Carries the state through the tokens, and returns what the queries at `rows` read from it."""
+    state = np.zeros((keys.shape[1], keys.shape[-1], values.shape[-1]), np.float32)
+    outputs = np.empty(values.shape, np.float32)
+    for token in range(len(keys)):
+        state *= decays[token]
+        correction = strengths[token] * (values[token] - keys[token] @ state)
+        state += keys[token].transpose(0, 2, 1) * correction
+        outputs[token] = queries[token] @ state
+    return outputs[rows, :, 0]
+
+
+def _backwards(
+    queries: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    decays: np.ndarray,
+    strengths: np.ndarray,
+    rows: np.ndarray,
+) -> np.ndarray:
+    """Gives the same by carrying the queries back through the tokens. A few queries are smaller than a state."""
+    readers = np.zeros((keys.shape[1], len(rows), keys.shape[-1]), np.float32)
+    weights = np.empty((len(keys), keys.shape[1], len(rows), 1), np.float32)
+    for token in reversed(range(len(keys))):
+        readers[:, rows == token] = queries[token]
+        weights[token] = strengths[token] * (readers @ keys[token].transpose(0, 2, 1))
+        readers -= weights[token] * keys[token]
+        readers *= decays[token].transpose(0, 2, 1)
+        if token % 32 == 0:  # Denormal numbers are slow.
+            readers[np.abs(readers) < 1e-20] = 0
+    return (weights[..., 0].transpose(1, 2, 0) @ values[:, :, 0].transpose(1, 0, 2)).transpose(1, 0, 2)
 
 
 class Qwen35(Architecture):

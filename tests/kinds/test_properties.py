@@ -107,3 +107,14 @@ def test_exact_logprobs_pass_and_one_wrong_logprob_fails_its_own_step(spec, seed
 def test_a_spec_survives_its_json(spec):
     read = spec_from_json(spec.to_json())
     assert (read, read.tag) == (spec, spec.tag)
+
+
+@quick
+@given(seeds)
+def test_a_delta_net_gives_a_few_positions_the_logits_that_it_gives_among_all(seed):
+    tracer = Tracer(TracerSpec((DeltaNetLayer(1, 2, 16, 16, 4), AttentionLayer(1, 1, 8, 8))))
+    rng = np.random.default_rng(seed)
+    sequence = rng.integers(VOCABULARY_SIZE, size=100)
+    few = np.sort(rng.choice(100, size=3, replace=False))
+    among_all = tracer.exact(sequence, np.arange(100)).logits[few]
+    np.testing.assert_allclose(tracer.exact(sequence, few).logits, among_all, atol=1e-4)

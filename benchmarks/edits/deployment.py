@@ -91,13 +91,6 @@ EDITS = (
         f"{PAIR} prefill.tp=1 tp=2",
     ),
     Edit(
-        "nixl-ignores-the-remote-padding",
-        NIXL_WORKER,
-        "block_strides = nixl_agent_meta.block_strides\n        parts",
-        "block_strides = self.block_stride_per_layer\n        parts",
-        f"{PAIR} prefill.padding=double",
-    ),
-    Edit(
         "failed-load-counts-as-loaded",
         SCHEDULER,
         "if request.request_id in self.failed_recving_kv_req_ids:\n",

@@ -26,6 +26,8 @@ VLLM_REFUSALS = (
     "is not divisible by remote block size",
     "Heterogeneous TP expects same kv_cache_layout",
     "Heterogeneous TP head-dimension splitting requires",
+    "cannot be partitioned into NIXL regions",
+    "must equal local",
     "block sizes are not supported",
     "HMA does not support block size post processing",
     "Prefix caching with heterogeneous physical_blocks_per_logical",

@@ -89,8 +89,8 @@ def test_a_small_pair_passes(cli, tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize(
     "overrides",
-    [TP, PP, f"{PAIR} prefill.tp=1 tp=2", f"{PAIR} prefill.tp=2 prefill.padding=double", WINDOW_PAIR, HYBRID_PAIR],
-    ids=["tp", "pp", "wider decode", "wider and padded prefill", "windows", "hybrid"],
+    [TP, PP, f"{PAIR} prefill.tp=1 tp=2", f"{PAIR} prefill.tp=2", WINDOW_PAIR, HYBRID_PAIR],
+    ids=["tp", "pp", "wider decode", "wider prefill", "windows", "hybrid"],
 )
 def test_a_healthy_deployment_passes(cli, tmp_path, overrides):
     verify(cli, tmp_path, overrides)
@@ -121,6 +121,7 @@ def test_ten_seeds_raise_no_alarm(launchers, tmp_path, overrides):
             return await Session(sender, geometry, seed, engine.effort.scaled(settings.effort)).run()
 
     with serve(engine.command, launchers, tmp_path / "server.log", Timeouts()) as deployment:
+        assert listening_addresses(deployment) <= {"127.0.0.1", "::1"}
         for seed in range(10):
             trace = asyncio.run(check(deployment.endpoint, deployment.geometry(), seed))
             unmet = set(trace.coverage.required) & set(trace.coverage.missing)

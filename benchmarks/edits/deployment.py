@@ -30,6 +30,14 @@ DCP_FIX = Edit(
     "lse = torch.zeros(B, q_num_heads, dtype=torch.float32",
     DCP,
 )
+# The decode server recomputes a prompt's last token, but loads only the window of the token after it.
+WINDOW_FIX = Edit(
+    "nixl-leaves-the-last-token-to-decode",
+    "distributed/kv_transfer/kv_connector/v1/nixl/base_scheduler.py",
+    "self._has_mamba = kv_cache_config.has_mamba_layers",
+    "self._has_mamba = self._is_hma_required",
+    _cell("sinks", "kv_connector=NixlConnector"),
+)
 
 EDITS = (
     Edit(

@@ -45,6 +45,7 @@ COUNTER_METRICS = {
     "vllm:kv_offload_load_bytes_total": "transferred_bytes",
 }
 POLL_S = 0.02
+HEALTH_CHECK_S = 2
 
 Messages = list[dict[str, str]]
 OnTime = Callable[[float], None]
@@ -348,6 +349,21 @@ class Client:
 
     async def fetch(self, path: str, body: dict[str, Any] | None = None) -> str | None:
         """Gets a route, or posts a body to it. Returns None if the server lacks the route or does not answer."""
+        if body is None or self.endpoint.pid is None:
+            return await self._fetch(path, body)
+        # vLLM never answers a call during which its engine died.
+        reply = asyncio.ensure_future(self._fetch(path, body))
+        try:
+            while True:
+                await asyncio.wait([reply], timeout=HEALTH_CHECK_S)
+                if reply.done():
+                    return reply.result()
+                if await self._fetch("/health", None) is None:
+                    return None
+        finally:
+            reply.cancel()
+
+    async def _fetch(self, path: str, body: dict[str, Any] | None) -> str | None:
         try:
             async with asyncio.timeout(self.endpoint.timeout_s), self._open(path, body) as response:
                 return await _read_text(response)

@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+import os
+import threading
 
+from harness.client import http
 from harness.client.http import Client, Endpoint, least_counts
 from harness.client.stream import Stream
 from tests.mock_server import event, mock_server
@@ -48,6 +51,21 @@ def test_a_lost_load_names_another_engine_and_then_frees_the_real_blocks():
     _, _, (lost, release) = through_pair(lambda client: client.send({"prompt": "x"}, Stream(2, False), transit="lose"))
     assert lost["kv_transfer_params"]["remote_engine_id"] != "p"
     assert release["kv_transfer_params"] == HANDOVER
+
+
+def test_a_call_to_a_dead_engine_is_given_up(monkeypatch):
+    monkeypatch.setattr(http, "HEALTH_CHECK_S", 0.01)
+    given_up = threading.Event()
+    routes = {"/collective_rpc": lambda _: (given_up.wait(60), (200, '{"results": ["late"]}'))[1]}
+
+    async def call(url):
+        async with Client(Endpoint(url, "mock", pid=os.getpid())) as client:
+            return await client.call_workers("anything")
+
+    with mock_server(lambda *_: [], other_routes=routes) as url:  # Its /health answers 404.
+        answers = asyncio.run(call(url))
+        given_up.set()
+    assert answers == []
 
 
 def test_a_condition_counts_only_as_often_as_every_worker_met_it():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.edits.deployment import DCP, DCP_FIX, PAIR, PP, TP
+from benchmarks.edits.deployment import DCP, DCP_FIX, PAIR, PP, TP, WINDOW_FIX
 from benchmarks.edits.edit import write_edited_vllm
 from harness.client.http import UNIX, Client
 from harness.client.stream import Stream
@@ -25,7 +25,6 @@ from harness.tracer.session import Session
 
 pytestmark = pytest.mark.engine
 
-WINDOW_PAIR = PAIR.replace("mha-32", "sinks")
 HYBRID_PAIR = PAIR.replace("mha-32", "mamba-2").replace("block_size=16", "block_size=auto")
 OWN_CONNECTOR = """
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import NixlConnector
@@ -89,18 +88,19 @@ def test_a_small_pair_passes(cli, tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize(
     "overrides",
-    [TP, PP, f"{PAIR} prefill.tp=1 tp=2", f"{PAIR} prefill.tp=2", WINDOW_PAIR, HYBRID_PAIR],
-    ids=["tp", "pp", "wider decode", "wider prefill", "windows", "hybrid"],
+    [TP, PP, f"{PAIR} prefill.tp=1 tp=2", f"{PAIR} prefill.tp=2", HYBRID_PAIR],
+    ids=["tp", "pp", "wider decode", "wider prefill", "hybrid"],
 )
 def test_a_healthy_deployment_passes(cli, tmp_path, overrides):
     verify(cli, tmp_path, overrides)
 
 
 @pytest.mark.long
-def test_dcp_fails_on_the_released_vllm_and_passes_with_its_fix(cli, tmp_path):
-    verify(cli, tmp_path, DCP, expected=1)
-    write_edited_vllm(DCP_FIX, tmp_path / "fixed")
-    verify(cli, tmp_path, f"{DCP} engine.env.PYTHONPATH={tmp_path}/fixed")
+@pytest.mark.parametrize("fix", [DCP_FIX, WINDOW_FIX], ids=["dcp", "windows"])
+def test_a_bug_of_the_released_vllm_is_found_and_its_fix_passes(cli, tmp_path, fix):
+    verify(cli, tmp_path, fix.overrides, expected=1)
+    write_edited_vllm(fix, tmp_path / "fixed")
+    verify(cli, tmp_path, f"{fix.overrides} engine.env.PYTHONPATH={tmp_path}/fixed")
 
 
 @pytest.mark.long

@@ -33,3 +33,13 @@
   signature: {layers: shared}
   reason: A layer that reads another's cache keeps scales of 1, and not those under which the cache was written.
   link: https://github.com/vllm-project/vllm/issues/55559
+
+- cell: {runner: v1}
+  signature: {layers: draft, conditions: draft after a prefill in chunks or a cache hit}
+  reason: In vLLM 0.30, the V1 runner gives an EAGLE or MTP head the prompt's last token at the end of every chunk.
+  link: https://github.com/vllm-project/vllm/blob/v0.30.0/vllm/v1/spec_decode/llm_base_proposer.py#L1072
+
+- cell: {runner: auto, platform: cpu}
+  signature: {layers: draft, conditions: draft after a prefill in chunks or a cache hit}
+  reason: A CPU gets vLLM 0.30's V1 runner, which gives an EAGLE or MTP head a wrong token at the end of every chunk.
+  link: https://github.com/vllm-project/vllm/blob/v0.30.0/vllm/v1/spec_decode/llm_base_proposer.py#L1072

@@ -1,5 +1,5 @@
 """Lists every edit by its name."""
 
-from benchmarks.edits import caches, deployment, graphs, offloading
+from benchmarks.edits import caches, deployment, drafts, graphs, offloading
 
-EDITS = {edit.name: edit for module in (graphs, offloading, deployment, caches) for edit in module.EDITS}
+EDITS = {edit.name: edit for module in (graphs, offloading, deployment, drafts, caches) for edit in module.EDITS}

@@ -12,15 +12,15 @@ NIXL_WORKER = "distributed/kv_transfer/kv_connector/v1/nixl/base_worker.py"
 SMALL = "engine.max_model_len=512 engine.pool_tokens=3072 flags.max-num-seqs=16 tracer.layers=2 tracer.effort=0.2"
 
 
-def _cell(model: str, overrides: str, backend: str = "sdpa") -> str:
+def small_cell(model: str, overrides: str, backend: str = "sdpa") -> str:
     folder = shlex.quote(f"model={MODELS / model}")
     return f"{folder} backend={backend} block_size=16 padding=none {SMALL} {overrides}"
 
 
-TP = _cell("mha-32", "tp=2")
-PP = _cell("mha-32", "pp=2")
-DCP = _cell("mla", "tp=2 dcp=2", backend="TRITON_MLA")
-PAIR = _cell("mha-32", "kv_connector=NixlConnector")
+TP = small_cell("mha-32", "tp=2")
+PP = small_cell("mha-32", "pp=2")
+DCP = small_cell("mla", "tp=2 dcp=2", backend="TRITON_MLA")
+PAIR = small_cell("mha-32", "kv_connector=NixlConnector")
 
 # vLLM 0.30 weighs the ranks' partial outputs by a log-sum-exp in half precision. 0.36 has this fix.
 DCP_FIX = Edit(
@@ -36,7 +36,7 @@ WINDOW_FIX = Edit(
     "distributed/kv_transfer/kv_connector/v1/nixl/base_scheduler.py",
     "self._has_mamba = kv_cache_config.has_mamba_layers",
     "self._has_mamba = self._is_hma_required",
-    _cell("sinks", "kv_connector=NixlConnector"),
+    small_cell("sinks", "kv_connector=NixlConnector"),
 )
 
 EDITS = (
@@ -52,7 +52,7 @@ EDITS = (
         "model_executor/model_loader/weight_utils.py",
         "shard_size = param.data.shape[shard_axis]\n        start_idx = tp_rank * shard_size",
         "shard_size = param.data.shape[shard_axis]\n        start_idx = 0",
-        _cell("sinks", "tp=2"),
+        small_cell("sinks", "tp=2"),
     ),
     Edit(
         "pp-first-stage-misses-new-blocks",

@@ -81,7 +81,8 @@ class JudgedCell:
     def gate_verdict(self) -> GateVerdict | None:
         if self.gate is None:
             return None
-        return judge_gate(self.gate, self.cell.model, self.totals.answers, len(self.question_set.questions))
+        questions = len(self.question_set.questions)
+        return judge_gate(self.gate, self.cell.model, self.totals.answers, questions, self.result.evidence.acceptance)
 
     def differences(self, baseline: Evidence) -> Differences:
         return differences(baseline.samples, self.result.evidence.samples)

@@ -19,7 +19,7 @@ from harness.verdict.judge import compare, conclude, cross_check, floor_growth
 from harness.verdict.records import Comparison, Rules, Verdict, alpha
 from harness.verdict.sentences import compared_with
 from harness.verdict.soundness import had_another_limit, missing_part
-from harness.verdict.speed import disturbance
+from harness.verdict.speed import disturbance, lost_acceptance
 from harness.verdict.tracer import judge_trace
 
 REPEATED_CRASHES = 2
@@ -208,6 +208,10 @@ class Judge:
             verified=verified,
             lossy=lossy,
         )
+        if loss := lost_acceptance(earlier.evidence, result.evidence, self.rules):
+            reason = f"{comparison.reason}; {loss}" if comparison.status == "regression" else loss
+            detectors = comparison.detectors if comparison.status == "regression" else ()
+            return replace(comparison, status="regression", reason=reason, detectors=(*detectors, "speed"), lacks=None)
         if cause := disturbance(result.evidence.timings) or disturbance(earlier.evidence.timings):
             return replace(comparison, reason=f"{comparison.reason}; speed not judged: {cause}")
         return comparison
@@ -216,7 +220,8 @@ class Judge:
         if self.gate is None:
             return None
         questions = len(self.question_set(entry.exam_id).questions)
-        outcome = judge_gate(self.gate, entry.cell.model, tally(result.evidence.samples), questions)
+        evidence = result.evidence
+        outcome = judge_gate(self.gate, entry.cell.model, tally(evidence.samples), questions, evidence.acceptance)
         if outcome.status != "fail":
             return None
         return Comparison("threshold", "regression", outcome.reason, ("threshold",))

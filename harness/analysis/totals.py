@@ -9,7 +9,7 @@ import numpy as np
 from scipy.stats import binomtest
 
 from harness.core.cell import Result
-from harness.core.evidence import FLEXIBLE, STRICT, Completion, Evidence, Sample
+from harness.core.evidence import FLEXIBLE, STRICT, Acceptance, Completion, Evidence, Sample
 from harness.store.records import Gate
 from harness.util.text import percent
 from harness.verdict.speed import by_concurrency, checked, disturbance, figures, throughput_interval
@@ -196,7 +196,7 @@ class GateVerdict:
     reason: str
 
 
-def judge_gate(gate: Gate, model: str, answers: Answers, questions: int) -> GateVerdict:
+def judge_gate(gate: Gate, model: str, answers: Answers, questions: int, acceptance: Acceptance | None) -> GateVerdict:
     """Gives a verdict only if the file's model answered every question, asked as the file asks."""
     if model != gate.model:
         return GateVerdict("no verdict", f"it is for {gate.model}")
@@ -212,6 +212,11 @@ def judge_gate(gate: Gate, model: str, answers: Answers, questions: int) -> Gate
             return GateVerdict("no verdict", f"no score under {name}")
         figures.append(f"{short_name(name)} {percent(score.value)}, needs {percent(max(minimum, 0))}")
         is_met &= score.value >= minimum
+    if gate.min_acceptance_length and acceptance:
+        figures.append(f"acceptance length {acceptance.length:.2f}, needs {gate.min_acceptance_length:.2f}")
+        is_met &= acceptance.length >= gate.min_acceptance_length
+    elif gate.min_acceptance_length:
+        figures.append("min_acceptance_length not checked, since no drafts were counted")
     if gate.unchecked:
         figures.append(f"{', '.join(gate.unchecked)} not checked")
     return GateVerdict("pass" if is_met else "fail", "; ".join(figures))

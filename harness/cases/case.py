@@ -82,6 +82,12 @@ def _standing_alone(command: ServeCommand) -> ServeCommand:
     return replace(command, env=house_env(command) | command.env, python=command.python or sys.executable)
 
 
+def _without_model(command: ServeCommand) -> ServeCommand:
+    """Takes out the tracer's folder, in which its draft model lies too."""
+    args = tuple(word.replace(f'"{command.model}/', '"{model}/') for word in command.args)
+    return replace(command, model="", args=args)
+
+
 def replay_steps(answer: Completion) -> list[replay.Step]:
     return [(step.token, step.top, token_id) for step, token_id in zip_longest(answer.steps, answer.token_ids)]
 
@@ -93,7 +99,7 @@ def _as_json(case: Case) -> dict[str, Any]:
     else:
         command = on_each_server(on_own_gpus(case.server), _standing_alone)
         if isinstance(case.expected, TracerSpec):  # The replay builds that model itself.
-            command = on_each_server(command, lambda each: replace(each, model=""))
+            command = on_each_server(command, _without_model)
         stored |= asdict(command)
 
     if isinstance(case.expected, TracerSpec):

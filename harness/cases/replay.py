@@ -89,7 +89,8 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 def _launch(command: Json, server: Server) -> subprocess.Popen[bytes]:
     program = ["vllm"] if shutil.which("vllm") else [command["python"], "-m", "vllm.entrypoints.cli.main"]
-    words = [*(shlex.split(os.getenv("VLLM", "")) or program), "serve", command["model"], *command["args"]]
+    words = [*(shlex.split(os.getenv("VLLM", "")) or program), "serve", command["model"]]
+    words += [word.replace('"{model}/', f'"{command["model"]}/') for word in command["args"]]
     words += ["--uds", str(server.address), "--served-model-name", server.model]
     env = {k: v for k, v in os.environ.items() if not k.startswith("KVHARNESS_") and k != "VLLM_API_KEY"}
     env |= {name: value.replace("{server}", server.model) for name, value in command["env"].items()}

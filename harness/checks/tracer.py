@@ -35,7 +35,7 @@ def _as_served(cell: Cell, engine: TracerEngine) -> Cell:
         flag = "--" + name.partition(".")[0]
         return own.get(flag) == of_tracer.get(flag)
 
-    if not is_kept("speculative-config"):
+    if not engine.spec.draft and not is_kept("speculative-config"):
         cell = replace(cell, speculation=AUTO)
     flags = tuple((name, value) for name, value in cell.flags if is_kept(name))
     return replace(cell, flags=flags, dtype=engine.spec.dtype, window=engine.spec.window)

@@ -38,6 +38,7 @@ COUNTER_METRICS = {
     "vllm:num_preemptions_total": "preemptions",
     "vllm:prefix_cache_hits_total": "cached_tokens",
     "vllm:external_prefix_cache_hits_total": "external_hit_tokens",
+    "vllm:spec_decode_num_drafts_total": "draft_steps",
     "vllm:spec_decode_num_draft_tokens_total": "draft_tokens",
     "vllm:spec_decode_num_accepted_tokens_total": "accepted_tokens",
     "vllm:nixl_bytes_transferred_sum": "transferred_bytes",

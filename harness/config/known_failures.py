@@ -62,7 +62,7 @@ def _values(key: str, given: Any) -> list[str]:
 class _Signature(Section, str_strip_whitespace=True):
     log: str | None = Field(None, min_length=1)
     phase: Literal["prefill", "decode"] | None = None
-    layers: Literal["full", "windowed", "recurrent", "shared"] | None = None
+    layers: Literal["full", "windowed", "recurrent", "shared", "draft"] | None = None
     first_context: PositiveInt | None = None
     nan: bool | None = None
     conditions: tuple[str, ...] = ()

@@ -68,7 +68,7 @@ class _File(Section):
 
 
 class Gsm8kFile(_File):
-    UNCHECKED = ("min_acceptance_length", "expect_prefix_cache_hits", "startup_rpc_checks")
+    UNCHECKED = ("expect_prefix_cache_hits", "startup_rpc_checks")
 
     accuracy_threshold: Share
     tolerance: Share = 0.08
@@ -282,4 +282,5 @@ def gate_of(config: SweepConfig) -> Gate | None:
     departures = [key for key, value in gate_file.protocol().items() if attrgetter(key)(config) != value]
     local_model = Path(gate_file.model_name).expanduser()
     model = str(local_model.resolve()) if local_model.is_dir() else gate_file.model_name
-    return Gate(path.name, model, gate_file.minimums(), tuple(departures), gate_file.unchecked())
+    least_length = gate_file.min_acceptance_length if isinstance(gate_file, Gsm8kFile) else None
+    return Gate(path.name, model, gate_file.minimums(), tuple(departures), gate_file.unchecked(), least_length)

@@ -340,6 +340,19 @@ class Geometry:
 
 
 @dataclass(frozen=True)
+class Acceptance:
+    """Counts the steps that verified drafts while the questions were answered, and the drafts that they accepted."""
+
+    steps: int
+    accepted: int
+
+    @property
+    def length(self) -> float:
+        """Returns the mean acceptance length, which counts the one token that every step adds."""
+        return 1 + self.accepted / max(self.steps, 1)
+
+
+@dataclass(frozen=True)
 class Evidence:
     geometry: Geometry | None = None
     samples: tuple[Sample, ...] = ()
@@ -347,6 +360,7 @@ class Evidence:
     conditions: tuple[Condition, ...] = ()
     timings: tuple[TimedBatch, ...] = ()
     stopped_early: bool = False
+    acceptance: Acceptance | None = None
 
     @property
     def completions(self) -> list[Completion]:

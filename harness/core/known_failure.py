@@ -24,7 +24,7 @@ class Signature:
 
     log: str | None = None
     phase: Literal["prefill", "decode"] | None = None
-    layers: Literal["full", "windowed", "recurrent", "shared"] | None = None  # The kind of every wrong layer.
+    layers: Literal["full", "windowed", "recurrent", "shared", "draft"] | None = None  # The kind of every wrong layer.
     first_context: int | None = None  # The shortest context that is wrong, in tokens.
     nan: bool | None = None
     conditions: tuple[str, ...] = ()  # These held at every wrong step.
@@ -33,6 +33,8 @@ class Signature:
         trace = result.trace
         if trace and (trace.wrong_steps or trace.false_hits):
             return self._fits_wrong_steps(trace)
+        if trace and trace.drafts and trace.drafts.wrong:
+            return self.layers == "draft" and set(self.conditions) <= set(trace.drafts.conditions)
         if not (result.crashes and self.log):
             return False
         return self.log in result.log_tail or self.log in result.reason

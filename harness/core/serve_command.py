@@ -1,9 +1,12 @@
 """Holds a `vllm serve` command line as data."""
 
+import json
 import re
 import shlex
 import unicodedata
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from harness.util.errors import UsageError
 
@@ -98,3 +101,20 @@ def refuse_typography(text: str, where: str) -> None:
         name = unicodedata.name(found[1]).lower()
         plain = "straight quotes" if quote else "plain hyphens"
         raise UsageError(f"{where} holds the character {found[1]} ({name}); type it with {plain}")
+
+
+def json_flag(settings: Settings, flag: str) -> dict[str, Any]:
+    """Reads a flag's JSON object, with the keys that are given one by one as in `--flag.key value`."""
+    values: dict[str, Any] = {}
+    with suppress(ValueError, TypeError):
+        values.update(json.loads(flag_value(settings, flag) or "{}"))
+    for key in settings:
+        if key.startswith(f"{flag}."):
+            *path, name = key.removeprefix(f"{flag}.").replace("-", "_").split(".")
+            section = values
+            for step in path:
+                section = section.setdefault(step, {})
+            section[name] = flag_value(settings, key)
+            with suppress(ValueError):
+                section[name] = json.loads(section[name])
+    return values

@@ -79,6 +79,17 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class Drafts:
+    """Sums up the check of a draft model's tokens."""
+
+    checked: int
+    wrong: int
+    largest_error: float
+    contexts: tuple[int, int]  # The shortest and the longest with a wrong draft.
+    conditions: tuple[str, ...]  # Those that held at every wrong draft, and not at every draft.
+
+
+@dataclass(frozen=True)
 class Trace:
     """Sums up the check of one server. Errors and `bound` are in units of the oracle's noise scale."""
 
@@ -113,6 +124,11 @@ class Trace:
     effort: float = 1.0  # The check's settings, with which a diagnosis repeats it.
     preempt: bool | None = None
     layers: int | None = None
+    drafts: Drafts | None = None
+
+    @property
+    def wrong_drafts(self) -> int:
+        return self.drafts.wrong if self.drafts else 0
 
     @property
     def steps(self) -> int:

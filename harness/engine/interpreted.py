@@ -8,12 +8,13 @@ from functools import cache
 from pathlib import Path
 
 from harness.core.cell import AUTO, Cell
-from harness.core.serve_command import ServeCommand, flag_value, settings_of
+from harness.core.serve_command import ServeCommand, Settings, flag_value, json_flag, settings_of
 from harness.core.settings import TRACER
 from harness.engine.build import find_build, locate
 from harness.engine.command import V2_RUNNER, serve_command
 from harness.plugin import settings
 
+SPECULATION = "--speculative-config"
 # vLLM's modules, by a part of their name, whose kernels a backend of your own may inherit or call.
 VLLM_KERNEL_MODULES = (".backends.triton_", ".mla.triton_", ".ops.triton_", ".rocm_attn", ".flex_attention")
 
@@ -88,10 +89,17 @@ def interprets_model(command: ServeCommand) -> bool:
     return _has_triton_backend(command)
 
 
+def drafts_with_a_model(given: Settings) -> bool:
+    speculation = json_flag(given, SPECULATION)
+    return bool(speculation) and speculation.get("method") not in ("ngram", "ngram_gpu", "suffix")
+
+
 def interprets_runner(command: ServeCommand) -> bool:
-    """Says whether Triton kernels prepare the batches: in vLLM 0.30's V2 runner, and under graphs in later versions."""
+    """Says whether Triton kernels prepare the batches: for a draft model, in 0.30's V2 runner, and later for graphs."""
     if command.env.get(settings.PLATFORM) != "cpu":
         return False
+    if drafts_with_a_model(settings_of(command)):
+        return True
     asks_for_v2 = command.env.get(V2_RUNNER, os.getenv(V2_RUNNER)) == "1"
     has_graphs = command.env.get(settings.BREAKABLE_GRAPHS) == "1"
     if not (asks_for_v2 or has_graphs):
@@ -112,6 +120,8 @@ def too_slow_for_questions(cell: Cell) -> str | None:
         return None
     if interprets_model(command):
         setting = f"backend={cell.backend}"
+    elif drafts_with_a_model(settings_of(command)):
+        setting = f"speculation={cell.speculation}"
     elif cell.runner != "v2" and cell.cuda_graphs != AUTO:
         setting = f"cuda_graphs={cell.cuda_graphs}"
     else:

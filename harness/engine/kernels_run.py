@@ -14,7 +14,7 @@ from harness.tracer.mirror import DEFAULT_MAX_TOKENS
 
 
 def _interpreter_note(command: ServeCommand, limits: Limits) -> str:
-    whose = "The model's" if interprets_model(command) else "The V2 runner's"
+    whose = "The model's" if interprets_model(command) else "The runner's"
     unlimited = replace(limits, max_tokens=DEFAULT_MAX_TOKENS, max_requests=MAX_OPEN_REQUESTS)
     reachable = all_conditions(limits)
     left_out = [condition for condition in all_conditions(unlimited) if condition not in reachable]

@@ -4,8 +4,10 @@ from harness.core.cell import AUTO, NIXL, NONE, OFF, ON, Cell
 from harness.engine.build import Build, gpus
 from harness.engine.command import backend_name, needs_plugin, speculation_of
 from harness.engine.interpreted import too_slow_for_questions
+from harness.kinds import draft
 from harness.plugin.settings import CPU_BACKENDS, INTERPRETED_BACKENDS, SUPPORTED_VLLM, TRY_ANY_VLLM, V1_RUNNER_FILE
 
+CPU_SPECULATION = ("ngram", *draft.METHODS)
 CPU_CONNECTORS = (NIXL, "OffloadingConnector")
 
 
@@ -96,8 +98,8 @@ def feature_refusal(cell: Cell, build: Build) -> str | None:
     speculation = speculation_of(cell)
     if speculation and not has_v1_runner:
         return "this vLLM's CPU runner takes no draft tokens"
-    if speculation and speculation.method != "ngram":
-        return "the CPU platform speculates with ngram alone"
+    if speculation and speculation.method not in CPU_SPECULATION:
+        return f"the CPU platform speculates with these alone: {', '.join(CPU_SPECULATION)}"
     if cell.kv_connector not in (AUTO, OFF, *CPU_CONNECTORS) and "." not in cell.kv_connector:
         return f"of vLLM's connectors, the CPU platform runs {' and '.join(CPU_CONNECTORS)}"
     return None

@@ -5,20 +5,21 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from harness.core.evidence import Geometry
-from harness.core.serve_command import ServeCommand, Settings, flag_value, settings_of, with_settings
-from harness.engine.interpreted import backend_of, interprets_model
+from harness.core.serve_command import ServeCommand, Settings, flag_value, json_flag, settings_of, with_settings
+from harness.engine.interpreted import SPECULATION, backend_of, drafts_with_a_model, interprets_model
 from harness.engine.model_layers import layers_of
 from harness.engine.tracer_budget import Budget, block_size_of, budget_for
 from harness.kinds.attention import AttentionLayer
 from harness.kinds.base import CannotMirror, ModelLayers, OnCpu, Workers
+from harness.kinds.draft import METHODS
 from harness.models.shapes import UnknownCache
 from harness.plugin import settings as plugin
 from harness.tracer.folder import cached_folder, write_folder
 from harness.tracer.limits import Effort, Limits
 from harness.tracer.mirror import FULL, mirror, with_window
+from harness.tracer.model.checkpoint import DRAFT_FOLDER
 from harness.tracer.model.oracle import tracer_of
 from harness.tracer.model.spec import SPEC_FILE, TracerSpec
 
@@ -41,6 +42,8 @@ CACHE_FLAGS_LEFT_OUT = {
     "--revision": "the config of --revision",
     "--model-impl": "the model code that --model-impl chooses",
 }
+# The keys of --speculative-config under which a draft model drafts as the oracle assumes.
+DRAFT_OPTIONS = {"method", "model", "num_speculative_tokens", "attention_backend", "disable_padded_drafter_batch"}
 WINDOW_KEYS = ("sliding_window", "layer_types", "use_sliding_window")
 
 
@@ -62,27 +65,10 @@ class TracerEngine:
         return Limits.of(geometry, tracer_of(self.spec), preempt)
 
 
-def _json_flag(settings: Settings, flag: str) -> dict[str, Any]:
-    """Reads a flag's JSON object, with the keys that are given one by one as in `--flag.key value`."""
-    values: dict[str, Any] = {}
-    with suppress(ValueError, TypeError):
-        values.update(json.loads(flag_value(settings, flag) or "{}"))
-    for key in settings:
-        if key.startswith(f"{flag}."):
-            *path, name = key.removeprefix(f"{flag}.").replace("-", "_").split(".")
-            section = values
-            for step in path:
-                section = section.setdefault(step, {})
-            section[name] = flag_value(settings, key)
-            with suppress(ValueError):
-                section[name] = json.loads(section[name])
-    return values
-
-
 def _served_layers(command: ServeCommand) -> ModelLayers:
     """Returns the model's layers, as the command changes them."""
     settings = settings_of(command)
-    overrides = _json_flag(settings, "--hf-overrides")
+    overrides = json_flag(settings, "--hf-overrides")
     window = overrides.get("sliding_window")
     layer_types = overrides.get("layer_types")
     has_window = str(window).isdecimal()
@@ -120,13 +106,23 @@ def _max_tokens(settings: Settings) -> int | None:
     return None
 
 
-def _drafts_with_a_model(settings: Settings) -> bool:
-    speculation = _json_flag(settings, "--speculative-config")
-    return bool(speculation) and speculation.get("method") not in ("ngram", "ngram_gpu", "suffix")
+def _with_draft(spec: TracerSpec, command: ServeCommand) -> TracerSpec:
+    """Gives the tracer a draft model, if there is one for the command's method, options and workers."""
+    speculation = json_flag(settings_of(command), SPECULATION)
+    workers = _workers([command])
+    if not speculation.keys() <= DRAFT_OPTIONS or command.prefill or workers.pp * workers.dcp > 1:
+        return spec
+    method = str(speculation.get("method"))
+    drafted = replace(spec, draft="mtp" if method.endswith("_mtp") else method)
+    if drafted.draft not in METHODS or not tracer_of(drafted).draft:
+        return spec
+    if speculation.get("model"):
+        return replace(drafted, not_mirrored=(*spec.not_mirrored, "the named draft model's own shape"))
+    return drafted
 
 
 def _needs_on_cpu(command: ServeCommand, model: ModelLayers) -> list[OnCpu]:
-    speculates = bool(_json_flag(settings_of(command), "--speculative-config"))
+    speculates = bool(json_flag(settings_of(command), "--speculative-config"))
     return [layer.on_cpu(speculates) for layer in model.layers]
 
 
@@ -183,7 +179,7 @@ def cache_flags(spec: TracerSpec) -> dict[str, str]:
 def _dropped_flags(command: ServeCommand) -> list[str]:
     settings = settings_of(command)
     dropped = [key for key in settings if key.startswith(REAL_MODEL_FLAGS)]
-    if _drafts_with_a_model(settings):
+    if drafts_with_a_model(settings):
         dropped += [key for key in settings if key.startswith("--speculative-config")]
     return dropped
 
@@ -193,6 +189,10 @@ def _serving(spec: TracerSpec, command: ServeCommand, budget: Budget) -> ServeCo
     settings = settings_of(command)
     for flag in _dropped_flags(command):
         del settings[flag]
+    if spec.draft:
+        speculation = json_flag(settings_of(command), SPECULATION)
+        speculation["model"] = str(cached_folder(spec) / DRAFT_FOLDER)
+        settings[SPECULATION] = (SPECULATION, json.dumps(speculation, ensure_ascii=False))
     for flag, value in cache_flags(spec).items():
         settings[flag] = (flag, value)
     settings |= _budget_settings(budget, spec, command)
@@ -218,20 +218,24 @@ def tracer_engine(command: ServeCommand, layers: int = FULL.layers) -> TracerEng
     if dtype == "float32" and not all(_takes_float32(server, model) for server in servers):
         dtype = "bfloat16"
         notes.append("The tracer ran in bfloat16, since these kernels take no float32.")
-    dropped = []
-    for flag in _dropped_flags(command):
-        name = flag.partition(".")[0]
-        if name in CACHE_FLAGS_LEFT_OUT:
-            model = replace(model, not_mirrored=(*model.not_mirrored, CACHE_FLAGS_LEFT_OUT[name]))
-        if name != "--hf-overrides":  # They are in the tracer's layers.
-            dropped.append(flag)
-    if dropped:
-        notes.append(f"The tracer ran without {', '.join(dropped)}, which need the real model.")
 
     block_tokens = math.lcm(*(block_size_of(server) or LARGEST_USUAL_BLOCK for server in servers))
     size = replace(budget.size, workers=_workers(servers), block_tokens=block_tokens)
     kv_cache_dtype = flag_value(settings, "--kv-cache-dtype") or "auto"
     spec = mirror(model, command.model, size, dtype, kv_cache_dtype, _max_tokens(settings))
+    spec = _with_draft(spec, command)
+    dropped = []
+    for flag in _dropped_flags(command):
+        name = flag.partition(".")[0]
+        if name == SPECULATION and spec.draft:
+            continue
+        if name in CACHE_FLAGS_LEFT_OUT:
+            spec = replace(spec, not_mirrored=(*spec.not_mirrored, CACHE_FLAGS_LEFT_OUT[name]))
+        if name != "--hf-overrides":  # They are in the tracer's layers.
+            dropped.append(flag)
+    if dropped:
+        notes.append(f"The tracer ran without {', '.join(dropped)}, which need the real model.")
+
     tracer_command, *prefill = (_serving(spec, server, budget) for server in servers)
     if prefill:
         tracer_command = replace(tracer_command, prefill=prefill[0])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from harness.client.http import Client, Endpoint
-from harness.core.evidence import Evidence, Geometry, ProbeBatch, ProbeBatchResult, QuestionSet, Sample
+from harness.core.evidence import Acceptance, Evidence, Geometry, ProbeBatch, ProbeBatchResult, QuestionSet, Sample
 from harness.core.settings import AccuracySettings, ProbeSettings, TimingSettings
 from harness.evals.accuracy import Score, ask_questions
 from harness.evals.probe_plan import calm_batches, plan_probes
@@ -66,6 +66,23 @@ async def _send_probes(
     return replace(evidence, waves=results, conditions=confirm(start, results, geometry))
 
 
+async def _draft_counts(client: Client) -> tuple[int, int]:
+    metrics = await client.metrics()
+    return metrics.get("draft_steps", 0), metrics.get("accepted_tokens", 0)
+
+
+async def _ask(client: Client, geometry: Geometry | None, workload: EvalWorkload, should_stop: ShouldStop) -> Evidence:
+    """Asks the questions, and counts the drafts of their answers alone."""
+    speculates = geometry and geometry.draft_tokens
+    before = await _draft_counts(client) if speculates else None
+    samples = await ask_questions(client, workload.question_set, workload.score, workload.accuracy, should_stop)
+    evidence = Evidence(geometry, samples)
+    if before is None or evidence.failures:
+        return evidence
+    steps, accepted = await _draft_counts(client)
+    return replace(evidence, acceptance=Acceptance(steps - before[0], accepted - before[1]))
+
+
 async def measure(
     endpoint: Endpoint,
     geometry: Geometry | None,
@@ -83,8 +100,7 @@ async def measure(
     async with Client(endpoint) as client:
         await client.counters()  # Starts the workers' counting, so that they know every block used.
         workload.on_phase(f"asking {count(len(workload.question_set.questions), 'question')}")
-        samples = await ask_questions(client, workload.question_set, workload.score, workload.accuracy, watch)
-        evidence = Evidence(geometry, samples)
+        evidence = await _ask(client, geometry, workload, watch)
         if stopped or evidence.failures:
             return replace(evidence, stopped_early=stopped)
         words = await vocabulary(client)

@@ -261,6 +261,7 @@ class Attention(Mixer):
     # Values stay exact in the cache if they change by halves of this. It is 0 for a dimension that only sets a scale.
     value_unit: np.ndarray | float = 1.0
     keeps_cache: bool = True
+    inputs: np.ndarray = field(default_factory=embedding)  # What the layer reads for each token.
 
     @property
     def heads(self) -> int:
@@ -294,7 +295,7 @@ class Attention(Mixer):
         if self.chunk:
             conditions[PAST_A_CHUNK] = positions >= self.chunk
         if self.soft_cap:
-            conditions[FAR_PAST_THE_CAP] = embedding()[sequence[positions], OFFSET] != 0
+            conditions[FAR_PAST_THE_CAP] = self.inputs[sequence[positions], OFFSET] != 0
         if self.scales.weight_noise:
             is_commonest = sequence == np.bincount(sequence).argmax()
             conditions[AFTER_A_RUN] = np.cumsum(is_commonest)[positions] >= MIN_RUN_TOKENS
@@ -333,7 +334,7 @@ class Attention(Mixer):
 
     @cached_property
     def _key_table(self) -> np.ndarray:
-        return embedding() @ self.key[:, self.rotary.order].transpose(0, 2, 1)
+        return self.inputs @ self.key[:, self.rotary.order].transpose(0, 2, 1)
 
     @cached_property
     def _query_weights(self) -> np.ndarray:
@@ -343,7 +344,7 @@ class Attention(Mixer):
     @cached_property
     def term_table(self) -> np.ndarray:
         """Says what each token adds to each logit if a head attends to it alone: [heads, vocabulary, logits]."""
-        values = self.cached_values(embedding() @ self.value.transpose(0, 2, 1))
+        values = self.cached_values(self.inputs @ self.value.transpose(0, 2, 1))
         return values.repeat(self.heads // len(values), axis=0) @ self.readout
 
     @cached_property
@@ -352,7 +353,7 @@ class Attention(Mixer):
 
     def queries_of(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Returns [heads, positions, size], multiplied by the softmax scale."""
-        return self.rotary.apply(embedding()[tokens] @ self._query_weights, positions)
+        return self.rotary.apply(self.inputs[tokens] @ self._query_weights, positions)
 
     def keys(self, sequence: np.ndarray, first: int = 0) -> np.ndarray:
         """Returns [KV heads, tokens from `first` on, size], as they come back from the cache."""
@@ -392,7 +393,7 @@ class Attention(Mixer):
             scatter_about_share[:, rows] = scatter[:, rows] - 2 * share * (weights @ terms[:, seen])
 
         # Rounding moves each score, which shifts weight between tokens. Each weight is rounded, and then the output.
-        score_spread = SCORE_SPREAD * np.abs(embedding()[sequence[positions], QUERY.start, None])
+        score_spread = SCORE_SPREAD * np.abs(self.inputs[sequence[positions], QUERY.start, None])
         if self.slopes is not None:
             score_spread = np.maximum(score_spread, SCORE_SPREAD)
         of_scores = np.square(SCORE_NOISE * score_spread) * np.maximum(scatter_about_share, 0)

@@ -40,13 +40,24 @@ def _note_sampled(output: Any, sampled: dict[str, int]) -> None:
             sampled[name] = len(tokens)
 
 
+def _drafts(runner: Any) -> tuple[dict[str, int], Any] | None:
+    """Returns each request's row in a copy of what a draft model has just drafted. A copy does not wait for the GPU."""
+    if getattr(runner, "speculator", None):
+        return dict(runner.req_states.req_id_to_index), runner.req_states.draft_tokens.clone()
+    drafts = getattr(runner, "_draft_token_ids", None)
+    if hasattr(drafts, "clone"):  # N-grams come as lists.
+        return dict(runner.input_batch.req_id_to_index), drafts.clone()  # type: ignore[union-attr]
+    return None
+
+
 class StepRecorder:
-    """Wraps a worker's two halves of a step. Each record has the step's rows, its graph and what it sampled."""
+    """Wraps a worker's two halves of a step. Each record has the step's rows, graph, samples and drafts."""
 
     def __init__(self, worker: Any) -> None:
         self.steps: list[dict[str, Any]] = []
         self.unreadable = False
         self.sampled: dict[str, int] = {}  # Of the step that runs.
+        self.runner = worker.model_runner
         self.take_graph = watch_graphs(worker.model_runner)
         self.execute_model = worker.execute_model
         self.sample_tokens = worker.sample_tokens
@@ -70,6 +81,8 @@ class StepRecorder:
     def _sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         output = self.sample_tokens(*args, **kwargs)
         _note_sampled(output, self.sampled)
+        if self.steps and (drafts := _drafts(self.runner)):
+            self.steps[-1]["drafted"] = drafts
         return output
 
     def take(self) -> list[dict[str, Any]] | None:
@@ -78,4 +91,9 @@ class StepRecorder:
         self.steps = []
         if self.unreadable:
             return None
+        for step in steps:
+            if "drafted" in step:
+                rows, drafts = step["drafted"]
+                by_row = drafts.tolist()
+                step["drafted"] = {name: by_row[row] for name, row in rows.items()}
         return steps

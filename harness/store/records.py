@@ -24,6 +24,7 @@ class Gate:
     minimums: dict[str, float]
     departures: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()
+    min_acceptance_length: float | None = None
 
 
 @dataclass(frozen=True)

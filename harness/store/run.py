@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from harness.core.cell import Cell, Result
-from harness.core.evidence import Evidence, Geometry, ProbeBatchResult, QuestionSet, Sample, TimedBatch
+from harness.core.evidence import Geometry, ProbeBatchResult, QuestionSet, Sample, TimedBatch
 from harness.store.records import FORMAT, NO_QUESTIONS, READABLE_FORMATS, Entry, Manifest
 from harness.store.validation import baseline_flaw, evidence_flaw, manifest_flaw, question_set_flaw
 from harness.util.credentials import blank
@@ -127,7 +127,7 @@ class CellFolder:
             records = getattr(evidence, name)
             _write_lines(self.path / file, kind, records)
             lengths[name] = len(records)
-        rest = Evidence(conditions=evidence.conditions, stopped_early=evidence.stopped_early)
+        rest = replace(evidence, geometry=None, samples=(), waves=(), timings=())
         _write(self.result_file, _ResultFile(replace(result, evidence=rest), **lengths))
 
     def summary(self) -> Result:

@@ -60,6 +60,12 @@ ALL_REJECTED = "all drafts rejected"
 DRAFTS_ACROSS_BLOCKS = "drafts across the end of a block"
 DRAFTS_AFTER_ACCEPTED = "drafts after accepted ones"
 PLAIN_AFTER_ACCEPTED = "step without drafts after accepted ones"
+DRAFT_CHECKED = "draft held against the oracle"
+FIRST_DRAFT = "first draft of a step"
+LATER_DRAFT = "later draft of a step"
+DRAFT_OVER_PARTS = "draft after a prefill in chunks or a cache hit"
+MISCOUNTED = "drafts accepted or rejected against the answer"
+OF_A_DRAFT_MODEL = (DRAFT_CHECKED, DRAFT_OVER_PARTS)
 OF_SPECULATION = (
     DRAFTS,
     ACCEPTED,
@@ -185,6 +191,7 @@ def required(limits: Limits) -> list[str]:
             DRAFTS: limits.draft_tokens,
             ACCEPTED: limits.draft_tokens,
             ALL_REJECTED: limits.draft_tokens,
+            DRAFT_CHECKED: limits.draft_model,
             ADAPTER: limits.adapters,
             ADAPTER_HIT: limits.adapters and can_hit,
             LOADED: limits.connector,
@@ -230,6 +237,8 @@ def all_conditions(limits: Limits) -> list[str]:
     conditions += [POOL_FILLED, LAST_BLOCK, AFTER_CANCEL, EVICTED, INTERRUPTED, *REUSES, *limits.of_layers]
     if limits.draft_tokens:
         conditions += OF_SPECULATION
+    if limits.draft_model:
+        conditions += OF_A_DRAFT_MODEL
     if limits.adapters:
         conditions += OF_ADAPTERS
     if limits.connector:

@@ -16,6 +16,8 @@ PROMPT_TOKENS = 200  # Long enough that planting a few tokens seldom moves the a
 PLANTED_IN_A_ROUND = 3
 RUN_TOKENS = 512
 RUNS = 2
+CUT_PROMPT_TOKENS = 12
+STEPS_AFTER_A_CUT = 24
 MAX_RIGHT_TOKENS = 12
 MAX_ORACLE_STEPS = 100
 ADAPTER_NAMES = ("a", "b", "c")
@@ -55,7 +57,7 @@ def varied(draws: Draws, drawn: Round) -> Round:
         usual = rng.choice(choices)
         for index, request in enumerate(requests):
             requests[index] = replace(request, adapter=usual if rng.random() < 0.7 else rng.choice(choices))
-    if limits.draft_tokens:
+    if limits.draft_tokens and not limits.draft_model:
         unshared = [index for index, request in enumerate(requests) if not request.reuse]
         if len(unshared) < len(requests):  # The others begin as the lead does.
             unshared = unshared[1:]
@@ -92,6 +94,20 @@ def drafts(draws: Draws) -> Iterator[Round]:
     yield _from_earlier(draws, [c.CONTINUED])  # These read blocks in which rejected drafts were written over.
 
 
+def drafts_after_a_cut(draws: Draws) -> Iterator[Round]:
+    """Fills a step so that a short prompt is cut in two. The draft's slot at the cut then weighs much in its answer."""
+    limits = draws.limits
+    room = (limits.chunk_tokens or 0) - CUT_PROMPT_TOKENS // 2
+    fillers = -(-room // (limits.max_tokens - 1))
+    if not 0 < fillers < limits.widest or room > (limits.pool_tokens or 0) * 3 // 4:
+        return
+    requests = []
+    for index in range(fillers):
+        requests.append(draws.request(draws.tokens((room + index) // fillers), 1))
+    requests.append(draws.request(draws.tokens(CUT_PROMPT_TOKENS), STEPS_AFTER_A_CUT))
+    yield Round(tuple(requests), together=True)
+
+
 def _next_token(tracer: Tracer, sequence: list[int]) -> int:
     exact = tracer.exact(np.array(sequence), np.array([len(sequence) - 1]))
     return int(exact.banks[0] * BANK_SIZE + exact.logits[0].argmax())
@@ -105,7 +121,7 @@ def _with_drafts(draws: Draws, request: TracerRequest, right: int) -> TracerRequ
     """
     right = min(right, MAX_RIGHT_TOKENS)
     prompt = request.prompt
-    if len(prompt) < 2 * draws.limits.lookup_tokens + right:
+    if draws.limits.draft_model or len(prompt) < 2 * draws.limits.lookup_tokens + right:
         return request
     tracer = adapted(draws.tracer, request.adapter)
     tail = draws.limits.lookup_tokens - 1

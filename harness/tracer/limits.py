@@ -36,6 +36,7 @@ class Limits:
     is_ours: bool = False
 
     draft_tokens: int = 0
+    draft_model: bool = False  # The tracer's own makes the drafts.
     lookup_tokens: int = LOOKUP_TOKENS
     adapters: bool = False
     connector: str | None = None  # Its class.
@@ -59,7 +60,7 @@ class Limits:
             preempt = _survives_preemption(geometry)
         pair = geometry.role == "decode"
         return cls(
-            max_tokens=max_tokens,
+            max_tokens=max_tokens - _room_for_drafts(geometry, tracer),
             stated_tokens=max_tokens,
             max_requests=geometry.max_requests or cls.max_requests,
             block_tokens=block_tokens,
@@ -72,6 +73,7 @@ class Limits:
             can_preempt=preempt,
             is_ours=True,
             draft_tokens=geometry.draft_tokens or 0,
+            draft_model=bool(tracer.draft),
             lookup_tokens=geometry.lookup_tokens or LOOKUP_TOKENS,
             adapters=bool(geometry.max_loras and adaptable_layers(tracer)),
             connector=None if geometry.kv_connector == "off" else geometry.kv_connector,
@@ -103,6 +105,16 @@ def _block_sizes(geometry: Geometry) -> tuple[int, ...]:
     if geometry.attention and geometry.attention.kernel_block_tokens:
         sizes.append(geometry.attention.kernel_block_tokens)
     return tuple(dict.fromkeys(sizes))
+
+
+def _room_for_drafts(geometry: Geometry, tracer: Tracer) -> int:
+    """Says how far to stay from the longest context, near which the V1 runner skips its draft model for a whole batch.
+
+    That leaves holes in every request's draft cache. Two steps' drafts may be in flight when a third's are made.
+    """
+    if tracer.draft and geometry.runner == "v1":
+        return 3 * (geometry.draft_tokens or 0) + 1
+    return 0
 
 
 def _survives_preemption(geometry: Geometry) -> bool:

@@ -56,6 +56,14 @@ class CachedPrefixes:
                 return True
         return False
 
+    def shared_lengths(self, request: TracerRequest, tokens: np.ndarray) -> list[int]:
+        """Says of each remembered sequence that begins as these tokens do after how many it parts from them."""
+        lengths = []
+        for other in self.by_start[request.salt, request.adapter, tuple(tokens[:2].tolist())]:
+            both = min(len(tokens), len(other.tokens))
+            lengths.append(int(np.cumprod(tokens[:both] == other.tokens[:both]).sum()))
+        return lengths
+
     def forget_oldest(self) -> None:
         for salted, sequences in self.by_age.items():
             while self.kept_tokens[salted] > self.most_tokens:

@@ -26,6 +26,7 @@ class Piece:
     width: int
     tables: tuple[tuple[int, ...], ...]
     sampled: int = 0  # So many of its last positions gave a token.
+    drafts: tuple[int, ...] = ()  # Those that it verified, if a draft model made them in the step before.
 
 
 class Row(NamedTuple):
@@ -103,8 +104,10 @@ class Schedule:
             running.append(_Running(request, request.prompt + answer))
         if drawn.reset_before:
             self.contents.clear()
+        drafted: dict[str, list[int]] = {}
         for step in steps:
-            self._read_step(step, [(running[index], row) for index, row in _own_rows(step, round_name)])
+            self._read_step(step, [(running[index], row) for index, row in _own_rows(step, round_name)], drafted)
+            drafted = step.get("drafted", {})
 
         for state in running:
             request = state.request
@@ -115,7 +118,7 @@ class Schedule:
                 self.cancelled_blocks.update(*state.tables)
         return [state.pieces for state in running]
 
-    def _read_step(self, step: Step, batch: list[tuple[_Running, Row]]) -> None:
+    def _read_step(self, step: Step, batch: list[tuple[_Running, Row]], drafted: dict[str, list[int]]) -> None:
         for state, row in batch:
             if row.admitted:
                 self._admit(state, row)
@@ -146,7 +149,8 @@ class Schedule:
             if row.drafts and sampled:
                 state.accepted = sampled - 1
                 end -= row.drafts - state.accepted  # The positions of rejected drafts are computed again.
-            state.pieces.append(Piece(start, end, frozenset(conditions), width, state.tables, sampled))
+            drafts = () if row.admitted else tuple(drafted.get(row.name, ())[: row.drafts])
+            state.pieces.append(Piece(start, end, frozenset(conditions), width, state.tables, sampled, drafts))
 
     def _admit(self, state: _Running, row: Row) -> None:
         request = state.request

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from harness.core.evidence import Geometry
 from harness.core.trace import Round, Trace, TracerRequest
 from harness.tracer import conditions as c
+from harness.tracer.drafts import DraftCheck
 from harness.tracer.draws import Draws
 from harness.tracer.limits import Effort
 from harness.tracer.locate import locate
+from harness.tracer.model.draft import Drafter
 from harness.tracer.needle import is_long, needle_round
 from harness.tracer.prefixes import CachedPrefixes
 from harness.tracer.scenarios import read_again
@@ -56,6 +58,9 @@ class Session:
         self.tally = Tally(sender.tracer, self.limits)
         self.schedule = Schedule(self.limits, geometry or Geometry())
         self.prefixes = CachedPrefixes(self.limits.max_tokens)
+        self.drafts: DraftCheck | None = None
+        if sender.tracer.draft and self.limits.draft_model:
+            self.drafts = DraftCheck(Drafter(sender.tracer, sender.tracer.draft), self.limits, self.prefixes)
         self.on_round: Callable[[Round, list[Served]], None] = lambda drawn, served: None
 
         self.last_block_holder: TracerRequest | None = None  # The first prompt to fill the pool's last block.
@@ -179,13 +184,16 @@ class Session:
                 self.failed_requests.append(answer.failure)
             if answer.errors:
                 self.tally.add(request, answer.errors, each.pieces, of_round)
+            if answer.errors and self.drafts:
+                self.tally.steps_by_condition += self.drafts.add(request, answer.tokens, each.pieces)
             if answer.errors and request.echo:
                 self.longest_echo = max(self.longest_echo, len(request.prompt))
             held = self.schedule.through_last_block(request.prompt + answer.tokens, each.pieces)
             if held and not self.last_block_holder:
                 self.last_block_holder = replace(request, prompt=held)
         self.draws.remember(drawn.requests, tokens)
-        if self.seconds_to_alarm is None and (self.tally.victims or self.false_hits):
+        wrong_drafts = self.drafts and self.drafts.wrong_contexts
+        if self.seconds_to_alarm is None and (self.tally.victims or self.false_hits or wrong_drafts):
             self.seconds_to_alarm = time.monotonic() - self.started
         self.on_round(drawn, served)
         return served
@@ -215,6 +223,9 @@ class Session:
             yield f"The scheduler was given {used:,} of the pool's {blocks:,} blocks, from its first to its last."
         if self.tally.rounded_to:
             yield f"The server rounds its logprobs to {self.tally.rounded_to}, so small errors are hidden."
+        if self.drafts and self.drafts.unjudged_requests:
+            requests = self.drafts.unjudged_requests
+            yield f"The drafts of {requests:,} requests went unjudged: their cached blocks may end in another's token."
         if self.workload.pool_too_large:
             yield "The pool is too large to fill. Start the server with the command that `kvharness tracer` prints."
 
@@ -243,4 +254,5 @@ class Session:
             error_map=tally.error_map(),
             fault=locate(tally, self.geometry or Geometry()),
             notes=tuple(self._notes()),
+            drafts=self.drafts.summary() if self.drafts else None,
         )

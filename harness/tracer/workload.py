@@ -40,6 +40,7 @@ def feature_scenarios(limits: Limits) -> list[Scenario]:
     """Lists the scenarios of the features that the server has switched on."""
     table = [
         (limits.draft_tokens, Scenario(features.drafts, (*c.OF_SPECULATION, c.FULL_GRAPH))),
+        (limits.draft_model, Scenario(features.drafts_after_a_cut, c.OF_A_DRAFT_MODEL)),
         (limits.adapters, Scenario(features.adapters, c.OF_ADAPTERS)),
         (limits.connector, Scenario(features.loads, c.OF_A_CONNECTOR)),
         (limits.connector and not limits.pair, Scenario(features.overfilled_pool, ())),

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from scipy import stats
 
-from harness.core.evidence import Contention, TimedBatch
+from harness.core.evidence import Contention, Evidence, TimedBatch
 from harness.verdict.records import Rules, SpeedChange, alpha
 
 MAX_LOST_SHARE = 0.10
@@ -153,3 +153,22 @@ def compare_speed(
                 alarm = gate and bool(at_least > math.log1p(rules.speed_margin_percent / 100))
             changes.append(SpeedChange(metric, level, math.exp(new.mean() - old.mean()), interval, alarm))
     return tuple(changes)
+
+
+def lost_acceptance(reference: Evidence, evidence: Evidence, rules: Rules) -> str | None:
+    """Says how the acceptance length fell on the same questions, if by more than the speed margin and by chance.
+
+    A step accepts from none to all of its drafts, so Hoeffding's inequality bounds what chance can do.
+    """
+    before = reference.acceptance
+    after = evidence.acceptance
+    drafts = evidence.geometry and evidence.geometry.draft_tokens
+    if not (before and after and before.steps and drafts):
+        return None
+    if {sample.id for sample in reference.samples} != {sample.id for sample in evidence.samples}:
+        return None
+    per_step = 1 / before.steps + 1 / (after.steps or before.steps)
+    by_chance = drafts * math.sqrt(-math.log(alpha(rules, "speed")) * per_step / 2)
+    if before.length <= (after.length + by_chance) * (1 + rules.speed_margin_percent / 100):
+        return None
+    return f"the acceptance length fell from {before.length:.2f} to {after.length:.2f}"

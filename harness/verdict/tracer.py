@@ -1,6 +1,6 @@
 """Judges a tracer's answers. The dtype fixes the bound, so there is no test of significance."""
 
-from harness.core.trace import Fault, Trace
+from harness.core.trace import Drafts, Fault, Trace
 from harness.util.text import number
 from harness.verdict.records import Comparison
 
@@ -35,6 +35,15 @@ def place_in_words(fault: Fault) -> str:
     return ", ".join(parts)
 
 
+def _wrong_drafts(drafts: Drafts) -> str:
+    shortest, longest = drafts.contexts
+    finding = f"{drafts.wrong:,} of the draft model's {drafts.checked:,} tokens are wrong, which costs speed"
+    finding += f": at contexts of {shortest} to {longest} tokens"
+    if drafts.conditions:
+        finding += f", always with: {', '.join(drafts.conditions[:LISTED_CONDITIONS])}"
+    return finding
+
+
 def _alarm(trace: Trace) -> str:
     fault = trace.fault
     findings = []
@@ -48,6 +57,8 @@ def _alarm(trace: Trace) -> str:
         if fault:
             findings[-1] += f": {place_in_words(fault)}"
     findings += trace.false_hits[:1]
+    if trace.drafts and trace.drafts.wrong:
+        findings.append(_wrong_drafts(trace.drafts))
     return "; ".join(findings) or "an error is past the bound"
 
 
@@ -71,7 +82,7 @@ def _too_little_tested(trace: Trace) -> Comparison | None:
 
 def judge_trace(trace: Trace) -> Comparison:
     """Gives the verdict on a trace. A wrong step stands even if the engine then failed."""
-    if trace.wrong_steps or trace.false_hits or not trace.largest_error <= trace.bound:
+    if trace.wrong_steps or trace.false_hits or trace.wrong_drafts or not trace.largest_error <= trace.bound:
         return Comparison("tracer", "regression", _alarm(trace), ("tracer",))
     if trace.failures:
         return Comparison("tracer", "error", f"a request failed: {trace.failures[0]}")
@@ -81,6 +92,8 @@ def judge_trace(trace: Trace) -> Comparison:
         return no_verdict
     share = trace.largest_error / trace.bound
     reason = f"{trace.steps:,} steps are right, with errors up to {share:.0%} of the bound"
+    if trace.drafts:
+        reason += f", and so are {trace.drafts.checked:,} drafts"
     if trace.not_mirrored:
         reason += f"; not tested: {', '.join(trace.not_mirrored)}"
     return Comparison("tracer", "pass", reason, ("tracer",))

@@ -127,7 +127,7 @@ def test_an_engine_that_resolved_other_features_or_does_not_say_is_not_measured(
     assert len(feature_mismatches(cell, None)) == len(EVERY_FEATURE)
 
 
-@pytest.mark.parametrize("feature", ["cascade_attention=on", "speculation=mtp"])
+@pytest.mark.parametrize("feature", ["cascade_attention=on", "speculation=medusa"])
 def test_what_needs_a_gpu_is_unsupported_on_a_cpu(feature):
     cell = one(feature)
     assert feature_refusal(cell, find_build(None))

@@ -5,7 +5,8 @@ import pytest
 from harness.config.known_failures import ListedFailure, read_known_failures
 from harness.core.cell import Result
 from harness.core.known_failure import KnownFailure
-from harness.core.trace import Fault, Trace
+from harness.core.trace import Drafts, Fault, Trace
+from harness.tracer.conditions import DRAFT_OVER_PARTS
 from harness.util.errors import UsageError
 
 ENTRY = "- cell: {backend: Paged, block_size: [16, 48]}\n  reason: It  leaks.\n  link: https://example.org/1\n"
@@ -79,3 +80,14 @@ def wrong(fault, **changes):
 def test_a_shipped_signature_explains_its_own_bug_and_no_other(result, explained_by):
     listed = read_known_failures("builtin")
     assert [index for index, known in enumerate(listed) if known.failure.explains(result)] == explained_by
+
+
+@pytest.mark.parametrize(
+    ("conditions", "wrong_steps", "is_excused"),
+    [((DRAFT_OVER_PARTS,), 0, True), ((), 0, False), ((DRAFT_OVER_PARTS,), 4, False)],
+)
+def test_wrong_drafts_are_excused_only_after_chunks_and_beside_right_answers(conditions, wrong_steps, is_excused):
+    drafts = Drafts(100, 5, 2.0, (70, 90), conditions)
+    fault = replace(STALE_STATE, contexts=(17, 36), conditions=conditions)
+    result = Result("measured", trace=Trace(SPEC, 0, 1.0, wrong_steps=wrong_steps, fault=fault, drafts=drafts))
+    assert any(entry.failure.explains(result) for entry in read_known_failures("builtin")) == is_excused

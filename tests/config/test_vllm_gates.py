@@ -62,7 +62,7 @@ def test_a_gsm8k_file_gives_its_protocol_and_its_threshold(write):
     assert (accuracy.shots, accuracy.first_per_task, accuracy.max_tokens) == (8, 200, 256)
     assert accuracy.gen_prefix == " <think>\n"
     minimums = {"last-number": pytest.approx(0.52)}
-    assert gate_of(config) == Gate("small.yaml", "org/model", minimums, (), ("min_acceptance_length",))
+    assert gate_of(config) == Gate("small.yaml", "org/model", minimums, (), (), 1.2)
 
 
 def test_an_lm_eval_file_has_a_relative_tolerance(write):

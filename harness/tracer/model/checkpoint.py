@@ -9,13 +9,15 @@ import numpy as np
 from safetensors.numpy import save
 
 from harness.kinds import tokens
-from harness.kinds.base import NORM_EPSILON, Config, Tensors
+from harness.kinds.base import NORM_EPSILON, Architecture, Config, Tensors
 from harness.kinds.rope import PLAIN_ROPE, ROPE_THETA
 from harness.kinds.scales import quantization_keys
 from harness.kinds.tokens import BANK_BITS, BANK_SIZE, NEXT_BANK, ONE, READ_SIZE, VOCABULARY_SIZE
+from harness.tracer.model.draft import Drafter
 from harness.tracer.model.oracle import BANK_PENALTY, Tracer
 from harness.tracer.model.spec import SPEC_FILE
 
+DRAFT_FOLDER = "draft"
 FLOAT32_WRITE_GAIN = 2.0**-6  # Nothing underflows in float32, and a norm would notice more.
 VOCABULARY_STEP = 64  # vLLM pads a vocabulary to a multiple of this, and then divides it among the workers.
 
@@ -44,12 +46,16 @@ def _output_projection(tracer: Tracer, layer: int) -> np.ndarray:
     return _write_gain(tracer, layer) * weights.reshape(tracer.hidden_size, -1)
 
 
+def _column_gains(tracer: Tracer) -> np.ndarray:
+    readout_gains = np.array([_write_gain(tracer, readout.layer) for readout in tracer.readouts])
+    return readout_gains[tracer.readout_of_column]
+
+
 def _output_head(tracer: Tracer) -> np.ndarray:
     weights = np.zeros((_padded_vocabulary_size(tracer), tracer.hidden_size))
     every_token = np.arange(VOCABULARY_SIZE)
     columns = tracer.columns.ravel()
-    readout_gains = np.array([_write_gain(tracer, readout.layer) for readout in tracer.readouts])
-    gains = readout_gains[tracer.readout_of_column[columns]]
+    gains = _column_gains(tracer)[columns]
     weights[every_token, READ_SIZE + columns] = tracer.signs.ravel() / gains
     weights[every_token, NEXT_BANK] = tokens.bank_bits(every_token // BANK_SIZE) * BANK_PENALTY / 2
     weights[every_token, ONE] = -BANK_BITS * BANK_PENALTY / 2
@@ -57,19 +63,31 @@ def _output_head(tracer: Tracer) -> np.ndarray:
     return weights
 
 
-def _tensors(tracer: Tracer) -> Tensors:
-    output_head = _output_head(tracer)
-    embedding = np.zeros(output_head.shape)
+def _embedding(tracer: Tracer) -> np.ndarray:
+    embedding = np.zeros((_padded_vocabulary_size(tracer), tracer.hidden_size))
     embedding[:VOCABULARY_SIZE, :READ_SIZE] = tokens.embedding()
+    return embedding
+
+
+def _tensors(tracer: Tracer) -> Tensors:
     layers = []
     for index, mixer in enumerate(tracer.mixers):
         layers.append(tracer.architecture.layer_tensors(mixer, _output_projection(tracer, index)))
-    return tracer.architecture.tensors(embedding, layers, output_head)
+    return tracer.architecture.tensors(_embedding(tracer), layers, _output_head(tracer))
 
 
-def _config_json(tracer: Tracer) -> Config:
+def _draft_tensors(drafter: Drafter) -> Tensors:
+    tracer = drafter.tracer
+    draft = drafter.draft
+    output = _output_projection(tracer, draft.layer)
+    gains = drafter.weights * _column_gains(tracer) / _write_gain(tracer, draft.layer)
+    output[READ_SIZE : READ_SIZE + tracer.write_size] = gains[:, None] * output[READ_SIZE + drafter.sources]
+    layer = draft.architecture.layer_tensors(drafter.mixer, output)
+    return draft.tensors(_embedding(tracer), layer, _output_head(tracer))
+
+
+def _config_json(tracer: Tracer, architecture: Architecture) -> Config:
     spec = tracer.spec
-    architecture = tracer.architecture
     common = {
         "architectures": [architecture.NAME],
         "model_type": architecture.MODEL_TYPE,
@@ -104,20 +122,30 @@ def _tokenizer_json(tag: str) -> dict[str, Any]:
     }
 
 
+def _weights_file(tensors: Tensors) -> bytes:
+    in_float32 = {name: np.ascontiguousarray(tensor, np.float32) for name, tensor in tensors.items()}
+    return save(in_float32, metadata={"format": "pt"})
+
+
 def checkpoint_files(tracer: Tracer) -> dict[str, bytes]:
     """Returns the folder's files. The spec comes last, so a folder that has one is complete."""
-    tensors = _tensors(tracer)
-    in_float32 = {name: np.ascontiguousarray(tensor, np.float32) for name, tensor in tensors.items()}
-    return {
-        "model.safetensors": save(in_float32, metadata={"format": "pt"}),
+    config = _config_json(tracer, tracer.architecture)
+    files = {}
+    if draft := tracer.draft:
+        config |= draft.TARGET_KEYS
+        draft_config = _config_json(tracer, draft.architecture) | draft.config()
+        files[f"{DRAFT_FOLDER}/config.json"] = json.dumps(draft_config, indent=1).encode()
+        files[f"{DRAFT_FOLDER}/model.safetensors"] = _weights_file(_draft_tensors(Drafter(tracer, draft)))
+    return files | {
+        "model.safetensors": _weights_file(_tensors(tracer)),
         "tokenizer.json": json.dumps(_tokenizer_json(tracer.spec.tag)).encode(),
         "tokenizer_config.json": json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}).encode(),
-        "config.json": json.dumps(_config_json(tracer), indent=1).encode(),
+        "config.json": json.dumps(config, indent=1).encode(),
         SPEC_FILE: tracer.spec.to_json().encode(),
     }
 
 
 def write_checkpoint(tracer: Tracer, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
     for name, content in checkpoint_files(tracer).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)

@@ -11,6 +11,7 @@ import numpy as np
 
 from harness.kinds import tokens
 from harness.kinds.base import Mixer
+from harness.kinds.draft import draft_for
 from harness.kinds.registry import fit
 from harness.kinds.rounding import error_bound
 from harness.kinds.tokens import BANK_SIZE, BANKS, READ_SIZE
@@ -72,6 +73,7 @@ class Tracer:
         write_size = max(MIN_WRITE_SIZE, MIN_DIMENSIONS_PER_GROUP * len(groups))
         architecture, _ = fit(spec)
         self.architecture = architecture(spec, READ_SIZE + write_size, math.lcm(MLP_SIZE, spec.tp))
+        self.draft = draft_for(self.architecture, spec.draft)
         self.hidden_size = self.architecture.hidden_size
         self.write_size = write_size // len(groups) * len(groups)
 
@@ -108,7 +110,9 @@ class Tracer:
     def exact(self, sequence: np.ndarray, positions: np.ndarray) -> Exact:
         """Returns the logits after the tokens at `positions`, which ascend."""
         written, variance = self._written(sequence, positions)
-        banks = tokens.next_bank(sequence[positions])
+        return self.exact_from(tokens.next_bank(sequence[positions]), written, variance)
+
+    def exact_from(self, banks: np.ndarray, written: np.ndarray, variance: np.ndarray) -> Exact:
         logits = np.take_along_axis(written, self.columns[banks], axis=1) * self.signs[banks]
         logit_variance = np.take_along_axis(variance, self.columns[banks], axis=1) * np.abs(self.signs[banks])
         return Exact(banks, logits, _noise_scales(logit_variance, logits), written, variance)

@@ -21,6 +21,7 @@ class TracerSpec(ModelLayers):
     shrunk: tuple[str, ...] = ()
     version: int = VERSION
     tp: int = added(1)  # The vocabulary and the MLP are padded so that they divide among this many workers.
+    draft: str | None = added(None)  # The method of speculation for which it has a draft model.
 
     @property
     def tag(self) -> str:

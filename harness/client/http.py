@@ -15,10 +15,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 
-from harness.client.ending import Ending
-from harness.client.stream import KEPT_STEPS as KEPT_STEPS
-from harness.client.stream import MAX_LINE_BYTES as MAX_LINE_BYTES
-from harness.client.stream import Stream, StreamError
+from harness.client.stream import Ending, Stream, StreamError
 from harness.core.evidence import Completion
 from harness.util.credentials import blank
 

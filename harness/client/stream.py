@@ -3,12 +3,12 @@
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import TypeAdapter
 from pydantic_core import from_json
 
-from harness.client.ending import Ending
 from harness.core.evidence import Completion, Step, letters
 from harness.util.files import digest
 
@@ -18,9 +18,44 @@ IMPOSSIBLE_LOGPROB = -9999.0  # What vLLM sends in place of minus infinity.
 # A proxy may cut tokens into several events, so only a stream far past max_tokens is taken to have run away.
 RUNAWAY_FACTOR = 4
 RUNAWAY_EXTRA_TOKENS = 32
-NO_ENDING = Ending()
 
 _TOKEN_IDS = TypeAdapter(list[int])
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Holds the endings that the client applies itself. As in lm-eval, `stops` count only after the reasoning."""
+
+    stops: tuple[str, ...] = ()
+    think_end_token: str | None = None
+
+    def divide(self, text: str, reasoning: str, cut_short: bool) -> tuple[str, str]:
+        """Returns the reasoning and the answer. `reasoning` is what the server sent in a field of its own."""
+        token = self.think_end_token
+        if token and token in text:
+            answer = text.rpartition(token)[2].lstrip()
+        elif reasoning:
+            answer = text.lstrip()
+        elif token and (cut_short or text.lstrip().startswith(token.replace("/", ""))):
+            answer = ""
+        else:
+            answer = text
+        return reasoning + text.removesuffix(answer), answer
+
+    def before_stop(self, answer: str) -> str:
+        for stop in self.stops:
+            answer = answer.partition(stop)[0]
+        return answer
+
+    def is_reached(self, text: str, reasoning: str, new_chars: int) -> bool:
+        """Says whether the last `new_chars` of a growing text completed a stop string in its answer."""
+        if not any(stop in text[-(new_chars + len(stop)) :] for stop in self.stops):
+            return False
+        _, answer = self.divide(text, reasoning, cut_short=True)
+        return self.before_stop(answer) != answer
+
+
+NO_ENDING = Ending()
 
 
 class StreamError(Exception):

@@ -22,7 +22,7 @@ from harness.plugin import settings
 from harness.plugin.counters import Counters
 from harness.plugin.cpu import batch_ops, sampler_ops
 
-UNKNOWN = Build(Path(), {"vllm": "0.99.0"})
+UNKNOWN = Build(Path(), {"vllm": "0.32.0"})
 STOCK = Cell("model", "gpu", "gsm8k", backend="FLASH_ATTN", block_size=32)
 
 # What vLLM does with our code under allocator=stock, in a vLLM that holds nothing but its version.
@@ -68,10 +68,11 @@ def with_gpu(monkeypatch):
 def test_an_unknown_version_is_refused_with_the_way_out(with_gpu, axes, way_out):
     cell = replace(STOCK, **axes)
     reason = refusals.refusal_before_launch(cell, UNKNOWN)
-    assert "not 0.99.0" in reason
+    assert "not 0.32.0" in reason
     assert way_out in reason
     assert refusals.refusal_before_launch(replace(cell, env={settings.TRY_ANY_VLLM: "1"}), UNKNOWN) is None
     assert refusals.refusal_before_launch(cell, Build(Path(), {"vllm": "0.35.1.dev7+g1a2b3c"})) is None
+    assert refusals.refusal_before_launch(cell, Build(Path(), {"vllm": "0.99.0"})) is None
 
 
 def test_an_unknown_version_runs_stock_on_a_gpu_without_code_of_any_version(with_gpu):
@@ -83,7 +84,7 @@ def test_an_unknown_version_runs_stock_on_a_gpu_without_code_of_any_version(with
     )
     assert run.returncode == 0, run.stderr
     (blank, partial), modules = json.loads(run.stdout)
-    names = ("", ".activity", ".counters", ".entry", ".probe", ".settings", ".steps")
+    names = ("", ".activity", ".counters", ".entry", ".probe", ".settings", ".steps", ".transfers")
     of_plugin = [f"harness.plugin{name}" for name in names]
     assert modules == of_plugin
     assert (blank[1:], partial[1]["blocks_taken"], partial[2:]) == ([{}, "new", {}], 0, ["new", {}])

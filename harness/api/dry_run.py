@@ -2,7 +2,6 @@
 
 from harness.api.result import Result
 from harness.config.grid import Grid
-from harness.config.known_failures import read_known_failures
 from harness.config.named_inputs import check_named_inputs
 from harness.config.parallelism import width
 from harness.core.cell import AUTO, Cell
@@ -32,7 +31,6 @@ def list_cells(grid: Grid, with_refusals: bool) -> Result:
     """Lists the cells. `with_refusals` also asks the engine's backends about each."""
     config = grid.config
     check_named_inputs(grid)
-    read_known_failures(config.known_failures, grid.cells, grid.config_dir)
     planned: list[tuple[str, Cell, float]] = []
 
     def add(name: str, entry: Entry) -> None:

@@ -8,6 +8,7 @@ from harness.analysis.twins import same_axes
 from harness.config.baselines import BaselineGroup
 from harness.config.engine_args import flags_of
 from harness.config.grid import Grid
+from harness.config.known_failures import read_known_failures
 from harness.config.vllm_gates import gate_of
 from harness.core.cell import Cell
 from harness.core.serve_command import flag_value, settings_of
@@ -69,6 +70,7 @@ def check_named_inputs(grid: Grid) -> None:
         if not nearest.is_dir():
             raise UsageError(f"{key}={getattr(config, key)}: {nearest} is a file")
     gate_of(config)
+    read_known_failures(config.known_failures, grid.cells, grid.config_dir)
     for key in ("against", "anchor"):
         if getattr(config, key):
             _check_earlier_run(key, grid)

@@ -43,3 +43,10 @@
   signature: {layers: draft, conditions: draft after a prefill in chunks or a cache hit}
   reason: A CPU gets vLLM 0.30's V1 runner, which gives an EAGLE or MTP head a wrong token at the end of every chunk.
   link: https://github.com/vllm-project/vllm/blob/v0.30.0/vllm/v1/spec_decode/llm_base_proposer.py#L1072
+
+- cell: {cuda_graphs: [auto, full, full_decode_only, full_and_piecewise]}
+  signature: {layers: recurrent, first_context: 2, conditions: [full graph, context of 1-16]}
+  reason: >
+    vLLM 0.30 replays a decode's graph for a prompt of one token, while it builds a prefill's metadata,
+    so the token never reaches the request's state.
+  link: https://github.com/vllm-project/vllm/blob/v0.30.0/vllm/v1/attention/backends/mamba_attn.py#L491

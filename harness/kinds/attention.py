@@ -47,7 +47,7 @@ MAX_ALIBI_WIDTH = 1024
 # FlashAttention 3 multiplies weights by 256 before it rounds them to fp8. It loses those below 2^-18 of the largest,
 # which in so many copies of one token adds up to one rounding.
 COPIES_PER_ROUNDING = 2**14
-MIN_RUN_TOKENS = 32
+MIN_RUN_TOKENS = 8
 PAST_A_CHUNK = "context beyond the first local chunk"
 FAR_PAST_THE_CAP = "scores far past the soft cap"
 AFTER_A_RUN = "many copies of one token in an fp8 cache"
@@ -98,8 +98,6 @@ class AttentionLayer(Layer):
         names = [f"the attention option {option}" for option in getattr(module.impl, "other_options", ())]
         if module.classes[0] not in ("Attention", "ChunkedLocalAttention"):
             names.append(f"what {module.classes[0]} adds to attention")
-        if getattr(module, "use_mm_prefix", False):
-            names.append("attention in both directions over an image")
         return names
 
     @property
@@ -297,8 +295,8 @@ class Attention(Mixer):
         if self.soft_cap:
             conditions[FAR_PAST_THE_CAP] = self.inputs[sequence[positions], OFFSET] != 0
         if self.scales.weight_noise:
-            is_commonest = sequence == np.bincount(sequence).argmax()
-            conditions[AFTER_A_RUN] = np.cumsum(is_commonest)[positions] >= MIN_RUN_TOKENS
+            repeats = np.cumsum(np.diff(sequence, prepend=-1) == 0)
+            conditions[AFTER_A_RUN] = repeats[positions] >= MIN_RUN_TOKENS
         return conditions
 
     def read_out(self, weights: np.ndarray) -> None:
@@ -405,7 +403,7 @@ class Attention(Mixer):
             underflow = np.square(np.bincount(sequence).max() / COPIES_PER_ROUNDING)
             # Beside a sink, all weights may be too small for fp8. Each is then off by up to a 64th of a rounding.
             underflow += np.square(sink_weights / 64) * (positions[:, None] + 1)
-            of_weights = scatter / 2 + np.square(shares) + underflow * self._squared_term_table.mean()
+            of_weights = 2 * scatter + np.square(shares) + underflow * self._squared_term_table.mean()
             variance += is_rounded * self.scales.weight_noise**2 * of_weights
         return shares, variance
 

@@ -47,7 +47,7 @@ def scales_of(model: ModelLayers, index: int, exact_scores: bool, query_gain: fl
     if not model.scaled:
         return Scales()
     noise = FP8_NOISE / ROUNDOFF[model.dtype]
-    score_noise = 0.0 if exact_scores else noise / 2
+    score_noise = 0.0 if exact_scores else noise
     if model.kv_cache_dtype in PER_TOKEN_DTYPES:
         return Scales(score_noise=score_noise)
     return Scales(

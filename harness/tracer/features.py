@@ -15,7 +15,7 @@ from harness.tracer.model.oracle import Tracer
 PROMPT_TOKENS = 200  # Long enough that planting a few tokens seldom moves the answer.
 PLANTED_IN_A_ROUND = 3
 RUN_TOKENS = 512
-RUNS = 2
+RUNS = 3
 CUT_PROMPT_TOKENS = 12
 STEPS_AFTER_A_CUT = 24
 MAX_RIGHT_TOKENS = 12

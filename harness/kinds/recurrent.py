@@ -33,11 +33,10 @@ def in_bfloat16(values: np.ndarray) -> np.ndarray:
 
 def convolved(inputs: np.ndarray, taps: np.ndarray) -> np.ndarray:
     """Convolves [tokens, channels] with [channels, taps], whose last tap is the current token's."""
-    size = taps.shape[1]
-    padded = np.pad(inputs, ((size - 1, 0), (0, 0)))
-    total = np.zeros_like(inputs)
-    for tap in range(size):
-        total += padded[tap : tap + len(inputs)] * taps[:, tap]
+    by_age = np.ascontiguousarray(taps.T[::-1])
+    total = inputs * by_age[0]
+    for age in range(1, len(by_age)):
+        total[age:] += inputs[:-age] * by_age[age]
     return total
 
 

@@ -1,6 +1,6 @@
 """Names cells by the settings that tell them apart, and finds those that failing cells share."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -20,8 +20,8 @@ HALF_NAME_CHARS = 80
 UNSET = {"padding": NONE, "window_layers": "all", "tp": "1", "pp": "1", "dcp": "1"}
 DEPLOYMENT_AXES = ("tp", "pp", "dcp", "kv_cache_dtype", *FEATURES)
 DERIVED_AXES = ("extensions", "layers")
-# Titles give the model and the machine, and a fault has its own mark.
-NOT_IN_LABELS = ("model", "platform", "fault")
+IN_TITLES = ("model", "dataset", "dtype", "hardware")
+NOT_IN_LABELS = (*IN_TITLES, "platform", "fault")  # A fault has its own mark.
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class CellName:
 
     label: str
     axes: Axes
-    model: str
+    context: str  # What tells its group and its build from the others.
     hardware: str
     build: str
 
@@ -39,10 +39,6 @@ class CellName:
         """Cuts a long label in the middle, because paths and flags differ at their ends."""
         label = one_line(self.label, 10_000)
         return label[:HALF_NAME_CHARS] + clip_start(label[HALF_NAME_CHARS:], HALF_NAME_CHARS)
-
-    @property
-    def context(self) -> str:
-        return " · ".join(filter(None, (self.model, self.hardware, self.build)))
 
 
 Names = dict[str, CellName]  # By cell id.
@@ -93,46 +89,55 @@ def is_set(axes: Axes, name: str) -> bool:
 
 def label_of(axes: Axes, names: Sequence[str]) -> str:
     """Writes a label such as `paged block_size=128`. Among many axes it omits the unset ones."""
-    names = [name for name in names if name not in NOT_IN_LABELS]
-    words = []
+    names = [name for name in dict.fromkeys(names) if name not in NOT_IN_LABELS]
+    words: list[str] = []
     for name in names:
         if name == "backend" and is_set(axes, name):
-            words.append(axes[name])
+            words.insert(0, axes[name])
         elif is_set(axes, name) or len(names) <= MAX_AXES_IN_FULL:
             words.append(f"{name}={axes[name]}")
     return " ".join(words)
 
 
+def group_key(cell: JudgedCell) -> object:
+    """Returns what the cells of one table share: a baseline, or else a model and dtype."""
+    if cell.checks.evaluation:
+        return cell.baseline_id or cell.id
+    return cell.cell.model, cell.cell.dtype
+
+
 def cell_names(run: JudgedRun) -> Names:
+    """Labels each cell by what varies in its group, and by what sets its baseline apart."""
     table = aligned_axes([cell.cell for cell in run.cells])
-    baselines = []
-    swept = []
+    baselines = {}
+    swept = defaultdict(list)
     for cell, axes in zip(run.cells, table, strict=True):
+        axes["hardware"] = cell.hardware or run.hardware
         if cell.is_baseline:
-            baselines.append(axes)
+            baselines[group_key(cell)] = [axes]
         elif not cell.canary:
-            swept.append(axes)
-    among_baselines = varying(baselines)
-    among_cells = varying(swept) or varying(baselines + swept)  # A lone cell differs from stock.
-    several_models = len({cell.cell.model for cell in run.cells}) > 1
-    several_machines = len({cell.hardware or run.hardware for cell in run.cells}) > 1
+            swept[group_key(cell)].append(axes)
+    among_baselines = varying([axes for (axes,) in baselines.values()])
+    # A lone cell is named by how it differs from its baseline.
+    varied = {key: varying(own) or varying(own + baselines.get(key, [])) for key, own in swept.items()}
+    in_context = [name for name in varying(table) if name in IN_TITLES]
     builds = _builds(run.cells)
 
     names = {}
     for cell, axes in zip(run.cells, table, strict=True):
+        of_baseline = among_baselines if cell.checks.evaluation else []
         if cell.canary:
             label = "canary"
         elif cell.is_baseline:
-            label = f"baseline {label_of(axes, among_baselines)}".rstrip()
+            label = f"baseline {label_of(axes, of_baseline)}".rstrip()
         else:
-            label = label_of(axes, among_cells) or label_of(axes, ["backend"])
+            label = label_of(axes, [*varied[group_key(cell)], *of_baseline]) or label_of(axes, ["backend"])
         build = builds.get(cell.id, "")
         if build:
             axes["python"] += f" ({build})"
-        axes["hardware"] = cell.hardware or run.hardware
-        model = cell.cell.model if several_models else ""
-        hardware = axes["hardware"] if several_machines else ""
-        names[cell.id] = CellName(label, axes, model, hardware, build)
+        context = " · ".join(filter(None, [*(axes[name] for name in in_context if is_set(axes, name)), build]))
+        hardware = axes["hardware"] if "hardware" in in_context else ""
+        names[cell.id] = CellName(label, axes, context, hardware, build)
     return names
 
 

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.core.cell import AUTO, FLAG_PREFIX
-from harness.report.axes import DEPLOYMENT_AXES, PREFILL, Names, is_set, varying
+from harness.report.axes import DEPLOYMENT_AXES, PREFILL, Names, group_key, is_set, varying
 from harness.report.cells import TimingSummary, geometry_of, severity, timing_summary
 from harness.util.text import count, number
 
@@ -39,10 +39,7 @@ def cell_groups(run: JudgedRun, names: Names) -> list[CellGroup]:
     """Groups cells by their baseline, or else by model and dtype. The worst group comes first."""
     members: dict[object, list[JudgedCell]] = {}
     for cell in sorted(run.cells, key=lambda cell: not cell.is_baseline):
-        key: object = (cell.cell.model, cell.cell.dtype)
-        if cell.checks.evaluation:
-            key = cell.baseline_id or cell.id
-        members.setdefault(key, []).append(cell)
+        members.setdefault(group_key(cell), []).append(cell)
     groups = []
     for cells in members.values():
         baseline = cells[0] if cells[0].is_baseline else None

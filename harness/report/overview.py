@@ -86,11 +86,13 @@ def commits_of(cell: JudgedCell) -> dict[str, str]:
 
 
 def name_cells(cells: Sequence[JudgedCell], names: Names) -> str:
-    """Names the first few cells, and counts the rest."""
+    """Names the first few cells, with their group only where the label needs it, and counts the rest."""
     labels = []
     for cell in cells[:NAMED_CELLS]:
         name = names[cell.id]
-        labels.append(f"{name.short} ({name.context})" if name.context else name.short)
+        labels.append(name.short)
+        if any(other.label == name.label and other.context != name.context for other in names.values()):
+            labels[-1] += f" ({name.context})"
         if cell.cell.faulty:
             labels[-1] += f" fault={cell.cell.fault}"
     if len(cells) > NAMED_CELLS:

@@ -16,7 +16,7 @@ from harness.sweep import runner
 from harness.verdict.records import Rules, Verdict
 from tests.replayed_sweep import BASELINE, FLOOR, ONE_CELL, ReplayedSweep
 from tests.report.test_files import with_evidence
-from tests.report_data import baseline, broken_run, default_run, judged, nightly_run, run_of
+from tests.report_data import baseline, broken_run, default_run, judged, nightly_run, run_of, traced
 
 
 def labels(run):
@@ -29,6 +29,13 @@ def test_a_label_is_made_of_the_axes_that_vary():
     assert labels(broken_run())[4] == "paged block_size=128 padding=none"
     assert labels(nightly_run())[1:] == ["sdpa padding=none", "sdpa padding=align", "paged padding=none", "canary"]
     assert labels(run_of(base, judged(base)))[1] == "sdpa block_size=16 allocator=integrated"
+
+
+def test_a_label_leaves_to_the_title_what_its_group_shares():
+    base = baseline()
+    run = run_of(base, judged(base), judged(base, block_size=32), traced(tp=2), traced(pp=2))
+    assert labels(run) == ["baseline", "block_size=16", "block_size=32", "tp=2 pp=1", "tp=1 pp=2"]
+    assert cell_names(run)[run.cells[-1].id].context == "tracer"
 
 
 def test_terms_are_defined_where_they_are_used_and_in_the_glossary():

@@ -24,10 +24,10 @@ EDITS = (
         AS_DEPLOYED,
     ),
     Edit(
-        "piecewise-padding-keeps-old-slots",
-        V1_RUNNER,
-        "slot_mapping[num_tokens_unpadded:num_tokens_padded].fill_(-1)",
-        "pass",
+        "graph-reads-stale-lengths",
+        TRITON_BACKEND,
+        "seq_lens = common_attn_metadata.seq_lens\n",
+        "seq_lens = common_attn_metadata.seq_lens.clone()\n",
         f"backend=TRITON_ATTN runner=v1 cuda_graphs=full_and_piecewise {CELL}",
     ),
     Edit(

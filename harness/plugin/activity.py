@@ -1,21 +1,29 @@
 """Counts what features do in the worker, where vLLM has no metric for it."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 
-def start_counting(runner: Any) -> dict[str, int]:
-    """Returns counts that go on growing. What this version has no place to count is left out."""
-    counts = {"graph_replays": 0}
-    replay = torch.cuda.CUDAGraph.replay
+def _count_replays(graph_class: Any, counts: dict[str, int]) -> None:
+    replay = graph_class.replay
 
     def counted_replay(graph: Any) -> None:
         counts["graph_replays"] += 1
         replay(graph)
 
-    torch.cuda.CUDAGraph.replay = counted_replay
+    graph_class.replay = counted_replay
+
+
+def start_counting(runner: Any) -> dict[str, int]:
+    """Returns counts that go on growing. What this version has no place to count is left out."""
+    counts = {"graph_replays": 0}
+    _count_replays(torch.cuda.CUDAGraph, counts)
+    # These pieces hold on to their graphs' own `replay`, from before it was counted.
+    if breakable := sys.modules.get("vllm.compilation.breakable_cudagraph"):
+        _count_replays(breakable.BreakableCUDAGraphCapture, counts)
 
     if cascade_prefixes := getattr(runner, "_compute_cascade_attn_prefix_lens", None):
         counts["cascade_steps"] = 0

@@ -2,8 +2,10 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import torch
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
 from vllm.v1.worker.utils import select_common_block_size
 
@@ -20,13 +22,34 @@ def _padded(layer: Any, padding: str) -> Any:
     return version.with_spec(layer, replace(spec, page_size_padded=padded_bytes(spec.page_size_bytes, padding)))
 
 
+@torch.inference_mode()
+def _wipe_input_ids(runner: Any) -> None:
+    """Gives the rows that pad a batch another token than they last had.
+
+    In a real model such a row computes garbage. In a tracer it would write its old, right keys to its old slot, and
+    so hide a slot mapping that is not padded.
+    """
+    if hasattr(runner, "input_buffers"):
+        runner.input_buffers.input_ids.zero_()
+    else:
+        runner.input_ids.gpu.zero_()
+
+
 class KvWorker(BlockPolicyWorker):
     padding = "none"
+    pads_a_tracer = False
 
     def init_device(self) -> None:
         super().init_device()
         if os.getenv(settings.ALLOCATOR) == "integrated":
             allocator.install()
+        is_tracer = Path(self.model_config.model, "tracer.json").exists()
+        self.pads_a_tracer = is_tracer and not self.model_config.enforce_eager
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        if self.pads_a_tracer:
+            _wipe_input_ids(self.model_runner)
+        return super().execute_model(*args, **kwargs)
 
     def get_kv_cache_spec(self) -> Specs:
         """Pads vLLM's own specs, so that whichever allocator follows has to honour the padding."""

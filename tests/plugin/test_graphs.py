@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction
 
 from harness.plugin.cpu import graphs
-from harness.plugin.cpu.graphs import Graph, HostRead
+from harness.plugin.cpu.graphs import Graph, HostReadError
 
 
 def captured(work, **options):
@@ -87,7 +87,7 @@ HOST_READS = {
 @pytest.mark.parametrize("read", HOST_READS.values(), ids=HOST_READS)
 def test_a_host_read_during_capture_is_an_error(read):
     x = torch.arange(3)
-    with pytest.raises(HostRead):
+    with pytest.raises(HostReadError):
         captured(lambda: read(x))
     with graphs.emulation():
         read(x)  # A warm-up may do it.

@@ -73,7 +73,7 @@ def test_a_backend_of_your_own_may_read_on_the_host_only_between_graphs(verify, 
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["padded-tokens-keep-old-slots", "piecewise-padding-keeps-old-slots"])
-def test_a_bug_that_needs_a_padded_batch_is_caught(verify, tmp_path, name):
+@pytest.mark.parametrize("name", ["padded-tokens-keep-old-slots", "graph-reads-stale-lengths"])
+def test_a_bug_that_only_graphs_show_is_caught(verify, tmp_path, name):
     write_edited_vllm(EDITS[name], tmp_path / "code")
     assert verify(EDITS[name].overrides, tmp_path / "code").verdict.status == "regression"

@@ -28,7 +28,7 @@ HOST_READS = ("tolist", "numpy", "cpu")
 CustomOpRunner = Callable[[str, Callable[[], Any]], Any]
 
 
-class HostRead(RuntimeError):
+class HostReadError(RuntimeError):
     def __init__(self, operation: str) -> None:
         super().__init__(f"{operation} reads a device tensor on the host, which CUDA forbids during a graph's capture")
 
@@ -205,7 +205,7 @@ class _Recorder(TorchDispatchMode):
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         if _reads_on_host(op, args, kwargs):
-            raise HostRead(op._schema.name)
+            raise HostReadError(op._schema.name)
         if op._schema.is_mutable:
             graph.record(op, args, kwargs)
             return _written_results(op, args, kwargs)
@@ -222,7 +222,7 @@ def _refused_during_capture(name: str) -> Callable[..., Any]:
 
     def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if Graph.capturing and not _is_on_host(tensor):
-            raise HostRead(f"Tensor.{name}")
+            raise HostReadError(f"Tensor.{name}")
         return method(tensor, *args, **kwargs)
 
     return read

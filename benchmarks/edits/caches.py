@@ -9,6 +9,8 @@ MODELS = Path(__file__).parents[1] / "tracer" / "models"
 TRITON_BACKEND = "v1/attention/backends/triton_attn.py"
 # vLLM 0.30 fails this cell by itself, in a way that the shipped list excuses.
 FP8 = "backend=TRITON_ATTN block_size=16 padding=none kv_cache_dtype=fp8 known_failures=builtin"
+SPARSE = "backend=FLASHMLA_SPARSE block_size=64"
+SPARSE_WRITER = "models/deepseek_v32/common/kernels.py"
 
 
 def _cell(model: str, overrides: str = "backend=sdpa block_size=16") -> str:
@@ -47,6 +49,27 @@ EDITS: tuple[Edit, ...] = (
         "            if state_indices_tensor_d is not None:\n"
         "                state_indices_tensor_d = torch.ones_like(state_indices_tensor_d).cumsum(0).int()\n",
         _cell("short-conv", "backend=sdpa block_size=auto"),
+    ),
+    Edit(
+        "top-k-ignores-a-requests-start",  # sglang#12583
+        "v1/attention/backends/mla/indexer.py",
+        "tl.store(cu_compressed_seq_len_ks_ptr + out_pos, row_start, mask=mask)",
+        "tl.store(cu_compressed_seq_len_ks_ptr + out_pos, 0, mask=mask)",
+        _cell("shared-indexers", SPARSE),
+    ),
+    Edit(
+        "index-keys-take-their-neighbours-scale",
+        SPARSE_WRITER,
+        "cache_block_size * HEAD_DIM + block_offset * 4",
+        "cache_block_size * HEAD_DIM + (block_offset ^ 1) * 4",
+        _cell("shared-indexers", SPARSE),
+    ),
+    Edit(
+        "fp8-ds-mla-scales-are-reversed",
+        SPARSE_WRITER,
+        "tile_off = tl.arange(0, MLA_NUM_TILES)",
+        "tile_off = MLA_NUM_TILES - 1 - tl.arange(0, MLA_NUM_TILES)",
+        _cell("shared-indexers", f"{SPARSE} kv_cache_dtype=fp8_ds_mla"),
     ),
     Edit(
         "local-chunks-count-chunks-for-blocks",

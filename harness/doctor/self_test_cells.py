@@ -36,11 +36,19 @@ MODELS = {
         "v_head_dim": 128,
     },
 }
+MODELS["sparse"] = MODELS["mla"] | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "index_topk": 2048,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+}
 
 
 def healthy_cell(backend: str, platform: str, python: str | None, scratch: Path) -> Cell:
     """Writes its model's config.json under `scratch`."""
-    model = scratch / ("mla" if "MLA" in backend else "dense")
+    kind = "mla" if "MLA" in backend else "dense"
+    model = scratch / ("sparse" if "SPARSE" in backend else kind)
     model.mkdir(exist_ok=True)
     (model / "config.json").write_text(json.dumps(MODELS[model.name]))
     cell = Cell(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -46,18 +46,26 @@ class MlaLayer(Layer):
 
     @classmethod
     def recognise(cls, built: Built) -> Self | None:
+        sizes = cls.sizes_in(built)
+        if not sizes or getattr(built.module, "use_sparse", False):
+            return None
+        return cls(**sizes)
+
+    @staticmethod
+    def sizes_in(built: Built) -> dict[str, Any] | None:
+        """Returns this class's fields, if the module caches a latent for every token."""
         module = built.module
         is_latent = hasattr(module, "kv_lora_rank") and hasattr(module, "qk_rope_head_dim")
-        if not is_latent or built.window or getattr(module, "use_sparse", False):
+        if not is_latent or built.window:
             return None
-        return cls(
-            heads=module.num_heads,
-            latent_size=module.kv_lora_rank,
-            rope_size=module.qk_rope_head_dim,
-            nope_size=module.qk_nope_head_dim,
-            value_size=module.v_head_dim,
-            rope=scaled_rope_of(built.parent),
-        )
+        return {
+            "heads": module.num_heads,
+            "latent_size": module.kv_lora_rank,
+            "rope_size": module.qk_rope_head_dim,
+            "nope_size": module.qk_nope_head_dim,
+            "value_size": module.v_head_dim,
+            "rope": scaled_rope_of(built.parent),
+        }
 
     @property
     def head_groups(self) -> int:
@@ -81,12 +89,16 @@ class MlaLayer(Layer):
     def on_cpu(self, speculates: bool) -> OnCpu:
         return OnCpu("TRITON_MLA", takes_float32=False)
 
+    def factors(self, rng: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
+        """Draws the projection of the embedding to the latent, and that of the latent to all keys and values."""
+        latent = UNIT * sparse_signs(rng, self.latent_size, CONTENT, READ_SIZE)
+        outputs = self.heads * (self.nope_size + self.value_size)
+        return latent, sparse_signs(rng, outputs, slice(0, self.latent_size), self.latent_size, terms=4) / 2
+
     def mixer(self, rng: np.random.RandomState, architecture: Architecture, earlier: Sequence[Mixer]) -> Mixer:
         head_size = self.nope_size + self.rope_size
         per_head = self.nope_size + self.value_size
-        latent = UNIT * sparse_signs(rng, self.latent_size, CONTENT, READ_SIZE)
-        whole_latent = slice(0, self.latent_size)
-        from_latent = sparse_signs(rng, self.heads * per_head, whole_latent, self.latent_size, terms=4) / 2
+        latent, from_latent = self.factors(rng)
         expanded = (from_latent @ latent).reshape(self.heads, per_head, READ_SIZE)
         rope_key = projection(rng, 1, self.rope_size, CONTENT, UNIT).repeat(self.heads, axis=0)
         query = projection(rng, self.heads, head_size, QUERY, UNIT * SCORE_SPREAD)
@@ -164,7 +176,7 @@ def deepseek_rope_keys(layers: Sequence[MlaLayer]) -> Config:
 class DeepseekV3(Architecture):
     NAME = "DeepseekV3ForCausalLM"
     MODEL_TYPE = "deepseek_v3"
-    KINDS = (MlaLayer,)
+    KINDS: ClassVar[tuple[type[Layer], ...]] = (MlaLayer,)
     # It has no scales, since vLLM 0.30 and 0.36 drop those of a checkpoint for MLA while they rename its tensors.
     CARRIES: ClassVar[tuple[str, ...]] = ("rope",)
 

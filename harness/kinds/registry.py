@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from harness.kinds import alibi, attention, chunked, decoders, delta_net, gemma, mamba2, mla, short_conv
+from harness.kinds import alibi, attention, chunked, decoders, delta_net, gemma, mamba2, mla, short_conv, sparse_mla
 from harness.kinds.base import Architecture, Built, CannotMirror, Layer, Model, ModelLayers
 
 
@@ -17,6 +17,7 @@ class Kind:
 KINDS = (
     Kind(delta_net.DeltaNetLayer, (delta_net.Qwen35,)),
     Kind(mamba2.Mamba2Layer, (mamba2.NemotronH,)),
+    Kind(sparse_mla.SparseMlaLayer, (sparse_mla.DeepseekV32,)),
     Kind(mla.MlaLayer, (mla.DeepseekV3,)),
     Kind(short_conv.ShortConvLayer, (short_conv.Lfm2,)),
     Kind(attention.AttentionLayer, decoders.ARCHITECTURES),

@@ -12,7 +12,7 @@ INT8_PER_TOKEN_HEAD = "int8_per_token_head"
 FP8_PER_TOKEN_HEAD = "fp8_per_token_head"
 PER_TOKEN_DTYPES = (INT8_PER_TOKEN_HEAD, FP8_PER_TOKEN_HEAD)
 SCALED_CACHE_DTYPES = ("fp8", "fp8_e4m3", *PER_TOKEN_DTYPES)
-CACHE_DTYPES = ("auto", "bfloat16", "float16", *FLOAT8, *PER_TOKEN_DTYPES)
+CACHE_DTYPES = ("auto", "bfloat16", "float16", *FLOAT8, *PER_TOKEN_DTYPES, "fp8_ds_mla")
 # These widen the bound of a tracer without scales, for kernels that round queries and attention weights too.
 CACHE_ROUNDOFF = dict.fromkeys(SCALED_CACHE_DTYPES, 2.0**-4) | {"fp8_e5m2": 2.0**-3, INT8_PER_TOKEN_HEAD: 2.0**-8}
 CACHE_BOUND_IN_ROUNDOFFS = 3.0

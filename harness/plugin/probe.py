@@ -5,7 +5,7 @@ It runs in every engine, of whatever version. So it imports no adapter, and leav
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -40,8 +40,13 @@ def _view(worker: Any, layer: str) -> torch.Tensor:
     return cache if isinstance(cache, torch.Tensor) else cache[0]
 
 
+def _main_layer(names: Iterable[str]) -> str:
+    """Returns the first layer that is not a sparse model's indexer, whose cache has a backend of its own."""
+    return min(names, key=lambda name: ".indexer." in name)
+
+
 def _first_view(worker: Any, group: Any) -> torch.Tensor:
-    return _view(worker, group.layer_names[0])
+    return _view(worker, _main_layer(group.layer_names))
 
 
 def _first_spec(group: Any) -> Any:
@@ -49,7 +54,7 @@ def _first_spec(group: Any) -> Any:
     by_layer = getattr(holder, "kv_cache_specs", None)
     if not by_layer:
         return holder
-    return by_layer[next(iter(group.layer_names or by_layer))]
+    return by_layer[_main_layer(group.layer_names or by_layer)]
 
 
 def _revision(model_config: Any) -> str:
@@ -65,7 +70,7 @@ def _group(worker: Any, index: int, group: Any) -> dict[str, Any]:
     runner, spec = worker.model_runner, _first_spec(group)
 
     def attention() -> Any:
-        return runner.attn_groups[index][0]
+        return min(runner.attn_groups[index], key=lambda each: _main_layer(group.layer_names) not in each.layer_names)
 
     def strides_bytes() -> list[int]:
         view = _first_view(worker, group)

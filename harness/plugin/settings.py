@@ -44,7 +44,9 @@ CPU_BACKENDS = {
     "paged": "harness.plugin.cpu.backends.PagedBackend",
 }
 # vLLM's own, which run on the CPU platform under Triton's interpreter.
-INTERPRETED_BACKENDS = ("TRITON_ATTN", "TRITON_ATTN_DIFFKV", "TRITON_MLA", "ROCM_ATTN", "FLEX_ATTENTION")
+INTERPRETED_BACKENDS = (
+    *("TRITON_ATTN", "TRITON_ATTN_DIFFKV", "TRITON_MLA", "ROCM_ATTN", "FLEX_ATTENTION", "FLASHMLA_SPARSE"),
+)
 V1_RUNNER_FILE = "v1/worker/gpu_model_runner.py"
 
 

@@ -6,6 +6,7 @@ The workload is steered by these, and by no known fault.
 from collections.abc import Mapping
 from itertools import chain, combinations, pairwise, product
 
+from harness.kinds.sparse_mla import PAST_THE_TOP_K
 from harness.tracer.limits import Limits
 
 DECODE = "decode"
@@ -183,6 +184,7 @@ def required(limits: Limits) -> list[str]:
             DECODE: True,
             long_context(limits): True,
             BEYOND_WINDOW: passes_window,
+            PAST_THE_TOP_K: PAST_THE_TOP_K in limits.of_layers,
             PREEMPTED: limits.can_preempt,
             POOL_FILLED: limits.pool_tokens and limits.caches_prefixes,
             RECYCLED: limits.is_ours,

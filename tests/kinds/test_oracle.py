@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GlmMoeDsaForCausalLM
 
 from harness.kinds.attention import AttentionLayer
 from harness.kinds.base import NORM_EPSILON
@@ -15,6 +15,7 @@ from harness.kinds.mla import MlaLayer
 from harness.kinds.rope import frozen
 from harness.kinds.rounding import as_cached
 from harness.kinds.short_conv import ShortConvLayer
+from harness.kinds.sparse_mla import SparseMlaLayer
 from harness.kinds.tokens import BANK_SIZE, BANKS, VOCABULARY_SIZE, next_bank
 from harness.tracer.model.checkpoint import write_checkpoint
 from harness.tracer.model.errors import Labels, measure_errors
@@ -35,12 +36,16 @@ MROPE = {"rope_type": "default", "mrope_section": [3, 3, 2], "mrope_interleaved"
 FULL = AttentionLayer(4, 2, 32, 32)
 SLIDING = replace(FULL, window=20)
 WIDE = AttentionLayer(4, 1, 128, 128)
+SPARSE = SparseMlaLayer(2, 128, 32, 32, 32, top_k=24, index_heads=4)
 LAYERS = {
     "full": (AttentionLayer(9, 3, 64, 64),) * 2,
     "window": (AttentionLayer(4, 2, 32, 32, window=20), FULL),
     "sinks": (AttentionLayer(4, 2, 32, 32, window=20, sinks=True), AttentionLayer(4, 2, 32, 32, sinks=True)),
     "two shapes": (AttentionLayer(4, 1, 48, 32), AttentionLayer(4, 2, 48, 32, window=20, sinks=True)),
     "mla": (MlaLayer(2, 128, 32, 32, 32),) * 2,
+    "sparse mla": (SPARSE,) * 2,
+    "sparse mla with yarn": (replace(SPARSE, rope=rope(**YARN | DEEPSEEK)),),
+    "shared indexers": (SPARSE, replace(SPARSE, index_heads=0), SPARSE),
     "mamba-2": (Mamba2Layer(4, 16, 32, 1, 4), FULL),
     "delta net": (DeltaNetLayer(2, 4, 32, 32, 4), FULL),
     "short convolution": (ShortConvLayer(320, 3), AttentionLayer(5, 1, 64, 64)),
@@ -63,10 +68,13 @@ def times_bound(tracer, folder, dtype):
     """Eager attention rounds its scores to the dtype, which is the least precise that a healthy kernel gets."""
     # transformers makes MiMo's window one longer than vLLM does.
     window = {"sliding_window": tracer.spec.window} if tracer.spec.window else {}
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager", **window)
-    for module in model.modules():
-        if hasattr(module, "kv_a_layernorm"):  # vLLM gives this norm the config's epsilon, and transformers does not.
-            module.kv_a_layernorm.variance_epsilon = NORM_EPSILON
+    # Of transformers' two classes for sparse MLA, only GLM-5's has layers without an indexer.
+    shares_indexers = any(getattr(layer, "index_heads", None) == 0 for layer in tracer.spec.layers)
+    loader = GlmMoeDsaForCausalLM if shares_indexers else AutoModelForCausalLM
+    model = loader.from_pretrained(folder, dtype=dtype, attn_implementation="eager", **window)
+    for name, module in model.named_modules():
+        if name.endswith("_a_layernorm"):  # vLLM gives these norms the config's epsilon, and transformers does not.
+            module.variance_epsilon = NORM_EPSILON
     sequence = np.random.RandomState(0).randint(0, VOCABULARY_SIZE, TOKENS)
     # transformers' Gemma 4 has a soft cap in its kernel, and no key for it.
     soft_cap = getattr(tracer.spec.layers[0], "soft_cap", None)

@@ -15,6 +15,7 @@ from harness.plugin import settings, versions
 
 if versions.HAS_V1_RUNNER:  # There the other runner needs Triton, even on a CPU.
     os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
+os.environ.setdefault(settings.BREAKABLE_GRAPHS, "0")  # vLLM would switch them on for some architectures.
 
 INTERPRETING = settings.switched_on(os.getenv(settings.INTERPRET))
 # Interpreted kernels take the paths that they would take on an H100.
@@ -29,8 +30,10 @@ if INTERPRETING:
 def _check_for_torch_kernels(path: str, wanted: Any) -> None:
     if wanted.use_mla and not wanted.use_sparse:
         raise Unsupported("this backend has no MLA; on a CPU, use `kvharness verify backend=TRITON_MLA`")
-    if wanted.use_sparse or wanted.attn_type != "decoder":
-        raise Unsupported("the CPU backends have causal attention only: no sparsity or encoder")
+    if wanted.use_sparse:
+        raise Unsupported("this backend has no sparsity; on a CPU, use `kvharness verify backend=FLASHMLA_SPARSE`")
+    if wanted.attn_type != "decoder":
+        raise Unsupported("the CPU backends have causal attention only")
     if wanted.has_sink and not resolve_obj_by_qualname(path).supports_sink():
         raise Unsupported("this backend has no sinks")
     if wanted.kv_cache_dtype not in (None, "auto", "float16", "bfloat16"):
@@ -47,7 +50,11 @@ def _check_declarations(name: str, backend: Any, wanted: Any) -> None:
     advice = ""
     if wanted.use_mla and not backend.is_mla():
         advice = ". This model needs backend=TRITON_MLA"
-    if backend.is_mla() and not wanted.use_mla:
+    if wanted.use_sparse and not backend.is_sparse():
+        advice = ". This model needs backend=FLASHMLA_SPARSE"
+    if backend.is_sparse() and not wanted.use_sparse:
+        advice = ". Name a model with sparse MLA, such as model=deepseek-ai/DeepSeek-V3.2"
+    elif backend.is_mla() and not wanted.use_mla:
         advice = ". Name a model with MLA, such as model=deepseek-ai/DeepSeek-V2-Lite"
     raise Unsupported(f"{name} declares: {'; '.join(reasons)}{advice}")
 
@@ -82,6 +89,8 @@ class TorchCpuPlatform(CpuPlatform):
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
         """Aligns a hybrid model's block. The default block stays vLLM's general one, not its CPU platform's."""
         cache = vllm_config.cache_config
+        if hasattr(vllm_config.model_config.hf_text_config, "index_topk"):  # Its kernels take only their own block.
+            super(CpuPlatform, cls).update_block_size_for_backend(vllm_config)
         specified, cache.user_specified_block_size = cache.user_specified_block_size, True
         super().update_block_size_for_backend(vllm_config)
         cache.user_specified_block_size = specified
@@ -115,6 +124,8 @@ class TorchCpuPlatform(CpuPlatform):
         if "." not in name and not (INTERPRETING and name in settings.INTERPRETED_BACKENDS):
             raise Unsupported(f"backend {name} needs a GPU")
         path = name if "." in name else AttentionBackendEnum[name].get_path()
+        if attn_selector_config.use_sparse and attn_selector_config.use_dcp:
+            raise Unsupported("sparse attention with dcp needs a GPU, to merge the ranks' top k")
         _check_declarations(name, resolve_obj_by_qualname(path), attn_selector_config)
         import_module("harness.plugin.cpu.stand_ins").install()
         return path

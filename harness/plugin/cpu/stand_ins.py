@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from vllm.platforms import current_platform
+from vllm.v1.worker import workspace
 
+from harness.plugin.cpu import sparse_ops
 from harness.plugin.cpu.graphs import as_one_kernel
 
 BACKENDS = "vllm.v1.attention.backends"
@@ -142,7 +144,28 @@ def _for_mla(layer_module: ModuleType) -> None:
         vars(module)["get_mla_prefill_backend"] = named("vLLM's CPU prefill for FlashAttention's", lambda _: on_cpu)
 
 
+def _for_flashmla_sparse(backend: ModuleType) -> None:
+    indexer = import_module("vllm.model_executor.layers.sparse_attn_indexer")
+    replaced: dict[ModuleType, tuple[Callable[..., Any], ...]] = {
+        indexer: (sparse_ops.fp8_fp4_mqa_logits, sparse_ops.fp8_fp4_paged_mqa_logits),
+        backend: (sparse_ops.flash_mla_sparse_fwd, sparse_ops.flash_mla_with_kvcache, sparse_ops.get_mla_metadata),
+        backend.ops: (
+            *(sparse_ops.cp_gather_indexer_k_quant_cache, sparse_ops.cp_gather_and_upconvert_fp8_kv_cache),
+            *(sparse_ops.top_k_per_row_prefill, sparse_ops.top_k_per_row_decode, sparse_ops.concat_mla_q),
+        ),
+    }
+    for module, ops in replaced.items():
+        for op in ops:
+            setattr(module, op.__name__, named(f"torch for {op.__name__}", op))
+    # vLLM's CPU worker has put a placeholder in the place of CUDA's streams.
+    index_group = import_module(f"{BACKENDS}.mla.index_group")
+    vars(index_group).update(_create_side_stream=torch.cuda.Stream, current_stream=torch.cuda.current_stream)
+    if not workspace.is_workspace_manager_initialized():
+        workspace.init_workspace_manager(torch.device("cpu"))
+
+
 INSTALLERS = {
+    f"{BACKENDS}.mla.flashmla_sparse": _for_flashmla_sparse,
     f"{BACKENDS}.triton_attn": _for_triton_attn,
     f"{BACKENDS}.rocm_attn": _for_rocm_attn,
     f"{BACKENDS}.flex_attention": _for_flex_attention,

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from vllm.model_executor.models import ModelRegistry
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -15,6 +16,8 @@ from harness.plugin.versions import adapter
 from harness.plugin.worker import KvWorker
 
 SSM_STATES = 32
+# vLLM has a generic class for other platforms. The one that it takes on CUDA writes its caches with Triton.
+CUDA_MODELS = {"DeepseekV32ForCausalLM": "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM"}
 
 version = adapter()
 version.prepare_cpu_process()
@@ -41,6 +44,8 @@ class TorchCpuWorker(KvWorker, CPUWorker):
         super().init_device()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        for architecture in CUDA_MODELS.keys() & self.model_config.architectures:
+            ModelRegistry.register_model(architecture, CUDA_MODELS[architecture])
         super().load_model(*args, **kwargs)
         linear.pack(self.model_runner.get_model())
         ssm.install(self.vllm_config)

@@ -1,0 +1,117 @@
+"""Sparse MLA's tracer. test_oracle.py holds it against transformers."""
+
+import asyncio
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from harness.client.http import Client
+from harness.config.grid import expand
+from harness.engine.command import serve_command
+from harness.engine.deployment import serve
+from harness.engine.model_layers import layers_of
+from harness.engine.server import Timeouts
+from harness.engine.tracer_model import tracer_engine
+from harness.kinds.base import CannotMirror, ModelLayers, Workers
+from harness.kinds.rounding import as_cached
+from harness.kinds.sparse_mla import PAST_THE_TOP_K, SparseAttention, SparseMlaLayer
+from harness.kinds.tokens import READ_SIZE, VOCABULARY_SIZE, embedding
+from harness.tracer.mirror import FULL, INTERPRETED, mirror
+from harness.tracer.model.oracle import Tracer, tracer_of
+from harness.tracer.model.spec import TracerSpec, spec_from_json
+from harness.tracer.sending import Sender
+from harness.tracer.session import Session
+
+MODEL = Path(__file__).parents[2] / "benchmarks" / "tracer" / "models" / "shared-indexers"
+LARGE = SparseMlaLayer(64, 512, 64, 192, 256, top_k=2048, index_heads=32)
+SHARING = replace(LARGE, index_heads=0)
+SMALL = SparseMlaLayer(2, 256, 64, 32, 32, top_k=16, index_heads=2)
+
+
+def in_fp8(rows):
+    """Rounds each row under a scale that is a power of two, as the indexer's kernels do. Returns the scales too."""
+    scales = 2 ** np.ceil(np.log2(np.abs(rows).max(axis=-1, keepdims=True) / 448))
+    return as_cached(rows, "fp8", scales), scales
+
+
+def test_index_scores_survive_fp8_and_rank_every_token_as_the_oracle_does():
+    tracer = Tracer(TracerSpec((SMALL,)))
+    indexer = tracer.mixers[0].indexer
+    weights = indexer.tensors(tracer.architecture, 2)
+    keys = embedding() @ weights["wk.weight"][:, :READ_SIZE].T
+    assert not keys.mean(axis=1).any() and (keys.var(axis=1) == 1).all()
+    keys, scales = in_fp8(keys * weights["k_norm.weight"])
+    assert len(np.unique(scales)) > 1
+
+    queries, _ = in_fp8((weights["wq_b.weight"] @ embedding()[-1]).reshape(2, -1))
+    scores = weights["weights_proj.weight"][:, 0] @ np.maximum(queries @ keys.T, 0)
+    assert len(np.unique(scores.astype(np.float32))) == VOCABULARY_SIZE
+    chosen, _ = indexer.choose(np.arange(VOCABULARY_SIZE), np.array([VOCABULARY_SIZE - 1]))
+    assert set(np.flatnonzero(chosen)) == set(np.argsort(scores)[-SMALL.top_k :])
+
+
+def test_fp8_ds_mla_holds_each_latent_exactly_under_scales_that_differ():
+    groups = (embedding() @ Tracer(TracerSpec((SMALL,))).mixers[0].latent.T).reshape(-1, 128)
+    scales = np.abs(groups).max(axis=1, keepdims=True) / 448
+    assert len(np.unique(scales)) == 3
+    assert (as_cached(groups, "fp8", scales) == groups).all()
+
+
+def test_another_choice_among_tied_copies_is_no_error_and_half_of_the_heads_are_still_judged(monkeypatch):
+    tracer = Tracer(TracerSpec((SMALL,)))
+    sequence = np.random.RandomState(0).randint(0, 12, 100)
+    positions = np.arange(100)
+    exact = tracer.exact(sequence, positions)
+
+    def take_the_last_copies(mixer, scores, sequence, positions, first):
+        for row, position in enumerate(positions):
+            chosen, _ = mixer.indexer.choose(np.append(sequence[:position][::-1], sequence[position]), position[None])
+            scores[:, row, :position][:, ~chosen[0, :-1][::-1]] = -np.inf
+            scores[:, row, position] += 0 if chosen[0, -1] else -np.inf
+
+    monkeypatch.setattr(SparseAttention, "adjust", take_the_last_copies)
+    gaps = np.abs(tracer.exact(sequence, positions).logits - exact.logits)
+    assert gaps.max() > 0.1
+    assert (gaps / exact.scales).max() < 0.1 * tracer.bound
+    assert ((exact.scales[:, 1:] < 10).sum(axis=1) >= 7).all()
+
+
+def test_a_tracer_keeps_shared_indexers_and_has_contexts_past_its_top_k():
+    model = ModelLayers((LARGE, LARGE, *(SHARING, SHARING, SHARING, LARGE) * 4))
+    small = mirror(model, "glm", replace(INTERPRETED, layers=2, max_tokens=384))
+    assert [(layer.top_k, layer.index_heads) for layer in small.layers] == [(128, 2), (128, 0)]
+    assert spec_from_json(small.to_json()) == small
+    assert mirror(model, "glm", FULL).layers == (LARGE, LARGE, SHARING, SHARING)
+    assert mirror(model, "glm", replace(FULL, workers=Workers(pp=2))).layers == (LARGE, SHARING) * 2
+    with pytest.raises(CannotMirror, match="first sparse MLA layer has no indexer"):
+        mirror(ModelLayers((SHARING, LARGE)), "glm", FULL)
+
+
+@pytest.mark.engine
+@pytest.mark.long
+def test_layers_with_and_without_an_indexer_are_recognised():
+    assert layers_of(str(MODEL)).layers == (LARGE, LARGE, SHARING, SHARING, SHARING, LARGE)
+
+
+@pytest.mark.engine
+@pytest.mark.long
+@pytest.mark.parametrize("overrides", ["cuda_graphs=full_decode_only", "kv_cache_dtype=fp8_ds_mla"])
+def test_five_seeds_raise_no_alarm(overrides, launchers, tmp_path):
+    cell = ["platform=cpu", f"model={MODEL}", "backend=auto", "block_size=auto", "padding=none", *overrides.split()]
+    engine = tracer_engine(serve_command(expand(cell, verify=True).entries[0].cell))
+    engine.write_model()
+
+    async def check(endpoint, geometry, seed):
+        async with Client(endpoint) as client:
+            sender = Sender(client, tracer_of(engine.spec), engine.limits(geometry), salt=f"seed-{seed}")
+            return await Session(sender, geometry, seed, engine.effort.scaled(0.2)).run()
+
+    with serve(engine.command, launchers, tmp_path / "server.log", Timeouts()) as deployment:
+        for seed in range(5):
+            trace = asyncio.run(check(deployment.endpoint, deployment.geometry(), seed))
+            print(f"seed {seed}: {trace.steps} steps, {trace.largest_error / trace.bound:.0%} of the bound")
+            assert (trace.wrong_steps, trace.false_hits, trace.failures) == (0, (), ())
+            assert PAST_THE_TOP_K in trace.coverage.required
+            assert not set(trace.coverage.required) & set(trace.coverage.missing)

@@ -109,10 +109,9 @@ def _groups(worker: Any) -> list[Any]:
 
 def _described_groups(worker: Any) -> list[dict[str, Any]]:
     """Describes each cache group. A pipeline stage lists those of other stages too, since it gets their block ids."""
-    is_stage = worker.parallel_config.pipeline_parallel_size > 1
     described = []
     for index, group in enumerate(worker.model_runner.kv_cache_config.kv_cache_groups):
-        if group.layer_names or is_stage:
+        if group.layer_names or worker.parallel_config.pipeline_parallel_size > 1:
             described.append(_group(worker, index, group))
     return described
 
@@ -249,7 +248,7 @@ class Probe:
                 return execute_model(scheduler_output, *args, **kwargs)
 
             self.execute_model = counted
-        return self.kvharness_counts.snapshot() | self.kvharness_activity()
+        return self.kvharness_counts.snapshot() | _known(counts=self.kvharness_activity).get("counts", {})
 
     def kvharness_steps(self: Any) -> list[Any] | None:
         """The scheduler's steps since the last call. The first call starts the recording."""

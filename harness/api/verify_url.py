@@ -15,7 +15,7 @@ from harness.core.trace import Trace
 from harness.engine.attach import Attached, describe
 from harness.report.tracer import TraceView
 from harness.tracer.conditions import KNOWN_TO_THE_CLIENT
-from harness.tracer.discover import CannotBeChecked, Discovery
+from harness.tracer.discover import CannotBeChecked, Discovery, ServerFailed
 from harness.tracer.folder import read_folder
 from harness.tracer.limits import Effort, Limits
 from harness.tracer.model.errors import NotThisTracer
@@ -101,10 +101,10 @@ def verify_url(
     server = describe(url, model, api_key_for(url), allow_reset, timeout)
     try:
         trace, limits = asyncio.run(_verify(server, tracer, concurrency, seed, minutes, out))
+    except ServerFailed as failure:
+        return verdict_result({url: Verdict("error", f"a request failed: {failure}")})
     except CannotBeChecked as reason:
         return verdict_result({url: Verdict("unsupported", str(reason))})
     except NotThisTracer as error:
         raise UsageError(f"{url} does not serve the tracer in {folder}: {error}") from error
-    if trace.failures and not trace.steps:  # Nothing is known of the server.
-        return verdict_result({url: conclude([judge_trace(trace)])})
     return _result(url, TraceView(trace, out), limits)

@@ -17,7 +17,7 @@ class CannotBeChecked(Exception):
     pass
 
 
-class _ServerFailed(Exception):
+class ServerFailed(Exception):
     pass
 
 
@@ -43,8 +43,10 @@ class Discovery:
             if not await self._takes(longest, answer_tokens=1):  # A prompt may have a limit of its own.
                 longest -= 1
             sender.limits = replace(sender.limits, max_tokens=longest)
-        except _ServerFailed:
-            return
+        except ServerFailed:
+            # A server that never gave a token has shown no crash, and its URL may just be mistyped.
+            if not any(answer.tokens for _, (answer,) in self.answered):
+                raise
 
     async def _takes(self, tokens: int, echo: bool = False, answer_tokens: int = 2) -> bool:
         """Sends a request that comes to this many tokens with its answer."""
@@ -57,7 +59,7 @@ class Discovery:
             return False
         self.answered.append((asked, [answer]))
         if answer.failure:
-            raise _ServerFailed
+            raise ServerFailed(answer.failure)
         return True
 
     async def _find_request_form(self) -> None:

@@ -34,12 +34,12 @@
   reason: A layer that reads another's cache keeps scales of 1, and not those under which the cache was written.
   link: https://github.com/vllm-project/vllm/issues/55559
 
-- cell: {runner: v1}
+- cell: {speculation: [eagle, eagle3, mtp], runner: v1}
   signature: {layers: draft, conditions: draft after a prefill in chunks or a cache hit}
   reason: In vLLM 0.30, the V1 runner gives an EAGLE or MTP head the prompt's last token at the end of every chunk.
   link: https://github.com/vllm-project/vllm/blob/v0.30.0/vllm/v1/spec_decode/llm_base_proposer.py#L1072
 
-- cell: {runner: auto, platform: cpu}
+- cell: {speculation: [eagle, eagle3, mtp], runner: auto, platform: cpu}
   signature: {layers: draft, conditions: draft after a prefill in chunks or a cache hit}
   reason: A CPU gets vLLM 0.30's V1 runner, which gives an EAGLE or MTP head a wrong token at the end of every chunk.
   link: https://github.com/vllm-project/vllm/blob/v0.30.0/vllm/v1/spec_decode/llm_base_proposer.py#L1072
@@ -50,3 +50,10 @@
     vLLM 0.30 replays a decode's graph for a prompt of one token, while it builds a prefill's metadata,
     so the token never reaches the request's state.
   link: https://github.com/vllm-project/vllm/blob/v0.30.0/vllm/v1/attention/backends/mamba_attn.py#L491
+
+- cell: {speculation: draft_model}
+  signature: {layers: windowed}
+  reason: >
+    vLLM 0.30 gives a draft model the block table of the pool's first group. Beside layers with a window,
+    it then writes over their blocks.
+  link: https://github.com/vllm-project/vllm/blob/v0.30.0/vllm/v1/worker/gpu_model_runner.py#L2604

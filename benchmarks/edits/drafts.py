@@ -1,6 +1,6 @@
-"""Bugs in a draft model's cache. None of them changes an answer."""
+"""Bugs in a draft model's cache. The `EDITS` change no answer."""
 
-from benchmarks.edits.deployment import V1_RUNNER, small_cell
+from benchmarks.edits.deployment import SCHEDULER, V1_RUNNER, small_cell
 from benchmarks.edits.edit import Edit
 
 EAGLE_V1 = small_cell("mha-32", "speculation=eagle runner=v1 chunk_size=64")
@@ -21,6 +21,33 @@ V1_FIX = Edit(
             "num_tokens_np = np.array(num_tokens, dtype=np.int32); "
             "self.input_batch.step_ends = self.optimistic_seq_lens_cpu[:num_reqs].tolist()",
             EAGLE_V1,
+        ),
+    ),
+)
+
+# It also gives a plain draft model the block table of the pool's first group, whichever group holds its layers.
+DRAFT_MODEL_FIX = Edit(
+    "draft-model-gets-its-own-groups-blocks",
+    V1_RUNNER,
+    "else:\n                    spec_decode_common_attn_metadata = cm",
+    "elif self.drafter.kv_cache_gid == kv_cache_gid:\n                    spec_decode_common_attn_metadata = cm",
+    small_cell("sinks", "speculation=draft_model runner=v1 chunk_size=64"),
+)
+
+# A delta net takes a prompt of one token for a decode, and the scheduler pads such a prompt with drafts.
+DELTA_NET_FIX = Edit(
+    "one-token-prompt-is-a-prefill",
+    "v1/attention/backends/gdn_attn.py",
+    "(m, decode_threshold=1)",
+    "(m, decode_threshold=1, treat_short_extends_as_decodes=m.is_prefilling is None)",
+    small_cell("delta-net", "speculation=mtp-2 runner=v2").replace("block_size=16", "block_size=auto"),
+    fixes=(
+        Edit(
+            "one-token-prompt-is-not-padded",
+            SCHEDULER,
+            "padded_num_tokens = 1 + self.num_spec_tokens",
+            "padded_num_tokens = 1 + self.num_spec_tokens if num_computed_tokens else self.max_model_len",
+            "",
         ),
     ),
 )

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt, RootModel, field_validator, model_valid
 from harness.config.extensions import config_folders, yaml_files
 from harness.config.keys import checked
 from harness.config.yaml_model import Section, read_model
-from harness.core.cell import AUTO, Cell
+from harness.core.cell import AUTO, Cell, Speculation
 from harness.core.known_failure import KnownFailure, Signature
 from harness.engine.build import find_build
 from harness.kv.planner import POLICIES
@@ -40,7 +40,15 @@ class ListedFailure:
     def matches(self, cell: Cell) -> bool:
         if cell.faulty:
             return False
-        return all(str(getattr(cell, key) or AUTO).lower() in allowed for key, allowed in self.values.items())
+        return all(_names_of(cell, key) & set(allowed) for key, allowed in self.values.items())
+
+
+def _names_of(cell: Cell, key: str) -> set[str]:
+    """Returns the values that match the cell's. A method of speculation matches with any tokens and draft model."""
+    names = {str(getattr(cell, key) or AUTO).lower()}
+    if key == "speculation" and (asked := Speculation.parse(cell.speculation)):
+        names.add(asked.method.lower())
+    return names
 
 
 def _values(key: str, given: Any) -> list[str]:

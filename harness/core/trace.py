@@ -131,5 +131,9 @@ class Trace:
         return self.drafts.wrong if self.drafts else 0
 
     @property
+    def has_only_wrong_drafts(self) -> bool:
+        return bool(self.wrong_drafts) and not (self.wrong_steps or self.false_hits or self.failures)
+
+    @property
     def steps(self) -> int:
         return self.prefill_steps + self.decode_steps

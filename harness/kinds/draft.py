@@ -14,6 +14,7 @@ import numpy as np
 from harness.kinds.attention import AttentionLayer
 from harness.kinds.base import GATE, Architecture, Config, Tensors, under
 from harness.kinds.decoders import Cwm, GraniteSwa, Llama
+from harness.kinds.delta_net import Qwen35
 from harness.kinds.mla import DeepseekV3
 from harness.kinds.tokens import BANK_BITS, BANKS, CONTENT, NEXT_BANK, ONE, READ_SIZE, bank_bits, embedding
 
@@ -37,7 +38,7 @@ class Draft:
         self.layer = layer
         self.architecture = target
         copied = target.model.layers[layer]
-        if isinstance(copied, AttentionLayer):
+        if isinstance(copied, AttentionLayer) and not isinstance(target, Qwen35):
             alone = replace(target.model, layers=(replace(copied, sinks=False),))
             self.architecture = Llama(alone, target.hidden_size, target.mlp_size)
 
@@ -185,7 +186,27 @@ class DeepseekMtp(Head):
         return under(f"model.layers.{len(self.target.model.layers)}", layer | around_layer)
 
 
-DRAFTS = (Draft, Eagle, Eagle3, ErnieMtp, DeepseekMtp)
+class QwenMtp(Head):
+    METHOD = "mtp"
+    TARGETS = (Qwen35,)
+    TARGET_KEYS: ClassVar[Config] = {"mtp_num_hidden_layers": 1}
+
+    def config(self) -> Config:
+        return self.TARGET_KEYS
+
+    def tensors(self, embedded: np.ndarray, layer: Tensors, output_head: np.ndarray) -> Tensors:
+        gain = self.architecture.norm_gain
+        return under("mtp.layers.0", layer) | {
+            "mtp.pre_fc_norm_embedding.weight": self.architecture.norm(),
+            "mtp.pre_fc_norm_hidden.weight": self.architecture.norm(),
+            "mtp.fc.weight": self.joining(gain, gain**2),
+            "mtp.norm.weight": self.architecture.norm(),
+            "model.embed_tokens.weight": embedded,
+            "lm_head.weight": output_head / gain,
+        }
+
+
+DRAFTS = (Draft, Eagle, Eagle3, ErnieMtp, DeepseekMtp, QwenMtp)
 METHODS = tuple(dict.fromkeys(draft.METHOD for draft in DRAFTS))
 
 

@@ -69,6 +69,9 @@ def diagnose_command(cell: JudgedCell) -> str | None:
     """Returns a command for wrong answers or a crash, which are what `diagnose` can reduce."""
     verdict = cell.verdict
     is_wrong = verdict.status == "regression" and set(verdict.detectors) - {"speed", "threshold", "crash"}
+    trace = cell.tracer and cell.tracer.trace
+    if trace and trace.has_only_wrong_drafts and set(verdict.detectors) <= {"tracer", "speed", "threshold"}:
+        return None
     crashed = (cell.tracer and cell.tracer.crashes) or (cell.result.crashes and not cell.is_baseline)
     if is_wrong or (crashed and verdict.status in ("regression", "error")):
         return shell(["kvharness", "diagnose", str(cell.directory)])

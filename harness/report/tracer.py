@@ -87,6 +87,7 @@ class TraceView:
         return {name: getattr(trace, name) for name in IN_JSON} | {
             "times_bound": self.times_bound,
             "fault": trace.fault and asdict(trace.fault),
+            "drafts": trace.drafts and asdict(trace.drafts),
             "replay": self.replay and str(self.replay),
             "conditions": trace.coverage.counts,
             "pairs_not_covered": trace.coverage.pairs_missing,

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from harness.config.known_failures import ListedFailure, read_known_failures
-from harness.core.cell import Result
+from harness.core.cell import Cell, Result
 from harness.core.known_failure import KnownFailure
 from harness.core.trace import Drafts, Fault, Trace
 from harness.tracer.conditions import DRAFT_OVER_PARTS
@@ -91,3 +91,9 @@ def test_wrong_drafts_are_excused_only_after_chunks_and_beside_right_answers(con
     fault = replace(STALE_STATE, contexts=(17, 36), conditions=conditions)
     result = Result("measured", trace=Trace(SPEC, 0, 1.0, wrong_steps=wrong_steps, fault=fault, drafts=drafts))
     assert any(entry.failure.explains(result) for entry in read_known_failures("builtin")) == is_excused
+
+
+@pytest.mark.parametrize(("speculation", "matches"), [("eagle", True), ("eagle-2:org/head", True), ("eagle3", False)])
+def test_a_method_of_speculation_matches_with_any_tokens_and_model(speculation, matches):
+    listed = ListedFailure({"speculation": ["eagle"]}, None)
+    assert listed.matches(Cell("org/model", "cpu", "gsm8k", "float32", speculation=speculation)) == matches

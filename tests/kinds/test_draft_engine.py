@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from benchmarks.edits.deployment import small_cell
-from benchmarks.edits.drafts import EAGLE_V1, EDITS, V1_FIX
+from benchmarks.edits.drafts import DELTA_NET_FIX, DRAFT_MODEL_FIX, EAGLE_V1, EDITS, V1_FIX
 from benchmarks.edits.edit import write_edited_vllm
 
 pytestmark = [pytest.mark.engine, pytest.mark.long]
@@ -37,4 +37,11 @@ def test_a_wrong_token_at_the_end_of_a_chunk_is_caught(cli, tmp_path):
 
 def test_the_released_v1_runner_fails_in_the_way_that_is_known(cli, tmp_path):
     code, output = verify(cli, tmp_path, f"{EAGLE_V1} known_failures=builtin")
-    assert code == 0 and "draft model" in output, output
+    assert code == 3 and "Known failure still fails" in output, output
+
+
+@pytest.mark.parametrize("fix", [DRAFT_MODEL_FIX, DELTA_NET_FIX], ids=lambda fix: fix.name)
+def test_a_released_bug_fails_its_cell_until_it_is_fixed(cli, tmp_path, fix):
+    assert verify(cli, tmp_path / "released", fix.overrides)[0] == 1
+    code, output = verify(cli, tmp_path, fix.overrides, fix)
+    assert code == 0, output

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from harness.core.evidence import Geometry
 from harness.core.serve_command import ServeCommand, Settings, flag_value, json_flag, settings_of, with_settings
+from harness.engine.build import find_build
 from harness.engine.interpreted import SPECULATION, backend_of, drafts_with_a_model, interprets_model
 from harness.engine.model_layers import layers_of
 from harness.engine.tracer_budget import Budget, block_size_of, budget_for
 from harness.kinds.attention import AttentionLayer
 from harness.kinds.base import CannotMirror, ModelLayers, OnCpu, Workers
 from harness.kinds.draft import METHODS
+from harness.kinds.sparse_mla import SparseMlaLayer
 from harness.models.shapes import UnknownCache
 from harness.plugin import settings as plugin
 from harness.tracer.folder import cached_folder, write_folder
@@ -44,6 +46,8 @@ CACHE_FLAGS_LEFT_OUT = {
 }
 # The keys of --speculative-config under which a draft model drafts as the oracle assumes.
 DRAFT_OPTIONS = {"method", "model", "num_speculative_tokens", "attention_backend", "disable_padded_drafter_batch"}
+ATTENTION = "--attention-config"
+INDEX_SCORES = "indexer_logits_dtype"
 WINDOW_KEYS = ("sliding_window", "layer_types", "use_sliding_window")
 
 
@@ -184,6 +188,17 @@ def _dropped_flags(command: ServeCommand) -> list[str]:
     return dropped
 
 
+def _ask_for_exact_index_scores(settings: Settings, command: ServeCommand) -> None:
+    """Later vLLMs round them to bfloat16 on Blackwell, and would then choose other tokens than the oracle."""
+    build = find_build(command.python, command.env.get("PYTHONPATH"))
+    if INDEX_SCORES not in (build.folder / "config" / "attention.py").read_text(encoding="utf-8"):
+        return
+    options = json_flag(settings, ATTENTION) | {INDEX_SCORES: "float32"}
+    for key in [key for key in settings if key.startswith(ATTENTION)]:
+        del settings[key]
+    settings[ATTENTION] = (ATTENTION, json.dumps(options))
+
+
 def _serving(spec: TracerSpec, command: ServeCommand, budget: Budget) -> ServeCommand:
     """Turns the real model's command into the tracer's."""
     settings = settings_of(command)
@@ -200,6 +215,8 @@ def _serving(spec: TracerSpec, command: ServeCommand, budget: Budget) -> ServeCo
     if len(head_sizes) > 1 and command.env.get(plugin.PLATFORM) == "cpu":
         # Without this flag, vLLM would put TRITON_ATTN in the place of the CPU platform's backend.
         settings.setdefault("--attention-backend", ("--attention-backend", "CUSTOM"))
+    if spec.of_kind(SparseMlaLayer):
+        _ask_for_exact_index_scores(settings, command)
     if "--enable-lora" in settings:
         settings[plugin.LOAD_ADAPTERS] = ("1",)
     return replace(with_settings(command, settings), model=str(cached_folder(spec)))

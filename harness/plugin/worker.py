@@ -9,7 +9,7 @@ import torch
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
 from vllm.v1.worker.utils import select_common_block_size
 
-from harness.kv.geometry import padded_bytes
+from harness.kv.geometry import Unsupported, padded_bytes
 from harness.plugin import allocator, settings
 from harness.plugin.block_policy import BlockPolicyWorker, Specs
 from harness.plugin.versions import adapter
@@ -59,6 +59,7 @@ class KvWorker(BlockPolicyWorker):
             return layers
         padded = {name: _padded(layer, self.padding) for name, layer in layers.items()}
         specs = {name: version.spec_of(layer) for name, layer in padded.items()}
+        self._refuse_partial_rows(specs)
         # vLLM's grouping would then enlarge the smaller blocks but not their padding, and fail an assertion.
         if len({spec.block_size for spec in specs.values() if isinstance(spec, AttentionSpec)}) > 1:
             self._refuse_padded_splits(specs)
@@ -68,6 +69,13 @@ class KvWorker(BlockPolicyWorker):
         for group in kv_cache_config.kv_cache_groups:
             self._refuse_padded_splits(allocator.layer_specs(group))
         super().initialize_from_config(kv_cache_config)
+
+    def _refuse_partial_rows(self, specs: Specs) -> None:
+        """Refuses a padding on which vLLM's sparse MLA would fail an assertion."""
+        layers = self.compilation_config.static_forward_context
+        for layer, spec in specs.items():
+            if getattr(layers[layer], "use_sparse", False) and spec.page_size_bytes % spec.state_content_size_bytes:
+                raise Unsupported("sparse MLA addresses its pool by whole tokens, so of paddings it takes only double")
 
     def _refuse_padded_splits(self, specs: Specs) -> None:
         """Refuses a padded page that cannot be split, before any allocator trips over it."""

@@ -3,12 +3,15 @@
 import asyncio
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from harness.client.http import Client
 from harness.config.grid import expand
+from harness.core.serve_command import ServeCommand, json_flag, settings_of
+from harness.engine import tracer_model
 from harness.engine.command import serve_command
 from harness.engine.deployment import serve
 from harness.engine.model_layers import layers_of
@@ -87,6 +90,19 @@ def test_a_tracer_keeps_shared_indexers_and_has_contexts_past_its_top_k():
     assert mirror(model, "glm", replace(FULL, workers=Workers(pp=2))).layers == (LARGE, SHARING) * 2
     with pytest.raises(CannotMirror, match="first sparse MLA layer has no indexer"):
         mirror(ModelLayers((SHARING, LARGE)), "glm", FULL)
+
+
+@pytest.mark.parametrize(
+    ("source", "added"), [("", {}), ("indexer_logits_dtype: str", {"indexer_logits_dtype": "float32"})]
+)
+def test_a_vllm_that_may_round_index_scores_is_told_not_to(source, added, monkeypatch, tmp_path):
+    (tmp_path / "config").mkdir()
+    (tmp_path / "config" / "attention.py").write_text(source)
+    monkeypatch.setattr(tracer_model, "find_build", lambda *_: SimpleNamespace(folder=tmp_path))
+    monkeypatch.setattr(tracer_model, "layers_of", lambda *_: ModelLayers((LARGE,)))
+    command = ServeCommand("glm", ("--attention-config.sparse_mla_force_mqa", "true"))
+    options = json_flag(settings_of(tracer_engine(command).command), "--attention-config")
+    assert options == {"sparse_mla_force_mqa": True} | added
 
 
 @pytest.mark.engine

@@ -84,6 +84,8 @@ def test_prefill_gathers_and_scores_the_written_index_keys(plain):
     assert_close(logits[0, :70], expected[0, :70], 0.08)
     assert_close(logits[1, 70:], expected[1, 70:], 0.08)
     assert (logits[1, :70] == sparse_ops.UNWRITTEN).all()
+    moved = sparse_ops.fp8_fp4_mqa_logits((queries, None), (keys, scales[:, 0]), weights, STARTS[:2], STARTS[1:], 70)
+    assert torch.equal(moved[1], logits[1].roll(-70)[:70])
 
 
 @pytest.mark.parametrize("lengths", [[[69, 70], [8, 9]], [[70], [9]]])
@@ -136,6 +138,6 @@ def test_both_kernels_attend_to_just_the_listed_tokens(plain, quantised):
     assert_close(ours, log_sums, 0.01)
 
     cache = quantised.cache.unsqueeze(-2)
-    output, ours = sparse_ops.flash_mla_with_kvcache(queries[None], cache, slots[..., :4], 0.02)
+    output, ours = sparse_ops.flash_mla_with_kvcache(queries[None], cache, slots, 0.02, topk_length=torch.tensor([4]))
     assert_close(output[0], expected, 0.05)
     assert_close(ours[0].T, log_sums, 0.05)

@@ -36,11 +36,21 @@ def _index_scores(queries: torch.Tensor, weights: torch.Tensor, keys: torch.Tens
 
 
 def fp8_fp4_mqa_logits(
-    queries: Quantised, keys: Quantised, weights: torch.Tensor, starts: torch.Tensor, ends: torch.Tensor, **_: Any
+    queries: Quantised,
+    keys: Quantised,
+    weights: torch.Tensor,
+    starts: torch.Tensor,
+    ends: torch.Tensor,
+    longest_row: int = 0,
+    **_: Any,
 ) -> torch.Tensor:
-    columns = torch.arange(len(keys[0]))
-    is_outside = (columns < starts[:, None]) | (columns >= ends[:, None])
-    return _index_scores(queries[0], weights, *keys).masked_fill(is_outside, UNWRITTEN)
+    """With `longest_row`, which later vLLMs give, each row's logits are moved to its first columns."""
+    logits = _index_scores(queries[0], weights, *keys)
+    columns = torch.arange(logits.shape[1])
+    if longest_row:
+        columns = starts[:, None] + torch.arange(longest_row)
+        logits = logits.gather(1, columns.clamp(max=logits.shape[1] - 1))
+    return logits.masked_fill((columns < starts[:, None]) | (columns >= ends[:, None]), UNWRITTEN)
 
 
 def fp8_fp4_paged_mqa_logits(
@@ -132,10 +142,15 @@ def _attend(query: torch.Tensor, rows: torch.Tensor, scale: float) -> tuple[torc
 
 
 def flash_mla_sparse_fwd(
-    queries: torch.Tensor, rows: torch.Tensor, indices: torch.Tensor, scale: float, topk_length: Any = None
+    queries: torch.Tensor,
+    rows: torch.Tensor,
+    indices: torch.Tensor,
+    scale: float,
+    topk_length: Any = None,
+    out: Any = None,
 ) -> tuple[torch.Tensor, None, torch.Tensor]:
     """`rows` is [slots, 1, size]. An index outside it is skipped."""
-    output = queries.new_empty((*queries.shape[:2], LATENT_SIZE))
+    output = queries.new_empty((*queries.shape[:2], LATENT_SIZE)) if out is None else out
     log_sums = torch.empty(queries.shape[:2], dtype=torch.float32)
     for token, query in enumerate(queries):
         slots = indices[token, 0, : None if topk_length is None else int(topk_length[token])]
@@ -145,14 +160,20 @@ def flash_mla_sparse_fwd(
 
 
 def flash_mla_with_kvcache(
-    q: torch.Tensor, k_cache: torch.Tensor, indices: torch.Tensor, softmax_scale: float, **_: Any
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    indices: torch.Tensor,
+    softmax_scale: float,
+    topk_length: Any = None,
+    **_: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`q` is [requests, tokens of each, heads, size]. An index is a block's id times its tokens, plus an offset."""
     block_tokens = k_cache.shape[1]
     output = q.new_empty((*q.shape[:3], LATENT_SIZE))
     log_sums = torch.empty(q.shape[:3], dtype=torch.float32)
     for request in range(q.shape[0]):
-        for token, slots in enumerate(indices[request]):
+        length = None if topk_length is None else int(topk_length[request])
+        for token, slots in enumerate(indices[request, :, :length]):
             slots = slots[(slots >= 0) & (slots < len(k_cache) * block_tokens)]
             rows = _unpacked(k_cache[slots // block_tokens, slots % block_tokens, 0])
             output[request, token], log_sums[request, token] = _attend(q[request, token], rows, softmax_scale)

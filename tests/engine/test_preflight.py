@@ -136,6 +136,7 @@ def test_verify_checks_its_tracers_and_leaves_an_earlier_report_alone(cli, tmp_p
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "config.json").write_text(json.dumps(DENSE | {"head_dim": 7}))
     code, output, _ = cli("verify", "--check", "platform=gpu", "model=model")
-    assert (code, "unsupported: no tracer mirrors this model: its head size is 7" in output) == (0, True)
+    assert code == 0
+    assert "unsupported: no tracer mirrors this model" in output and "even rotary dimension" in output
     assert cli("verify", "--check", "--no-such-flag")[0] == cli("verify", "--check", "--url", "unused")[0] == 2
     assert not (tmp_path / "reports").exists()

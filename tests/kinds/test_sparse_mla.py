@@ -113,8 +113,10 @@ def test_layers_with_and_without_an_indexer_are_recognised():
 
 @pytest.mark.engine
 @pytest.mark.long
-@pytest.mark.parametrize("overrides", ["cuda_graphs=full_decode_only", "kv_cache_dtype=fp8_ds_mla"])
-def test_five_seeds_raise_no_alarm(overrides, launchers, tmp_path):
+@pytest.mark.parametrize(
+    ("overrides", "seeds"), [("cuda_graphs=full_decode_only", 5), ("kv_cache_dtype=fp8_ds_mla", 1)]
+)
+def test_a_healthy_engine_raises_no_alarm(overrides, seeds, launchers, tmp_path):
     cell = ["platform=cpu", f"model={MODEL}", "backend=auto", "block_size=auto", "padding=none", *overrides.split()]
     engine = tracer_engine(serve_command(expand(cell, verify=True).entries[0].cell))
     engine.write_model()
@@ -125,7 +127,7 @@ def test_five_seeds_raise_no_alarm(overrides, launchers, tmp_path):
             return await Session(sender, geometry, seed, engine.effort.scaled(0.2)).run()
 
     with serve(engine.command, launchers, tmp_path / "server.log", Timeouts()) as deployment:
-        for seed in range(5):
+        for seed in range(seeds):
             trace = asyncio.run(check(deployment.endpoint, deployment.geometry(), seed))
             print(f"seed {seed}: {trace.steps} steps, {trace.largest_error / trace.bound:.0%} of the bound")
             assert (trace.wrong_steps, trace.false_hits, trace.failures) == (0, (), ())

@@ -41,6 +41,7 @@ BUGS = (
     Bug("`ROCM_ATTN`'s window is one token short", ("backend=ROCM_ATTN", "window=32", "block_size=48")),
     Bug("A fully masked tile pins a row's maximum at 0", ("backend=TRITON_ATTN", "window=32")),
     Bug("fp8 probabilities underflow", ("backend=TRITON_ATTN", "kv_cache_dtype=fp8")),
+    Bug("Soft capping gives NaN on large scores", ("backend=TRITON_ATTN", f"model={MODELS / 'soft-cap'}")),
     Bug("vllm#42125: the prefix cache knows an adapter by name alone", ("lora=on",)),
     Bug("A delta net decodes a first token from a stale state", (f"model={MODELS / 'delta-net'}", "block_size=auto")),
     Bug("vllm#52942: a step without drafts reads the wrong state", _with_drafts(mended.FirstTokenMended), ALL_MENDED),
@@ -61,7 +62,6 @@ BUGS = (
     _undone("vllm#33775", undone.LoadEvictsAnotherGroupsHit),
 )
 OUT_OF_REACH = {
-    "Soft capping gives NaN on large scores": "a tracer has no soft cap",
     "vllm#49377: a dropped token keeps its block hash": "the completions route has no streaming input",
 }
 

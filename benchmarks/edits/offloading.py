@@ -12,7 +12,7 @@ EDITS = (
         "all_sizes[op_idx:end_idx] = data_ref.page_size_bytes // 2",
         CELL,
     ),
-    Edit(  # As in vllm#48596.
+    Edit(  # As in vllm#48596. The workload misses it: no block is reused that soon and then loaded.
         "block-is-reused-before-its-store",
         "distributed/kv_transfer/kv_connector/v1/offloading/worker.py",
         "self.worker.wait(kv_connector_metadata.jobs_to_flush)",

@@ -1,5 +1,6 @@
 """Each kind's tracer in a real vLLM on the CPU platform."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -30,4 +31,5 @@ def test_a_healthy_cell_passes(model, tmp_path):
 def test_a_bug_of_vllm_0_30_shows_under_its_own_condition(override, condition, tmp_path):
     result = verify(tmp_path, "backend=TRITON_ATTN", override)
     assert result.status == "regression"
-    assert condition in result.cells.reason[0]
+    (stored,) = tmp_path.glob("runs/*/cells/*/result.json")
+    assert condition in json.loads(stored.read_text())["result"]["trace"]["fault"]["conditions"]

@@ -124,6 +124,8 @@ class TorchCpuPlatform(CpuPlatform):
         if "." not in name and not (INTERPRETING and name in settings.INTERPRETED_BACKENDS):
             raise Unsupported(f"backend {name} needs a GPU")
         path = name if "." in name else AttentionBackendEnum[name].get_path()
+        if attn_selector_config.use_sparse and not versions.HAS_V1_RUNNER:
+            raise Unsupported("on a CPU, sparse attention runs only with vLLM 0.30")
         if attn_selector_config.use_sparse and attn_selector_config.use_dcp:
             raise Unsupported("sparse attention with dcp needs a GPU, to merge the ranks' top k")
         _check_declarations(name, resolve_obj_by_qualname(path), attn_selector_config)

@@ -165,9 +165,9 @@ def test_a_server_without_kvcached_fails_each_of_its_proofs(launchers, tmp_path)
     kvcached = read_extension("allocator", CONF / "allocators" / "kvcached.yaml")
     true_claims = replace(kvcached, proof_log=(), proof_worker=("torch:get_num_threads", "vllm:__version__"))
     with serve(serve_command(cell), launchers, tmp_path / "log", Timeouts(300, 120)) as server:
+        assert missing_proofs(replace(cell, extensions=(true_claims,)), server) == []
         with (tmp_path / "log").open("a") as log:
             print("Failed to patch kv_cache_coordinator", file=log)
         failed = missing_proofs(replace(cell, extensions=(kvcached,)), server)
-        assert missing_proofs(replace(cell, extensions=(true_claims,)), server) == []
     assert len(failed) == 4
     assert "kv_tensors_created does not hold in the worker" in failed[-1]

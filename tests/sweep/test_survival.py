@@ -13,7 +13,6 @@ import pytest
 
 from harness.analysis.judging import judge_run
 from harness.config.grid import literal
-from harness.engine import deployment
 from harness.store import run as store
 from harness.store.run import RunFolder
 from harness.util.errors import UsageError
@@ -83,7 +82,7 @@ def test_an_engine_that_cannot_get_its_memory(sweep):
 
 
 def test_a_kill_by_the_kernel_for_want_of_memory_is_named(sweep, tiny_model, monkeypatch):
-    monkeypatch.setattr(deployment, "_oom_kills", lambda: int((tiny_model / sabotage.REACHED).exists()))
+    monkeypatch.setattr("harness.engine.run._oom_kills", lambda: int((tiny_model / sabotage.REACHED).exists()))
     with orders(tiny_model, {1: "die"}):
         assert "ran out of memory" in sweep("name=killed", *cells(1)).cells[1].verdict.reason
 

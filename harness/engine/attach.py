@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from harness.client.http import UNIX, Client, Endpoint
 from harness.core.evidence import Completion
 from harness.util.errors import UsageError
+from harness.util.text import one_line
 
 FIRST_PROMPT = "One, two, three,"
 FIRST_CHAT_TOKENS = 8  # A reply may start with a few that the server's parser drops.
@@ -53,10 +54,11 @@ async def _served_models(endpoint: Endpoint) -> dict[str, dict[str, Any]]:
 
 
 def _served_name(endpoint: Endpoint, served: Collection[str], exact_name: bool) -> str:
+    names = one_line(", ".join(served))
     if endpoint.model and served and endpoint.model not in served and (exact_name or len(served) > 1):
-        raise UsageError(f"{endpoint.url} does not serve '{endpoint.model}'. It serves: {', '.join(served)}")
+        raise UsageError(f"{endpoint.url} does not serve '{endpoint.model}'. It serves: {names}")
     if not endpoint.model and len(served) > 1:
-        raise UsageError(f"{endpoint.url} serves several models; choose one with --model: {', '.join(served)}")
+        raise UsageError(f"{endpoint.url} serves several models; choose one with --model: {names}")
     return next(iter(served)) if len(served) == 1 else endpoint.model
 
 

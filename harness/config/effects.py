@@ -31,7 +31,8 @@ def why_unused(line: str, config: SweepConfig, cell: Cell) -> str | None:
     evaluated = cell.dataset != TRACER
     if not evaluated and _is_under(key, EVALUATION_KEYS):
         return "only the tracer runs here. It is a key of the evaluation, which `kvharness sweep` adds"
-    if key in SWITCHES or (key == "timing" and "none" in value.lower()):
+    # Any file of the group `timing` but `thorough` may be what turned the timings off.
+    if key in SWITCHES or (key == "timing" and "thorough" not in value.lower()):
         return None
     if _is_under(key, ["prefill"]) and not cell.prefill_side:
         return "no cell has a prefill server, which takes kv_connector=NixlConnector or a class path"

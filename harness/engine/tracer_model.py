@@ -38,7 +38,7 @@ REAL_MODEL_FLAGS = (
 )
 # Those of the dropped flags that do concern the cache, with what the tracer then lacks.
 CACHE_FLAGS_LEFT_OUT = {
-    "--speculative-config": "the draft model",
+    SPECULATION: "the draft model",
     "--kv-cache-dtype-skip-layers": "the layers that are left out of the cache's quantisation",
     "--hf-config-path": "the config of --hf-config-path",
     "--revision": "the config of --revision",
@@ -126,7 +126,7 @@ def _with_draft(spec: TracerSpec, command: ServeCommand) -> TracerSpec:
 
 
 def _needs_on_cpu(command: ServeCommand, model: ModelLayers) -> list[OnCpu]:
-    speculates = bool(json_flag(settings_of(command), "--speculative-config"))
+    speculates = bool(json_flag(settings_of(command), SPECULATION))
     return [layer.on_cpu(speculates) for layer in model.layers]
 
 
@@ -184,7 +184,7 @@ def _dropped_flags(command: ServeCommand) -> list[str]:
     settings = settings_of(command)
     dropped = [key for key in settings if key.startswith(REAL_MODEL_FLAGS)]
     if drafts_with_a_model(settings):
-        dropped += [key for key in settings if key.startswith("--speculative-config")]
+        dropped += [key for key in settings if key.startswith(SPECULATION)]
     return dropped
 
 

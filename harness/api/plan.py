@@ -8,7 +8,7 @@ from typing import Any
 from harness.api.arguments import StrPath, checked
 from harness.api.isolation import isolated
 from harness.api.result import Result
-from harness.engine.model_layers import Question, cache_of
+from harness.engine.model_layers import LayersQuery, cache_of
 from harness.kinds.base import CannotSplit
 from harness.kv import planner
 from harness.kv.packing import Lengths
@@ -37,7 +37,7 @@ def _span_text(span: range) -> str:
     return f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0])
 
 
-def _manual(question: Question, cache: ModelCache, block_tokens: int) -> planner.Plan:
+def _manual(question: LayersQuery, cache: ModelCache, block_tokens: int) -> planner.Plan:
     shape = cache.stock.shape
     kernel_tokens = question.kernel_block_tokens
     if cache.is_plain and not planner.obstacle_of(shape):
@@ -51,7 +51,7 @@ def _manual(question: Question, cache: ModelCache, block_tokens: int) -> planner
 
 
 def _plans(
-    question: Question, cache: ModelCache, lengths: Lengths, block_tokens: int | None
+    question: LayersQuery, cache: ModelCache, lengths: Lengths, block_tokens: int | None
 ) -> dict[str, planner.Plan]:
     stock = cache.stock
     plans = {"stock": stock}
@@ -71,7 +71,7 @@ def _plans(
 def _kinds(cache: ModelCache) -> list[dict[str, Any]]:
     """Lists each kind of layer, with how many there are."""
     shape = cache.stock.shape
-    sizes: list[planner.Attention | int] = [*shape.attention, *shape.states_bytes]
+    sizes: list[planner.AttentionSize | int] = [*shape.attention, *shape.states_bytes]
     kinds = []
     for (name, size), layers in Counter(zip(cache.names, sizes, strict=True)).items():
         fields = {"state_bytes": size} if isinstance(size, int) else asdict(size)
@@ -131,7 +131,7 @@ def plan(
     kv_cache_dtype = choose("kv_cache_dtype", kv_cache_dtype, CACHE_DTYPES)
     spans = None if lengths is None else _parse_lengths(lengths)
 
-    question = Question(
+    question = LayersQuery(
         read_model(os.fspath(model)), Serving(dtype, kv_cache_dtype, state_dtype, tp), kernel_block_size
     )
     budget_bytes = int(budget_gib * GIB)

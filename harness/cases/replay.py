@@ -44,7 +44,7 @@ Json = dict[str, Any]
 Step = tuple[str, dict[str, Any], int | None]  # A token, the top logprobs, and its id if the server tells.
 
 
-class Server:
+class ReplayServer:
     """Sends requests to a URL, or to the Unix socket at a path. It follows no proxy and no redirect."""
 
     def __init__(self, address: str | Path, model: str) -> None:
@@ -87,7 +87,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
             process.wait(10)
 
 
-def _launch(command: Json, server: Server) -> subprocess.Popen[bytes]:
+def _launch(command: Json, server: ReplayServer) -> subprocess.Popen[bytes]:
     program = ["vllm"] if shutil.which("vllm") else [command["python"], "-m", "vllm.entrypoints.cli.main"]
     words = [*(shlex.split(os.getenv("VLLM", "")) or program), "serve", command["model"]]
     words += [word.replace('"{model}/', f'"{command["model"]}/') for word in command["args"]]
@@ -102,11 +102,11 @@ def _launch(command: Json, server: Server) -> subprocess.Popen[bytes]:
         return subprocess.Popen(words, env=env, stdout=log, stderr=log, start_new_session=True)
 
 
-def start_servers(commands: list[Json], private_folder: Path, stack: ExitStack) -> list[Server]:
+def start_servers(commands: list[Json], private_folder: Path, stack: ExitStack) -> list[ReplayServer]:
     name = f"replay-{uuid.uuid4().hex[:12]}"
     processes = {}
     for number, command in enumerate(commands):
-        server = Server(private_folder / f"{number}.sock", name)
+        server = ReplayServer(private_folder / f"{number}.sock", name)
         processes[server] = _launch(command, server)
         stack.callback(_stop, processes[server])
     deadline = time.monotonic() + TIMEOUT_S
@@ -151,7 +151,7 @@ def first_wrong(expected: list[Step], actual: list[Step], bound_nats: float) -> 
 class Replay:
     """Plays a case on its servers: the one that answers, and then its prefill server if it has one."""
 
-    def __init__(self, case: Json, servers: list[Server], oracle: Any, salt: str) -> None:
+    def __init__(self, case: Json, servers: list[ReplayServer], oracle: Any, salt: str) -> None:
         self.case = case
         self.servers = servers
         self.server = servers[0]
@@ -313,7 +313,7 @@ def main(case: Json, url: str | None) -> int:
 
             oracle = ReplayOracle(case["tracer"], scratch)
         if url or "url" in case:
-            server = Server(url or case["url"], case.get("served_model") or os.getenv("MODEL", ""))
+            server = ReplayServer(url or case["url"], case.get("served_model") or os.getenv("MODEL", ""))
             if not server.completes_a_prompt(TIMEOUT_S):
                 raise OSError("the server completes no prompt")
             return Replay(case, [server], oracle, uuid.uuid4().hex).run()

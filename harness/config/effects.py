@@ -8,7 +8,7 @@ from harness.config.keys import ARGS, KEY_OF, without_overlay
 from harness.config.schema import SweepConfig
 from harness.core.cell import AUTO, FLAG_PREFIX, Cell
 from harness.core.serve_command import adds_up
-from harness.core.settings import GSM8K, TRACER, VLLM_GSM8K
+from harness.core.settings import GSM8K, VLLM_GSM8K
 from harness.engine.command import serve_command
 from harness.util.errors import UsageError
 
@@ -28,8 +28,7 @@ def _is_under(key: str, sections: Sequence[str]) -> bool:
 def why_unused(line: str, config: SweepConfig, cell: Cell) -> str | None:
     """Says why an override has no effect on a cell, or returns None if it has one."""
     key, _, value = line.lstrip("+~").partition("=")
-    evaluated = cell.dataset != TRACER
-    if not evaluated and _is_under(key, EVALUATION_KEYS):
+    if not cell.is_evaluated and _is_under(key, EVALUATION_KEYS):
         return "only the tracer runs here. It is a key of the evaluation, which `kvharness sweep` adds"
     # Any file of the group `timing` but `thorough` may be what turned the timings off.
     if key in SWITCHES or (key == "timing" and "thorough" not in value.lower()):
@@ -43,13 +42,13 @@ def why_unused(line: str, config: SweepConfig, cell: Cell) -> str | None:
     asks_gsm8k = cell.dataset in (GSM8K, VLLM_GSM8K)
     # The keys, whether they go unused, and why.
     rules = [
-        (["tracer"], evaluated and not config.tracer.enabled, "tracer.enabled is false"),
+        (["tracer"], cell.is_evaluated and not config.tracer.enabled, "tracer.enabled is false"),
         (["probes"], config.probes.enabled is False, "probes.enabled is false"),
         (["timing", "speed_margin"], not config.timing.concurrency, "timing.concurrency is empty"),
         (["gsm8k_dir"], not asks_gsm8k, "no cell is asked gsm8k"),
         (["accuracy.default_max_tokens"], config.accuracy.max_tokens, "accuracy.max_tokens wins over it"),
         (["window_layers"], not cell.window and key == "window_layers", "no cell has a window"),
-        (["engine.chunk_tokens"], not evaluated and cell.chunk_size != AUTO, "chunk_size wins over it"),
+        (["engine.chunk_tokens"], not cell.is_evaluated and cell.chunk_size != AUTO, "chunk_size wins over it"),
         (["devices", "compute_capability"], on_cpu, "the cells run on a CPU"),
         (["engine.pool_tokens", "fork"], not on_cpu, "the cells run on a GPU"),
         (["cores"], not (on_cpu or config.cluster), "the cells run on this machine's GPUs"),

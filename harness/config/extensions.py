@@ -24,7 +24,7 @@ class _Proof(Section):
     absent: list[re.Pattern[str]] = Field([])
 
 
-class _File(Section):
+class _ExtensionFile(Section):
     env: dict[str, str] = Field({})
     args: list[str] = Field([])
     python_path: list[str] = Field([])
@@ -35,7 +35,7 @@ class _File(Section):
 
 
 KEYS = (
-    *(field.alias or name for name, field in _File.model_fields.items()),
+    *(field.alias or name for name, field in _ExtensionFile.model_fields.items()),
     *(f"proof.{name}" for name in _Proof.model_fields),
 )
 
@@ -58,7 +58,7 @@ def yaml_files(group: str, folders: Sequence[Path]) -> dict[str, Path]:
 @cache
 def read_extension(kind: str, path: Path) -> Extension:
     try:
-        file = read_model(path, _File, KEYS)
+        file = read_model(path, _ExtensionFile, KEYS)
     except (OverflowError, RecursionError) as error:
         raise UsageError(f"{path}: a regular expression of its proof is too large") from error
     refuse_secrets(file.model_dump(mode="json"), f"{path}: ")

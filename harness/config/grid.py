@@ -157,7 +157,7 @@ class _Expansion:
             lines[line.lstrip("+").partition("=")[0]] = line
         cell = make_cell(values, self.config, self.config_dir)
         overrides = tuple(line for line in lines.values() if not why_unused(line, self.config, cell))
-        if cell.dataset == TRACER:
+        if not cell.is_evaluated:
             return Entry("", cell, NO_QUESTIONS, overrides, canary=canary), values
         traced = self.config.tracer.enabled
         return Entry("", cell, cell.dataset, overrides, "baseline", canary=canary, traced=traced), values

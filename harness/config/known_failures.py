@@ -113,7 +113,7 @@ class _Entry(Section, str_strip_whitespace=True):
         return lists
 
 
-class _File(RootModel[list[_Entry]]):
+class _FailureList(RootModel[list[_Entry]]):
     root: list[_Entry] = Field([], max_length=MAX_LISTED)
 
 
@@ -144,7 +144,7 @@ def read_known_failures(
     is_builtin = place.lower() == BUILTIN
     path = CONF / "known_failures.yaml" if is_builtin else Path(place).expanduser()
     listed = []
-    for entry in read_model(path, _File, (*_Entry.model_fields, *_Signature.model_fields)).root:
+    for entry in read_model(path, _FailureList, (*_Entry.model_fields, *_Signature.model_fields)).root:
         reason = " ".join(entry.reason.split())
         signature = Signature(**entry.signature.model_dump()) if entry.signature else None
         listed.append(ListedFailure(entry.cell, KnownFailure(reason, entry.link, signature)))

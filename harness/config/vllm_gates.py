@@ -42,7 +42,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 TextOrMapping = Annotated[str | dict[str, Any], BeforeValidator(plain)]
 
 
-class _File(Section):
+class _GateFile(Section):
     """Holds what both formats share. Each has the defaults of vLLM's test.
 
     A format's `protocol` gives the keys that decide what is asked, for which alone its `minimums` hold.
@@ -67,7 +67,7 @@ class _File(Section):
         }
 
 
-class Gsm8kFile(_File):
+class Gsm8kFile(_GateFile):
     UNCHECKED = ("expect_prefix_cache_hits", "startup_rpc_checks")
 
     accuracy_threshold: Share
@@ -118,17 +118,17 @@ class Gsm8kFile(_File):
         return {VLLM_FILTER: self.accuracy_threshold - self.tolerance}
 
 
-class Metric(Section):
+class RequiredScore(Section):
     name: str  # As in `exact_match,strict-match`.
     value: Share
 
 
 class Task(Section):
     name: str
-    metrics: Annotated[list[Metric], Field(min_length=1)]
+    metrics: Annotated[list[RequiredScore], Field(min_length=1)]
 
 
-class LmEvalFile(_File):
+class LmEvalFile(_GateFile):
     tasks: Annotated[list[Task], Field(min_length=1)]
     rtol: Share = 0.08
     limit: PositiveInt | None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from harness.core.evidence import Evidence
+from harness.core.settings import TRACER
 from harness.core.source import Source
 from harness.core.trace import Trace
 
@@ -65,7 +66,7 @@ class Cell:
 
     model: str
     platform: str
-    dataset: str
+    dataset: str = TRACER
     dtype: str = AUTO
     kv_cache_dtype: str = AUTO
     tp: int = 1
@@ -120,6 +121,11 @@ class Cell:
         if prefill := self.prefill_side:
             return self.workers + prefill.workers
         return self.workers
+
+    @property
+    def is_evaluated(self) -> bool:
+        """Tells whether it serves the real model too, and not only the tracer."""
+        return self.dataset != TRACER
 
     @property
     def faulty(self) -> bool:

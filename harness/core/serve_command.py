@@ -118,3 +118,13 @@ def json_flag(settings: Settings, flag: str) -> dict[str, Any]:
             with suppress(ValueError):
                 section[name] = json.loads(section[name])
     return values
+
+
+def parallel_sizes(command: ServeCommand) -> list[int]:
+    """Returns its tensor, pipeline and decode context parallel sizes. vLLM itself refuses what is no number."""
+    settings = settings_of(command)
+    sizes = []
+    for flag in ("-tp", "-pp", "-dcp"):
+        size = flag_value(settings, LONG_NAMES[flag]) or ""
+        sizes.append(int(size) if size.isdecimal() else 1)
+    return sizes

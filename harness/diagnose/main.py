@@ -17,7 +17,7 @@ from harness.diagnose.search.experiments import needs_in_words
 from harness.diagnose.search.investigate import Diagnosis, Provoked, Search
 from harness.diagnose.search.rank import SIGNS, UNSHOWN_SIGNS
 from harness.diagnose.settings import Commands, is_on_cpu
-from harness.diagnose.sources import Source
+from harness.diagnose.sources import Subjects
 from harness.diagnose.with_probes import ProbeSubject
 from harness.diagnose.with_tracer import TracerSubject
 from harness.engine.build import hardware
@@ -165,7 +165,7 @@ class _Diagnoser:
         write_bundle(engines.bundle, subject.case(diagnosis.setup, diagnosis.smallest), in_words(summary), summary)
         return summary | {"bundle": str(engines.bundle)}
 
-    def follow(self, source: Source) -> Summary:
+    def follow(self, source: Subjects) -> Summary:
         if source.tracer:
             summary = self.with_tracer(source.tracer)
             self.tracer_passed = summary["status"] == "pass"
@@ -183,7 +183,7 @@ class _Diagnoser:
         return self.with_probes(source.find_probes)
 
 
-def run_diagnosis(source: Source, engines: Engines, budget_s: float, notes: tuple[str, ...] = ()) -> Summary:
+def run_diagnosis(source: Subjects, engines: Engines, budget_s: float, notes: tuple[str, ...] = ()) -> Summary:
     """Returns the diagnosis as one JSON object. It has the key `bundle` if one was written."""
     started = time.monotonic()
     summary = _Diagnoser(engines, budget_s, list(notes), source.tracer_passed).follow(source)

@@ -9,7 +9,7 @@ from typing import Any
 
 from harness.cases.case import on_each_server
 from harness.core.serve_command import ServeCommand, Settings, flag_value, settings_of, with_settings
-from harness.diagnose.search.experiments import Change, Feature, Pool, Setup
+from harness.diagnose.search.experiments import Change, Feature, PoolSize, Setup
 from harness.engine.build import gpus
 from harness.engine.command import CPU_ENV
 from harness.plugin.settings import BREAKABLE_GRAPHS, PADDING, PLATFORM
@@ -143,7 +143,7 @@ def changed(command: ServeCommand, change: Change | None) -> ServeCommand:
     return _without_idle_prefill(command)
 
 
-def with_pool(command: ServeCommand, pool: Pool | None) -> ServeCommand:
+def with_pool(command: ServeCommand, pool: PoolSize | None) -> ServeCommand:
     """Sets the pool of the server that answers."""
     if pool is None:
         return command

@@ -50,7 +50,7 @@ KEPT_WITH_A_FAULT = (settings.FAULT, "--enforce-eager", "--worker-cls")  # It st
 
 
 @dataclass(frozen=True)
-class Source:
+class Subjects:
     """Holds at least one of the two subjects."""
 
     tracer: TracerSubject | None
@@ -76,7 +76,7 @@ def _tracer_settings(trace: Trace | None) -> TracerSettings:
     return TracerSettings(seed=trace.seed, layers=layers, effort=trace.effort, preempt=trace.preempt)
 
 
-def source_of_cell(path: Path) -> Source:
+def source_of_cell(path: Path) -> Subjects:
     run, entry = locate_cell(path)
     cells = {cell.id: cell for cell in judge_run(run).cells}
     judged = cells[entry.id]
@@ -85,23 +85,23 @@ def source_of_cell(path: Path) -> Source:
     if result is None or not (result.crashes or tracer_comparison(result).status == "regression"):
         probes = probes_of_cell(path)
         if is_verified(result) and probes.commands.suspect == serve_command(judged.cell):
-            return Source(None, lambda _: probes, tracer_passed=True)
-        return Source(TracerSubject(probes.commands, tracer_settings), lambda _: probes)
+            return Subjects(None, lambda _: probes, tracer_passed=True)
+        return Subjects(TracerSubject(probes.commands, tracer_settings), lambda _: probes)
 
     baseline = cells[entry.baseline_id].cell if entry.baseline_id else None
     stored = read_attempts(judged.tracer_folder.replay)
     tracer = TracerSubject(_commands(judged.cell, baseline), tracer_settings, stored)
     with suppress(UsageError):
         probes = probes_of_cell(path)
-        return Source(tracer, lambda _: probes)
-    return Source(tracer, None)
+        return Subjects(tracer, lambda _: probes)
+    return Subjects(tracer, None)
 
 
-def source_of_command(command: ServeCommand) -> Source:
+def source_of_command(command: ServeCommand) -> Subjects:
     find_build(command.python)
     suspect = on_this_machine(command)
     tracer = TracerSubject(Commands(suspect, keeping(suspect, KEPT_BY_A_STOCK_TRACER)))
-    return Source(tracer, partial(probes_of_command, suspect))
+    return Subjects(tracer, partial(probes_of_command, suspect))
 
 
 def _question_batches(questions: QuestionSet, answers: Evidence) -> tuple[ProbeBatch, ...]:

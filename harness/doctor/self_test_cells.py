@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.core.cell import Cell
-from harness.core.settings import TRACER
 
 # Every backend reads the block table. This fault stays inside the pool and survives graph replay.
 FAULT = "offset-wrap"
@@ -54,7 +53,6 @@ def healthy_cell(backend: str, platform: str, python: str | None, scratch: Path)
     cell = Cell(
         model=str(model),
         platform=platform,
-        dataset=TRACER,
         dtype="bfloat16",
         backend=backend,
         allocator="integrated",

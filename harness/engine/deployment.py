@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from harness.client.http import Client, Endpoint
 from harness.core.evidence import Geometry
-from harness.core.serve_command import ServeCommand, flag_value, settings_of
+from harness.core.serve_command import ServeCommand, parallel_sizes
 from harness.engine.devices import VISIBLE, visible_gpus
 from harness.engine.launchers import Launchers
 from harness.engine.server import Server, StartFailure, Timeouts, launch
@@ -65,9 +65,7 @@ def prefill_log(log: Path) -> Path:
 
 
 def _workers(command: ServeCommand) -> int:
-    flags = settings_of(command)
-    tp = int(flag_value(flags, "--tensor-parallel-size") or 1)
-    pp = int(flag_value(flags, "--pipeline-parallel-size") or 1)
+    tp, pp, _ = parallel_sizes(command)
     return tp * pp
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from harness.core.cell import AUTO, Cell
 from harness.core.serve_command import ServeCommand, Settings, flag_value, json_flag, settings_of
-from harness.core.settings import TRACER
 from harness.engine.build import find_build, locate
 from harness.engine.command import V2_RUNNER, serve_command
 from harness.plugin import settings
@@ -113,7 +112,7 @@ def is_interpreted(command: ServeCommand) -> bool:
 
 
 def too_slow_for_questions(cell: Cell) -> str | None:
-    if cell.dataset == TRACER or cell.platform != "cpu":
+    if not cell.is_evaluated or cell.platform != "cpu":
         return None
     command = serve_command(cell)
     if not is_interpreted(command):

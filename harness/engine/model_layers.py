@@ -34,7 +34,7 @@ ASKING_ENV = {
 
 
 @dataclass(frozen=True)
-class Question:
+class LayersQuery:
     file: ModelFile
     serving: Serving = field(default_factory=Serving)
     kernel_block_tokens: int = KERNEL_BLOCK_TOKENS
@@ -72,14 +72,14 @@ def _run(questions: list[dict[str, Any]], python: str | None) -> tuple[list[Answ
     return answers, logs.cause(run.stderr) or f"its Python ended with code {run.returncode}"
 
 
-def _answer_path(build: Build, question: Question) -> Path:
+def _answer_path(build: Build, question: LayersQuery) -> Path:
     """Names an answer after the config, the options, the installed packages and the code that asks."""
     asking_code = [file.read_text() for file in sorted((PACKAGE / "plugin" / "sizing").glob("*.py"))]
     name = digest([build.packages, code_stamp(build.folder), asking_code, question.as_json()])
     return Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "kvharness", "model-caches", f"{name}.json")
 
 
-def ask_vllm(questions: Sequence[Question], python: str | None = None) -> list[Answer]:
+def ask_vllm(questions: Sequence[LayersQuery], python: str | None = None) -> list[Answer]:
     """Starts one process for all the questions that have no kept answer."""
     build = find_build(python)
     paths = [_answer_path(build, question) for question in questions]
@@ -116,7 +116,7 @@ def _refuse_unlisted_names(build: Build, file: ModelFile) -> None:
         raise UnknownCache(f"vLLM does not know the model_type {model_type!r}, and neither does transformers")
 
 
-def _ask(question: Question, python: str | None) -> Answer:
+def _ask(question: LayersQuery, python: str | None) -> Answer:
     _refuse_unlisted_names(find_build(python), question.file)
     return ask_vllm([question], python)[0]
 
@@ -129,14 +129,14 @@ def layers_of(model: str, python: str | None = None, hf_overrides: dict[str, Any
     file = read_model(model)
     if "'attn_head'" in str(file.values.get("quantization_config")):
         raise UnknownCache("its quantised cache has a scale for each head")
-    return layers_in(_ask(Question(file, hf_overrides=hf_overrides or {}), python))
+    return layers_in(_ask(LayersQuery(file, hf_overrides=hf_overrides or {}), python))
 
 
 def check_workers(model: str, workers: Workers, python: str | None = None) -> None:
     """Raises CannotSplit if vLLM would refuse to divide the model so. Otherwise it raises as `layers_of` does."""
     if workers.tp % workers.dcp:
         raise CannotSplit(f"dcp={workers.dcp} does not divide tp={workers.tp}")
-    answer = _ask(Question(read_model(model)), python)
+    answer = _ask(LayersQuery(read_model(model)), python)
     layers = layers_in(answer).layers
     for layer in layers:
         layer.check_workers(workers)
@@ -147,7 +147,7 @@ def check_workers(model: str, workers: Workers, python: str | None = None) -> No
         raise CannotSplit(f"pp={workers.pp} is more than the model's {layer_count} layers")
 
 
-def cache_of(question: Question) -> ModelCache:
+def cache_of(question: LayersQuery) -> ModelCache:
     """Returns the bytes on one device. Without vLLM, it still sizes common models, with a note."""
     try:
         find_build(None)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 from harness.core.cell import Cell
 from harness.core.serve_command import ServeCommand
-from harness.core.settings import TRACER
 from harness.engine import logs
 from harness.engine.build import find_build
 from harness.engine.command import FLASHINFER_CUBINS, serve_command
@@ -46,7 +45,7 @@ def _has_sinks(cell: Cell) -> bool:
 
 def _served(cell: Cell) -> ServeCommand:
     """Raises CannotMirror or UsageError for a cell that serves only its tracer, if there is none."""
-    if cell.dataset != TRACER:
+    if cell.is_evaluated:
         return serve_command(cell)
     engine = tracer_engine(serve_command(cell))
     engine.write_model()

@@ -28,7 +28,7 @@ INTERPRETED_RUNNER_EFFORT = Effort(drawn_cost=12_000, decode_steps=8, long_decod
 
 
 @dataclass(frozen=True)
-class Budget:
+class CellBudget:
     """None leaves it to the engine. A pool holds `pool_tokens` and `pool_blocks`, and the longest context with room."""
 
     size: Size
@@ -44,16 +44,16 @@ def block_size_of(command: ServeCommand) -> int:
     return int(text) if text.isdecimal() else 0
 
 
-def budget_for(command: ServeCommand, model: ModelLayers, layers: int) -> Budget:
+def budget_for(command: ServeCommand, model: ModelLayers, layers: int) -> CellBudget:
     if command.env.get(settings.PLATFORM) != "cpu":
-        return Budget(replace(FULL, layers=layers))
+        return CellBudget(replace(FULL, layers=layers))
     if interprets_model(command):
         kinds = set(map(type, model.layers))
         tokens = INTERPRETED_MLA_TOKENS if MlaLayer in kinds else INTERPRETED_TOKENS
         tokens = max(tokens, 2 * block_size_of(command) + 32)  # A context has to reach a third block.
         size = replace(INTERPRETED, layers=-(-layers // 2), max_tokens=tokens)
-        return Budget(size, INTERPRETED_EFFORT, max_requests=16, pool_tokens=1024, pool_blocks=24)
+        return CellBudget(size, INTERPRETED_EFFORT, max_requests=16, pool_tokens=1024, pool_blocks=24)
     size = replace(ON_CPU, layers=layers)
     if interprets_runner(command):
-        return Budget(size, INTERPRETED_RUNNER_EFFORT, 64, pool_tokens=4096, pool_blocks=80)
-    return Budget(size, pool_tokens=CPU_POOL_TOKENS, pool_blocks=CPU_POOL_BLOCKS)
+        return CellBudget(size, INTERPRETED_RUNNER_EFFORT, 64, pool_tokens=4096, pool_blocks=80)
+    return CellBudget(size, pool_tokens=CPU_POOL_TOKENS, pool_blocks=CPU_POOL_BLOCKS)

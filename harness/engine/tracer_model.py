@@ -7,11 +7,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.core.evidence import Geometry
-from harness.core.serve_command import ServeCommand, Settings, flag_value, json_flag, settings_of, with_settings
+from harness.core.serve_command import (
+    ServeCommand,
+    Settings,
+    flag_value,
+    json_flag,
+    parallel_sizes,
+    settings_of,
+    with_settings,
+)
 from harness.engine.build import find_build
 from harness.engine.interpreted import SPECULATION, backend_of, drafts_with_a_model, interprets_model
 from harness.engine.model_layers import layers_of
-from harness.engine.tracer_budget import Budget, block_size_of, budget_for
+from harness.engine.tracer_budget import CellBudget, block_size_of, budget_for
 from harness.kinds.attention import AttentionLayer
 from harness.kinds.base import CannotMirror, ModelLayers, OnCpu, Workers
 from harness.kinds.draft import METHODS
@@ -94,11 +102,8 @@ def _served_layers(command: ServeCommand) -> ModelLayers:
 
 def _workers(servers: list[ServeCommand]) -> Workers:
     """Returns counts that every server's own counts divide."""
-    counts = []
-    for flag in ("--tensor-parallel-size", "--pipeline-parallel-size", "--decode-context-parallel-size"):
-        values = [flag_value(settings_of(server), flag) or "1" for server in servers]
-        counts.append(math.lcm(*(int(value) for value in values if value.isdecimal())))
-    return Workers(*counts)
+    tp, pp, dcp = zip(*map(parallel_sizes, servers), strict=True)
+    return Workers(math.lcm(*tp), math.lcm(*pp), math.lcm(*dcp))
 
 
 def _max_tokens(settings: Settings) -> int | None:
@@ -152,7 +157,7 @@ def _takes_float32(command: ServeCommand, model: ModelLayers) -> bool:
     return True
 
 
-def _budget_settings(budget: Budget, spec: TracerSpec, command: ServeCommand) -> Settings:
+def _budget_settings(budget: CellBudget, spec: TracerSpec, command: ServeCommand) -> Settings:
     settings = settings_of(command)
     limited: Settings = {}
     if not budget.pool_tokens or plugin.POOL_TOKENS in settings:  # Such a pool may be too large to fill.
@@ -199,7 +204,7 @@ def _ask_for_exact_index_scores(settings: Settings, command: ServeCommand) -> No
     settings[ATTENTION] = (ATTENTION, json.dumps(options))
 
 
-def _serving(spec: TracerSpec, command: ServeCommand, budget: Budget) -> ServeCommand:
+def _serving(spec: TracerSpec, command: ServeCommand, budget: CellBudget) -> ServeCommand:
     """Turns the real model's command into the tracer's."""
     settings = settings_of(command)
     for flag in _dropped_flags(command):

@@ -14,7 +14,7 @@ OTHER_INPUT = "its baseline, or a setting of its preset"
 
 
 @dataclass(frozen=True)
-class Change:
+class ChangedPart:
     what: str
     before: str
     after: str
@@ -25,13 +25,13 @@ class Change:
         return self.summary or one_line(f"{what} {self.before} -> {self.after}")
 
 
-def changes_between(good: Point, bad: Point) -> list[Change]:
+def changes_between(good: Point, bad: Point) -> list[ChangedPart]:
     """Lists versions and code, then settings. A fact that a run did not record is no change."""
     own = _differences(good.figures.facts | good.entry.fingerprints, bad.figures.facts | bad.entry.fingerprints)
     changes = list(own)
     for change in _differences(_baseline_fingerprints(good), _baseline_fingerprints(bad)):
         if not any(change.what == listed.what for listed in own):
-            changes.append(Change(f"in its baseline, {change.what}", change.before, change.after))
+            changes.append(ChangedPart(f"in its baseline, {change.what}", change.before, change.after))
     old = _configuration(good)
     new = _configuration(bad)
     unset = dict.fromkeys(old | new, "unset")
@@ -44,12 +44,12 @@ def changes_between(good: Point, bad: Point) -> list[Change]:
     is_itemised = good.entry.fingerprints and bad.entry.fingerprints
     if not is_itemised and not any(change.what in CODE_VERSIONS for change in changes):
         summary = "possibly code, packages, model files or VLLM_* variables (only one hash was stored)"
-        return [*changes, Change(FINGERPRINT, old_hash, new_hash, summary)]
-    return changes or [Change(OTHER_INPUT, old_hash, new_hash, OTHER_INPUT)]
+        return [*changes, ChangedPart(FINGERPRINT, old_hash, new_hash, summary)]
+    return changes or [ChangedPart(OTHER_INPUT, old_hash, new_hash, OTHER_INPUT)]
 
 
-def _differences(old: dict[str, str], new: dict[str, str]) -> list[Change]:
-    return [Change(name, old[name], new[name]) for name in old if new.get(name, old[name]) != old[name]]
+def _differences(old: dict[str, str], new: dict[str, str]) -> list[ChangedPart]:
+    return [ChangedPart(name, old[name], new[name]) for name in old if new.get(name, old[name]) != old[name]]
 
 
 def _baseline_fingerprints(point: Point) -> dict[str, str]:

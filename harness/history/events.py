@@ -30,7 +30,7 @@ RUN_KEYS = ("against", "anchor", "runs_dir", "reports_dir")
 
 
 @dataclass(frozen=True, eq=False)
-class Event:
+class HistoryEvent:
     """Holds steps that share their runs and state: an upgrade that breaks thirty cells is one event."""
 
     state: State
@@ -78,7 +78,7 @@ class History:
     runs: tuple[Run, ...]
     skipped: tuple[str, ...]
     series: list[Series]
-    events: list[Event]  # By state, and the newest first within one.
+    events: list[HistoryEvent]  # By state, and the newest first within one.
     exit_code: int
     headline: str
     no_verdict: list[str]  # The reasons for exit code 3. The headline gives the first.
@@ -95,7 +95,7 @@ def _can_be_compared(point: Point) -> bool:
     return point.run.folder == RunFolder(point.run.folder.path) and point.directory.is_dir()
 
 
-def event_facts(event: Event) -> dict[str, list[str]]:
+def event_facts(event: HistoryEvent) -> dict[str, list[str]]:
     """Says when an event began and what changed then, under a heading for each fact."""
     first, last = "First bad run", "Last good run"
     if event.state == "improvement":
@@ -114,7 +114,7 @@ def event_facts(event: Event) -> dict[str, list[str]]:
     return facts
 
 
-def _changes(event: Event) -> list[str]:
+def _changes(event: HistoryEvent) -> list[str]:
     tally: Counter[str] = Counter()
     for steps in event.by_series.values():
         tally.update(map(str, changes_between(steps[0].last_point, steps[0].first_point)))
@@ -150,7 +150,7 @@ def history_of(loaded: Loaded) -> History:
     return History(loaded.runs, loaded.skipped, series, events, exit_code, headline, no_verdict, notes)
 
 
-def _events(series: Sequence[Series]) -> list[Event]:
+def _events(series: Sequence[Series]) -> list[HistoryEvent]:
     groups = defaultdict(list)
     for one in series:
         for step in steps_of(one):
@@ -158,12 +158,12 @@ def _events(series: Sequence[Series]) -> list[Event]:
     events = []
     for (state, last_run, first_run, _), steps in groups.items():
         status_first = sorted(steps, key=lambda step: step.metric is not None)
-        events.append(Event(state, last_run, first_run, tuple(status_first)))
+        events.append(HistoryEvent(state, last_run, first_run, tuple(status_first)))
     events.sort(key=lambda event: (event.first_run.started, len(event.steps)), reverse=True)
     return sorted(events, key=lambda event: STATES.index(event.state))
 
 
-def _series_in(events: Iterable[Event]) -> set[Series]:
+def _series_in(events: Iterable[HistoryEvent]) -> set[Series]:
     return {series for event in events for series in event.by_series}
 
 

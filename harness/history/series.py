@@ -61,7 +61,7 @@ class Series:
 
 
 @dataclass(eq=False)
-class _Draft:
+class _SeriesBuilder:
     """Collects a series. `places` finds the index of a stored result that was seen before."""
 
     points: list[Point] = field(default_factory=list)
@@ -126,9 +126,9 @@ def series_of(runs: Sequence[Run]) -> list[Series]:
     return series
 
 
-def _drafts_by_axes(runs: Sequence[Run]) -> list[list[_Draft]]:
+def _drafts_by_axes(runs: Sequence[Run]) -> list[list[_SeriesBuilder]]:
     """Returns lists that each share hardware and axes. Cells that never ran are left out."""
-    drafts: dict[tuple[object, ...], list[_Draft]] = defaultdict(list)
+    drafts: dict[tuple[object, ...], list[_SeriesBuilder]] = defaultdict(list)
     for run_number, run in enumerate(runs):
         groups = defaultdict(list)
         for entry, figures in run.cells():
@@ -141,23 +141,23 @@ def _drafts_by_axes(runs: Sequence[Run]) -> list[list[_Draft]]:
     return [list(filter(_was_scored, group)) for group in drafts.values()]
 
 
-def _was_scored(draft: _Draft) -> bool:
+def _was_scored(draft: _SeriesBuilder) -> bool:
     return any(point.figures.status in SCORED for point in draft.points)
 
 
-def _continued(drafts: list[_Draft], points: list[Point], runs: int) -> list[_Draft]:
+def _continued(drafts: list[_SeriesBuilder], points: list[Point], runs: int) -> list[_SeriesBuilder]:
     """Gives each point the draft that is most like it, then the most recent, or else a new one."""
     if len(drafts) == len(points) == 1:
         return drafts
 
-    def likeness(point: Point, draft: _Draft) -> float:
+    def likeness(point: Point, draft: _SeriesBuilder) -> float:
         same = [a == b for a, b in zip(_settings(point.entry.cell), _settings(draft.last.entry.cell), strict=True)]
         return sum(same) + len(same) * all(same) + draft.last_run / runs
 
     table = [[likeness(point, draft) for draft in drafts] for point in points]
     rows, columns = linear_sum_assignment(table, maximize=True)
     matched = {row: drafts[column] for row, column in zip(rows, columns, strict=True)}
-    chosen = [matched.get(row) or _Draft() for row in range(len(points))]
+    chosen = [matched.get(row) or _SeriesBuilder() for row in range(len(points))]
     drafts += [draft for draft in chosen if not draft.points]
     return chosen
 

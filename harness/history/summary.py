@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from harness.history.changes import changes_between
-from harness.history.events import Event, History, event_facts
+from harness.history.events import History, HistoryEvent, event_facts
 from harness.history.findings import METRICS, TRACER_ERROR, Shift
 from harness.history.runs import Run
 from harness.history.series import Series
@@ -37,7 +37,7 @@ def summary_text(history: History, reports: Mapping[Run, str]) -> str:
     return "\n".join(printable(line.replace("\n", " ")) for line in lines)
 
 
-def _event_lines(event: Event, reports: Mapping[Run, str]) -> Iterator[str]:
+def _event_lines(event: HistoryEvent, reports: Mapping[Run, str]) -> Iterator[str]:
     yield event.title
     for series, steps in list(event.by_series.items())[:MAX_CELLS]:
         yield f"  {series.full_name}"
@@ -86,7 +86,7 @@ def _series(series: Series) -> dict[str, Any]:
     return _identity(series) | {"points": len(series.points), "last": latest, "last_run_at": last_run_at}
 
 
-def _step(step: Shift, event: Event, reports: Mapping[Run, str]) -> dict[str, Any]:
+def _step(step: Shift, event: HistoryEvent, reports: Mapping[Run, str]) -> dict[str, Any]:
     statuses = (step.last_point.figures.status, step.first_point.figures.status)
     before, after = (step.before, step.after) if step.metric else statuses
     changes = changes_between(step.last_point, step.first_point)

@@ -13,7 +13,7 @@ Lengths = Sequence[range]  # A mix of sequence lengths, in which every member co
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerShare:
     """Describes one layer's share of a block. An SSM layer has no `block_tokens`."""
 
     page_bytes: int
@@ -52,28 +52,28 @@ def _quotients_summed(numbers: range, shift: int, divisor: int) -> int:
     return below(numbers.stop) - below(numbers.start)
 
 
-def mean_blocks(layer: Layer, lengths: Lengths) -> Fraction:
+def mean_blocks(layer: LayerShare, lengths: Lengths) -> Fraction:
     return Fraction(sum(map(layer.blocks_summed, lengths)), sum(map(len, lengths)))
 
 
-def group_bytes(layers: Sequence[Layer], group: Iterable[int]) -> int:
+def group_bytes(layers: Sequence[LayerShare], group: Iterable[int]) -> int:
     return sum(layers[index].page_bytes for index in group)
 
 
-def by_kind(layers: Sequence[Layer]) -> list[list[int]]:
+def by_kind(layers: Sequence[LayerShare]) -> list[list[int]]:
     kinds = defaultdict(list)
     for index, layer in enumerate(layers):
         kinds[layer.kind].append(index)
     return list(kinds.values())
 
 
-def anchor(layers: Sequence[Layer]) -> list[int]:
+def anchor(layers: Sequence[LayerShare]) -> list[int]:
     """Returns the attention layers that reach back furthest. Their pages, side by side, make up a block."""
     kinds = [kind for kind in by_kind(layers) if layers[kind[0]].block_tokens]
     return max(kinds, key=lambda kind: layers[kind[0]].window_tokens or float("inf"), default=[])
 
 
-def pack(layers: Sequence[Layer]) -> list[list[int]]:
+def pack(layers: Sequence[LayerShare]) -> list[list[int]]:
     """Groups the layers' indices. The anchor stays whole, and every other kind is cut to fit the same block."""
     block_bytes = max(group_bytes(layers, anchor(layers)), *(layer.page_bytes for layer in layers))
     groups: list[list[int]] = []

@@ -7,7 +7,7 @@ from itertools import count
 from math import gcd, lcm
 
 from harness.kv.geometry import STRIDE_ALIGNMENT_BYTES
-from harness.kv.packing import Layer, Lengths, anchor, by_kind, group_bytes, mean_blocks, pack, split_evenly
+from harness.kv.packing import LayerShare, Lengths, anchor, by_kind, group_bytes, mean_blocks, pack, split_evenly
 
 POLICIES = ("stock", "aggregate", "least-waste", "manual")
 ALIGNMENT_BYTES = STRIDE_ALIGNMENT_BYTES
@@ -16,7 +16,7 @@ TYPICAL_MAX_TOKENS = 8192
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionSize:
     """With `chunk_tokens` a layer keeps the current chunk only. A compressed one has `token_bytes` for each entry."""
 
     token_bytes: int
@@ -25,7 +25,7 @@ class Attention:
     entry_tokens: int = 1
 
     def needed_bytes(self, lengths: Lengths) -> Fraction:
-        tokens = mean_blocks(Layer(1, 1, self.window_tokens, self.chunk_tokens), lengths)
+        tokens = mean_blocks(LayerShare(1, 1, self.window_tokens, self.chunk_tokens), lengths)
         return self.token_bytes * tokens / self.entry_tokens
 
 
@@ -33,7 +33,7 @@ class Attention:
 class CacheShape:
     """Describes what one device caches: per attention layer a token's keys and values, per SSM layer a state."""
 
-    attention: tuple[Attention, ...]
+    attention: tuple[AttentionSize, ...]
     states_bytes: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
@@ -57,7 +57,7 @@ class Plan:
 
     shape: CacheShape
     block_tokens: int
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerShare, ...]
     groups: list[list[int]]
     packed: bool = False
     reason: str = ""
@@ -123,16 +123,18 @@ def stock(shape: CacheShape, kernel_block_tokens: int = KERNEL_BLOCK_TOKENS) -> 
     return Plan(shape, block_tokens, widened, split_evenly(list(alike.values())))
 
 
-def _widened(layer: Layer, page_bytes: int) -> Layer:
+def _widened(layer: LayerShare, page_bytes: int) -> LayerShare:
     """A narrower attention layer takes more tokens per block if they fill the page exactly."""
     if layer.block_tokens and page_bytes % layer.page_bytes == 0:
-        return Layer(page_bytes, layer.block_tokens * page_bytes // layer.page_bytes, layer.window_tokens)
+        return LayerShare(page_bytes, layer.block_tokens * page_bytes // layer.page_bytes, layer.window_tokens)
     return replace(layer, page_bytes=page_bytes)
 
 
-def _layers(shape: CacheShape, block_tokens: int, state_alignment_bytes: int = ALIGNMENT_BYTES) -> tuple[Layer, ...]:
-    attention = [Layer(a.token_bytes * block_tokens, block_tokens, a.window_tokens) for a in shape.attention]
-    return (*attention, *(Layer(round_up(size, state_alignment_bytes)) for size in shape.states_bytes))
+def _layers(
+    shape: CacheShape, block_tokens: int, state_alignment_bytes: int = ALIGNMENT_BYTES
+) -> tuple[LayerShare, ...]:
+    attention = [LayerShare(a.token_bytes * block_tokens, block_tokens, a.window_tokens) for a in shape.attention]
+    return (*attention, *(LayerShare(round_up(size, state_alignment_bytes)) for size in shape.states_bytes))
 
 
 def _packed(shape: CacheShape, block_tokens: int) -> Plan:

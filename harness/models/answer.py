@@ -77,11 +77,11 @@ def layers_in(answer: Answer) -> ModelLayers:
     )
 
 
-def _share_of_block(cache: Cache) -> packing.Layer:
+def _share_of_block(cache: Cache) -> packing.LayerShare:
     size = cache["size"]
     if "state_bytes" in size:
-        return packing.Layer(cache["page_bytes"])
-    return packing.Layer(cache["page_bytes"], cache["block_tokens"], size["window_tokens"], size["chunk_tokens"])
+        return packing.LayerShare(cache["page_bytes"])
+    return packing.LayerShare(cache["page_bytes"], cache["block_tokens"], size["window_tokens"], size["chunk_tokens"])
 
 
 def cache_in(answer: Answer, tp: int) -> ModelCache:
@@ -95,7 +95,7 @@ def cache_in(answer: Answer, tp: int) -> ModelCache:
         if "state_bytes" in cache["size"]:
             states_bytes.append(cache["size"]["state_bytes"])
         else:
-            attention.append(planner.Attention(**cache["size"]))
+            attention.append(planner.AttentionSize(**cache["size"]))
     stock = planner.Plan(
         shape=planner.CacheShape(tuple(attention), tuple(states_bytes)),
         block_tokens=answer["block_tokens"],

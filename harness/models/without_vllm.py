@@ -191,9 +191,9 @@ def cache_without_vllm(file: ModelFile, serving: Serving, kernel_block_tokens: i
         layer.check_workers(Workers(serving.tp))
         if isinstance(layer, AttentionLayer):
             elements = max(layer.kv_heads // serving.tp, 1) * (layer.head_size + layer.value_size)
-            attention.append(planner.Attention(elements * element_bytes, layer.window))
+            attention.append(planner.AttentionSize(elements * element_bytes, layer.window))
         elif isinstance(layer, MlaLayer):  # Every device keeps the whole latent.
-            attention.append(planner.Attention((layer.latent_size + layer.rope_size) * element_bytes))
+            attention.append(planner.AttentionSize((layer.latent_size + layer.rope_size) * element_bytes))
         elif state:
             states_bytes.append(_state_bytes(state, serving))
     return ModelCache(

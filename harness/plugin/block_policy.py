@@ -10,7 +10,7 @@ from vllm.v1.worker.utils import select_common_block_size
 
 from harness.kv import planner
 from harness.kv.geometry import Unsupported
-from harness.kv.packing import Layer, pack
+from harness.kv.packing import LayerShare, pack
 from harness.plugin import settings
 from harness.plugin.versions import adapter
 
@@ -32,7 +32,9 @@ def shape_of(specs: Specs) -> planner.CacheShape:
         if _is_state(layer):
             states_bytes.append(spec.state_content_size_bytes)
         elif version.is_plain_attention(layer):
-            attention.append(planner.Attention(spec.page_size_bytes // spec.block_size, version.window_tokens(layer)))
+            attention.append(
+                planner.AttentionSize(spec.page_size_bytes // spec.block_size, version.window_tokens(layer))
+            )
         else:
             raise Unsupported(f"the block policies cannot plan for {version.kind_of(layer)}; use block_policy=stock")
     return planner.CacheShape(tuple(attention), tuple(states_bytes))
@@ -143,9 +145,9 @@ class BlockPolicyWorker(VersionWorker):
         super().initialize_from_config(kv_cache_config)
 
 
-def _share_of_block(layer: Any) -> Layer:
+def _share_of_block(layer: Any) -> LayerShare:
     spec = version.spec_of(layer)
-    return Layer(spec.page_size_bytes, None if _is_state(layer) else spec.block_size, version.window_tokens(layer))
+    return LayerShare(spec.page_size_bytes, None if _is_state(layer) else spec.block_size, version.window_tokens(layer))
 
 
 def packed_groups(specs: Specs) -> list[Any]:

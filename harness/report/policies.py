@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from harness.analysis.judged_run import JudgedCell
 from harness.core.evidence import Geometry
-from harness.kv.packing import Layer, Lengths
-from harness.kv.planner import Attention, CacheShape, Plan, parse_lengths, typical_lengths
+from harness.kv.packing import LayerShare, Lengths
+from harness.kv.planner import AttentionSize, CacheShape, Plan, parse_lengths, typical_lengths
 from harness.plugin.settings import LENGTHS
 from harness.report.axes import Names, varying
 from harness.report.cells import geometry_of, having, shown_status, timing_flaw, timing_summary, was_evaluated
@@ -28,7 +28,7 @@ def held_plan(geometry: Geometry) -> Plan | None:
     """Returns None unless the worker reported every page of a hybrid model."""
     attention = []
     states_bytes = []
-    layers: list[Layer] = []
+    layers: list[LayerShare] = []
     groups = []
     for group in geometry.groups:
         if not (group.page_bytes and group.padded_page_bytes and group.block_tokens):
@@ -36,10 +36,10 @@ def held_plan(geometry: Geometry) -> Plan | None:
         groups.append(list(range(len(layers), len(layers) + group.layers)))
         if group.kind == "MambaSpec":
             states_bytes += [group.page_bytes] * group.layers
-            layers += [Layer(group.padded_page_bytes)] * group.layers
+            layers += [LayerShare(group.padded_page_bytes)] * group.layers
         else:
-            attention += [Attention(group.page_bytes // group.block_tokens, group.window_tokens)] * group.layers
-            layers += [Layer(group.padded_page_bytes, group.block_tokens, group.window_tokens)] * group.layers
+            attention += [AttentionSize(group.page_bytes // group.block_tokens, group.window_tokens)] * group.layers
+            layers += [LayerShare(group.padded_page_bytes, group.block_tokens, group.window_tokens)] * group.layers
     block_tokens = geometry.attention and geometry.attention.block_tokens
     if not (states_bytes and block_tokens):
         return None

@@ -127,7 +127,7 @@ class SweepPlan:
             self.run.reference(twin_id).copy_from(folder)
 
 
-class _Draft:
+class _PlanBuilder:
     """Collects the parts of a plan."""
 
     def __init__(self, grid: Grid, say: Say) -> None:
@@ -266,7 +266,7 @@ def make_plan(grid: Grid, command: str, say: Say) -> SweepPlan:
             say(f"Reading {key}={place}")
             earlier_runs.append(open_earlier_run(key, place, run))
 
-    draft = _Draft(grid, say)
+    draft = _PlanBuilder(grid, say)
     for group in grid.groups:
         draft.add_group(group)
     for entry in grid.entries:

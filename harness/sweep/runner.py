@@ -6,7 +6,6 @@ from functools import partial
 
 from harness.analysis.judging import is_lossy
 from harness.checks.evaluation import run_evaluation
-from harness.checks.new_version import VersionCheck
 from harness.checks.tracer import run_tracer
 from harness.core.cell import Cell, Result
 from harness.core.evidence import Evidence, ProbeBatchResult, Sample
@@ -18,6 +17,7 @@ from harness.evals.session import EvalWorkload, planned_batches
 from harness.store.failures import keep_cells
 from harness.store.records import Entry
 from harness.sweep.budget import BudgetSpent, time_limit
+from harness.sweep.new_version import VersionCheck
 from harness.sweep.plan import Launch, SweepPlan, now
 from harness.sweep.progress import Progress
 from harness.sweep.reuse import StoredResults, stored_result, tracer_stands_for_cell

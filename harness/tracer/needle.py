@@ -31,7 +31,7 @@ MAX_SAMPLES = 4
 
 
 @dataclass(frozen=True)
-class Suspect:
+class SuspectToken:
     readout: Readout
     position: int
     sigmas: float
@@ -66,7 +66,7 @@ def _sigmas(samples: list[Reads], size: int) -> np.ndarray:
     return agreement / np.sqrt(variance + 1e-12)
 
 
-def suspects_of(tracer: Tracer, errors: Errors, block_tokens: int) -> list[Suspect]:
+def suspects_of(tracer: Tracer, errors: Errors, block_tokens: int) -> list[SuspectToken]:
     """Lists the tokens that seem lost, the likeliest first. A block's likeliest token stands for it."""
     age = np.arange(len(errors.positions))[::-1]
     last_steps = age < LAST_STEPS
@@ -79,12 +79,12 @@ def suspects_of(tracer: Tracer, errors: Errors, block_tokens: int) -> list[Suspe
         for size, sigmas in ((1, by_token), (block_tokens, _sigmas(samples, block_tokens))):
             for run in np.argsort(-sigmas)[:MAX_NEEDLES].tolist():
                 position = run * size + int(by_token[run * size : (run + 1) * size].argmax())
-                suspects.append(Suspect(readout, position, sigmas[run]))
+                suspects.append(SuspectToken(readout, position, sigmas[run]))
     likely = [suspect for suspect in suspects if suspect.sigmas >= MIN_SIGMAS]
     return sorted(likely, key=lambda suspect: -suspect.sigmas)
 
 
-def _query_for(tracer: Tracer, suspect: Suspect, context: np.ndarray) -> int:
+def _query_for(tracer: Tracer, suspect: SuspectToken, context: np.ndarray) -> int:
     """Finds the token that scores this needle furthest above all else, and has a logit that shows it."""
     readout = suspect.readout
     mixer = tracer.mixers[readout.layer]
@@ -108,7 +108,7 @@ def needle_round(tracer: Tracer, request: TracerRequest, errors: Errors, block_t
     """Fills the cache with needles and decodes. Each needle's query then comes alone, and at a chunk's end."""
     tracer = adapted(tracer, request.adapter)
     context = np.full((len(errors.sequence) - DECODE_STEPS - 1) // block_tokens * block_tokens, FILLER)
-    needles: list[Suspect] = []
+    needles: list[SuspectToken] = []
     for suspect in suspects_of(tracer, errors, block_tokens):
         if len(needles) < MAX_NEEDLES and suspect.position < len(context) and context[suspect.position] == FILLER:
             needles.append(suspect)

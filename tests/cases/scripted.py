@@ -7,7 +7,7 @@ import pytest
 from harness.cases.trials import NoEngine
 from harness.cases.verification import Engines
 from harness.diagnose.pasted.command import read_command
-from harness.engine.tracer_budget import Budget
+from harness.engine.tracer_budget import CellBudget
 from harness.engine.tracer_model import tracer_engine
 from harness.kinds.attention import AttentionLayer
 from harness.kinds.base import ModelLayers
@@ -18,7 +18,7 @@ from tests.cases.scripted_engine import Crash, scripted_engine
 LAYERS = ModelLayers((AttentionLayer(4, 2, 16, 16),) * 2, max_tokens=160)
 CHUNK_TOKENS = 64
 SERVE = f"KVHARNESS_PLATFORM=cpu vllm serve model --max-model-len 128 --max-num-batched-tokens {CHUNK_TOKENS}"
-SMALL = Budget(Size(layers=2), Effort(drawn_cost=300, decode_steps=4, long_decode_steps=24))
+SMALL = CellBudget(Size(layers=2), Effort(drawn_cost=300, decode_steps=4, long_decode_steps=24))
 
 
 def in_late_decode(step):

@@ -18,7 +18,7 @@ from harness.diagnose import sources, with_tracer
 from harness.diagnose.main import run_diagnosis
 from harness.diagnose.pasted.command import read_command
 from harness.diagnose.settings import Commands
-from harness.diagnose.sources import Source, source_of_command
+from harness.diagnose.sources import Subjects, source_of_command
 from harness.diagnose.with_probes import ProbeSubject
 from harness.verdict.floor import Floor
 from tests.cases.scripted import CHUNK_TOKENS, SERVE, crashes_on_a_long_chunk, in_late_decode, never
@@ -151,7 +151,7 @@ def diagnose_real_model(small_tracer, script_engines, tmp_path):
     def run(is_wrong):
         script_engines(lambda step: "BROKEN" in step.command.env and is_wrong(step))
         subject = ProbeSubject(Commands(suspect, healthy), healthy, answers, Floor(0.001), (batch,))
-        return run_diagnosis(Source(None, lambda _: subject), Engines(None, tmp_path / "bundle"), 36_000)
+        return run_diagnosis(Subjects(None, lambda _: subject), Engines(None, tmp_path / "bundle"), 36_000)
 
     return run
 

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from harness.kv import planner
 from harness.kv.geometry import Page, Stack, Unsupported, derive
-from harness.kv.packing import Layer
-from harness.kv.planner import Attention, CacheShape, calculate_optimal_block_size
+from harness.kv.packing import LayerShare
+from harness.kv.planner import AttentionSize, CacheShape, calculate_optimal_block_size
 
 windows = st.sampled_from([None, None, 24, 100])
-attention = st.lists(st.builds(Attention, st.integers(1, 300), windows), min_size=1, max_size=6).map(tuple)
+attention = st.lists(st.builds(AttentionSize, st.integers(1, 300), windows), min_size=1, max_size=6).map(tuple)
 states = st.lists(st.integers(1, 20_000), min_size=1, max_size=6).map(tuple)
 hybrids = st.builds(CacheShape, attention, states)
 kernels = st.sampled_from([1, 6, 16, 64])
@@ -114,10 +114,10 @@ def test_a_uniform_model_keeps_its_block_size(layers, kernel_tokens):
     ("layers", "state_bytes", "reason"),
     [
         ((), 4096, "no attention layer"),
-        ((Attention(64),), 64_000, "only one attention layer"),
-        ((Attention(64), Attention(64, 128), Attention(64, 128)), 64_000, "only one attention layer"),
-        ((Attention(64),) * 4, 1000, "already fits one page"),
-        ((Attention(64), Attention(1)), 2000, "no smaller block"),
+        ((AttentionSize(64),), 64_000, "only one attention layer"),
+        ((AttentionSize(64), AttentionSize(64, 128), AttentionSize(64, 128)), 64_000, "only one attention layer"),
+        ((AttentionSize(64),) * 4, 1000, "already fits one page"),
+        ((AttentionSize(64), AttentionSize(1)), 2000, "no smaller block"),
     ],
 )
 def test_aggregate_falls_back_to_vllm_and_says_why(layers, state_bytes, reason):
@@ -128,7 +128,7 @@ def test_aggregate_falls_back_to_vllm_and_says_why(layers, state_bytes, reason):
 
 
 def test_capacity_leaves_out_the_placeholder_block():
-    plan = planner.manual(CacheShape((Attention(64),) * 2, (2048,)), 16)
+    plan = planner.manual(CacheShape((AttentionSize(64),) * 2, (2048,)), 16)
     two_blocks_and_a_state = [range(17, 18)]
     assert [plan.sequences(blocks * 2048, two_blocks_and_a_state) for blocks in (0, 6, 7)] == [0, 1, 2]
 
@@ -146,5 +146,5 @@ def test_a_chunked_layer_holds_the_blocks_of_its_last_chunk(lengths, block_token
         last_chunk = (length - 1) // chunk_tokens
         return len({token // block_tokens for token in range(length) if token // chunk_tokens == last_chunk})
 
-    layer = Layer(1, block_tokens, chunk_tokens=chunk_tokens)
+    layer = LayerShare(1, block_tokens, chunk_tokens=chunk_tokens)
     assert layer.blocks_summed(lengths) == sum(map(blocks, lengths))

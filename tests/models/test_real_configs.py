@@ -12,7 +12,7 @@ import pytest
 import kvharness
 from harness.cli.main import main
 from harness.engine import model_layers
-from harness.engine.model_layers import Question, ask_vllm, check_workers, layers_of
+from harness.engine.model_layers import LayersQuery, ask_vllm, check_workers, layers_of
 from harness.kinds.attention import AttentionLayer
 from harness.kinds.base import CannotSplit, Workers
 from harness.kinds.delta_net import DeltaNetLayer
@@ -49,7 +49,7 @@ WITHOUT_VLLM = {
 
 
 def question(name, *options):
-    return Question(read_model(str(CONFIGS / name)), *options)
+    return LayersQuery(read_model(str(CONFIGS / name)), *options)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -172,7 +172,7 @@ def test_sizes_without_vllm_are_what_vllm_answers(tmp_path):
         values = {"model_type": model_type, "architectures": [f"{name}ForCausalLM"], "moe_intermediate_size": 1024}
         paths[-1].write_text(json.dumps(values))
     servings = [Serving("auto", "auto", "auto"), Serving("float16", "fp8", "float32", tp=4)]
-    questions = [Question(read_model(str(path)), serving) for path in paths for serving in servings]
+    questions = [LayersQuery(read_model(str(path)), serving) for path in paths for serving in servings]
 
     for asked, answer in zip(questions, ask_vllm(questions), strict=True):
         assert "refusal" not in answer, asked.file.path

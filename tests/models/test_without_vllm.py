@@ -7,7 +7,7 @@ import pytest
 
 import kvharness
 from harness.engine import model_layers
-from harness.engine.model_layers import Question, cache_of
+from harness.engine.model_layers import LayersQuery, cache_of
 from harness.models.config import read_model
 from harness.models.shapes import Serving
 from harness.util.errors import UsageError
@@ -48,7 +48,7 @@ def config_of(tmp_path, monkeypatch):
 def test_a_config_that_vllm_cannot_build_is_sized_with_a_note(config_of, values):
     model = config_of(values)
     serving = Serving("bfloat16", "fp8", "float32")
-    cache = cache_of(Question(read_model(model), serving))
+    cache = cache_of(LayersQuery(read_model(model), serving))
     assert "did not confirm" in cache.notes[0]
 
 

@@ -17,7 +17,7 @@ from harness.core.faults import FAULTS
 from harness.engine.command import serve_command
 from harness.kv.geometry import Unsupported
 from harness.plugin import probe
-from harness.plugin.faults.base import Row, Write
+from harness.plugin.faults.base import BatchRow, Write
 from harness.plugin.faults.inject import INJECTIONS, inject
 from harness.plugin.faults.tables import PaddingWrite
 
@@ -88,7 +88,7 @@ def test_a_fault_that_a_replay_would_skip_is_refused(faulty_group):
 def test_padding_write_counts_the_tokens_of_a_batch_that_vllm_has_padded():
     spec = FullAttentionSpec(block_size=16, num_kv_heads=1, head_size=8, dtype=torch.float32)
     fault = PaddingWrite(spec, 16, blocks=4)
-    fault.rows = [Row(index=0, query_end=5, query_tokens=5, tokens=5)]
+    fault.rows = [BatchRow(index=0, query_end=5, query_tokens=5, tokens=5)]
     keys = torch.arange(8)
     slots = torch.tensor([16, 17, 18, 19, 20, -1, -1, -1])
     _, stray = fault.writes(Write(keys, keys, torch.zeros(4), slots))

@@ -74,7 +74,7 @@ def test_stock_is_what_vllm_computes(model_config, name, tp, kv_cache_dtype, sta
     assert plan.layers[0].page_bytes == (config.cache_config.mamba_page_size_padded or state.page_size_bytes)
 
 
-layers = st.builds(planner.Attention, st.sampled_from([32, 64, 96]), st.sampled_from([None, None, 50]))
+layers = st.builds(planner.AttentionSize, st.sampled_from([32, 64, 96]), st.sampled_from([None, None, 50]))
 shapes = st.builds(
     lambda attention, state_bytes, count: planner.CacheShape(tuple(attention), (16 * state_bytes,) * count),
     st.lists(layers, min_size=1, max_size=8),

@@ -103,7 +103,7 @@ def container_of(words: Sequence[str], outer_env: Mapping[str, str]) -> Containe
 
 
 @dataclass(frozen=True)
-class Launch:
+class ServeCall:
     """Holds vLLM's script or its Python as it was named, and the arguments after `serve`."""
 
     program: str
@@ -148,7 +148,7 @@ def _unwrapped(command: Command) -> Command:
     return replace(command, words=())
 
 
-def _in_container(command: Command, inherited: Mapping[str, str], depth: int) -> Iterator[Launch]:
+def _in_container(command: Command, inherited: Mapping[str, str], depth: int) -> Iterator[ServeCall]:
     container = container_of(command.words[1:], command.env)
     if container is None:
         return
@@ -162,10 +162,10 @@ def _in_container(command: Command, inherited: Mapping[str, str], depth: int) ->
     note = f"The installed vLLM runs, not the one in {image}."
     for launch in _launches(replace(command, words=words, env=container.env), inherited, depth + 1):
         env = {name: container.on_host(value) for name, value in launch.env.items()}
-        yield Launch("vllm", tuple(map(container.on_host, launch.args)), env, (*launch.notes, note))
+        yield ServeCall("vllm", tuple(map(container.on_host, launch.args)), env, (*launch.notes, note))
 
 
-def _in_shell(command: Command, inherited: Mapping[str, str], depth: int) -> Iterator[Launch]:
+def _in_shell(command: Command, inherited: Mapping[str, str], depth: int) -> Iterator[ServeCall]:
     for option, text in zip(command.words, command.words[1:], strict=False):
         if re.fullmatch(r"-[a-z]*c[a-z]*", option):
             for inner in commands_of(known(text), {**inherited, **command.env}):
@@ -174,7 +174,7 @@ def _in_shell(command: Command, inherited: Mapping[str, str], depth: int) -> Ite
             return
 
 
-def _launches(command: Command, inherited: Mapping[str, str], depth: int = 0) -> Iterator[Launch]:
+def _launches(command: Command, inherited: Mapping[str, str], depth: int = 0) -> Iterator[ServeCall]:
     if depth > MAX_NESTING:
         raise UsageError(f"--serve: shells and containers are nested deeper than the limit of {MAX_NESTING}")
     if command.words and _name(command.words[0]) in WRAPPERS:
@@ -188,10 +188,10 @@ def _launches(command: Command, inherited: Mapping[str, str], depth: int = 0) ->
     elif (args := _serve_args(command.words)) is not None:
         if command.flaw:
             raise UsageError(f"--serve: {command.flaw}; {FORM}")
-        yield Launch(command.words[0], args, command.env)
+        yield ServeCall(command.words[0], args, command.env)
 
 
-def find_launch(text: str, inherited: Mapping[str, str]) -> Launch:
+def find_launch(text: str, inherited: Mapping[str, str]) -> ServeCall:
     commands = commands_of(text, inherited)
     starts = [(at, launch) for at, command in enumerate(commands) for launch in _launches(command, inherited)]
     if not starts and text.lstrip().startswith("# "):  # The prompt of root.

@@ -183,7 +183,7 @@ def _may_matter(node: Node) -> bool:
     return node.type != "comment" and (assigns or "vllm" in source(node))
 
 
-class _Reader:
+class _ScriptReader:
     def __init__(self, text: str, inherited: Mapping[str, str]) -> None:
         self.root = Parser(Language(tree_sitter_bash.language())).parse(text.encode()).root_node
         self.errors = [node for node in _nodes(self.root) if node.is_error or node.is_missing]
@@ -262,5 +262,5 @@ class _Reader:
 
 def commands_of(text: str, inherited: Mapping[str, str]) -> list[Command]:
     """Reads the text as a shell that starts with the `inherited` variables."""
-    reader = _Reader(_cleaned(text), inherited)
+    reader = _ScriptReader(_cleaned(text), inherited)
     return list(reader.commands(reader.root))

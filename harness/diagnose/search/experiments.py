@@ -96,12 +96,12 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Pool:
+class PoolSize:
     max_model_tokens: int
     blocks: int
 
     @classmethod
-    def for_one_request(cls, geometry: Geometry, blocks: int) -> "Pool":
+    def for_one_request(cls, geometry: Geometry, blocks: int) -> "PoolSize":
         """Adds block 0, which vLLM holds back, and one block for each window, which may straddle a boundary."""
         spare = 1 + sum(bool(group.window_tokens) for group in geometry.groups)
         return cls(blocks * (geometry.block_tokens or 0), blocks * len(geometry.groups) + spare)
@@ -112,7 +112,7 @@ class Setup:
     """Lists the suspect's settings that are kept. The others stand as in the baseline."""
 
     kept: tuple[int, ...]
-    pool: Pool | None = None
+    pool: PoolSize | None = None
     change: Change | None = None
 
 
@@ -261,7 +261,7 @@ class Experimenter:
             return
 
         def with_blocks(name: str, count: int, need: str = "") -> None:
-            setup = replace(self.setup, pool=Pool(longest, count))
+            setup = replace(self.setup, pool=PoolSize(longest, count))
             self._try(name, f"with {count:,} blocks in place of {blocks:,}", setup, need=need)
 
         if self.setup.pool or 2 * highest >= blocks:
@@ -275,7 +275,7 @@ class Experimenter:
         # A pool that just holds the largest round leaves out all higher ids.
         block = self.geometry.block_tokens
         largest_round = max(blocks_taken((each,), block) for each in self.failure.rounds)
-        least = Pool.for_one_request(self.geometry, max(largest_round, math.ceil(longest / block))).blocks
+        least = PoolSize.for_one_request(self.geometry, max(largest_round, math.ceil(longest / block))).blocks
         if least < highest and not (self.setup.pool or self._needs(*POOL_NEEDS)):
             with_blocks("high ids", least)
 

@@ -10,7 +10,7 @@ from harness.cases.failure import Failure, Rounds, Symptom
 from harness.cases.reduce import SHORT_HISTORY_ROUNDS, Reducer, fillers, smallest_on_a_fresh_engine
 from harness.cases.trials import Budget, Outcome, Player, TrialRunner, plays_of
 from harness.core.trace import Trace
-from harness.diagnose.search.experiments import Experiment, Experimenter, Pool, Setup, needed
+from harness.diagnose.search.experiments import Experiment, Experimenter, PoolSize, Setup, needed
 from harness.diagnose.search.rank import Suspect, fitting_kinds, signs_of
 from harness.util.minimise import minimise
 from harness.util.text import count
@@ -141,7 +141,7 @@ class Search:
         blocks = max(math.ceil(context / geometry.block_tokens) + 1, SMALL_POOL_BLOCKS)
         blocks = min(blocks, geometry.max_model_tokens // geometry.block_tokens)
         rounds = fillers(stage.failure.request, geometry.block_tokens, blocks, SMALL_POOL_FILLS)
-        return self._trial(replace(stage.setup, pool=Pool.for_one_request(geometry, blocks)), rounds)
+        return self._trial(replace(stage.setup, pool=PoolSize.for_one_request(geometry, blocks)), rounds)
 
     def _smallest_that_repeats(self, stages: list[Stage]) -> Stage | None:
         """Falls back to a larger stage if the smallest failed only by luck of timing."""

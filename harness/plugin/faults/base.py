@@ -26,7 +26,7 @@ class Write:
 
 
 @dataclass(frozen=True)
-class Row:
+class BatchRow:
     index: int
     query_end: int
     query_tokens: int
@@ -58,7 +58,7 @@ class GroupFault:
         self.split = spec.block_size // kernel_block_tokens
         self.kernel_blocks = blocks * self.split
         self.window: int | None = getattr(spec, "sliding_window", None)
-        self.rows: list[Row] = []
+        self.rows: list[BatchRow] = []
         self.table = torch.empty(0, 0)
 
     def builder_block_tokens(self) -> int:
@@ -122,7 +122,7 @@ class GroupFault:
         def build_faulty(common_prefix_len: int, common_attn_metadata: Any, *args: Any, **kwargs: Any) -> Any:
             batch = copy(common_attn_metadata)
             starts, lengths = batch.query_start_loc_cpu.tolist(), batch.seq_lens[: batch.num_reqs].tolist()
-            self.rows = [Row(i, starts[i + 1], starts[i + 1] - starts[i], n) for i, n in enumerate(lengths) if n]
+            self.rows = [BatchRow(i, starts[i + 1], starts[i + 1] - starts[i], n) for i, n in enumerate(lengths) if n]
             self.table = batch.block_table_tensor
             batch.block_table_tensor = table_copy.of(self.table)
             batch.seq_lens = lengths_copy.of(batch.seq_lens)

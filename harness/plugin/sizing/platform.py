@@ -58,7 +58,7 @@ class MetaPlatform(Platform):
         return f"{BACKENDS}.SparseMlaBackend" if attn_selector_config.use_sparse else f"{BACKENDS}.MlaBackend"
 
 
-class Stream:
+class IdleStream:
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
@@ -68,7 +68,7 @@ def install() -> None:
     platform = MetaPlatform()
     vars(vllm.platforms)["_current_platform"] = platform
     # Some layers make streams and events as they are built.
-    vars(torch.cuda).update(Stream=Stream, Event=Stream)
+    vars(torch.cuda).update(Stream=IdleStream, Event=IdleStream)
 
     from vllm.model_executor.layers.attention import mla_attention
     from vllm.model_executor.layers.fused_moe import config as experts

@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from harness.checks import new_version
-from harness.checks.new_version import VersionCheck
 from harness.core.cell import Cell, Result
 from harness.core.trace import Trace
 from harness.engine.build import Build
 from harness.engine.server import Timeouts
 from harness.store.run import CellFolder
+from harness.sweep import new_version
+from harness.sweep.new_version import VersionCheck
 
 CELL = Cell("model", "cpu", "gsm8k")
 RIGHT = Result("measured", trace=Trace("", 0, bound=1, prefill_steps=99, decode_steps=99, complete=True))

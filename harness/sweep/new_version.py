@@ -7,16 +7,17 @@ import json
 from collections.abc import Callable
 from dataclasses import replace
 
+from harness.analysis.judging import tracer_comparison
 from harness.checks.tracer import run_tracer
-from harness.core.cell import Cell, Result
-from harness.core.settings import TRACER, TracerSettings
+from harness.core.cell import Cell
+from harness.core.settings import TracerSettings
 from harness.engine.build import find_build
 from harness.engine.command import needs_plugin
 from harness.engine.launchers import Launchers
 from harness.engine.server import Timeouts
 from harness.store.run import CellFolder
 from harness.util.files import write_atomic
-from harness.verdict.tracer import judge_trace
+from harness.verdict.records import Comparison
 
 FAULT = "layout-swap"
 SETTINGS = TracerSettings(layers=2, effort=0.2)
@@ -30,13 +31,6 @@ MODEL = {
     "max_position_embeddings": 512,
     "torch_dtype": "bfloat16",
 }
-
-
-def _verdict(result: Result) -> tuple[str, str]:
-    if result.trace is None:
-        return result.state, result.reason
-    verdict = judge_trace(result.trace)
-    return verdict.status, verdict.reason
 
 
 class VersionCheck:
@@ -62,18 +56,19 @@ class VersionCheck:
     def _check(self, cell: Cell, folder: CellFolder) -> str | None:
         model = folder.path / "model"
         write_atomic(model / "config.json", json.dumps(MODEL))
-        healthy = Cell(str(model), cell.platform, TRACER, allocator="integrated", pool_tokens=4096, chunk_tokens=128)
+        healthy = Cell(str(model), cell.platform, allocator="integrated", pool_tokens=4096, chunk_tokens=128)
         healthy = replace(healthy, python=cell.python, env=cell.env, devices=cell.devices)
 
-        status, reason = self._run(healthy, CellFolder(folder.path / "healthy"))
-        if status != "pass":
-            return f"the simplest cell did not pass, so that vLLM is broken or the adapter does not fit it ({reason})"
-        status, reason = self._run(replace(healthy, fault=FAULT), CellFolder(folder.path / "faulty"))
-        if status != "regression":
-            return f"the injected fault {FAULT} was not caught, so the adapter does not fit ({reason})"
+        verdict = self._run(healthy, CellFolder(folder.path / "healthy"))
+        if verdict.status != "pass":
+            cause = "that vLLM is broken or the adapter does not fit it"
+            return f"the simplest cell did not pass, so {cause} ({verdict.reason})"
+        verdict = self._run(replace(healthy, fault=FAULT), CellFolder(folder.path / "faulty"))
+        if verdict.status != "regression":
+            return f"the injected fault {FAULT} was not caught, so the adapter does not fit ({verdict.reason})"
         return None
 
-    def _run(self, cell: Cell, folder: CellFolder) -> tuple[str, str]:
+    def _run(self, cell: Cell, folder: CellFolder) -> Comparison:
         folder.begin(cell)
         result = run_tracer(cell, SETTINGS, self.launchers, folder, self.timeouts, lambda phase: None, reduce=False)
-        return _verdict(result)
+        return tracer_comparison(result)

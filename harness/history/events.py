@@ -66,7 +66,7 @@ class HistoryEvent:
         if bad.entry.checks.evaluation and _can_be_compared(good) and _can_be_compared(bad):
             commands.append(shell(["kvharness", "compare", str(good.run.folder.path), str(bad.run.folder.path)]))
         for point in step.series.points[step.first : step.recovered]:
-            if point.figures.status == "regression" and point.directory.is_dir():
+            if point.figures.status == "regression" and point.figures.diagnosable and point.directory.is_dir():
                 commands.append(shell(["kvharness", "diagnose", str(point.directory)]))
                 break
         overrides = [line for line in bad.entry.overrides if key_of(line) not in RUN_KEYS]

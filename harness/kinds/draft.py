@@ -144,13 +144,16 @@ class Eagle3(Head):
         }
 
 
-class ErnieMtp(Head):
-    """Is the one MTP head of vLLM's that has a Llama layer."""
-
+class Mtp(Head):
     METHOD = "mtp"
-    TARGETS = (Llama,)
     TARGET_KEYS: ClassVar[Config] = {"num_nextn_predict_layers": 1}
     hides_first_token = True
+
+
+class ErnieMtp(Mtp):
+    """Is the one MTP head of vLLM's that has a Llama layer."""
+
+    TARGETS = (Llama,)
 
     def config(self) -> Config:
         return self.TARGET_KEYS | {"model_type": "ernie4_5_moe", "architectures": ["Ernie4_5_MoeForCausalLM"]}
@@ -165,11 +168,8 @@ class ErnieMtp(Head):
         }
 
 
-class DeepseekMtp(Head):
-    METHOD = "mtp"
+class DeepseekMtp(Mtp):
     TARGETS = (DeepseekV3,)
-    TARGET_KEYS: ClassVar[Config] = {"num_nextn_predict_layers": 1}
-    hides_first_token = True
 
     def config(self) -> Config:
         return self.TARGET_KEYS | {"first_k_dense_replace": len(self.target.model.layers) + 1}

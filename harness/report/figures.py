@@ -6,6 +6,7 @@ from pathlib import Path
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.core.evidence import QuestionSet, TimedBatch
 from harness.report import cells
+from harness.report.next_step import diagnose_command
 from harness.report.overview import commits_of
 from harness.store.figures import Figures, page_path, save_figures, save_page
 from harness.store.run import RunFolder
@@ -64,6 +65,7 @@ def _figures(cell: JudgedCell, baseline: JudgedCell, protocol: dict[str, str], r
         output_tokens_per_s=timing.tokens_per_s if timing else None,
         facts=facts | _load_facts(cell.result.evidence.timings),
         tracer_times_bound=_finite(tracer.times_bound) if tracer else None,
+        diagnosable=diagnose_command(cell) is not None,
     )
 
 

@@ -40,6 +40,7 @@ class Figures:
     output_tokens_per_s: float | None = None
     facts: dict[str, str] = field(default_factory=dict)
     tracer_times_bound: float | None = None
+    diagnosable: bool = True  # A slow cell, for one, has no wrong answer to reduce.
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -90,6 +91,15 @@ def real_night(night, broken=False):
         used = replace(used, vllm_version="0.31.0", torch_version="2.14.0", model_revision="bbb")
     healthy.save(replace(result, evidence=replace(result.evidence, geometry=used), driver="590" if broken else "580"))
     return run
+
+
+@pytest.mark.parametrize("diagnosable", [True, False])
+def test_diagnose_is_offered_only_for_what_it_can_reduce(history, diagnosable):
+    cached_nights({}, BROKEN | {"diagnosable": diagnosable})
+    Path("runs/nightly/n1/cells/cell0-0").mkdir(parents=True)
+    with patch.object(loading, "check_whole"):
+        (command,) = history()["steps"][0]["next"]
+    assert command.startswith("kvharness diagnose") == diagnosable
 
 
 def test_the_first_bad_run_and_its_changes_are_named_and_the_next_command_confirms_it(cli, history):

@@ -15,9 +15,8 @@ from vllm.forward_context import ForwardContext
 from vllm.utils import torch_utils
 from vllm.v1.worker import workspace
 
-from harness.plugin.cpu import graphs, stand_ins
+from harness.plugin.cpu import graphs
 
-DESCRIPTION = "emulated CUDA graphs, which record and replay the kernels"
 # torch.compile splits piecewise graphs at these ops. vLLM's way without it knows only some of them.
 SPLITTING_OPS = {
     *CompilationConfig._attention_ops,
@@ -73,7 +72,6 @@ def wrap_model(runner: Any) -> None:
 
 
 def capture_model(runner: Any) -> None:
-    stand_ins.used.add(DESCRIPTION)
     marking = _marking_host_metadata(ForwardContext.__post_init__)
     with patch.object(ForwardContext, "__post_init__", marking), graphs.emulation(_split_or_run):
         runner.capture_model()

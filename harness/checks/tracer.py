@@ -71,7 +71,8 @@ def run_tracer(
     def measure(deployment: Deployment, geometry: Geometry | None) -> Result:
         nonlocal check
         on_phase("checking the tracer")
-        check = asyncio.run(_check(deployment, geometry or Geometry(), engine, settings))
+        with launchers.lines.checked_steps():
+            check = asyncio.run(_check(deployment, geometry or Geometry(), engine, settings))
         trace = replace(
             check.trace,
             notes=engine.notes + check.trace.notes,

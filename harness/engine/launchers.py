@@ -17,6 +17,7 @@ from typing import Self
 from harness.core.serve_command import ServeCommand
 from harness.engine.build import PACKAGE
 from harness.engine.interpreted import is_interpreted
+from harness.engine.lines import LineWatch
 from harness.plugin import settings
 from harness.util.credentials import is_secret
 
@@ -134,6 +135,7 @@ class Launchers:
 
     def __enter__(self) -> Self:
         self.scratch = tempfile.TemporaryDirectory(prefix="kvharness-")
+        self.lines = LineWatch(Path(self.scratch.name, "lines"))
         # A minimal installation of the plugin, for engines that live in another Python.
         self.plugin_path = Path(self.scratch.name, "plugin")
         info = self.plugin_path / "kvharness-0.dist-info"
@@ -173,4 +175,4 @@ class Launchers:
             log = Path(self.scratch.name, f"launcher-{hash(key)}.log")
             launcher = Launcher(command.python or sys.executable, env, preload, log)
         self.running[key] = launcher
-        return launcher, server_env
+        return launcher, server_env | self.lines.server_env()

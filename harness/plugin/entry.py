@@ -11,6 +11,8 @@ def platform() -> str | None:
 
 
 def general() -> None:
+    if os.getenv(settings.WATCHED_LINES):
+        import_module("harness.plugin.lines").install()
     backend = os.getenv(settings.BACKEND, "")
     if "." in backend:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend

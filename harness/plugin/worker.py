@@ -10,7 +10,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
 from vllm.v1.worker.utils import select_common_block_size
 
 from harness.kv.geometry import Unsupported, padded_bytes
-from harness.plugin import allocator, settings
+from harness.plugin import allocator, lines, settings
 from harness.plugin.block_policy import BlockPolicyWorker, Specs
 from harness.plugin.versions import adapter
 
@@ -43,6 +43,8 @@ class KvWorker(BlockPolicyWorker):
         super().init_device()
         if os.getenv(settings.ALLOCATOR) == "integrated":
             allocator.install()
+        for name in ("determine_available_memory", "compile_or_warm_up_model"):
+            setattr(self, name, lines.warming_up()(getattr(self, name)))
         is_tracer = Path(self.model_config.model, "tracer.json").exists()
         self.pads_a_tracer = is_tracer and not self.model_config.enforce_eager
 

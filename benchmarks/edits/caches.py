@@ -20,6 +20,13 @@ def _cell(model: str, overrides: str = "backend=sdpa block_size=16") -> str:
 
 EDITS: tuple[Edit, ...] = (
     Edit(
+        "window-frees-a-block-one-token-early",
+        "v1/core/single_type_kv_cache_manager.py",
+        "num_computed_tokens - self.sliding_window + 1 - self.extra_retained_tokens",
+        "num_computed_tokens - self.sliding_window + 2 - self.extra_retained_tokens",
+        "backend=sdpa block_size=16 padding=none window=32",
+    ),
+    Edit(
         "fp8-queries-lose-the-scales",  # vllm#42580
         "v1/attention/ops/triton_unified_attention.py",
         "score_scale = scale * tl.load(q_scale) * tl.load(k_scale)\n        value_scale = tl.load(v_scale)",

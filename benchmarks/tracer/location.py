@@ -68,6 +68,7 @@ def measure(options: Options) -> Table:
     table.notes.append(
         f"Each trial is one default cell in bfloat16, with its own seed. The fault is in one of {LAYERS} layers, in "
         f"one of {KV_HEADS} KV heads or in all, and in one of the {BLOCKS} blocks along every sequence. "
+        "A trial stops at its first alarm, as `verify` does, so the rest of the workload had no part in placing it. "
         f"The target is {MIN_SHARE:.0%}."
     )
     return table

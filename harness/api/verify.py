@@ -23,6 +23,7 @@ def verify(
     *overrides: str,
     minutes: float | None = None,
     seed: int | None = None,
+    full_map: bool = False,
     config_dir: StrPath | None = None,
     dry_run: bool = False,
     quiet: bool = False,
@@ -38,7 +39,7 @@ def verify(
     """Holds each cell of a grid against its tracer's exact logits, and writes the report. Takes what `sweep` takes.
 
     With `url`, it judges the server there, which serves the folder `tracer`, and a replay script goes to `out`.
-    `minutes` goes on drawing requests for that long.
+    `minutes` goes on drawing requests for that long, and `full_map` goes on after the first alarm.
     """
     if url is None:
         request = GridRequest(config_dir, dry_run, check, quiet, verify=True)
@@ -46,7 +47,7 @@ def verify(
             error = UsageError("--tracer, --out, --concurrency, --timeout and --allow-reset go with --url")
             request.withdraw_report(readable_lines(overrides, keys), error)
             raise error
-        settings = {"minutes": minutes, "seed": seed}
+        settings = {"minutes": minutes, "seed": seed, "full_map": full_map or None}
         if isinstance(tracer, Mapping):
             settings.update(tracer)
         keys["tracer"] = {name: value for name, value in settings.items() if value is not None}
@@ -76,6 +77,7 @@ def verify(
         concurrency=concurrency or CONCURRENCY,
         seed=seed or 0,
         minutes=minutes or 0,
+        full_map=full_map,
         timeout=timeout or TIMEOUT_S,
         allow_reset=allow_reset,
     )

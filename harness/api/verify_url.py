@@ -46,7 +46,7 @@ def _check_out(out: Path) -> None:
 
 
 async def _verify(
-    server: Attached, tracer: Tracer, concurrency: int, seed: int, minutes: float, out: Path
+    server: Attached, tracer: Tracer, concurrency: int, seed: int, minutes: float, full_map: bool, out: Path
 ) -> tuple[Trace, Limits]:
     endpoint = server.endpoint
     stated_tokens = server.max_model_tokens and min(server.max_model_tokens, tracer.spec.max_tokens)
@@ -64,7 +64,7 @@ async def _verify(
         discovery = Discovery(sender)
         await discovery.run()
         session = Session(sender, None, seed, Effort(), discovery.answered)
-        return keep_failure(await check_server(session, minutes), out), sender.limits
+        return keep_failure(await check_server(session, minutes, full_map=full_map), out), sender.limits
 
 
 def _result(url: str, view: TraceView, limits: Limits) -> VerdictResult:
@@ -93,6 +93,7 @@ def verify_url(
     concurrency: int,
     seed: int,
     minutes: float,
+    full_map: bool,
     timeout: float,
     allow_reset: bool,
 ) -> VerdictResult:
@@ -100,7 +101,7 @@ def verify_url(
     _check_out(out)
     server = describe(url, model, api_key_for(url), allow_reset, timeout)
     try:
-        trace, limits = asyncio.run(_verify(server, tracer, concurrency, seed, minutes, out))
+        trace, limits = asyncio.run(_verify(server, tracer, concurrency, seed, minutes, full_map, out))
     except ServerFailed as failure:
         return verdict_result({url: Verdict("error", f"a request failed: {failure}")})
     except CannotBeChecked as reason:

@@ -111,6 +111,7 @@ def _as_json(case: Case) -> dict[str, Any]:
 
     for name in ("top_logprobs", "takes_token_ids", "takes_salts"):
         stored[name] = getattr(case.limits, name)
+    stored["follows_cues"] = case.limits.follows_cues and not isinstance(case.server, Endpoint)
     numbers: dict[tuple[int, ...], int] = {}
 
     def stored_request(request: TracerRequest) -> dict[str, Any]:

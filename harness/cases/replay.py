@@ -166,6 +166,8 @@ class Replay:
             body["cache_salt"] = self.salt + (request["salt"] or "")
         if self.case["symptom"] == "false prefix hit":
             body["stream_options"] = {"include_usage": True}
+        if "cue" in request:
+            body["vllm_xargs"] = {"kvharness_cue": json.dumps(request["cue"])}
         if self.oracle:
             return body | self.oracle.fields(request, self.case["takes_token_ids"])
         return body | {"ignore_eos": True, "return_token_ids": True, "repetition_penalty": 1.0}
@@ -210,6 +212,8 @@ class Replay:
     def play(self, each_round: Json) -> list[list[Step]]:
         """Sends the first request, and each of the others once that one has `after_tokens` tokens."""
         requests = each_round["requests"]
+        if self.case["follows_cues"]:
+            each_round = _cued(each_round)
         waits = {request[key] or 0 for request in requests for key in ("after_tokens", "abandon_at")}
         reached = {tokens: threading.Event() for tokens in waits | {0, each_round["preempt_after"] or 0}}
         reached[0].set()
@@ -284,6 +288,17 @@ class Replay:
         return GONE
 
 
+def _cued(each_round: Json) -> Json:
+    """Hands the timing of a round to the scheduler, which kvharness's plugin conducts."""
+    requests = each_round["requests"]
+    common = {"round_name": uuid.uuid4().hex, "round_size": len(requests), "preempt_after": each_round["preempt_after"]}
+    for index, request in enumerate(requests):
+        own = {name: request[name] for name in ("after_tokens", "cancel_after", "abandon_at", "evicts")}
+        request["cue"] = common | own | {"index": index}
+        request["after_tokens"] = 0
+    return each_round | {"together": False, "preempt_after": None}
+
+
 def attempts_of(case: Json) -> list[list[Json]]:
     """Returns them with every prompt spelled out. One that comes again is stored as its number."""
     prompts: list[list[int]] = []
@@ -316,7 +331,7 @@ def main(case: Json, url: str | None) -> int:
             server = ReplayServer(url or case["url"], case.get("served_model") or os.getenv("MODEL", ""))
             if not server.completes_a_prompt(TIMEOUT_S):
                 raise OSError("the server completes no prompt")
-            return Replay(case, [server], oracle, uuid.uuid4().hex).run()
+            return Replay(case | {"follows_cues": False}, [server], oracle, uuid.uuid4().hex).run()
 
         commands = [case, case["prefill"]] if case["prefill"] else [case]
         if oracle:

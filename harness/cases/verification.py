@@ -89,11 +89,13 @@ class Check:
     wrong_widths: frozenset[int] = frozenset()
 
 
-async def check_server(session: Session, minutes: float = 0, reduce_s: float = RUNNING_SERVER_S) -> Check:
+async def check_server(
+    session: Session, minutes: float = 0, reduce_s: float = RUNNING_SERVER_S, full_map: bool = False
+) -> Check:
     """Runs the session. If it fails and the server lives, the failure is reduced there, which takes no restart."""
     recorder = FailureRecorder(session)
     with threadpool_limits(max((os.cpu_count() or 1) // 4, 1)):  # The oracle's idle threads would spin.
-        trace = await session.run(minutes)
+        trace = await session.run(minutes, full_map)
     outcome = await recorder.outcome()
     if crash := outcome.failures.get(Symptom.CRASH):
         trace = replace(trace, in_flight=requests_in_flight(crash))

@@ -45,7 +45,7 @@ async def _check(deployment: Deployment, geometry: Geometry, engine: TracerEngin
     async with Client(deployment.endpoint) as client:
         sender = Sender(client, tracer_of(engine.spec), engine.limits(geometry, settings.preempt))
         session = Session(sender, geometry, settings.seed, engine.effort.scaled(settings.effort))
-        return await check_server(session, settings.minutes)
+        return await check_server(session, settings.minutes, full_map=settings.full_map)
 
 
 def run_tracer(

@@ -297,6 +297,7 @@ class Geometry:
     recomputes_failed_loads: bool | None = None
     peers: tuple["Geometry", ...] = ()  # Every other worker of the deployment.
     layer_indices: tuple[int, ...] = ()  # The layers whose caches this worker holds.
+    follows_cues: bool | None = None  # Its scheduler times a tracer's requests by their cues.
 
     @property
     def workers(self) -> tuple["Geometry", ...]:

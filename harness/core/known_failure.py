@@ -31,6 +31,8 @@ class Signature:
 
     def fits(self, result: "Result") -> bool:
         trace = result.trace
+        if trace and trace.stopped_early:  # Another failure may have been still to come.
+            return False
         if trace and (trace.wrong_steps or trace.false_hits):
             return self._fits_wrong_steps(trace)
         if trace and trace.drafts and trace.drafts.wrong:

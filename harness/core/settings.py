@@ -61,3 +61,4 @@ class TracerSettings:
     layers: int = 4
     effort: float = 1.0  # Scales the workload.
     preempt: bool | None = None  # None forces preemptions unless they are known to crash this vLLM.
+    full_map: bool = False  # Goes on after the first alarm.

@@ -19,6 +19,7 @@ class TracerRequest:
     abandon_at: int | None = None  # It is dropped once the lead has this many tokens.
     # What becomes of its KV cache between a prefill server and a decode server.
     transit: Literal["deliver", "cancel", "lose"] = "deliver"
+    evicts: bool = False  # During its round, our own engine evicts and poisons each block as soon as it is free.
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,7 @@ class Trace:
     preempt: bool | None = None
     layers: int | None = None
     drafts: Drafts | None = None
+    stopped_early: bool = False  # The first alarm ended the workload.
 
     @property
     def wrong_drafts(self) -> int:

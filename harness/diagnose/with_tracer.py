@@ -90,7 +90,7 @@ class TracerSubject:
             async with Client(player.endpoint) as client:
                 sender = Sender(client, player.tracer, player.limits)
                 session = Session(sender, player.geometry, self.settings.seed, effort)
-                return await check_server(session, reduce_s=reduce_s)
+                return await check_server(session, reduce_s=reduce_s, full_map=True)
 
         with self.start(engines, setup) as player:
             return asyncio.run(check(player))

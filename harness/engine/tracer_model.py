@@ -216,6 +216,7 @@ def _serving(spec: TracerSpec, command: ServeCommand, budget: CellBudget) -> Ser
     for flag, value in cache_flags(spec).items():
         settings[flag] = (flag, value)
     settings |= _budget_settings(budget, spec, command)
+    settings[plugin.SERVES_TRACER] = ("1",)
     head_sizes = {layer.head_size for layer in spec.of_kind(AttentionLayer)}
     if len(head_sizes) > 1 and command.env.get(plugin.PLATFORM) == "cpu":
         # Without this flag, vLLM would put TRITON_ATTN in the place of the CPU platform's backend.

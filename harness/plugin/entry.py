@@ -22,6 +22,8 @@ def general() -> None:
         import_module("harness.plugin.block_policy").install()
     if os.getenv(settings.NARROW_POOL):
         import_module("harness.plugin.pool").install()
+    if os.getenv(settings.SERVES_TRACER):
+        import_module("harness.plugin.cues").install()
     if fault := os.getenv(settings.FAULT):
         inject = import_module("harness.plugin.faults.inject").inject
         import_module("harness.plugin.versions").adapter().install_fault(lambda: inject(fault))

@@ -156,6 +156,12 @@ def _features(config: Any) -> dict[str, Any]:
     )
 
 
+def _follows_cues(config: Any) -> bool:
+    """Says no where a round is spread over several schedulers, or where tokens reach the client in bunches."""
+    is_plain = config.parallel_config.data_parallel_size == config.scheduler_config.stream_interval == 1
+    return is_plain and "harness.plugin.cues" in sys.modules
+
+
 def _config_value(config: Any, flag: str) -> Any:
     """Finds a flag's value, which is mostly a field of that name in one part of vLLM's config."""
     field, *path = flag.replace("-", "_").split(".")
@@ -201,6 +207,7 @@ class Probe:
                 config.scheduler_config.max_num_seqs, config.scheduler_config.max_num_batched_tokens
             ),
             prefix_caching=lambda: config.cache_config.enable_prefix_caching,
+            follows_cues=lambda: _follows_cues(config),
             groups=lambda: _described_groups(self),
         ) | _features(config)
 

@@ -12,7 +12,7 @@ from harness.verdict.tracer import place_in_words
 TIMES = "\N{MULTIPLICATION SIGN}"
 IN_JSON = ["seed", "requests", "prefill_steps", "decode_steps", "wrong_steps", "longest_context"]
 IN_JSON += ["widest_batch", "largest_error", "bound", "seconds", "seconds_to_alarm", "shrunk"]
-IN_JSON += ["interpreted", "stand_ins", "not_mirrored", "in_flight", "smallest"]
+IN_JSON += ["interpreted", "stand_ins", "not_mirrored", "in_flight", "smallest", "stopped_early"]
 
 
 def error_in_words(times_bound: float) -> str:

@@ -107,6 +107,8 @@ class Runner:
             return Result("error", problem)
         if launch.role == "tracer":
             settings = self.plan.config.tracer
+            if launch.entry.known_failures:  # A failure that is excused must not hide a later one.
+                settings = replace(settings, full_map=True)
             return run_tracer(launch.cell, settings, self.launchers, launch.folder, self.timeouts, say)
         if launch.role == "baseline":
             return self._evaluate(launch, self._workload(launch.entry), [])

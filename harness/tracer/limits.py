@@ -34,6 +34,7 @@ class Limits:
     can_preempt: bool = False
     # We started it, so it reports its steps, may be paused, and may be sent more requests than it runs.
     is_ours: bool = False
+    follows_cues: bool = False  # Its scheduler times a round's requests, in the client's place.
 
     draft_tokens: int = 0
     draft_model: bool = False  # The tracer's own makes the drafts.
@@ -72,6 +73,7 @@ class Limits:
             caches_prefixes=geometry.prefix_caching is not False,
             can_preempt=preempt,
             is_ours=True,
+            follows_cues=bool(geometry.follows_cues) and not pair,
             draft_tokens=geometry.draft_tokens or 0,
             draft_model=bool(tracer.draft),
             lookup_tokens=geometry.lookup_tokens or LOOKUP_TOKENS,

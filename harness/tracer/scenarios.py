@@ -15,6 +15,7 @@ EVERY_WIDTH_UP_TO = 40
 MAX_ANSWER_SCORES = 600_000_000  # That the oracle computes for the answer to the longest prompt.
 MIN_LONG_ANSWER_STEPS = 64
 LADDER_ROUNDS = 3
+SHORT_PROMPT_TOKENS = 256
 WIDEST_BATCH_CONTEXT = 2048
 COMMON_PREFIX_TOKENS = 600
 COMMON_PREFIX_WIDTH = 16
@@ -35,7 +36,7 @@ def long_answer(draws: Draws) -> Iterator[Round]:
     steps = draws.steps
     alone = 2 * steps
     width = min(draws.limits.widest, EVERY_WIDTH_UP_TO, 4 * steps)
-    lead = draws.request(draws.tokens(1), draws.effort.long_decode_steps)
+    lead = draws.request(draws.tokens(1), draws.effort.long_decode_steps, evicts=True)
     requests = [lead]
     for length in rng.sample(range(steps // 2, steps // 2 + width - 1), width - 1):
         requests.append(draws.request(draws.prompt(24), length, echo=rng.random() < 0.5, after_tokens=alone))
@@ -105,6 +106,20 @@ def _widest(draws: Draws, cached: Tokens) -> Round:
             reuse = c.SHARED
         requests.append(draws.request(prompt, steps, reuse=reuse))
     return Round(tuple(requests), together=limits.is_ours)
+
+
+def leaving_blocks_behind(draws: Draws) -> Iterator[Round]:
+    """Decodes across the steps at which a window lets go of its first block, and of a later one."""
+    limits = draws.limits
+    if not limits.window:
+        return
+    requests = []
+    for blocks in (1, 2):
+        length = limits.window + blocks * limits.block - 4
+        if length + 8 <= limits.max_tokens and (blocks == 1 or length < SHORT_PROMPT_TOKENS):
+            requests.append(draws.request(draws.tokens(length), 8, evicts=True))
+    if requests:
+        yield Round(tuple(requests))
 
 
 def chunked_prompt(draws: Draws) -> Iterator[Round]:

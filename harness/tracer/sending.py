@@ -1,6 +1,7 @@
 """Sends a round of requests to a server, and holds each answer against the oracle."""
 
 import asyncio
+import json
 import uuid
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -138,27 +139,42 @@ class Sender:
             body["cache_salt"] = (self.salt or "") + (request.salt or "")
         return body
 
+    def cue(self, drawn: Round, index: int) -> dict[str, Any]:
+        """Returns the field that tells our own scheduler when to admit and to drop a request."""
+        request = drawn.requests[index]
+        cue = {"round_name": self.round_name, "round_size": len(drawn.requests), "index": index}
+        cue |= {name: getattr(request, name) for name in ("after_tokens", "cancel_after", "abandon_at", "evicts")}
+        return {"vllm_xargs": {"kvharness_cue": json.dumps(cue | {"preempt_after": drawn.preempt_after})}}
+
     async def play(self, drawn: Round) -> list[Answer]:
         if failure := await self._load_adapters(drawn):
             return [Answer((), None, failure)] * len(drawn.requests)
         if drawn.reset_before:
             await self.client.reset_prefix_cache()
-        if drawn.together:
+        if drawn.together and not self.limits.follows_cues:
             await self.client.fetch("/pause?mode=keep&clear_cache=false", {})
         self.round_name = uuid.uuid4().hex[:12]
         streams = list(map(_RawStream, drawn.requests))
         lead = _Lead()
         places = asyncio.Semaphore(len(streams) if self.limits.is_ours else self.limits.max_requests)
 
+        sends = [asyncio.create_task(self._send(drawn, *each, lead, places)) for each in enumerate(streams)]
+        refusals: list[str] = []
+
         async def send_and_check(index: int) -> Answer:
             stream = streams[index]
-            sending = asyncio.create_task(self._send(index, stream, lead, places))
+            sending = sends[index]
             if index and stream.request.abandon_at:
                 await lead.has(stream.request.abandon_at)
                 if sending.cancel():
                     await asyncio.wait([sending])
                     return Answer(())
-            failure = await sending
+            await asyncio.wait([sending])
+            failure = refusals[0] if sending.cancelled() else sending.result()
+            if failure and self.limits.follows_cues and not stream.labels:  # The others would wait for it for ever.
+                refusals.append(failure)
+                for other in sends:
+                    other.cancel()
             return await asyncio.wrap_future(oracle_thread.submit(self._check, stream, failure))
 
         with ThreadPoolExecutor(1) as oracle_thread:  # It works while the round's other requests are served.
@@ -182,6 +198,8 @@ class Sender:
 
     async def _steer(self, drawn: Round, streams: list[_RawStream], lead: _Lead) -> None:
         """Does to the engine what the round asks for while its requests are in flight."""
+        if self.limits.follows_cues:
+            return
         if drawn.together:
             for stream in streams:
                 await stream.arrived.wait()
@@ -193,7 +211,9 @@ class Sender:
                     await stream.running.wait()
             await self.client.reset_prefix_cache(preempt=True)
 
-    async def _send(self, index: int, stream: _RawStream, lead: _Lead, places: asyncio.Semaphore) -> str | None:
+    async def _send(
+        self, drawn: Round, index: int, stream: _RawStream, lead: _Lead, places: asyncio.Semaphore
+    ) -> str | None:
         """Sends a request when its turn has come, and returns its failure if it has one."""
         request = stream.request
 
@@ -204,9 +224,11 @@ class Sender:
                 raise _Cancelled
 
         try:
-            if index:
-                await lead.has(request.after_tokens)
             body = self.body(request, f"{self.round_name}x{index}")
+            if self.limits.follows_cues:
+                body |= self.cue(drawn, index)
+            elif index:
+                await lead.has(request.after_tokens)
             async with places:
                 with suppress(_Cancelled):
                     return (await self.client.send(body, stream, on_token, transit=request.transit)).error

@@ -68,6 +68,7 @@ class Session:
         self.longest_echo = 0
         self.cancelled_loads = 0
         self.steps_lost = False
+        self.stopped_early = False
         self.failed_requests: list[str] = []
         self.false_hits: list[str] = []
         self.started = time.monotonic()
@@ -79,14 +80,17 @@ class Session:
             for server in self.sender.client.servers:
                 await server.call_workers("kvharness_steps")
 
-    async def run(self, minutes: float = 0) -> Trace:
-        """Runs the workload. With `minutes`, drawing goes on for that long, or until something is wrong."""
+    async def run(self, minutes: float = 0, full_map: bool = False) -> Trace:
+        """Runs the workload up to its first alarm, or with `full_map` to its end. `minutes` goes on drawing."""
         await self.begin()
         for drawn, answers in self.answered:
             self._judge(drawn, answers, [], {}, set())
         has_close_up = False
         for drawn in self._rounds(minutes):
             if self.failed_requests:
+                break
+            if self.seconds_to_alarm is not None and not full_map:
+                self.stopped_early = True
                 break
             held_last_block = self.last_block_holder is not None
             served = await self.play(drawn)
@@ -214,6 +218,8 @@ class Session:
 
     def _notes(self) -> Iterator[str]:
         """Says where the check saw less than a reader would assume."""
+        if self.stopped_early:
+            yield "The check stopped at its first alarm, so other layers, heads and contexts may be wrong too."
         stride = echo_stride(self.sender.tracer, self.longest_echo)
         if stride > 1:
             yield f"Of the longest prefill, {self.longest_echo:,} tokens, one position in {stride} was checked."
@@ -254,5 +260,6 @@ class Session:
             error_map=tally.error_map(),
             fault=locate(tally, self.geometry or Geometry()),
             notes=tuple(self._notes()),
+            stopped_early=self.stopped_early,
             drafts=self.drafts.summary() if self.drafts else None,
         )

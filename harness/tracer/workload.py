@@ -78,6 +78,7 @@ class Workload:
         oldest = [draws.request(draws.tokens(blocks * self.limits.block + 1), 2) for blocks in (1, 3)]
         yield Round(tuple(oldest))
         yield from scenarios.long_answer(draws)
+        yield from scenarios.leaving_blocks_behind(draws)
         yield from scenarios.longest_context(draws)
         yield from scenarios.every_reuse(draws)
         yield from self._pool_fill(used_last_block)

@@ -46,7 +46,7 @@ def test_the_replay_knows_every_field_of_a_round():
     assert {each.name for each in fields(Round)} == {"requests", "preempt_after", "reset_before", "together"}
     assert {each.name for each in fields(TracerRequest)} == {
         *("prompt", "max_tokens", "echo", "salt", "adapter", "reuse"),
-        *("after_tokens", "cancel_after", "abandon_at", "transit"),
+        *("after_tokens", "cancel_after", "abandon_at", "transit", "evicts"),
     }
 
 

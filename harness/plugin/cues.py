@@ -1,0 +1,111 @@
+"""Lets a tracer's requests join, leave and be preempted at exact steps, so that a seed gives the same schedule.
+
+Each request carries a cue among its `vllm_xargs`. Nothing of a round runs until all of it has arrived. From then on
+the tokens of its first request are the clock, and no longer the client's.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import RequestStatus
+
+from harness.plugin import poison
+
+CUE = "kvharness_cue"
+
+
+@dataclass(frozen=True)
+class Cued:
+    """Holds a request with its cue, whose fields are named as those of a TracerRequest and its Round."""
+
+    request: Any
+    round_name: str
+    round_size: int
+    index: int
+    after_tokens: int
+    cancel_after: int | None
+    abandon_at: int | None
+    preempt_after: int | None
+    evicts: bool
+
+
+class Conductor:
+    """Holds requests back from one scheduler. It calls through the scheduler's class, as FreedBlocks does."""
+
+    def __init__(self, scheduler: Any, freed: poison.FreedBlocks | None) -> None:
+        self.scheduler = scheduler
+        self.freed = freed
+        self.arrived: dict[str, list[Cued]] = {}
+        self.lead: Any = None
+        self.held: list[Cued] = []
+        self.to_abort: list[Cued] = []
+        self.preempt_after: int | None = None
+        scheduler.add_request = self._add_request
+        scheduler.update_from_output = self._update_from_output
+
+    def _admit(self, request: Any) -> None:
+        type(self.scheduler).add_request(self.scheduler, request)
+
+    def _add_request(self, request: Any) -> None:
+        cue = (getattr(request.sampling_params, "extra_args", None) or {}).get(CUE)
+        if cue is None:
+            self._admit(request)
+            return
+        cued = Cued(request, **json.loads(cue))
+        arrived = self.arrived.setdefault(cued.round_name, [])
+        arrived.append(cued)
+        if len(arrived) == cued.round_size:
+            self._begin(self.arrived.pop(cued.round_name))
+
+    def _begin(self, arrived: list[Cued]) -> None:
+        lead, *self.held = sorted(arrived, key=lambda cued: (cued.index, cued.request.request_id))
+        self.lead = lead.request
+        self.to_abort = [cued for cued in arrived if cued.cancel_after or (cued.abandon_at and cued.index)]
+        self.preempt_after = lead.preempt_after
+        if self.freed:
+            self.freed.evicts = any(cued.evicts for cued in arrived)
+        self._admit(self.lead)
+        self._admit_those_due()
+
+    def _lead_has(self, tokens: int) -> bool:
+        return self.lead.is_finished() or self.lead.num_output_tokens >= tokens
+
+    def _admit_those_due(self) -> None:
+        held = self.held
+        self.held = []
+        for cued in held:
+            if self._lead_has(cued.after_tokens):
+                self._admit(cued.request)
+            else:
+                self.held.append(cued)
+
+    def _abort_those_due(self) -> None:
+        """Ends them while a step of theirs is in flight, as a client that hangs up does."""
+        for cued in list(self.to_abort):
+            is_cancelled = cued.cancel_after and cued.request.num_output_tokens >= cued.cancel_after
+            if is_cancelled or (cued.abandon_at and self._lead_has(cued.abandon_at)):
+                self.to_abort.remove(cued)
+                self.held = [other for other in self.held if other is not cued]
+                self.scheduler.finish_requests(cued.request.request_id, RequestStatus.FINISHED_ABORTED)
+
+    def _update_from_output(self, *args: Any, **kwargs: Any) -> Any:
+        self._abort_those_due()
+        outputs = type(self.scheduler).update_from_output(self.scheduler, *args, **kwargs)
+        self._admit_those_due()
+        if self.preempt_after and self._lead_has(self.preempt_after):
+            self.preempt_after = None
+            self.scheduler.reset_prefix_cache(reset_running_requests=True)
+        return outputs
+
+
+def install() -> None:
+    initialize = Scheduler.__init__
+
+    def initialize_and_conduct(scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(scheduler, *args, **kwargs)
+        Conductor(scheduler, poison.watch(scheduler))
+
+    Scheduler.__init__ = initialize_and_conduct
+    poison.install_in_worker()

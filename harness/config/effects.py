@@ -60,10 +60,14 @@ def why_unused(line: str, config: SweepConfig, cell: Cell) -> str | None:
     return None
 
 
+def has_effect(line: str, config: SweepConfig, cells: Sequence[Cell]) -> bool:
+    return not all(why_unused(line, config, cell) for cell in cells)
+
+
 def refuse_unused(lines: Sequence[str], config: SweepConfig, cells: Sequence[Cell]) -> None:
     """Refuses the first override that has no effect on any cell."""
     for line in lines:
-        if all(why_unused(line, config, cell) for cell in cells):
+        if not has_effect(line, config, cells):
             key = line.lstrip("+~").partition("=")[0]
             raise UsageError(f"{key} would have no effect: {why_unused(line, config, cells[0])}")
 

@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Override
 from harness.config.baselines import SHARED_WITH_BASELINE, BaselineGroup, baseline_and_floor
 from harness.config.cells import Values, make_cell
 from harness.config.compose import CommandLine, Composed, compose, config_errors, read_command_line
-from harness.config.effects import overruled_notes, refuse_unused, why_unused
+from harness.config.effects import has_effect, overruled_notes, refuse_unused, why_unused
 from harness.config.engine_args import dropped_flags, words_of
 from harness.config.keys import ARGS, CELL_KEYS, checked, dotted, is_cell_key, is_section, spelled, without_overlay
 from harness.config.override_line import MAX_CELLS, axis_values, literal, literal_text, parse_axis, parse_override
@@ -57,13 +57,19 @@ class Grid:
     @property
     def cells(self) -> list[Cell]:
         """Lists every engine's configuration, the baselines and noise floors first."""
-        references = [cell for group in self.groups for cell in (group.baseline.cell, group.floor)]
-        return references + [entry.cell for entry in self.entries]
+        return _reference_cells(self.groups) + [entry.cell for entry in self.entries]
 
     @property
     def command(self) -> str:
         folder = [f"--config-dir={self.config_dir}"] if self.config_dir else []
         return shlex.join(["kvharness", "verify" if self.verify else "sweep", *self.lines, *folder])
+
+
+def _reference_cells(groups: Sequence[BaselineGroup]) -> list[Cell]:
+    cells = []
+    for group in groups:
+        cells += [group.baseline.cell, group.floor]
+    return cells
 
 
 def trigger_overrides(name: str, platform: str) -> list[str]:
@@ -166,13 +172,18 @@ class _Expansion:
         """Yields each entry with the values of its keys. The canary is the first cell with a fault and its trigger."""
         parts = [self._axes(part) for part in self._parts()]
         _check_size(sum(math.prod(map(len, axes)) for axes in parts))
-        first, *others = [chosen for axes in parts for chosen in product(*(axis.items() for axis in axes))]
+        combinations: list[Sequence[tuple[str, Values]]] = []
+        for axes in parts:
+            combinations += product(*(axis.items() for axis in axes))
+        first, *others = combinations
         yield self._entry(first)
         if (fault := str(self.config.canary)) != NONE:
             lines = trigger_overrides(fault, self.config.device_kind)
             lines += ["allocator=integrated", "layout=auto", f"fault={fault}"]
-            trigger = [item for line in lines for item in self._axis(parse_override(line)).items()]
-            yield self._entry([*first, *trigger], canary=True)
+            triggered = list(first)
+            for line in lines:
+                triggered += self._axis(parse_override(line)).items()
+            yield self._entry(triggered, canary=True)
         yield from map(self._entry, others)
 
 
@@ -224,8 +235,8 @@ def expand(
     groups = tuple(_groups(list(distinct.values()), expansion))
 
     notes = expansion.notes + overruled_notes(cells, typed.keys)
-    notes += overruled_notes([cell for group in groups for cell in (group.baseline.cell, group.floor)], ())
-    useful = [line for line in implied if not all(why_unused(line, config, cell) for cell in cells)]
+    notes += overruled_notes(_reference_cells(groups), ())
+    useful = [line for line in implied if has_effect(line, config, cells)]
     return Grid(
         config, entries, groups, (*useful, *lines), tuple(typed.keys), config_dir, verify, tuple(dict.fromkeys(notes))
     )

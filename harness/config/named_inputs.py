@@ -80,7 +80,7 @@ def check_named_inputs(grid: Grid) -> None:
         check_protocol(dataset, config.accuracy)
     for group in grid.groups:
         check_answer_length(group, config.accuracy.max_tokens)
-    servers = [server for cell in grid.cells for server in (cell, cell.prefill) if server]
-    for server in servers:
+    prefill_servers = [cell.prefill for cell in grid.cells if cell.prefill]
+    for server in grid.cells + prefill_servers:
         if server.workers > 1 or server.dcp > 1:
             _check_workers(server)

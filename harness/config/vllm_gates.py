@@ -186,7 +186,10 @@ class LmEvalFile(_GateFile):
             "--trust-remote-code": self.trust_remote_code,
             "--allow-deprecated-quantization": True,
         }
-        words = [str(word) for flag, value in values.items() if value for word in (flag, value)]
+        words = []
+        for flag, value in values.items():
+            if value:
+                words += [flag, str(value)]
         return words + [flag for flag, is_on in switches.items() if is_on]
 
     def minimums(self) -> dict[str, float]:
@@ -224,10 +227,13 @@ def _listed_names(path: Path) -> list[str] | None:
     sections = lower_keys(_read_mapping(path))
     if not all(SECTION.fullmatch(name) for name in sections):
         return None
-    listed = [sections.get(name) or [] for name in SECTIONS_RUN]
-    if not all(isinstance(names, list) for names in listed):
-        raise UsageError(f"{path}: expected a list of file names under {' and '.join(SECTIONS_RUN)}")
-    return [str(name) for names in listed for name in names]
+    names: list[str] = []
+    for section in SECTIONS_RUN:
+        listed = sections.get(section) or []
+        if not isinstance(listed, list):
+            raise UsageError(f"{path}: expected a list of file names under {' and '.join(SECTIONS_RUN)}")
+        names += map(str, listed)
+    return names
 
 
 def listed_files(path: Path) -> list[Path] | None:

@@ -79,8 +79,13 @@ def settings_of(command: ServeCommand) -> Settings:
 
 
 def with_settings(command: ServeCommand, found: Settings) -> ServeCommand:
-    args = tuple(word for key, words in found.items() if key.startswith("-") for word in words)
-    env = {key: words[0] for key, words in found.items() if not key.startswith("-")}
+    args: tuple[str, ...] = ()
+    env = {}
+    for key, words in found.items():
+        if key.startswith("-"):
+            args += words
+        else:
+            env[key] = words[0]
     return replace(command, args=args, env=env)
 
 

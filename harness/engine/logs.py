@@ -122,7 +122,10 @@ def outside_cause(text: str) -> str | None:
     for pattern, why in BUILD_TOOLS.items():
         if re.search(pattern, text):
             return f"{why} (see kvharness doctor)"
-    return next((why for phrase, why in SURROUNDINGS.items() if any(phrase in error for error in errors)), None)
+    for phrase, why in SURROUNDINGS.items():
+        if any(phrase in error for error in errors):
+            return why
+    return None
 
 
 def cause(text: str) -> str | None:

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice, starmap
 from pathlib import Path
 
 from harness.client.http import TOP_LOGPROBS
@@ -54,11 +55,11 @@ def run_transformers(
             text = logs.read_log(log)
             return Result("error", logs.cause(text) or type(error).__name__, log_tail=last_lines(text))
         logs.read_log(log)  # Blanks its secrets.
-        replies = zip(json.load(reply), requests, strict=True)
-    # In the order of the requests: the questions, then the probes.
-    scored = (Completion(steps=tuple(Step(*step) for step in steps), token_ids=ids) for steps, (_, ids) in replies)
-    evidence = Evidence(
-        samples=tuple(replace(sample, completion=next(scored), correct={}, extracted={}) for sample in samples),
-        waves=tuple(replace(batch, completions=tuple(next(scored) for _ in batch.completions)) for batch in batches),
-    )
-    return Result("measured", evidence=evidence)
+        replies = json.load(reply)
+    completions = []
+    for steps, (_, token_ids) in zip(replies, requests, strict=True):
+        completions.append(Completion(steps=tuple(starmap(Step, steps)), token_ids=token_ids))
+    scored = iter(completions)  # The questions come first, and then the probes.
+    answers = [replace(sample, completion=next(scored), correct={}, extracted={}) for sample in samples]
+    probes = [replace(batch, completions=tuple(islice(scored, len(batch.completions)))) for batch in batches]
+    return Result("measured", evidence=Evidence(samples=tuple(answers), waves=tuple(probes)))

@@ -119,7 +119,11 @@ def _changes(event: HistoryEvent) -> list[str]:
     for steps in event.by_series.values():
         tally.update(map(str, changes_between(steps[0].last_point, steps[0].first_point)))
     cells = len(event.by_series)
-    return [change if n == cells else f"{change} ({n} of {cells} cells)" for change, n in tally.most_common()]
+    changes = []
+    for change, changed_cells in tally.most_common():
+        share = "" if changed_cells == cells else f" ({changed_cells} of {cells} cells)"
+        changes.append(change + share)
+    return changes
 
 
 def history_of(loaded: Loaded) -> History:
@@ -164,7 +168,7 @@ def _events(series: Sequence[Series]) -> list[HistoryEvent]:
 
 
 def _series_in(events: Iterable[HistoryEvent]) -> set[Series]:
-    return {series for event in events for series in event.by_series}
+    return set().union(*(event.by_series for event in events))
 
 
 def _never_passed(series: Series) -> bool:

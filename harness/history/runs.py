@@ -90,10 +90,12 @@ def _moment_or_none(text: str | None) -> datetime | None:
 
 
 def load_runs(paths: Sequence[Path], since: datetime | None = None, say: Say = lambda _: None) -> Loaded:
+    folders = {}
     for path in paths:
         if not path.is_dir():
             raise UsageError(f"{path}: {'not a folder' if path.exists() else 'no such folder'}")
-    folders = {(run.path.resolve(), run.index): run for path in paths for run in find_runs(path)}
+        for run in find_runs(path):
+            folders[run.path.resolve(), run.index] = run
     runs: list[Run] = []
     skipped: dict[str, datetime | None] = {}
 

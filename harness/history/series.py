@@ -108,27 +108,27 @@ def _listed_again(first: Point, again: Point) -> Point:
 
 
 def series_of(runs: Sequence[Run]) -> list[Series]:
-    groups = _drafts_by_axes(runs)
-    drafts = [draft for group in groups for draft in group]
-    axes = dict(zip(drafts, aligned_axes([draft.last.entry.cell for draft in drafts]), strict=True))
-    among_baselines = varying([axes[draft] for draft in axes if draft.is_baseline])
-    among_cells = varying([axes[draft] for draft in axes if not draft.is_baseline])
+    groups = _builders_by_axes(runs)
+    builders = [builder for group in groups for builder in group]
+    axes = dict(zip(builders, aligned_axes([builder.last.entry.cell for builder in builders]), strict=True))
+    among_baselines = varying([axes[builder] for builder in axes if builder.is_baseline])
+    among_cells = varying([axes[builder] for builder in axes if not builder.is_baseline])
     series = []
     for group in groups:
-        within_group = varying([axes[draft] for draft in group])
-        for draft in group:
-            varied = among_baselines if draft.is_baseline else among_cells
+        within_group = varying([axes[builder] for builder in group])
+        for builder in group:
+            varied = among_baselines if builder.is_baseline else among_cells
             named = [axis for axis in varied if axis not in SETTINGS and axis != "model"]
-            name = name_of(draft.last.entry, named + within_group)
-            points = tuple(sorted(draft.points, key=attrgetter("measured_at")))
-            current = len(points) - 1 if draft.last_run == len(runs) - 1 else None
-            series.append(Series(name, draft.last.figures.hardware, points, current))
+            name = name_of(builder.last.entry, named + within_group)
+            points = tuple(sorted(builder.points, key=attrgetter("measured_at")))
+            current = len(points) - 1 if builder.last_run == len(runs) - 1 else None
+            series.append(Series(name, builder.last.figures.hardware, points, current))
     return series
 
 
-def _drafts_by_axes(runs: Sequence[Run]) -> list[list[_SeriesBuilder]]:
+def _builders_by_axes(runs: Sequence[Run]) -> list[list[_SeriesBuilder]]:
     """Returns lists that each share hardware and axes. Cells that never ran are left out."""
-    drafts: dict[tuple[object, ...], list[_SeriesBuilder]] = defaultdict(list)
+    builders: dict[tuple[object, ...], list[_SeriesBuilder]] = defaultdict(list)
     for run_number, run in enumerate(runs):
         groups = defaultdict(list)
         for entry, figures in run.cells():
@@ -136,29 +136,29 @@ def _drafts_by_axes(runs: Sequence[Run]) -> list[list[_SeriesBuilder]]:
             key = (figures.hardware, entry.is_baseline, _axes(entry.cell), prefill_axes)
             groups[key].append(Point(run, entry, figures))
         for key, points in groups.items():
-            for draft, point in zip(_continued(drafts[key], points, len(runs)), points, strict=True):
-                draft.add(point, run_number)
-    return [list(filter(_was_scored, group)) for group in drafts.values()]
+            for builder, point in zip(_continued(builders[key], points, len(runs)), points, strict=True):
+                builder.add(point, run_number)
+    return [list(filter(_was_scored, group)) for group in builders.values()]
 
 
-def _was_scored(draft: _SeriesBuilder) -> bool:
-    return any(point.figures.status in SCORED for point in draft.points)
+def _was_scored(builder: _SeriesBuilder) -> bool:
+    return any(point.figures.status in SCORED for point in builder.points)
 
 
-def _continued(drafts: list[_SeriesBuilder], points: list[Point], runs: int) -> list[_SeriesBuilder]:
-    """Gives each point the draft that is most like it, then the most recent, or else a new one."""
-    if len(drafts) == len(points) == 1:
-        return drafts
+def _continued(builders: list[_SeriesBuilder], points: list[Point], runs: int) -> list[_SeriesBuilder]:
+    """Gives each point the builder that is most like it, then the most recent, or else a new one."""
+    if len(builders) == len(points) == 1:
+        return builders
 
-    def likeness(point: Point, draft: _SeriesBuilder) -> float:
-        same = [a == b for a, b in zip(_settings(point.entry.cell), _settings(draft.last.entry.cell), strict=True)]
-        return sum(same) + len(same) * all(same) + draft.last_run / runs
+    def likeness(point: Point, builder: _SeriesBuilder) -> float:
+        same = [a == b for a, b in zip(_settings(point.entry.cell), _settings(builder.last.entry.cell), strict=True)]
+        return sum(same) + len(same) * all(same) + builder.last_run / runs
 
-    table = [[likeness(point, draft) for draft in drafts] for point in points]
+    table = [[likeness(point, builder) for builder in builders] for point in points]
     rows, columns = linear_sum_assignment(table, maximize=True)
-    matched = {row: drafts[column] for row, column in zip(rows, columns, strict=True)}
+    matched = {row: builders[column] for row, column in zip(rows, columns, strict=True)}
     chosen = [matched.get(row) or _SeriesBuilder() for row in range(len(points))]
-    drafts += [draft for draft in chosen if not draft.points]
+    builders += [builder for builder in chosen if not builder.points]
     return chosen
 
 

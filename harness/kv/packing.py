@@ -93,5 +93,8 @@ def split_evenly(kinds: Sequence[list[int]]) -> list[list[int]]:
     """Groups pages of one size as vLLM does, with as many layers as the rarest kind has, or nearly."""
     fewest, most = min(map(len, kinds)), max(map(len, kinds))
     width = most if 2 * most < 3 * fewest else fewest
-    counts = [-(-len(kind) // width) for kind in kinds]
-    return [kind[first::count] for kind, count in zip(kinds, counts, strict=True) for first in range(count)]
+    groups = []
+    for kind in kinds:
+        count = -(-len(kind) // width)
+        groups += [kind[first::count] for first in range(count)]
+    return groups

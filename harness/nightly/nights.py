@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def series_of(grid: Grid, hardware: str) -> tuple[str, ...]:
         default_max_tokens=AccuracySettings.default_max_tokens,
     )
     conditions = (hardware, config.limit, _values(accuracy, ACCURACY_KEYS), _values(probes, PROBE_KEYS))
-    digests = [digest([conditions, [getattr(cell, key) for key in BASELINE_KEYS]]) for cell in cells]
+    digests = [digest([conditions, attrgetter(*BASELINE_KEYS)(cell)]) for cell in cells]
     return tuple(dict.fromkeys(digests))
 
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import chain, combinations
 
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.core.cell import AUTO, FEATURES, NONE, Cell
@@ -64,7 +64,7 @@ def axes_of(cell: Cell) -> Axes:
 def aligned_axes(cells: Sequence[Cell]) -> list[Axes]:
     """Returns each cell's axes, with the flags and prefill keys that only other cells set."""
     table = [axes_of(cell) for cell in cells]
-    names = dict.fromkeys(name for axes in table for name in axes)
+    names = dict.fromkeys(chain(*table))
     for cell, axes in zip(cells, table, strict=True):
         for name in names:
             implied = AUTO
@@ -170,11 +170,15 @@ def separating(failing: Sequence[Axes], passing: Sequence[Axes]) -> list[str]:
         return []
     names = varying([*failing, *passing])
     values = {name: dict.fromkeys(cell[name] for cell in failing) for name in names}
+
+    def is_like_a_failing_cell(cell: Axes, subset: tuple[str, ...]) -> bool:
+        return all(cell[name] in values[name] for name in subset)
+
     subsets: list[tuple[str, ...]] = []
     for terms in range(1, MAX_TERMS + 1):
         subsets += combinations(names, terms)
     for subset in subsets:
-        if not any(all(cell[name] in values[name] for name in subset) for cell in passing):
+        if not any(is_like_a_failing_cell(cell, subset) for cell in passing):
             return [" and ".join(f"{name}={','.join(values[name])}" for name in subset)]
     return _several_causes(failing, passing, subsets)
 
@@ -191,7 +195,7 @@ def _several_causes(failing: Sequence[Axes], passing: Sequence[Axes], subsets: l
         unexplained.append([each for each in conditions(cell) if each not in healthy])
     causes: list[str] = []
     while unexplained and all(unexplained) and len(causes) < MAX_TERMS:
-        votes = Counter(each for candidates in unexplained for each in candidates)
+        votes = Counter(chain(*unexplained))
         best = max(votes, key=lambda condition: (votes[condition], -len(condition)))
         causes.append(" and ".join(best))
         unexplained = [candidates for candidates in unexplained if best not in candidates]

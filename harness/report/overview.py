@@ -115,12 +115,11 @@ def distinct_failures(run: JudgedRun, *statuses: str) -> list[list[JudgedCell]]:
 
 def failing_condition(run: JudgedRun, names: Names) -> str:
     """Finds settings that every failing cell has and no passing one, as the page's filter reads them."""
-    failing = [cell for cell in having(run.cells, run.status) if not cell.is_baseline]
-    passing = having(run.cells, "pass")
     if run.status == "pass":
         return ""
-    sides = ([names[cell.id].axes for cell in cells] for cells in (failing, passing))
-    return "; or ".join(separating(*sides))
+    failing = [names[cell.id].axes for cell in having(run.cells, run.status) if not cell.is_baseline]
+    passing = [names[cell.id].axes for cell in having(run.cells, "pass")]
+    return "; or ".join(separating(failing, passing))
 
 
 def where(run: JudgedRun, names: Names) -> str:

@@ -31,7 +31,9 @@ def cells_frame(run: JudgedRun) -> pd.DataFrame:
 
 
 def cells_csv(run: JudgedRun) -> str:
-    rows = [{name: _field(value) for name, value in row.items()} for row in _rows(run)]
+    rows = []
+    for row in _rows(run):
+        rows.append({name: _field(value) for name, value in row.items()})
     frame = pd.DataFrame(rows, dtype=object).drop(columns="rerun")  # Escaping would spoil it.
     return frame.to_csv(index=False, lineterminator="\n")
 

@@ -118,7 +118,10 @@ def _secrets_in(name: str, value: str) -> tuple[str, ...]:
 
 def _from_environment() -> dict[str, str]:
     """Maps each exported secret to its variable, the longest first."""
-    names = {secret: name for name, value in os.environ.items() for secret in _secrets_in(name, value)}
+    names = {}
+    for name, value in os.environ.items():
+        for secret in _secrets_in(name, value):
+            names[secret] = name
     return {secret: names[secret] for secret in sorted(names, key=len, reverse=True)}
 
 

@@ -59,10 +59,12 @@ def log_end(log: str, chars: int) -> str:
 
 def shell(words: Iterable[str]) -> str:
     """Joins words for a shell. One that cannot be shown as it is gets `$'...'` escapes."""
-    return " ".join(_escaped(word) if _UNPRINTABLE.search(word) else shlex.quote(word) for word in words)
+    return " ".join(map(_quoted, words))
 
 
-def _escaped(word: str) -> str:
+def _quoted(word: str) -> str:
+    if not _UNPRINTABLE.search(word):
+        return shlex.quote(word)
     return "$'" + printable(word.replace("\\", "\\\\").replace("'", "\\'")) + "'"
 
 

@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +108,7 @@ def read_arguments(args: Sequence[str], full_names: Sequence[str]) -> tuple[str,
     if "--model" in on_line:
         models.append(flag_value(on_line, "--model") or "")
 
-    settings = read([*config_words, *(word for words in on_line.values() for word in words)])
+    settings = read([*config_words, *chain(*on_line.values())])
     models = list(dict.fromkeys(map(known, models))) or [flag_value(settings, "--model") or ""]
     settings.pop("--model", None)
     if len(models) != 1 or not models[0]:

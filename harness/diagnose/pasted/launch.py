@@ -193,7 +193,10 @@ def _launches(command: Command, inherited: Mapping[str, str], depth: int = 0) ->
 
 def find_launch(text: str, inherited: Mapping[str, str]) -> ServeCall:
     commands = commands_of(text, inherited)
-    starts = [(at, launch) for at, command in enumerate(commands) for launch in _launches(command, inherited)]
+    starts = []
+    for at, command in enumerate(commands):
+        for launch in _launches(command, inherited):
+            starts.append((at, launch))
     if not starts and text.lstrip().startswith("# "):  # The prompt of root.
         return find_launch(text.lstrip()[2:].lstrip("# "), inherited)
     if not starts:

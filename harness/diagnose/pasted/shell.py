@@ -230,8 +230,14 @@ class _ScriptReader:
         before = self.variables.get(name, "") if node.children[1].type == "+=" else ""
         if value is None or value.type != "array":
             return "".join(before) + self.expander.value(value)
-        items = [word for item in value.named_children if item.type != "comment" for word in self.expander.words(item)]
-        return (before if isinstance(before, list) else []) + items
+        return (before if isinstance(before, list) else []) + self._words(value.named_children)
+
+    def _words(self, nodes: list[Node]) -> list[str]:
+        words = []
+        for node in nodes:
+            if node.type != "comment":
+                words += self.expander.words(node)
+        return words
 
     def _command(self, node: Node, redirects: tuple[Node, ...]) -> Command:
         env = {}
@@ -243,12 +249,12 @@ class _ScriptReader:
             if child.type == "variable_assignment":
                 name = source(child.children[0])
                 env[name] = Expander(self.variables | env).value(child.child_by_field_name("value"))
-            elif not child.type.endswith("redirect") and child.type != "comment":
+            elif not child.type.endswith("redirect"):
                 word_nodes.append(child)
         # The parser takes the words after a redirection's file for more files.
         for redirect in redirects:
             word_nodes += redirect.children_by_field_name("destination")[1:]
-        words = tuple(word for child in word_nodes for word in self.expander.words(child))
+        words = tuple(self._words(word_nodes))
         return Command(words, env, node.start_point.row + 1, self.flaw or self._flaw_up_to((node, *redirects)))
 
     def _flaw_up_to(self, nodes: tuple[Node, ...]) -> str | None:

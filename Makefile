@@ -44,7 +44,10 @@ lint: setup
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-test-long: setup
+.venv-llama/bin/llama-server:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-llama --override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
+
+test-long: setup .venv-llama/bin/llama-server
 	$(BIN)/pytest -m "long or install" $(ARGS)
 
 pins: | $(UV)

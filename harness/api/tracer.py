@@ -17,6 +17,7 @@ MIN_TOKENS = 64
 POOL_CONTEXTS = 4
 MIN_POOL_TOKENS = 16_384
 POOL_REQUESTS = 128
+LLAMA_SLOTS = 4
 
 
 def _refuse_other_files(folder: Path) -> None:
@@ -35,10 +36,12 @@ def tracer(
     max_model_len: int | None = None,
     layers: int = TracerSettings.layers,
     all_heads: bool = False,
+    gguf: bool = False,
 ) -> Result:
     """Writes the tracer of a hub name, a model's folder or a config.json to the folder `out`. It reads no weights.
 
     Without `all_heads`, it has no more query heads and state heads than a CPU computes quickly.
+    With `gguf`, the folder also gets a file for llama.cpp.
     """
     dtype = choose("--dtype", dtype, DTYPES)
     if max_model_len is not None and max_model_len < MIN_TOKENS:
@@ -57,6 +60,7 @@ def tracer(
     from harness.tracer.folder import write_folder
     from harness.tracer.mirror import FULL, ON_CPU, mirror
     from harness.tracer.model.oracle import tracer_of
+    from harness.tracer.model.spec import GGUF_FILE
 
     kv_cache_dtype = choose("--kv-cache-dtype", kv_cache_dtype, list(CACHE_DTYPES))
     size = replace(FULL if all_heads else ON_CPU, layers=layers)
@@ -66,6 +70,12 @@ def tracer(
         reason = f"no tracer mirrors this model: {error}"
         details = {"status": "unsupported", "reason": reason, "model": model}
         return Result(status="unsupported", reason=reason, exit_code=EXIT_NO_VERDICT, details=details, _rows=[])
+    if gguf:
+        from harness.tracer.model.gguf_file import write_gguf
+
+        write_gguf(tracer_of(spec), folder)
+    else:
+        (folder / GGUF_FILE).unlink(missing_ok=True)  # It would hold an earlier tracer.
     write_folder(spec, folder)
 
     pool_tokens = max(POOL_CONTEXTS * spec.max_tokens, MIN_POOL_TOKENS)
@@ -73,6 +83,9 @@ def tracer(
     serve = ["vllm", "serve", str(folder), "--host", "127.0.0.1", "--kv-cache-memory-bytes", str(pool_bytes)]
     for flag, value in cache_flags(spec).items():
         serve += [flag, value]
+    if gguf:
+        serve = ["llama-server", "--model", str(folder / GGUF_FILE), "--host", "127.0.0.1", "--port", "8000"]
+        serve += ["--parallel", str(LLAMA_SLOTS), "--ctx-size", str(LLAMA_SLOTS * spec.max_tokens)]
     described = json.loads(spec.to_json()) | {
         "status": "planned",
         "out": str(folder),

@@ -19,7 +19,7 @@ from harness.tracer.discover import CannotBeChecked, Discovery, ServerFailed
 from harness.tracer.folder import read_folder
 from harness.tracer.limits import Effort, Limits
 from harness.tracer.model.errors import NotThisTracer
-from harness.tracer.model.oracle import Tracer
+from harness.tracer.model.oracle import Tracer, tracer_of
 from harness.tracer.sending import Sender
 from harness.tracer.session import Session
 from harness.util.errors import UsageError
@@ -100,6 +100,8 @@ def verify_url(
     tracer = read_folder(folder)
     _check_out(out)
     server = describe(url, model, api_key_for(url), allow_reset, timeout)
+    if not server.endpoint.vllm:  # vLLM's kernels add in float32, so there such an error is a regression.
+        tracer = tracer_of(replace(tracer.spec, float16_sums=True))
     try:
         trace, limits = asyncio.run(_verify(server, tracer, concurrency, seed, minutes, full_map, out))
     except ServerFailed as failure:

@@ -59,6 +59,7 @@ FLAGS = {
         "max_model_len": "by default the model's, up to 32768",
         "layers": "keep at least this many",
         "all_heads": "keep every query head and state head, which is slow on a CPU",
+        "gguf": "also write tracer.gguf, for llama.cpp",
     },
     "diagnose": {
         "cell_dir": "the folder of a failing cell",

@@ -173,11 +173,13 @@ class Client:
     def _open_session(self) -> None:
         """Opens a session that uses no proxy, so that the key reaches only the server it was named for."""
         connector: aiohttp.BaseConnector
+        # llama.cpp closes a connection after a stream without saying so, and the next request on it would fail.
+        reuse: dict[str, Any] = {"keepalive_timeout": 2} if self.endpoint.vllm else {"force_close": True}
         if self.endpoint.url.startswith(UNIX):
             self.base_url = "http://localhost"
-            connector = aiohttp.UnixConnector(self.endpoint.url.removeprefix(UNIX), limit=0, keepalive_timeout=2)
+            connector = aiohttp.UnixConnector(self.endpoint.url.removeprefix(UNIX), limit=0, **reuse)
         else:
-            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+            connector = aiohttp.TCPConnector(limit=0, **reuse)
         headers = {}
         if self.endpoint.api_key:
             headers["Authorization"] = f"Bearer {self.endpoint.api_key}"

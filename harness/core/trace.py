@@ -127,6 +127,7 @@ class Trace:
     layers: int | None = None
     drafts: Drafts | None = None
     stopped_early: bool = False  # The first alarm ended the workload.
+    imprecise_steps: int = 0  # They count as right only since the server may add up values in float16.
 
     @property
     def wrong_drafts(self) -> int:

@@ -366,6 +366,11 @@ class Attention(Mixer):
         self.adjust(scores, sequence, positions, first)
         return scores
 
+    def weights(self, sequence: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Returns the attention weights, as [heads, positions, tokens]."""
+        scores = self.scores(sequence, positions, self.keys(sequence))
+        return self._softmax(scores, positions[:, None] - np.arange(len(sequence)))
+
     def written(self, sequence: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         first = self._oldest(positions[0])
         keys = self.keys(sequence, first)

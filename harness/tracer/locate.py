@@ -14,6 +14,7 @@ from harness.tracer.conditions import all_conditions
 from harness.tracer.hypotheses import Fit, Reads, exact_fit, foreign_block_evidence
 from harness.tracer.limits import COMMON_BLOCK_TOKENS
 from harness.tracer.model.adapter import adapted
+from harness.tracer.model.errors import with_float16_sums
 from harness.tracer.model.oracle import Readout
 from harness.tracer.tally import Tally, Victim, pieces_by_position
 
@@ -58,6 +59,11 @@ def _foreign(tally: Tally, victim: Victim, readout: Readout, block_sizes: Sequen
     return best - runner_up, Fit(description, (first, last), "foreign")
 
 
+def _is_imprecise(tally: Tally, victim: Victim) -> bool:
+    oracle = adapted(tally.tracer, victim.request.adapter)
+    return with_float16_sums(oracle, victim.errors).imprecise_steps == victim.wrong.sum()
+
+
 def _explain(tally: Tally) -> tuple[Fit, Victim] | None:
     block_sizes = sorted(set(tally.limits.block_tokens or COMMON_BLOCK_TOKENS))
     suspects = [(victim, _worst_readout(tally, victim)) for victim in tally.victims]
@@ -68,6 +74,8 @@ def _explain(tally: Tally) -> tuple[Fit, Victim] | None:
         reads = Reads(oracle, readout, victim.errors, victim.wrong & ~victim.errors.gross)
         if fit := exact_fit(reads, block_sizes):
             return fit, victim
+    if not tally.tracer.spec.float16_sums and all(_is_imprecise(tally, victim) for victim in tally.victims):
+        return Fit("lost precision, no more than if values are added up in float16"), tally.victims[0]
 
     leads = []
     for victim, readout in examined:

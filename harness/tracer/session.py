@@ -248,6 +248,7 @@ class Session:
             prefill_steps=tally.prefill_steps,
             decode_steps=tally.decode_steps,
             wrong_steps=tally.wrong_steps,
+            imprecise_steps=tally.imprecise_steps,
             largest_error=tally.largest_error,
             longest_context=tally.longest_context,
             widest_batch=tally.widest_batch,

@@ -62,6 +62,7 @@ class Tally:
         self.widest_batch = 0
         self.largest_error = 0.0
         self.rounded_to = ""  # The precision of the server's logprobs, if they are rounded.
+        self.imprecise_steps = 0
         self.steps_by_condition: Counter[str] = Counter()
         self.seen_pairs: set[frozenset[str]] = set()
 
@@ -82,6 +83,7 @@ class Tally:
         wrong = by_step > self.tracer.bound
         self.requests += 1
         self.rounded_to = self.rounded_to or errors.rounded_to
+        self.imprecise_steps += errors.imprecise_steps
         self.decode_steps += int(errors.decodes.sum())
         self.prefill_steps += int((~errors.decodes).sum())
         self.largest_error = max(self.largest_error, float(by_step.max()))

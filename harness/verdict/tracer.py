@@ -94,6 +94,8 @@ def judge_trace(trace: Trace) -> Comparison:
     reason = f"{trace.steps:,} steps are right, with errors up to {share:.0%} of the bound"
     if trace.drafts:
         reason += f", and so are {trace.drafts.checked:,} drafts"
+    if trace.imprecise_steps:
+        reason += f"; it loses precision: {trace.imprecise_steps:,} of them need the allowance for sums in float16"
     if trace.not_mirrored:
         reason += f"; not tested: {', '.join(trace.not_mirrored)}"
     return Comparison("tracer", "pass", reason, ("tracer",))

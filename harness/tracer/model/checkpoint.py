@@ -69,7 +69,7 @@ def _embedding(tracer: Tracer) -> np.ndarray:
     return embedding
 
 
-def _tensors(tracer: Tracer) -> Tensors:
+def model_tensors(tracer: Tracer) -> Tensors:
     layers = []
     for index, mixer in enumerate(tracer.mixers):
         layers.append(tracer.architecture.layer_tensors(mixer, _output_projection(tracer, index)))
@@ -112,13 +112,25 @@ def _config_json(tracer: Tracer, architecture: Architecture) -> Config:
 
 
 def _tokenizer_json(tag: str) -> dict[str, Any]:
-    """Gives each token a word. There are no special ones, so no prompt is added to and no answer ends by itself."""
+    """Gives each token a word. There are no special ones, so no prompt is added to and no answer ends by itself.
+
+    It only looks words up, but in the form of Llama's tokenizer, since llama.cpp's converter takes no plainer one.
+    """
     vocabulary = {token_name(tag, token): token for token in range(VOCABULARY_SIZE)}
     return {
         "version": "1.0",
         "added_tokens": [],
         "pre_tokenizer": {"type": "WhitespaceSplit"},
-        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": token_name(tag, 0)},
+        "decoder": {"type": "Sequence", "decoders": [{"type": "WordPiece", "prefix": "##", "cleanup": False}]},
+        "model": {
+            "type": "BPE",
+            "vocab": vocabulary,
+            "merges": [],
+            "ignore_merges": True,
+            "byte_fallback": True,
+            "unk_token": token_name(tag, 0),
+            "fuse_unk": True,
+        },
     }
 
 
@@ -137,7 +149,7 @@ def checkpoint_files(tracer: Tracer) -> dict[str, bytes]:
         files[f"{DRAFT_FOLDER}/config.json"] = json.dumps(draft_config, indent=1).encode()
         files[f"{DRAFT_FOLDER}/model.safetensors"] = _weights_file(_draft_tensors(Drafter(tracer, draft)))
     return files | {
-        "model.safetensors": _weights_file(_tensors(tracer)),
+        "model.safetensors": _weights_file(model_tensors(tracer)),
         "tokenizer.json": json.dumps(_tokenizer_json(tracer.spec.tag)).encode(),
         "tokenizer_config.json": json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}).encode(),
         "config.json": json.dumps(config, indent=1).encode(),

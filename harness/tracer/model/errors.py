@@ -5,13 +5,14 @@ import math
 import re
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 
 from harness.kinds.tokens import BANK_SIZE, BANKS, VOCABULARY_SIZE, next_bank
 from harness.tracer.model.oracle import Tracer
+from harness.tracer.model.precision import float16_sum_allowance
 
 GROSS_ERROR = 100.0  # Stands for an error that has no size, such as NaN.
 MIN_LISTED = 2
@@ -67,6 +68,7 @@ class Errors:
     gross: np.ndarray
     nan: bool
     rounded_to: str = ""  # The precision of the logprobs, where it is less than float32's.
+    imprecise_steps: int = 0  # They are within the bound only since `scales` allow for sums in float16.
 
     @property
     def by_logit(self) -> np.ndarray:
@@ -172,6 +174,19 @@ def _is_off(
     return bool((np.abs(residuals) > allowed).any() or lowest_listed < lowest_ranked)
 
 
+def with_float16_sums(tracer: Tracer, errors: Errors) -> Errors:
+    """Judges the steps that are past the bound again, allowing for a kernel that adds up values in float16."""
+    rows = (errors.by_step > tracer.bound) & ~errors.gross
+    if not rows.any():
+        return errors
+    allowance = float16_sum_allowance(tracer, errors.sequence, errors.positions[rows], errors.banks[rows])
+    anchors = np.where(errors.residuals[rows] == 0, allowance, np.inf).min(axis=1, keepdims=True)
+    scales = errors.scales.copy()
+    scales[rows] += np.hypot(allowance, anchors) / tracer.bound
+    allowed = replace(errors, scales=scales)
+    return replace(allowed, imprecise_steps=int((allowed.by_step[rows] <= tracer.bound).sum()))
+
+
 def measure_errors(
     tracer: Tracer, labels: Labels, sequence: Sequence[int], prompt_tokens: int, tops: Mapping[int, Top]
 ) -> Errors:
@@ -219,4 +234,7 @@ def measure_errors(
     residuals, anchors, rounding = _anchored(reported, logits, scales, steps)
     anchor_scales = np.where(anchors == 0, 0, np.take_along_axis(scales, anchors, axis=1))
     scales = np.hypot(scales, anchor_scales) + rounding / tracer.bound
-    return Errors(tokens, prompt_tokens, positions, banks, logits, residuals, scales, gross, nan, rounded_to)
+    errors = Errors(tokens, prompt_tokens, positions, banks, logits, residuals, scales, gross, nan, rounded_to)
+    if tracer.spec.float16_sums:
+        return with_float16_sums(tracer, errors)
+    return errors

@@ -11,6 +11,7 @@ from harness.kinds.rope import frozen
 
 VERSION = 1  # Of the recipe that turns a spec into weights.
 SPEC_FILE = "tracer.json"
+GGUF_FILE = "tracer.gguf"
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class TracerSpec(ModelLayers):
     version: int = VERSION
     tp: int = added(1)  # The vocabulary and the MLP are padded so that they divide among this many workers.
     draft: str | None = added(None)  # The method of speculation for which it has a draft model.
+    float16_sums: bool = added(False)  # Its server is allowed to add up attention's values in float16.
 
     @property
     def tag(self) -> str:

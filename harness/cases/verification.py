@@ -104,7 +104,7 @@ async def check_server(
     player = TracerPlayer(sender.client.endpoint, session.geometry, sender.tracer, sender.limits)
     first = outcome.first_failure
     guess = None
-    if first and reduce_s and not outcome.failed_request:
+    if first and reduce_s and not outcome.failed_request and not session.has_an_excuse():
         budget = Budget(reduce_s)
         runner = TrialRunner(None, first.symptom, budget, running=player)
         guess = await asyncio.to_thread(Reducer(runner.on_any_engine, budget).reduce, first)

@@ -1,16 +1,18 @@
 """Checks one cell with its tracer: it builds the model, has the engine serve it, and reduces a failure."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from harness.cases.verification import Check, Engines, check_server, keep_failure
+from harness.cases.verification import RUNNING_SERVER_S, Check, Engines, check_server, keep_failure
 from harness.client.http import Client
 from harness.core.cell import AUTO, Cell, Result
 from harness.core.evidence import Evidence, Geometry
+from harness.core.known_failure import KnownFailure
 from harness.core.serve_command import settings_of
 from harness.core.settings import TracerSettings
+from harness.core.trace import Trace
 from harness.engine.command import serve_command
 from harness.engine.deployment import Deployment
 from harness.engine.kernels_run import with_kernels
@@ -41,13 +43,6 @@ def _as_served(cell: Cell, engine: TracerEngine) -> Cell:
     return replace(cell, flags=flags, dtype=engine.spec.dtype, window=engine.spec.window)
 
 
-async def _check(deployment: Deployment, geometry: Geometry, engine: TracerEngine, settings: TracerSettings) -> Check:
-    async with Client(deployment.endpoint) as client:
-        sender = Sender(client, tracer_of(engine.spec), engine.limits(geometry, settings.preempt))
-        session = Session(sender, geometry, settings.seed, engine.effort.scaled(settings.effort))
-        return await check_server(session, settings.minutes, full_map=settings.full_map)
-
-
 def run_tracer(
     cell: Cell,
     settings: TracerSettings,
@@ -56,7 +51,10 @@ def run_tracer(
     timeouts: Timeouts,
     on_phase: Callable[[str], None],
     reduce: bool = True,
+    excused: Sequence[KnownFailure] = (),
+    max_requests: float = float("inf"),
 ) -> Result:
+    """Checks the cell. A failure that is `excused` neither ends the check nor is reduced."""
     try:
         engine = tracer_engine(serve_command(cell), settings.layers)
     except CannotMirror as reason:
@@ -68,11 +66,23 @@ def run_tracer(
     lost = [f"{name}={value}" for name, value in cell.features.items() if name not in served.features]
     check: Check | None = None
 
+    def is_excused(trace: Trace) -> bool:
+        return any(known.explains(Result("measured", trace=trace)) for known in excused)
+
+    async def run_session(deployment: Deployment, geometry: Geometry) -> Check:
+        async with Client(deployment.endpoint) as client:
+            sender = Sender(client, tracer_of(engine.spec), engine.limits(geometry, settings.preempt))
+            session = Session(sender, geometry, settings.seed, engine.effort.scaled(settings.effort))
+            session.max_requests = max_requests
+            if excused:
+                session.is_excused = is_excused
+            return await check_server(session, settings.minutes, RUNNING_SERVER_S * reduce, settings.full_map)
+
     def measure(deployment: Deployment, geometry: Geometry | None) -> Result:
         nonlocal check
         on_phase("checking the tracer")
         with launchers.lines.checked_steps():
-            check = asyncio.run(_check(deployment, geometry or Geometry(), engine, settings))
+            check = asyncio.run(run_session(deployment, geometry or Geometry()))
         trace = replace(
             check.trace,
             notes=engine.notes + check.trace.notes,
@@ -90,6 +100,8 @@ def run_tracer(
     on_start = partial(on_phase, "starting the tracer's engine")
     result = run_engine(served, engine.command, measure, launchers, folder.log, timeouts, on_start)
     if result.trace is None or check is None or check.first is None or not reduce:
+        return result
+    if is_excused(result.trace):
         return result
     on_phase("reducing the failure")
     engines = Engines(launchers, folder.replay, timeouts)

@@ -62,6 +62,8 @@ class Session:
         if sender.tracer.draft and self.limits.draft_model:
             self.drafts = DraftCheck(Drafter(sender.tracer, sender.tracer.draft), self.limits, self.prefixes)
         self.on_round: Callable[[Round, list[Served]], None] = lambda drawn, served: None
+        self.is_excused: Callable[[Trace], bool] | None = None  # An alarm that it excuses does not end the run.
+        self.max_requests = float("inf")  # The run ends after so many.
 
         self.last_block_holder: TracerRequest | None = None  # The first prompt to fill the pool's last block.
         self.longest_searched = 0
@@ -87,9 +89,9 @@ class Session:
             self._judge(drawn, answers, [], {}, set())
         has_close_up = False
         for drawn in self._rounds(minutes):
-            if self.failed_requests:
+            if self.failed_requests or self.tally.requests > self.max_requests:
                 break
-            if self.seconds_to_alarm is not None and not full_map:
+            if self.seconds_to_alarm is not None and not full_map and not self.has_an_excuse():
                 self.stopped_early = True
                 break
             held_last_block = self.last_block_holder is not None
@@ -103,6 +105,9 @@ class Session:
                 has_close_up = True
                 await self.play(self._close_up())
         return self.trace()
+
+    def has_an_excuse(self) -> bool:
+        return self.is_excused is not None and self.is_excused(self.trace())
 
     def _rounds(self, minutes: float) -> Iterator[Round]:
         yield from self.workload.fixed_rounds(self.schedule.used_last_block)

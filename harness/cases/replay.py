@@ -52,7 +52,9 @@ class ReplayServer:
         self.model = model
 
     @contextmanager
-    def post(self, route: str, body: Json, timeout_s: float = TIMEOUT_S) -> Iterator[HTTPResponse]:
+    def post(
+        self, route: str, body: Json, timeout_s: float = TIMEOUT_S, method: str = "POST"
+    ) -> Iterator[HTTPResponse]:
         headers = {"Content-Type": "application/json"}
         url = urlsplit(self.address if isinstance(self.address, str) else "http://localhost")
         kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
@@ -63,7 +65,7 @@ class ReplayServer:
                 connection.sock.connect(str(self.address))
             elif key := api_key_for(self.address):
                 headers["Authorization"] = f"Bearer {key}"
-            connection.request("POST", url.path.rstrip("/").removesuffix("/v1") + route, json.dumps(body), headers)
+            connection.request(method, url.path.rstrip("/").removesuffix("/v1") + route, json.dumps(body), headers)
             with connection.getresponse() as response:
                 if response.status != 200:
                     raise OSError(f"{route} answered HTTP {response.status}: {response.read(500)!r}")
@@ -72,6 +74,12 @@ class ReplayServer:
     def call(self, route: str, body: Json | None = None, timeout_s: float = TIMEOUT_S) -> bytes:
         with self.post(route, body or {}, timeout_s) as response:
             return response.read()
+
+    def vllm_version(self) -> str:
+        untold = suppress(OSError, HTTPException, ValueError, LookupError, TypeError)
+        with untold, self.post("/version", {}, LAST_CALL_S, "GET") as response:
+            return f"vLLM {json.load(response)['version']!r}"
+        return "an engine that tells no version"
 
     def completes_a_prompt(self, timeout_s: float) -> bool:
         with suppress(OSError, HTTPException):
@@ -87,6 +95,19 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
             process.wait(10)
 
 
+def _python_path(recorded: str) -> str:
+    """Names the snapshot of a checkout if it will run, and leaves it out if `$VLLM` names other code."""
+    folder = Path(recorded.partition(os.pathsep)[0])
+    if folder.parts[-3:-1] != ("kvharness", "checkouts"):
+        return recorded
+    if os.getenv("VLLM"):
+        return os.pathsep.join(filter(None, [recorded.partition(os.pathsep)[2], os.getenv("PYTHONPATH")]))
+    if not folder.is_dir():
+        raise OSError(f"the snapshot of the checkout, {folder}, is gone. Name a vLLM that has its code with $VLLM")
+    print(f"Code: the snapshot of a checkout, {(folder / 'kvharness-snapshot.json').read_text()}, in {folder}")
+    return recorded
+
+
 def _launch(command: Json, server: ReplayServer) -> subprocess.Popen[bytes]:
     program = ["vllm"] if shutil.which("vllm") else [command["python"], "-m", "vllm.entrypoints.cli.main"]
     words = [*(shlex.split(os.getenv("VLLM", "")) or program), "serve", command["model"]]
@@ -94,6 +115,9 @@ def _launch(command: Json, server: ReplayServer) -> subprocess.Popen[bytes]:
     words += ["--uds", str(server.address), "--served-model-name", server.model]
     env = {k: v for k, v in os.environ.items() if not k.startswith("KVHARNESS_") and k != "VLLM_API_KEY"}
     env |= {name: value.replace("{server}", server.model) for name, value in command["env"].items()}
+    if "PYTHONPATH" in command["env"]:
+        env["PYTHONPATH"] = _python_path(env["PYTHONPATH"])
+    print(f"Program: {shutil.which(words[0])}")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(listener.getsockname()[1])
     # The log stays outside the bundle, which gets passed on: nothing blanks its secrets.
@@ -276,6 +300,7 @@ class Replay:
 
     def run(self) -> int:
         """Plays the attempts in turn. The first is the smallest; a later one repeats it, or is the whole history."""
+        print(f"Replaying on {self.server.vllm_version()}.", flush=True)
         for rounds in attempts_of(self.case):
             for each_round in rounds:
                 if finding := self.finding(each_round):

@@ -12,6 +12,7 @@ from harness.plugin import settings
 from harness.plugin.lines import CHECKED
 
 TIMEOUT_S = 120
+LAUNCH_STRIDE = 11
 
 LinesByPhase = dict[str, dict[Path, set[int]]]
 
@@ -22,6 +23,7 @@ class LineWatch:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.paths: Sequence[Path] = ()
+        self.launch_stride = LAUNCH_STRIDE  # One in so many launches of an interpreted kernel is measured.
         self.ran: LinesByPhase = defaultdict(dict)
 
     def server_env(self) -> dict[str, str]:
@@ -33,7 +35,7 @@ class LineWatch:
             assert library and library.origin, "coverage.py is not installed"
             (self.folder / "coverage").symlink_to(Path(library.origin).parent)
         watched = [str(path.resolve()) for path in self.paths]
-        return {settings.WATCHED_LINES: json.dumps([str(self.folder), *watched])}
+        return {settings.WATCHED_LINES: json.dumps([str(self.folder), self.launch_stride, watched])}
 
     def begin(self, phase: str) -> LinesByPhase:
         """Begins a phase, and returns the lines of each phase so far. Those of a process that has died are lost."""

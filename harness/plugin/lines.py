@@ -9,7 +9,8 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,17 @@ WARM_UP = "warm-up"  # Dummy batches, and the capture of graphs.
 CHECKED = "checked"
 IMPORTED = "imported"  # This lists files without lines, since most are imported before the measuring starts.
 
+FIRST_LAUNCHES = 8
+
 _measuring: Any = None
+_launches: Counter[Hashable] = Counter()  # In this phase.
+_launch_stride = 1
+
+
+def _begin(phase: str) -> None:
+    if _measuring:
+        _measuring.switch_context(phase)
+        _launches.clear()
 
 
 def _lines_by_phase(watched: list[str]) -> dict[str, dict[str, list[int]]]:
@@ -41,7 +52,7 @@ def _answer(listener: socket.socket, watched: list[str]) -> None:
     while True:
         connection, _ = listener.accept()
         with connection, connection.makefile("rw") as stream:
-            _measuring.switch_context(stream.readline().strip())
+            _begin(stream.readline().strip())
             json.dump(_lines_by_phase(watched), stream)
 
 
@@ -54,8 +65,8 @@ def _listen(folder: str, watched: list[str]) -> None:
 
 def install() -> None:
     """Starts measuring in this process, in the threads that it starts from now on, and in its forks."""
-    global _measuring
-    folder, *watched = json.loads(os.environ[settings.WATCHED_LINES])
+    global _measuring, _launch_stride
+    folder, _launch_stride, watched = json.loads(os.environ[settings.WATCHED_LINES])
     sys.path.append(folder)  # It links to the harness's coverage.py, for a Python that has none.
 
     import coverage
@@ -64,15 +75,26 @@ def install() -> None:
     _measuring = coverage.Coverage(data_file=None, config_file=False, include=patterns)
     _measuring.set_option("run:disable_warnings", ["no-data-collected", "already-imported"])
     _measuring.start()
-    _measuring.switch_context(START_UP)
+    _begin(START_UP)
     _listen(folder, watched)
     os.register_at_fork(after_in_child=lambda: _listen(folder, watched))
 
 
 @contextmanager
 def warming_up() -> Iterator[None]:
-    if _measuring:
-        _measuring.switch_context(WARM_UP)
+    _begin(WARM_UP)
     yield
-    if _measuring:
-        _measuring.switch_context(START_UP)
+    _begin(START_UP)
+
+
+def launch_sampled(kind: Hashable, launch: Callable[[], None]) -> None:
+    """Measures the first launches of each kind and then a sample, since measuring halves the interpreter's speed."""
+    _launches[kind] += 1
+    if _launches[kind] <= FIRST_LAUNCHES or _launches[kind] % _launch_stride == 0:
+        return launch()
+    tracing = sys.gettrace()
+    sys.settrace(None)
+    try:
+        return launch()
+    finally:
+        sys.settrace(tracing)

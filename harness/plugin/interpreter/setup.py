@@ -1,12 +1,13 @@
 """Prepares this process's Triton, and keeps the names of the kernels that it runs."""
 
 import inspect
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from triton.runtime import interpreter
 
+from harness.plugin import lines
 from harness.plugin.interpreter import language, narrow_floats, shortcuts
 
 launched: set[str] = set()
@@ -29,7 +30,8 @@ def install() -> None:
 
     def launch_and_note(executor: Any, *args: Any, **kwargs: Any) -> None:
         launched.add(executor.fn.__name__)
+        switches = [name for name, value in kwargs.items() if value is True]
         with np.errstate(all="ignore"):  # Masked lanes divide by zero, as on a GPU.
-            launch(executor, *args, **kwargs)
+            lines.launch_sampled((executor.fn, *switches), partial(launch, executor, *args, **kwargs))
 
     interpreter.GridExecutor.__call__ = launch_and_note

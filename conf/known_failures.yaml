@@ -1,10 +1,10 @@
 # Cells that are known to fail. They still run, and only a failure that fits the signature is excused.
 # docs/nightly.md explains the keys. `known_failures=builtin` names this file, and a night uses it by default.
 
-- cell: {model: Qwen/Qwen3-Next-80B-A3B-Instruct}
-  signature: {layers: recurrent, phase: decode, first_context: 1}
+- cell: {platform: [cpu, gpu]} # Any model with a delta net meets it, such as Qwen3-Next and Kimi-K3.
+  signature: {layers: delta_net, phase: decode, first_context: 1, conditions: recycled blocks}
   reason: >
-    vLLM 0.30 takes a prompt of one token for a decode, so a gated delta net starts from the state
+    vLLM 0.30 takes a prompt of one token for a decode, so a delta net starts from the state
     that the block's last owner left.
   link: https://github.com/vllm-project/vllm/blob/v0.30.0/vllm/v1/attention/backends/gdn_attn.py#L251
 

@@ -18,6 +18,17 @@ def _cell(model: str, overrides: str = "backend=sdpa block_size=16") -> str:
     return f"{folder} padding=none engine.max_model_len=1024 tracer.effort=0.2 {overrides}"
 
 
+def _one_token_fix(file: str) -> Edit:
+    """vLLM 0.30 takes a prompt of one token for a decode, which starts from the state that its block last had."""
+    old = "split_decodes_and_prefills(m, decode_threshold=1"
+    return Edit("a-prompt-of-one-token-is-a-prefill", file, old, f"{old}, treat_short_extends_as_decodes=False", "")
+
+
+ONE_TOKEN_FIXES = {
+    "kda": _one_token_fix("v1/attention/backends/gdn_attn.py"),
+    "bounded-kda": _one_token_fix("models/kimi_k3/nvidia/kda_metadata.py"),  # vllm#51483
+}
+
 EDITS: tuple[Edit, ...] = (
     Edit(
         "window-frees-a-block-one-token-early",
@@ -77,6 +88,14 @@ EDITS: tuple[Edit, ...] = (
         "tile_off = tl.arange(0, MLA_NUM_TILES)",
         "tile_off = MLA_NUM_TILES - 1 - tl.arange(0, MLA_NUM_TILES)",
         _cell("shared-indexers", f"{SPARSE} kv_cache_dtype=fp8_ds_mla"),
+    ),
+    Edit(
+        "kda-reads-its-state-transposed",  # vllm#40956
+        "models/kimi_k3/nvidia/ops/third_party/kda/chunk.py",
+        "(V, K),\n            (K, 1),",
+        "(V, K),\n            (1, V),",
+        _cell("bounded-kda", "backend=auto block_size=auto"),
+        fixes=(ONE_TOKEN_FIXES["bounded-kda"],),
     ),
     Edit(
         "local-chunks-count-chunks-for-blocks",

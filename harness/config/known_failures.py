@@ -11,7 +11,7 @@ from harness.config.extensions import config_folders, yaml_files
 from harness.config.keys import checked
 from harness.config.yaml_model import Section, read_model
 from harness.core.cell import AUTO, Cell, Speculation
-from harness.core.known_failure import KnownFailure, Signature
+from harness.core.known_failure import KnownFailure, LayerKind, Signature
 from harness.engine.build import find_build
 from harness.kv.planner import POLICIES
 from harness.plugin.settings import CPU_BACKENDS
@@ -70,7 +70,7 @@ def _values(key: str, given: Any) -> list[str]:
 class _Signature(Section, str_strip_whitespace=True):
     log: str | None = Field(None, min_length=1)
     phase: Literal["prefill", "decode"] | None = None
-    layers: Literal["full", "windowed", "recurrent", "shared", "draft"] | None = None
+    layers: LayerKind | None = None
     first_context: PositiveInt | None = None
     nan: bool | None = None
     conditions: tuple[str, ...] = ()

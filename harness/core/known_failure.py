@@ -9,13 +9,17 @@ from harness.core.trace import Trace
 if TYPE_CHECKING:
     from harness.core.cell import Result
 
+LayerKind = Literal["full", "windowed", "recurrent", "delta_net", "shared", "draft"]
 
-def _layer_kind(layer: dict[str, object]) -> str:
+
+def _layer_kinds(layer: dict[str, object]) -> set[LayerKind]:
     if layer.get("reads") is not None:
-        return "shared"
+        return {"shared"}
+    if "key_heads" in layer:
+        return {"recurrent", "delta_net"}
     if "conv_size" in layer:
-        return "recurrent"
-    return "windowed" if layer.get("window") else "full"
+        return {"recurrent"}
+    return {"windowed" if layer.get("window") else "full"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Signature:
 
     log: str | None = None
     phase: Literal["prefill", "decode"] | None = None
-    layers: Literal["full", "windowed", "recurrent", "shared", "draft"] | None = None  # The kind of every wrong layer.
+    layers: LayerKind | None = None  # The kind of every wrong layer.
     first_context: int | None = None  # The shortest context that is wrong, in tokens.
     nan: bool | None = None
     conditions: tuple[str, ...] = ()  # These held at every wrong step.
@@ -47,7 +51,8 @@ class Signature:
             return False
         if self.layers:
             layers = json.loads(trace.spec)["layers"]
-            if {_layer_kind(layers[index]) for index in fault.layers} != {self.layers}:
+            kinds = [_layer_kinds(layers[index]) for index in fault.layers]
+            if not kinds or self.layers not in set.intersection(*kinds):
                 return False
         return (
             self.phase in (None, fault.phase)

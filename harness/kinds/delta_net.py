@@ -17,6 +17,7 @@ from harness.kinds.recurrent import (
     MAX_HEAD_GROUPS,
     Recurrent,
     root_mean_square,
+    sigmoid,
     state_weights,
 )
 from harness.kinds.rope import rope_keys
@@ -100,6 +101,10 @@ class DeltaNet(Recurrent):
         return np.exp(-self.weights.steps(embedded) * np.exp(self.weights.log_rate))[..., None, None]
 
     def outputs(self, embedded: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        outputs = self.read_from_state(embedded, positions)
+        return outputs, np.maximum(root_mean_square(outputs), self.typical_output / 4)
+
+    def read_from_state(self, embedded: np.ndarray, positions: np.ndarray) -> np.ndarray:
         layer = self.layer
         first = max(positions.min() - FORGOTTEN_AFTER, 0)
         embedded = embedded[first : positions.max() + 1]
@@ -109,11 +114,10 @@ class DeltaNet(Recurrent):
         keys = self._unit_heads(keys)
         values = values.reshape(len(embedded), layer.heads, 1, -1)
         decays = self.decays(embedded)
-        strengths = (1 / (1 + np.exp(-embedded @ self.strength.T)))[..., None, None]
+        strengths = sigmoid(embedded @ self.strength.T)[..., None, None]
 
         rule = _backwards if 2 * len(positions) < layer.value_size else _forwards
-        outputs = rule(queries, keys, values, decays, strengths, positions - first)
-        return outputs, np.maximum(root_mean_square(outputs), self.typical_output / 4)
+        return rule(queries, keys, values, decays, strengths, positions - first)
 
     def _unit_heads(self, channels: np.ndarray) -> np.ndarray:
         heads = channels.reshape(len(channels), self.layer.key_heads, 1, -1)

@@ -123,7 +123,7 @@ class Mamba2(Recurrent):
             summed_content[batch] = root_mean_square(kept @ embedded[seen, CONTENT]).T
 
         # A read that nearly cancels is still as noisy as its terms. Those are larger where tokens repeat and add up.
-        usual_state = softplus(weights.step_bias) * np.sqrt(weights.remembered(positions + 1))
+        usual_state = softplus(weights.step_bias) * np.sqrt(self.remembered(positions + 1))
         state_magnitudes = np.maximum(usual_state, summed_content)
         return outputs, np.maximum(root_mean_square(outputs), state_magnitudes * self.typical_output)
 

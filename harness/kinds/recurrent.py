@@ -22,6 +22,10 @@ def softplus(values: np.ndarray) -> np.ndarray:
     return np.logaddexp(0, values)
 
 
+def sigmoid(values: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-values))
+
+
 def root_mean_square(values: np.ndarray) -> np.ndarray:
     return np.sqrt(np.square(values).mean(axis=-1))
 
@@ -59,11 +63,6 @@ class StateWeights:
     def steps(self, embedded: np.ndarray) -> np.ndarray:
         return softplus(embedded @ self.step.T + self.step_bias)
 
-    def remembered(self, tokens: np.ndarray) -> np.ndarray:
-        """Says for how many of so many tokens each head's state counts: [positions, heads]."""
-        memory = 1 / (softplus(self.step_bias) * np.exp(self.log_rate))
-        return np.minimum(tokens[:, None], memory / 2)
-
 
 def state_weights(
     rng: np.random.RandomState, model: ModelLayers, channels: int, heads: int, conv_size: int
@@ -90,6 +89,11 @@ class Recurrent(Mixer):
     def heads(self) -> int:
         return len(self.weights.step)
 
+    def remembered(self, tokens: np.ndarray) -> np.ndarray:
+        """Says for how many of so many tokens each head's state counts: [positions, heads]."""
+        memory = 1 / (softplus(self.weights.step_bias) * np.exp(self.weights.log_rate))
+        return np.minimum(tokens[:, None], memory / 2)
+
     def outputs(self, embedded: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns [positions, heads, size], and the size of the terms that make up each head's output."""
         raise NotImplementedError
@@ -97,7 +101,7 @@ class Recurrent(Mixer):
     def written(self, sequence: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         outputs, magnitudes = self.outputs(embedding()[sequence], positions)
         # A state that is stored after every token gathers as many roundings as it remembers.
-        roundings = self.weights.remembered(positions) * self.weights.state_noise**2
+        roundings = self.remembered(positions) * self.weights.state_noise**2
         noise = magnitudes * np.sqrt(ROUNDINGS**2 + roundings / 3)
         gains = np.square(self.readout).sum(axis=1, keepdims=True)
         return outputs.transpose(1, 0, 2) @ self.readout, np.square(noise.T[..., None]) * gains

@@ -3,7 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from harness.kinds import alibi, attention, chunked, decoders, delta_net, gemma, mamba2, mla, short_conv, sparse_mla
+from harness.kinds import (
+    alibi,
+    attention,
+    chunked,
+    decoders,
+    delta_net,
+    gemma,
+    kda,
+    mamba2,
+    mla,
+    short_conv,
+    sparse_mla,
+)
 from harness.kinds.base import Architecture, Built, CannotMirror, Layer, Model, ModelLayers
 
 
@@ -15,6 +27,7 @@ class Kind:
 
 # The first kind that recognises a layer gets it, so a special case goes above the general one.
 KINDS = (
+    Kind(kda.KdaLayer, (kda.KimiLinear,)),
     Kind(delta_net.DeltaNetLayer, (delta_net.Qwen35,)),
     Kind(mamba2.Mamba2Layer, (mamba2.NemotronH,)),
     Kind(sparse_mla.SparseMlaLayer, (sparse_mla.DeepseekV32,)),

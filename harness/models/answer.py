@@ -16,7 +16,6 @@ Cache = dict[str, Any]
 # These name the caches that no kind recognises, by a part of their class's name.
 OTHER_NAMES = {
     "Index": "sparse-attention index",
-    "Kimi": "Kimi delta attention",
     "MambaMixer": "Mamba-1",
     "MLAAttention": "MLA",
 }

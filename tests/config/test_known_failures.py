@@ -51,7 +51,7 @@ def test_a_bad_entry_is_refused_with_its_line(tmp_path, text, message):
         read(tmp_path, text)
 
 
-SPEC = '{"layers": [{"conv_size": 4}, {"conv_size": 4}, {"window": null}]}'
+SPEC = '{"layers": [{"key_heads": 1}, {"key_heads": 1}, {"window": null}, {"conv_size": 4}]}'
 # These two are what vLLM 0.30 gives on a CPU.
 STALE_STATE = Fault((0, 1), (0, 1), "decode", (1, 36), conditions=("recycled blocks",))
 MASKED_TILE = Fault((), (), "prefill", (65, 289), conditions=("recycled blocks", "context beyond the window"), nan=True)
@@ -68,6 +68,8 @@ def wrong(fault, **changes):
         (wrong(MASKED_TILE), [1]),
         (Result("error", "it died", log_tail="CUDA error: an illegal memory access", crashes=1), [2]),
         (wrong(replace(STALE_STATE, layers=(0, 2))), []),
+        (wrong(replace(STALE_STATE, layers=(3,))), []),
+        (wrong(replace(STALE_STATE, conditions=())), []),
         (wrong(replace(STALE_STATE, contexts=(17, 36))), []),
         (wrong(replace(STALE_STATE, phase="prefill and decode")), []),
         (wrong(STALE_STATE, false_hits=("a hit",)), []),

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, GlmMoeDsaForCausalLM
+from transformers.models.glm5_next.modeling_glm5_next import Glm5NextTextForgetGate
 
 from harness.kinds.attention import AttentionLayer
 from harness.kinds.base import NORM_EPSILON
 from harness.kinds.delta_net import DeltaNetLayer
+from harness.kinds.kda import LOWEST_LOG_DECAY, OUTPUT_EPSILON, KdaLayer
 from harness.kinds.mamba2 import Mamba2Layer
 from harness.kinds.mla import MlaLayer
 from harness.kinds.rope import frozen
@@ -48,6 +50,8 @@ LAYERS = {
     "shared indexers": (SPARSE, replace(SPARSE, index_heads=0), SPARSE),
     "mamba-2": (Mamba2Layer(4, 16, 32, 1, 4), FULL),
     "delta net": (DeltaNetLayer(2, 4, 32, 32, 4), FULL),
+    "kda": (KdaLayer(2, 2, 128, 128, 4), MlaLayer(2, 128, 32, 32, 32)),
+    "kda with a bounded decay": (KdaLayer(4, 4, 32, 32, 4, bounded=True), MlaLayer(2, 128, 32, 32, 32)),
     "short convolution": (ShortConvLayer(320, 3), AttentionLayer(5, 1, 64, 64)),
     "shared": (SLIDING, WIDE, replace(SLIDING, reads=0), replace(WIDE, reads=1)),
     "soft cap": (replace(SLIDING, soft_cap=8.0), replace(FULL, soft_cap=8.0)),
@@ -75,6 +79,11 @@ def times_bound(tracer, folder, dtype):
     for name, module in model.named_modules():
         if name.endswith("_a_layernorm"):  # vLLM gives these norms the config's epsilon, and transformers does not.
             module.variance_epsilon = NORM_EPSILON
+        if name.endswith("o_norm"):  # Here it is the other way round.
+            module.variance_epsilon = OUTPUT_EPSILON
+        if name.endswith("forget_gate") and tracer.spec.layers[0].bounded:  # Only GLM's class has the bound.
+            module.__class__ = Glm5NextTextForgetGate
+            module.safe_gate_lower_bound = LOWEST_LOG_DECAY
     sequence = np.random.RandomState(0).randint(0, VOCABULARY_SIZE, TOKENS)
     # transformers' Gemma 4 has a soft cap in its kernel, and no key for it.
     soft_cap = getattr(tracer.spec.layers[0], "soft_cap", None)

@@ -131,7 +131,7 @@ def test_reductions_of_bfloat16():
     assert_same(results, torch.stack([values.sum(), (-values).max()]))
 
 
-@triton.autotune([triton.Config({"SIZE": 8}), triton.Config({"SIZE": 4})], key=[])
+@triton.autotune([triton.Config({"SIZE": 4}), triton.Config({"SIZE": 8})], key=[])
 @triton.jit
 def logic_kernel(results, wanted, SIZE: tl.constexpr):
     places = tl.arange(0, SIZE)

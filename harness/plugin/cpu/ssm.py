@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.nn.functional import conv1d, silu, softplus
 from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.utils.torch_utils import is_quantized_kv_cache
 
 from harness.kv.geometry import Unsupported
 from harness.plugin.cpu.platform import INTERPRETING
@@ -20,7 +21,14 @@ from harness.plugin.versions import adapter
 
 MIXER_MODULE = "vllm.model_executor.layers.mamba.mamba_mixer2"
 SHORT_CONV_MODULE = "vllm.model_executor.layers.mamba.short_conv"
-DELTA_NET_MODULE = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
+KDA_MODULES = {
+    "vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn",
+    "vllm.models.kimi_k3.nvidia.kda",
+    "vllm.models.kimi_k3.nvidia.kda_metadata",
+}
+DELTA_NET_MODULES = {"vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn", *KDA_MODULES}
+# These assert that their first tensors are on a GPU. Each has the number of those tensors.
+GPU_ONLY_LAUNCHERS = {"gather_initial_states": 1, "scatter_states": 1, "_mamba_get_block_table_tensor": 2}
 CHUNK_TOKENS = 64
 MIN_LOG_DECAY = -60.0  # Keeps exp() off its slow path for underflow.
 
@@ -149,33 +157,39 @@ class _AsIfOnCuda(torch.Tensor):
     is_cuda = True
 
 
-def _taking_cpu_states(launch: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda states, *args, **kwargs: launch(states.as_subclass(_AsIfOnCuda), *args, **kwargs)
+def _taking_cpu_tensors(launch: Callable[..., Any], count: int) -> Callable[..., Any]:
+    def launch_as_if_on_cuda(*args: Any, **kwargs: Any) -> Any:
+        disguised = [tensor.as_subclass(_AsIfOnCuda) for tensor in args[:count]]
+        return launch(*disguised, *args[count:], **kwargs)
+
+    return launch_as_if_on_cuda
 
 
 def _let_vllms_kernels_serve(module: ModuleType) -> None:
-    """Two launchers of vLLM 0.35 assert that the states are on a GPU."""
-    for name in vars(module).keys() & {"gather_initial_states", "scatter_states"}:
-        setattr(module, name, _taking_cpu_states(getattr(module, name)))
+    for name in vars(module).keys() & GPU_ONLY_LAUNCHERS.keys():
+        setattr(module, name, _taking_cpu_tensors(getattr(module, name), GPU_ONLY_LAUNCHERS[name]))
 
 
 def install(vllm_config: Any) -> None:
     """Call once the model is loaded. Does nothing for a model without SSM layers."""
     layers = vllm_config.compilation_config.static_forward_context.values()
     mixers = {type(layer) for layer in layers if isinstance(layer, MambaBase)}
+    cache = vllm_config.cache_config
+    if is_quantized_kv_cache(cache.cache_dtype) and any(mixer.__module__ in KDA_MODULES for mixer in mixers):
+        raise Unsupported("with a quantised cache, Kimi's MLA needs a GPU's fp8 prefill")
     if INTERPRETING:  # Our Mamba-2 kernels are faster than vLLM's interpreted ones, but take no drafts.
-        interpreted = {DELTA_NET_MODULE, MIXER_MODULE} if vllm_config.speculative_config else {DELTA_NET_MODULE}
-        interpreted.add(SHORT_CONV_MODULE)
+        interpreted = {*DELTA_NET_MODULES, SHORT_CONV_MODULE}
+        if vllm_config.speculative_config:
+            interpreted.add(MIXER_MODULE)
         for module in interpreted & sys.modules.keys():
             _let_vllms_kernels_serve(sys.modules[module])
         mixers = {mixer for mixer in mixers if mixer.__module__ not in interpreted}
     if not mixers:
         return
-    if any(mixer.__module__ == DELTA_NET_MODULE for mixer in mixers):
+    if any(mixer.__module__ in DELTA_NET_MODULES for mixer in mixers):
         raise Unsupported("on a CPU, gated delta nets need Triton's interpreter: use `kvharness verify`")
     if others := sorted(mixer.__name__ for mixer in mixers if mixer.__module__ != MIXER_MODULE):
         raise Unsupported(f"the CPU platform has Mamba-2 kernels only; {others[0]} needs a GPU")
-    cache = vllm_config.cache_config
     if adapter().ssm_cache_mode(cache) == "all" or cache.use_replayssm or vllm_config.speculative_config:
         raise Unsupported("the CPU's SSM kernels keep one state a sequence: no cache mode 'all', replay or drafts")
     for kernel in (causal_conv1d_fn, causal_conv1d_update, mamba_chunk_scan_combined_varlen, selective_state_update):

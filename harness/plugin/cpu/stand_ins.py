@@ -12,7 +12,7 @@ import torch
 from vllm.platforms import current_platform
 from vllm.v1.worker import workspace
 
-from harness.plugin.cpu import sparse_ops
+from harness.plugin.cpu import kimi_ops, sparse_ops
 from harness.plugin.cpu.graphs import as_one_kernel
 
 BACKENDS = "vllm.v1.attention.backends"
@@ -135,13 +135,23 @@ def cp_gather_cache(**arguments: Any) -> None:
     gather_and_maybe_dequant_cache(kv_cache_dtype="auto", scale=torch.ones(()), **arguments)
 
 
+def _prefill_on_cpu(module: ModuleType) -> None:
+    on_cpu = import_module(f"{BACKENDS}.mla.prefill.cpu_sdpa").CPUSDPAMLAPrefillBackend
+    on_cpu.supports_out = lambda _: False  # It says that it does, and then refuses to for a context's chunks.
+    vars(module)["get_mla_prefill_backend"] = named("vLLM's CPU prefill for FlashAttention's", lambda _: on_cpu)
+
+
 def _for_mla(layer_module: ModuleType) -> None:
     for op in (concat_and_cache_mla, gather_and_maybe_dequant_cache, cp_gather_cache):
         setattr(layer_module.ops, op.__name__, named(f"torch for {op.__name__}", op))
-    prefill = import_module(f"{BACKENDS}.mla.prefill")
-    on_cpu = import_module(f"{BACKENDS}.mla.prefill.cpu_sdpa").CPUSDPAMLAPrefillBackend
-    for module in (layer_module, prefill):
-        vars(module)["get_mla_prefill_backend"] = named("vLLM's CPU prefill for FlashAttention's", lambda _: on_cpu)
+    _prefill_on_cpu(layer_module)
+    _prefill_on_cpu(import_module(f"{BACKENDS}.mla.prefill"))
+
+
+def _for_kimis_mla(layer_module: ModuleType) -> None:
+    for op in kimi_ops.OPS:
+        setattr(torch.ops._C, op.__name__, named(f"torch for {op.__name__}", op))
+    _prefill_on_cpu(layer_module)
 
 
 def _for_flashmla_sparse(backend: ModuleType) -> None:
@@ -170,6 +180,7 @@ INSTALLERS = {
     f"{BACKENDS}.rocm_attn": _for_rocm_attn,
     f"{BACKENDS}.flex_attention": _for_flex_attention,
     "vllm.model_executor.layers.attention.mla_attention": _for_mla,
+    "vllm.models.kimi_k3.nvidia.mla": _for_kimis_mla,
 }
 
 

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Callable
 from functools import reduce
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -120,6 +121,7 @@ def install() -> None:
     # `tl.maximum` and `tl.minimum` skip a NaN.
     interpreter.InterpreterBuilder.create_maxnumf = lambda self, left, right: self.binary_op(left, right, np.fmax)
     interpreter.InterpreterBuilder.create_minnumf = lambda self, left, right: self.binary_op(left, right, np.fmin)
-    # With nothing to time, all of an autotuner's configurations tie, and it takes the first.
-    autotuner.Autotuner._bench = lambda *_, **__: [0.0]
+    # With nothing to time, an autotuner takes its last configuration. Those of vLLM's kernels are quicker to interpret.
+    times = count(0, -1)
+    autotuner.Autotuner._bench = lambda *_, **__: [next(times)]
     autotuner.Autotuner.check_disk_cache = lambda self, key, configs, benchmark: benchmark()

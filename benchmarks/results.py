@@ -20,6 +20,7 @@ BENCHMARKS = {
     "simulate": "benchmarks.simulate",
     "speed": "benchmarks.speed",
     "turns": "benchmarks.turns",
+    "ratios": "benchmarks.ratios",
     "night": "benchmarks.night",
 }
 ROOT = Path(__file__).parents[1]

@@ -1,135 +1,79 @@
-"""Times a grid's cells against their baseline, in turns, so that the machine's drift cancels. For the CPU platform.
+"""Checks the intervals of a sweep's timings, on engines whose true ratio is known.
 
-A group's engines are all up at once, and one works at a time. A second copy of the baseline shows what noise is left.
-Arguments are those of `kvharness sweep`, such as experiment=hybrid or timing.repeats=10.
+Each trial starts its engines anew and times them as a sweep does, without the questions before.
 """
 
-import asyncio
-import random
-import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack
-from itertools import product
+import sys
+from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
-import numpy as np
-
+from benchmarks.slowed import SLOWDOWN
 from benchmarks.table import Options, Table
-from harness.client.http import Client, Endpoint
-from harness.config.baselines import BaselineGroup
+from harness.checks.turns import OWN, Standby, Turns
 from harness.config.grid import expand
 from harness.core.cell import Cell
-from harness.core.evidence import TimedBatch
+from harness.core.evidence import BASELINE, Evidence
 from harness.core.settings import TimingSettings
-from harness.engine.command import serve_command
-from harness.engine.deployment import serve
-from harness.engine.inspection import mismatches
 from harness.engine.launchers import Launchers
 from harness.engine.server import Timeouts
-from harness.evals.timing import cache_hit_error, cached_tokens, time_batch
-from harness.evals.words import vocabulary
-from harness.util.errors import UsageError
-from harness.verdict.speed import figures, half_interval
+from harness.report.cells import ratio_text
+from harness.verdict.records import Rules, SpeedChange
+from harness.verdict.speed import compare_speed
 
-BASELINE = "baseline"
-CONTROL = "baseline again"
-MAX_CONTROL_GAP = 0.03
-FIGURES = {"ttft_p50_ms": "TTFT", "output_tokens_per_s": "tokens/s"}
-WARM_UP = -1
-LAUNCHES = 5
-ALLOCATOR_ALONE = ("backend=auto", "block_size=auto", "padding=none", "timing.concurrency=[8]", "timing.repeats=15")
+PAIRS = 40
+PAIRS_PER_SLOWED_TRIAL = 4
+LEAST_SHARE = 0.9
+METRICS = {"throughput": "throughput", "ttft": "TTFT"}
+MIDDLEWARE = ("--middleware", "benchmarks.slowed.Slowed")
 
-Turn = Mapping[str, TimedBatch]  # The same requests on each engine, one after the other.
+Trial = dict[str, SpeedChange]  # The two ratios of cells.csv, by metric.
 
 
-def labelled_cells(group: BaselineGroup) -> dict[str, Cell]:
-    shared = set.intersection(*(set(member.overrides) for member in group.entries))
-    cells = {BASELINE: group.baseline.cell, CONTROL: group.baseline.cell}
-    for member in group.entries:
-        own = [override for override in member.overrides if override not in shared]
-        cells[" ".join(own) or f"allocator={member.cell.allocator}"] = member.cell
-    return cells
+def _trial(cell: Cell, baseline: Cell, settings: TimingSettings, standby: Standby, folder: Path) -> Trial:
+    turns = Turns(cell, {BASELINE: baseline}, settings, standby, folder, lambda phase: print(phase, file=sys.stderr))
+    turns.begin(standby.get(OWN, 0, cell, folder / "server.log"))
+    standby.stop(OWN, 0)
+    evidence = turns.finish(Evidence())
+    levels = {"throughput": max(settings.concurrency), "ttft": min(settings.concurrency)}
+    changes = compare_speed(BASELINE, Evidence(), evidence, Rules(), gate=False)
+    return {change.metric: change for change in changes if change.concurrency == levels[change.metric]}
 
 
-def _shuffled(labels: Sequence[str], rng: random.Random) -> list[str]:
-    return rng.sample(labels, len(labels))
-
-
-async def _take_turns(endpoints: Mapping[str, Endpoint], settings: TimingSettings, rng: random.Random) -> list[Turn]:
-    turns: list[Turn] = []
-    async with AsyncExitStack() as stack:
-        clients = {label: await stack.enter_async_context(Client(endpoint)) for label, endpoint in endpoints.items()}
-        words = await vocabulary(clients[BASELINE])
-        cached_before = {label: await cached_tokens(client) for label, client in clients.items()}
-        for repeat in range(WARM_UP, settings.repeats):
-            for concurrency in settings.concurrency:
-                order = _shuffled(list(clients), rng)
-                turn = {
-                    label: await time_batch(clients[label], words, settings, concurrency, repeat) for label in order
-                }
-                if errors := [request.error for batch in turn.values() for request in batch.requests if request.error]:
-                    raise SystemExit(errors[0])
-                if repeat != WARM_UP:
-                    turns.append(turn)
-        for label, client in clients.items():
-            if error := await cache_hit_error(client, cached_before[label]):
-                raise SystemExit(f"{label}: {error}")
-    return turns
-
-
-def time_launch(cells: Mapping[str, Cell], settings: TimingSettings, launchers: Launchers, seed: int) -> list[Turn]:
-    rng = random.Random(seed)
-    endpoints = {}
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as servers:
-        for index, label in enumerate(_shuffled(list(cells), rng)):
-            log = Path(folder, f"{index}.log")
-            server = servers.enter_context(serve(serve_command(cells[label]), launchers, log, Timeouts()))
-            if problems := mismatches(cells[label], server.geometry()):
-                raise SystemExit(f"{label}: {problems[0]}")
-            endpoints[label] = server.endpoint
-        return asyncio.run(_take_turns(endpoints, settings, rng))
-
-
-def _values(turns: Sequence[Turn], label: str, concurrency: int, figure: str) -> np.ndarray:
-    return np.array([figures([turn[label]])[figure] for turn in turns if turn[label].concurrency == concurrency])
-
-
-def change(launches: Sequence[Sequence[Turn]], label: str, concurrency: int, figure: str) -> tuple[float, float]:
-    """Against the baseline, with half of its 95% interval. That is over launches, which differ by chance too."""
-    log_ratios = []
-    for turns in launches:
-        ratios = _values(turns, label, concurrency, figure) / _values(turns, BASELINE, concurrency, figure)
-        log_ratios.append(np.median(np.log(ratios)))
-    return float(np.expm1(np.mean(log_ratios))), float(np.expm1(half_interval(log_ratios)))
-
-
-def add_changes(table: Table, model: str, launches: Sequence[Sequence[Turn]], levels: Sequence[int]) -> None:
-    for label, level in product(launches[0][0], levels):
-        if label == BASELINE:
-            continue
-        changes = {name: change(launches, label, level, figure) for figure, name in FIGURES.items()}
-        shown = ", ".join(f"{name} {mean:+.1%} ± {half:.1%}" for name, (mean, half) in changes.items())
-        table.rows.append([model, label, level, shown])
-        if label != CONTROL:
-            table.figures[f"{model}, {label}, {level} streams"] = shown
-        elif any(abs(mean) > MAX_CONTROL_GAP for mean, _ in changes.values()):
-            table.misses.append(f"{model}: the two baselines differ at {level} streams: {shown}")
+def _count(table: Table, what: str, trials: list[Trial], direction: str) -> None:
+    """Counts the trials whose interval shows this direction. One without an interval shows nothing."""
+    for metric, name in METRICS.items():
+        changes = [trial[metric] for trial in trials if metric in trial]
+        intervals = [change.interval for change in changes if change.interval]
+        hits = sum(bool(change.interval) and change.direction == direction for change in changes)
+        figure = f"{hits} of {len(trials)}"
+        if intervals:
+            figure += f"; the median interval is ±{median((high / low) ** 0.5 - 1 for low, high in intervals):.1%}"
+        table.figures[f"{what}, {name}"] = figure
+        if hits < LEAST_SHARE * len(trials):
+            table.misses.append(f"{what}, {name}: it should be {LEAST_SHARE:.0%} or more")
 
 
 def measure(options: Options) -> Table:
-    grid = expand(["platform=cpu", *(options.overrides or ALLOCATOR_ALONE)])
-    settings = grid.config.timing
-    if not settings.concurrency:
-        raise UsageError("timing.concurrency is empty, so there is nothing to time")
-    table = Table("The cost of the integrated allocator", ["model", "engine", "streams", "against the baseline"])
+    grid = expand(["platform=cpu", "backend=auto", "block_size=auto", "padding=none", *options.overrides])
+    plain = grid.groups[0].baseline.cell
+    plain = replace(plain, env=plain.env | {"PYTHONPATH": str(Path(__file__).parents[1])})
+    cells = {"identical": plain, "slowed": replace(plain, args=plain.args + MIDDLEWARE)}
+    trials: dict[str, list[Trial]] = {"identical": [], "slowed": []}
+    table = Table("Timings in turns", ["pair", "cell", *METRICS.values()])
     with Launchers() as launchers:
-        for group in grid.groups:
-            cells = labelled_cells(group)
-            seeds = range(max(options.sample or LAUNCHES, 2))
-            launches = [time_launch(cells, settings, launchers, seed) for seed in seeds]
-            add_changes(table, Path(group.baseline.cell.model).name, launches, settings.concurrency)
+        standby = Standby(launchers, Timeouts())
+        for pair in range(options.sample or PAIRS):
+            for kind in ("identical",) if pair % PAIRS_PER_SLOWED_TRIAL else cells:
+                trial = _trial(cells[kind], plain, grid.config.timing, standby, options.folder / f"{pair}-{kind}")
+                trials[kind].append(trial)
+                table.rows.append([pair, kind, *(ratio_text(trial[metric]) for metric in METRICS if metric in trial)])
+                print(*table.rows[-1], file=sys.stderr)
+            standby.stop_all()
+    _count(table, "Identical cells whose interval holds 1", trials["identical"], "")
+    _count(table, f"Cells slowed by {SLOWDOWN - 1:.0%} that are called slower", trials["slowed"], "slower")
     table.notes.append(
-        "The engines are up together and get the same requests in turns, in shuffled order. A second stock engine "
-        f"is the control. The intervals are 95% ones, over {LAUNCHES} launches."
+        "Each pair is two new starts of the default sweep's baseline, timed at the default length. The ratios are "
+        "those of `cells.csv`. A middleware stretches every answer of a slowed cell."
     )
     return table

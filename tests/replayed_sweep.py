@@ -61,7 +61,7 @@ class ReplayedSweep:
         # Plots take most of such a sweep's time.
         monkeypatch.setattr(write, "index_html", lambda overview: f"<title>kvharness: {overview.status}")
 
-    def _run_evaluation(self, cell, workload, should_stop, launchers, log, timeouts):
+    def _run_evaluation(self, cell, workload, should_stop, launchers, log, *_):
         self.launches += 1
         role = log.parent.name.partition("-")[0]
         result = {"baseline": BASELINE, "floor": FLOOR}.get(role, self.cell)

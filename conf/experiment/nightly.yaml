@@ -17,6 +17,7 @@ accuracy:
   concurrency: 128
 timing:
   concurrency: [1, 64]
+  starts: 1 # A second, which the ratio to the baseline needs for an interval, would not fit the budget.
 hydra:
   sweeper:
     params:

@@ -14,7 +14,8 @@ accuracy:
 timing:
   concurrency: [1, 4, 8]
   input_tokens: 32
-  output_tokens: 12
+  output_tokens: 6
+  repeats: 6
 verify_parts:
   - {backend: sdpa, block_size: 16, padding: none}
   - {backend: sdpa, block_size: 48, padding: align}

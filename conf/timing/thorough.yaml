@@ -1,3 +1,4 @@
-# Enough repeats for a speed gate to see small changes.
+# Enough repeats and starts for a speed gate to see small changes.
 rounds: 2
 repeats: 10
+starts: 3

@@ -142,7 +142,7 @@ class EarlierRun:
         self.place = str(run.path)
         self.judged = judge_run(run)
         self.cells = {cell.id: cell for cell in self.judged.cells}
-        self.floor_ids = {entry.id: entry.floor_id for entry in run.manifest().entries}
+        self.entries = {entry.id: entry for entry in run.manifest().entries}
         # Both are keyed by the id that the copy gets among the new run's references.
         self.folders_to_copy: dict[str, CellFolder] = {}
         self.twin_hardware: dict[str, str] = {}
@@ -154,7 +154,7 @@ class EarlierRun:
         return copy_id
 
     def _floor_copy_id(self, baseline: JudgedCell) -> str | None:
-        floor_id = self.floor_ids[baseline.id]
+        floor_id = self.entries[baseline.id].floor_id
         if not floor_id or "noise floor" in baseline.verdict.detectors:
             return None
         folder = self.run.reference(floor_id)

@@ -19,7 +19,7 @@ from harness.verdict.judge import compare, conclude, cross_check, floor_growth
 from harness.verdict.records import Comparison, Rules, Verdict, alpha
 from harness.verdict.sentences import compared_with
 from harness.verdict.soundness import had_another_limit, missing_part
-from harness.verdict.speed import disturbance, lost_acceptance
+from harness.verdict.speed import counterparts, disturbance, lost_acceptance
 from harness.verdict.tracer import judge_trace
 
 REPEATED_CRASHES = 2
@@ -198,13 +198,15 @@ class Judge:
         if not protocol_checked and had_another_limit(earlier.evidence, self.question_set(entry.exam_id)):
             reason = "that run generated its answers under another max_tokens"
             return Comparison(name, "inconclusive", reason, lacks="reference")
+        in_turns = counterparts(result.evidence, twin.id)
         comparison = compare(
             name,
             earlier.evidence,
             result.evidence,
             self.twin_floor(twin, floor),
             self.rules,
-            gate_speed=twin.same_hardware and not self.is_reused(result),
+            gate_speed=bool(in_turns) or (twin.same_hardware and not self.is_reused(result)),
+            timed_as=twin.id,
             verified=verified,
             lossy=lossy,
         )
@@ -212,7 +214,7 @@ class Judge:
             reason = f"{comparison.reason}; {loss}" if comparison.status == "regression" else loss
             detectors = comparison.detectors if comparison.status == "regression" else ()
             return replace(comparison, status="regression", reason=reason, detectors=(*detectors, "speed"), lacks=None)
-        if cause := disturbance(result.evidence.timings) or disturbance(earlier.evidence.timings):
+        if cause := disturbance(result.evidence.timings) or disturbance(in_turns or earlier.evidence.timings):
             return replace(comparison, reason=f"{comparison.reason}; speed not judged: {cause}")
         return comparison
 

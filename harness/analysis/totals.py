@@ -12,7 +12,7 @@ from harness.core.cell import Result
 from harness.core.evidence import FLEXIBLE, STRICT, Acceptance, Completion, Evidence, Sample
 from harness.store.records import Gate
 from harness.util.text import percent
-from harness.verdict.speed import by_concurrency, checked, disturbance, figures, throughput_interval
+from harness.verdict.speed import by_concurrency, checked, disturbance, figures
 
 KINDS = ("lost", "gained", "reworded")
 KEPT_DIFFERENCES = 10
@@ -91,7 +91,6 @@ class Totals:
     answers: Answers
     memory: Memory | None
     speed: dict[int, dict[str, float]]
-    throughput_interval: tuple[float, float] | None = None  # At the highest concurrency.
     disturbance: str = ""
     timing_checked: bool = False
 
@@ -129,17 +128,14 @@ def request_memory(evidence: Evidence) -> Memory | None:
 
 def totals_of(evidence: Evidence) -> Totals:
     speed = {}
-    interval = None
     for level, batches in by_concurrency(evidence.timings).items():
         if summary := figures(batches):
             speed[level] = summary
-            interval = throughput_interval(batches)
     return Totals(
         answers=tally(evidence.samples),
         memory=request_memory(evidence),
         speed=speed,
-        throughput_interval=interval,
-        disturbance=disturbance(evidence.timings),
+        disturbance=disturbance(evidence.timings) or disturbance(evidence.reference_timings),
         timing_checked=checked(evidence.timings),
     )
 

@@ -33,13 +33,13 @@ def list_cells(grid: Grid, with_refusals: bool) -> Result:
     check_named_inputs(grid)
     planned: list[tuple[str, Cell, float]] = []
 
-    def add(name: str, entry: Entry) -> None:
-        planned.append((name, entry.cell, estimated_seconds(config, entry.cell, entry.checks)))
+    def add(name: str, entry: Entry, role: str = "cell") -> None:
+        planned.append((name, entry.cell, estimated_seconds(config, entry.cell, entry.checks, role)))
 
     for group in grid.groups:
-        add("baseline", group.baseline)
+        add("baseline", group.baseline, "baseline")
         floor_checks = Checks(tracer=False, evaluation=True)
-        planned.append(("noise floor", group.floor, estimated_seconds(config, group.floor, floor_checks, True)))
+        planned.append(("noise floor", group.floor, estimated_seconds(config, group.floor, floor_checks, "floor")))
         for entry in group.entries:
             add(label(entry.cell), entry)
     for entry in grid.entries:

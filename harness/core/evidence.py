@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+BASELINE = "baseline"
 STRICT = "strict-match"
 FLEXIBLE = "flexible-extract"
 # lm-eval's names for the length of an answer, by their priority.
@@ -235,6 +236,12 @@ class TimedBatch:
     window_s: float
     requests: tuple[TimedRequest, ...]
     contention: Contention | None = None  # None: not measured.
+    start: int = 0  # Counts the starts of its engine.
+    reference: str = ""  # Whose batch it is, unless the cell's own: `baseline`, or the id of a twin.
+
+    @property
+    def error(self) -> str | None:
+        return next((request.error for request in self.requests if request.error), None)
 
 
 @dataclass(frozen=True)
@@ -362,6 +369,8 @@ class Evidence:
     timings: tuple[TimedBatch, ...] = ()
     stopped_early: bool = False
     acceptance: Acceptance | None = None
+    reference_timings: tuple[TimedBatch, ...] = ()  # The counterparts of `timings`, on other engines.
+    side_by_side: bool = False  # Those engines were up together with the cell's, and took turns with it.
 
     @property
     def completions(self) -> list[Completion]:

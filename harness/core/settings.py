@@ -7,6 +7,8 @@ GSM8K = "gsm8k"
 VLLM_GSM8K = "vllm-gsm8k"  # gsm8k as vLLM's tests/evals/gsm8k asks and scores it.
 BUILTIN = "builtin-word-problems"
 OWN_DATASETS = ("auto", GSM8K, VLLM_GSM8K, BUILTIN)
+STARTS_SIDE_BY_SIDE = 1
+ALTERNATING_STARTS = 2  # The fewest that give an interval.
 TRACER = "tracer"  # As a cell's dataset: it serves only its tracer, and is asked no questions.
 MAX_TRACER_MINUTES = 7 * 24 * 60
 MAX_TRACER_LAYERS = 32
@@ -51,6 +53,7 @@ class TimingSettings:
     output_tokens: int = 128
     rounds: int = 1
     repeats: int = 3
+    starts: int | None = None  # Of each engine. None is STARTS_SIDE_BY_SIDE or ALTERNATING_STARTS.
 
 
 @dataclass

@@ -85,6 +85,7 @@ class Launcher:
     def __init__(self, python: str, env: dict[str, str], preload: bool, log: Path) -> None:
         self.log = log
         self.used = False
+        self.servers: set[int] = set()  # They end with the launcher.
         with log.open("wb") as output:
             self.process = subprocess.Popen(
                 [python, "-P", "-m", "harness.plugin.launcher", *(["--preload"] if preload else [])],
@@ -107,6 +108,7 @@ class Launcher:
         replies = self.process.stdout
         if replies and select.select([replies], [], [], timeout_s)[0] and (reply := replies.readline()):
             log.touch()
+            self.servers.add(int(reply))
             return int(reply)
         self.process.kill()
         with log.open("ab") as output:
@@ -114,6 +116,7 @@ class Launcher:
         return None
 
     def forget(self, pid: int) -> None:
+        self.servers.discard(pid)
         self._send(stopped=pid)
 
     def close(self) -> None:
@@ -170,8 +173,9 @@ class Launchers:
         key = json.dumps([command.python, deciding_env], sort_keys=True)
         launcher = self.running.pop(key, None)
         if launcher is None or launcher.process.poll() is not None:
-            if len(self.running) >= self.KEPT:
-                self.running.pop(next(iter(self.running))).close()
+            idle = [other for other in self.running if not self.running[other].servers]
+            if len(idle) >= self.KEPT:
+                self.running.pop(idle[0]).close()
             log = Path(self.scratch.name, f"launcher-{hash(key)}.log")
             launcher = Launcher(command.python or sys.executable, env, preload, log)
         self.running[key] = launcher

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,8 +35,12 @@ def run_engine(
     log: Path,
     timeouts: Timeouts,
     on_start: Callable[[], None],
+    keep: Callable[[Deployment, ExitStack], None] | None = None,
 ) -> Result:
-    """Serves `command`, and measures the deployment if it uses the settings of `cell`."""
+    """Serves `command`, and measures the deployment if it uses the settings of `cell`.
+
+    `keep` is offered a measured deployment, and keeps it running if it empties the stack that would stop it.
+    """
     started = time.monotonic()
     shell = command.shell_with_prefill()
     build = find_build(cell.python, cell.env.get("PYTHONPATH"))
@@ -45,9 +50,12 @@ def run_engine(
     sources = sources_of(cell, build)
     oom_kills_before = _oom_kills()
     try:
-        with serve(command, launchers, log, timeouts) as deployment:
+        with ExitStack() as stop:
+            deployment = stop.enter_context(serve(command, launchers, log, timeouts))
             result = _measure_if_as_asked(cell, deployment, measure)
             log_text = _telling_log(command, log)  # Even an orderly stop logs errors, which would only mislead.
+            if keep and result.state == "measured":
+                keep(deployment, stop)
     except StartFailure as failure:
         result = Result("error", str(failure), crashes=1)
     if result.crashes:

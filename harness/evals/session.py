@@ -1,15 +1,14 @@
-"""Measures one running deployment: its questions, then its probes, then its timings."""
+"""Measures one running deployment: its questions, then its probes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from harness.client.http import Client, Endpoint
 from harness.core.evidence import Acceptance, Evidence, Geometry, ProbeBatch, ProbeBatchResult, QuestionSet, Sample
-from harness.core.settings import AccuracySettings, ProbeSettings, TimingSettings
+from harness.core.settings import AccuracySettings, ProbeSettings
 from harness.evals.accuracy import Score, ask_questions
 from harness.evals.probe_plan import calm_batches, plan_probes
 from harness.evals.probes import confirm, run_probes
-from harness.evals.timing import time_server
 from harness.evals.words import Vocabulary, vocabulary, words_that_fit
 from harness.util.text import count
 
@@ -27,7 +26,6 @@ class EvalWorkload:
     score: Score
     accuracy: AccuracySettings
     probes: ProbeSettings = field(default_factory=ProbeSettings)
-    timing: TimingSettings = field(default_factory=TimingSettings)
     block_sizes: tuple[int, ...] = ()
     batches: tuple[ProbeBatch, ...] = ()
     calm: bool = False
@@ -39,7 +37,7 @@ class EvalWorkload:
         asked = self.question_set.questions[: min(FLOOR_QUESTIONS, self.accuracy.logprob_questions)]
         question_set = replace(self.question_set, questions=asked)
         batches = planned_batches(baseline)
-        return replace(self, question_set=question_set, timing=TimingSettings(), batches=batches, calm=True)
+        return replace(self, question_set=question_set, batches=batches, calm=True)
 
 
 def planned_batches(evidence: Evidence) -> tuple[ProbeBatch, ...]:
@@ -103,11 +101,7 @@ async def measure(
         evidence = await _ask(client, geometry, workload, watch)
         if stopped or evidence.failures:
             return replace(evidence, stopped_early=stopped)
-        words = await vocabulary(client)
         if workload.probes.enabled and endpoint.logprobs and not endpoint.chat_only:
             workload.on_phase("sending probes")
-            evidence = await _send_probes(client, words, evidence, workload, watch)
-        if stopped or evidence.failures or not workload.timing.concurrency:
-            return replace(evidence, stopped_early=stopped)
-        workload.on_phase("timing")
-        return replace(evidence, timings=await time_server(client, words, workload.timing))
+            evidence = await _send_probes(client, await vocabulary(client), evidence, workload, watch)
+        return replace(evidence, stopped_early=stopped)

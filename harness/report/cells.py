@@ -40,8 +40,10 @@ class ScoreSummary:
 class TimingSummary:
     levels: dict[int, dict[str, float]]  # The figures at each concurrency.
     ttft_ms: float  # At the lowest concurrency.
-    tokens_per_s: float  # At the highest, like `interval`.
-    interval: tuple[float, float] | None
+    tokens_per_s: float  # At the highest.
+    # Those two against the baseline's, if the cell was timed together with it.
+    ttft: SpeedChange | None
+    throughput: SpeedChange | None
     state: str  # `quiet`, `unchecked`, `reused` or `disturbed`.
     reason: str
 
@@ -178,28 +180,51 @@ def timing_summary(cell: JudgedCell) -> TimingSummary | None:
         state, reason = "unchecked", "what else used the CPU or GPU is not known"
     else:
         state, reason = "quiet", ""
+    comparison = comparison_with(cell, "baseline")
+    paired = {}
+    for each in comparison.speed if comparison else ():
+        if each.paired:
+            paired[each.metric, each.concurrency] = each
     return TimingSummary(
         levels=totals.speed,
         ttft_ms=totals.speed[min(totals.speed)]["ttft_p50_ms"],
         tokens_per_s=totals.speed[max(totals.speed)]["output_tokens_per_s"],
-        interval=totals.throughput_interval,
+        ttft=paired.get(("ttft", min(totals.speed))),
+        throughput=paired.get(("throughput", max(totals.speed))),
         state=state,
         reason=reason,
     )
 
 
 def timing_flaw(cell: JudgedCell | None) -> str:
-    """Returns `disturbed` or `reused` if nothing may be concluded from the cell's timings."""
+    """Returns `disturbed` or `reused` if the cell's timings cannot be held against another day's."""
     timing = cell and timing_summary(cell)
     return timing.state if timing and timing.unreliable else ""
 
 
-def speed_changes(cell: JudgedCell, baseline: JudgedCell | None, reference: str) -> tuple[SpeedChange, ...]:
-    """Returns the cell's speed against a reference, unless a timing on either side is unreliable."""
+def speed_changes(cell: JudgedCell, baseline: JudgedCell | None, reference: str) -> list[SpeedChange]:
+    """Returns the cell's speed against a reference. Timings that were taken apart count only if both are reliable."""
     comparison = comparison_with(cell, reference)
-    if not comparison or timing_flaw(cell) or (reference == "baseline" and timing_flaw(baseline)):
-        return ()
-    return comparison.speed
+    if not comparison:
+        return []
+    is_flawed = timing_flaw(cell) or (reference == "baseline" and timing_flaw(baseline))
+    return [each for each in comparison.speed if each.paired or not is_flawed]
+
+
+def ratio_text(speed: SpeedChange) -> str:
+    """Writes a ratio, and never without saying how sure it is."""
+    if speed.ratio_interval is None:
+        return f"{speed.ratio:.2f} (no interval)"
+    low, high = speed.ratio_interval
+    return f"{speed.ratio:.2f} ({low:.2f}-{high:.2f})"
+
+
+def _speed_remark(timing: TimingSummary) -> str:
+    remarks = []
+    for name, speed in (("throughput", timing.throughput), ("TTFT", timing.ttft)):
+        if speed and speed.direction:
+            remarks.append(f"{speed.direction} in {name}")
+    return ", ".join(remarks)
 
 
 def threshold_verdict(cell: JudgedCell) -> GateVerdict | None:
@@ -278,6 +303,9 @@ def marks(cell: JudgedCell) -> dict[str, str]:
         found["early"] = "stopped early"
     if was_evaluated(cell) and cell.totals.answers.empty:
         found["empty"] = count(cell.totals.answers.empty, "empty answer")
+    timing = timing_summary(cell)
+    if timing and (remark := _speed_remark(timing)):
+        found["speed"] = remark
     if flaw := timing_flaw(cell):
         found["timing"] = f"timing {flaw}"
     if threshold := threshold_verdict(cell):
@@ -299,6 +327,9 @@ def figure_texts(cell: JudgedCell) -> dict[str, str]:
             least, most = paired.drop_interval
             texts["change, points"] = f"{change(paired.drop)} ({change(most)} to {change(least)})"
     if timing := timing_summary(cell):
+        for heading, speed in (("tok/s ratio", timing.throughput), ("TTFT ratio", timing.ttft)):
+            if speed:
+                texts[heading] = ratio_text(speed)
         texts["TTFT ms"] = number(timing.ttft_ms)
         texts["tok/s"] = number(timing.tokens_per_s)
     return texts

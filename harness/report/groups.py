@@ -7,8 +7,9 @@ from itertools import groupby
 from harness.analysis.judged_run import JudgedCell, JudgedRun
 from harness.core.cell import AUTO, FLAG_PREFIX
 from harness.report.axes import DEPLOYMENT_AXES, PREFILL, Names, group_key, is_set, varying
-from harness.report.cells import TimingSummary, geometry_of, severity, timing_summary
-from harness.util.text import count, number
+from harness.report.cells import TimingSummary, geometry_of, ratio_text, severity, timing_summary
+from harness.util.text import count
+from harness.verdict.records import SpeedChange
 
 MAX_COLUMNS = 10
 ROOMY_COLUMNS = 6
@@ -141,20 +142,22 @@ def speed_ranking(group: CellGroup, names: Names) -> str:
             passing[cell.id] = timings[cell.id]
     if len(passing) < 2:
         return ""
-    if flaws := [timing.state for timing in passing.values() if timing.unreliable]:
-        cells = count(len(flaws), "passing cell")
-        return f"No ranking by speed: the timings of {cells} are {' or '.join(sorted(set(flaws)))}."
-    leader = max(passing, key=lambda cell_id: passing[cell_id].tokens_per_s)
-    fastest = passing.pop(leader)
-    if not all(_is_faster(fastest, rival) for rival in passing.values()):
+    if disturbed := sum(timing.state == "disturbed" for timing in passing.values()):
+        return f"No ranking by speed: the timings of {count(disturbed, 'passing cell')} are disturbed."
+    ratios = {cell_id: timing.throughput for cell_id, timing in passing.items() if timing.throughput}
+    if len(ratios) < len(passing):
+        return "No ranking by speed: not every passing cell was timed together with the baseline."
+    leader = max(ratios, key=lambda cell_id: ratios[cell_id].ratio)
+    fastest = ratios.pop(leader)
+    if not all(_is_faster(fastest, rival) for rival in ratios.values()):
         return "No ranking by speed: the timings do not separate the cells."
 
-    sentence = f"Fastest passing cell: {names[leader].label}, "
-    sentence += f"{number(fastest.tokens_per_s)} tokens/s at concurrency {max(fastest.levels)}"
-    if any(timing.state == "unchecked" for timing in (fastest, *passing.values())):
+    sentence = f"Fastest passing cell: {names[leader].label}, {ratio_text(fastest)} times the baseline's tokens/s"
+    sentence += f" at concurrency {fastest.concurrency}"
+    if any(timing.state == "unchecked" for timing in passing.values()):
         sentence += " (unchecked for other work on the machine)"
     return f"{sentence}."
 
 
-def _is_faster(one: TimingSummary, other: TimingSummary) -> bool:
-    return bool(one.interval and other.interval and one.interval[0] > other.interval[1])
+def _is_faster(one: SpeedChange, other: SpeedChange) -> bool:
+    return bool(one.ratio_interval and other.ratio_interval and one.ratio_interval[0] > other.ratio_interval[1])

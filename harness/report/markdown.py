@@ -18,7 +18,7 @@ MAX_BEFORE_AFTER_BYTES = 16_000
 MAX_LISTED = 8
 MAX_POLICY_TABLES = 3
 MAX_COMMAND_CHARS = 2000
-COLUMNS = ("error/bound", "n", "score", "change, points", "TTFT ms", "tok/s")
+COLUMNS = ("error/bound", "n", "score", "change, points", "tok/s ratio", "TTFT ratio", "tok/s", "TTFT ms")
 
 
 def summary_md(run: JudgedRun) -> str:

@@ -27,7 +27,10 @@ MARKERS = "os^vP<>p*"
 MEMORY_BARS = (("#7da7c9", 9), ("#d98a00", 4), ("#c2589b", 12))
 PAIRED = "Paired change with its 95% interval, dotted without power. Red mark: the margin."
 ROUNDING = "Left of the red mark is rounding."
-RATIOS = "One line for each concurrency, with its 95% interval. Grey mark: the baseline."
+RATIOS = (
+    "One line for each concurrency, with its 95% interval. Grey mark: the baseline. "
+    "Faint: disturbed. Dotted: timed apart, so the interval leaves out drift."
+)
 BARS = "Blue: used. Thin orange: the unused tail of its last block. Thick pink: padding."
 
 Labelled = Sequence[tuple[JudgedCell, Label]]
@@ -74,7 +77,10 @@ def plots_of(group: CellGroup, names: Names, rules: Rules) -> list[Plot]:
 def plotted_cells(group: CellGroup) -> list[JudgedCell]:
     """Takes the cells in trouble, the baseline, the fastest and slowest, and those nearest a bound."""
     troubled = having(group.members, *TROUBLE)[:MAX_TROUBLED]
-    rates = {cell_id: timing.tokens_per_s for cell_id, timing in top_timings(group).items()}
+    rates = {}
+    for cell_id, timing in top_timings(group).items():
+        if timing.throughput:
+            rates[cell_id] = timing.throughput.ratio
     by_rate = sorted(rates, key=rates.__getitem__)
 
     def interest(cell: JudgedCell) -> tuple[bool, bool, float]:
@@ -147,20 +153,21 @@ def _share_tick(exponent: float) -> str:
 
 def _speed_tracks(metric: str, cell: JudgedCell, baseline: JudgedCell | None) -> list[Track]:
     """Draws a ratio only with its interval, at the lowest, middle and highest concurrency."""
-    if flaw := cells.timing_flaw(cell):
+    shown = [each for each in cells.speed_changes(cell, baseline, "baseline") if each.metric == metric]
+    flaw = cells.timing_flaw(cell)
+    if flaw and not shown:
         return [Track(f"timing {flaw}: not compared")]
-    changes = cells.speed_changes(cell, baseline, "baseline")
-    shown = [each for each in changes if each.metric == metric]
     if len(shown) > 3:
         shown = [shown[0], shown[len(shown) // 2], shown[-1]]
     tracks = []
     for each in shown:
         if each.ratio_interval:
             low, high = each.ratio_interval
-            text = f"at {each.concurrency}: {each.ratio:.2f} ({low:.2f} to {high:.2f})"
-            tracks.append(Track(text, each.ratio, (low, min(high, 2 * each.ratio))))
+            text = f"at {each.concurrency}: {cells.ratio_text(each)}"
+            interval = (low, min(high, 2 * each.ratio))
+            tracks.append(Track(text, each.ratio, interval, faint=flaw == "disturbed", dotted=not each.paired))
         else:
-            tracks.append(Track(f"at {each.concurrency}: too few repeats"))
+            tracks.append(Track(f"at {each.concurrency}: too few repeats or starts"))
     return tracks
 
 
@@ -180,12 +187,17 @@ def _trade_off(labelled: Labelled, group: CellGroup) -> Plot | None:
     for cell, label in labelled:
         lead = cell.totals.answers.lead
         timing = timings.get(cell.id)
-        if lead and timing and not timing.unreliable:
-            y_interval = (100 * lead.interval[0], 100 * lead.interval[1])
-            points.append(ScatterPoint(label, timing.tokens_per_s, 100 * lead.value, timing.interval, y_interval))
+        if not (lead and timing):
+            continue
+        y_interval = (100 * lead.interval[0], 100 * lead.interval[1])
+        speed = timing.throughput
+        if cell.is_baseline:
+            points.append(ScatterPoint(label, 1, 100 * lead.value, None, y_interval))
+        elif speed and speed.ratio_interval and timing.state != "disturbed":
+            points.append(ScatterPoint(label, speed.ratio, 100 * lead.value, speed.ratio_interval, y_interval))
     if len(points) < 2:
         return None
     top = max(next(iter(timings.values())).levels)
-    svg = scatter_plot(points, f"output tokens/s at concurrency {top}", "score, %")
-    caption = "With 95% intervals. A cell without a reliable timing is left out."
+    svg = scatter_plot(points, f"output tokens/s at concurrency {top}, times the baseline's", "score, %")
+    caption = "With 95% intervals. A cell without a reliable ratio is left out."
     return Plot("Accuracy against throughput", caption, svg)

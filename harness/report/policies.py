@@ -8,10 +8,20 @@ from harness.kv.packing import LayerShare, Lengths
 from harness.kv.planner import AttentionSize, CacheShape, Plan, parse_lengths, typical_lengths
 from harness.plugin.settings import LENGTHS
 from harness.report.axes import Names, varying
-from harness.report.cells import geometry_of, having, shown_status, timing_flaw, timing_summary, was_evaluated
+from harness.report.cells import (
+    geometry_of,
+    having,
+    ratio_text,
+    shown_status,
+    speed_changes,
+    timing_flaw,
+    timing_summary,
+    was_evaluated,
+)
 from harness.report.groups import CellGroup
 from harness.util.text import MISSING, number, size
 
+METRIC_OF = {"ttft_p50_ms": "ttft", "output_tokens_per_s": "throughput"}
 SPEEDS = {"TTFT ms": "ttft_p50_ms", "TPOT ms": "tpot_p50_ms", "tok/s": "output_tokens_per_s"}
 UNRELIABLE = "†"
 
@@ -84,6 +94,8 @@ def _table(group: CellGroup, planned: list[tuple[JudgedCell, Plan]], names: Name
 
     spans = ", ".join(" to ".join(dict.fromkeys((str(span[0]), str(span[-1])))) for span in lengths)
     caption = f"Waste per sequence, and how many sequences fit the pool, over lengths of {spans} tokens."
+    if any(cell.result.evidence.reference_timings for cell in cells):
+        caption += " A speed with a 95% interval is a ratio to the baseline's."
     if hand_tuned:
         caption += " Hand-tuned is the passing manual size that wastes least."
     if flaws := sorted(set(filter(None, map(timing_flaw, cells)))):
@@ -106,7 +118,15 @@ def _speeds(cell: JudgedCell) -> list[list[str]]:
     if timing is None:
         return [[MISSING] * (1 + len(SPEEDS))]
     mark = UNRELIABLE if timing.unreliable else ""
+    changes = speed_changes(cell, None, "baseline")
+    ratios: dict[tuple[str | None, int], str] = {
+        (each.metric, each.concurrency): ratio_text(each) for each in changes if each.paired
+    }
     rows = []
     for concurrency, figures in timing.levels.items():
-        rows.append([str(concurrency), *(number(figures.get(key)) + mark for key in SPEEDS.values())])
+        row = [str(concurrency)]
+        for key in SPEEDS.values():
+            ratio = ratios.get((METRIC_OF.get(key), concurrency))
+            row.append((ratio or number(figures.get(key))) + mark)
+        rows.append(row)
     return rows

@@ -8,7 +8,7 @@ from harness.analysis.judged_run import JudgedCell
 from harness.analysis.judging import tracer_comparison
 from harness.core.source import Source
 from harness.evals.tasks import METRIC
-from harness.report.cells import geometry_of
+from harness.report.cells import geometry_of, ratio_text, speed_changes
 from harness.report.lm_eval_block import ScoreRow, paired_table, score_table
 from harness.report.markdown_text import as_text, bullets, grid, shell_block, table_row
 from harness.report.overview import emulation
@@ -92,7 +92,7 @@ def _section(change: CellChange) -> str:
     lines += [*_caveats(change), *emulation(list(sides.values()))]
     blocks = [f"### {as_text(change.cell.id)}: {_outcome(change)}", bullets(lines, 700)]
     if change.cell.checks.evaluation:
-        blocks += [*_accuracy(change), *_speed(sides)]
+        blocks += [*_accuracy(change), *_speed_ratios(change), *_speed(sides)]
     else:
         blocks.append("No scores or timings: only the tracer was served. `kvharness sweep` measures them.")
     blocks.append(_commands_block({name: side.result.command for name, side in sides.items()}))
@@ -145,6 +145,18 @@ def _accuracy(change: CellChange) -> list[str]:
         table = paired_table((score.filter, score) for score in paired)
         return [*blocks, "**Paired**, over the questions that both sides answered:", table]
     return [*blocks, "No paired difference: no question was answered from the same prompt on both sides."]
+
+
+def _speed_ratios(change: CellChange) -> list[str]:
+    """Gives the ratios of two sides that were timed together."""
+    rows = []
+    for speed in speed_changes(change.cell, None, "against"):
+        if speed.paired:
+            metric = "TTFT" if speed.metric == "ttft" else "output tokens/s"
+            rows.append(table_row([str(speed.concurrency), metric, f"{ratio_text(speed)} {speed.direction}".strip()]))
+    if not rows:
+        return []
+    return [grid(["concurrency", "timed together", "after over before (95%)"], rows)]
 
 
 def _speed(sides: dict[str, JudgedCell]) -> list[str]:

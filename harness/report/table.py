@@ -11,6 +11,7 @@ from harness.report import cells
 from harness.report.axes import PREFILL, aligned_axes
 from harness.report.status import cell_status
 from harness.util.text import one_line
+from harness.verdict.records import SpeedChange
 
 Row = dict[str, Any]
 
@@ -20,6 +21,7 @@ SCORE_COLUMNS = {STRICT: "exact_match_strict", FLEXIBLE: "exact_match_flexible"}
 FLAGS = ["baseline", "expected", "canary", "accuracy_tested", "shared_shots", "stopped_early"]
 FLAGS += ["features_active", "graphs_emulated", "fixed"]
 COUNTS = ("shots", "min_tokens", "max_tokens", "n", "failed", "empty", "cut", "tracer_steps")
+RATIOS = ("throughput_ratio", "ttft_ratio")
 FLOATS = ("detectable_drop", "ttft_p50_ms", "output_tokens_per_s", "tracer_times_bound")
 
 
@@ -45,7 +47,7 @@ def _dtype(column: str) -> str:
         return "string[python]"
     if column in COUNTS or column.endswith(("_bytes", "_concurrency", "_block_size")):
         return "Int64"
-    if column in FLOATS or column.startswith(("exact_match_", "score_", "drop", "divergence_")):
+    if column in FLOATS or column.startswith(("exact_match_", "score_", "drop", "divergence_", *RATIOS)):
         return "Float64"
     return "string[python]"  # Arrow's strings refuse the lone surrogates that a log can hold.
 
@@ -111,6 +113,11 @@ def _accuracy(cell: JudgedCell) -> Row:
     }
 
 
+def _ratio(column: str, speed: SpeedChange | None) -> Row:
+    low, high = (speed and speed.ratio_interval) or (None, None)
+    return {column: speed and speed.ratio, f"{column}_low": low, f"{column}_high": high}
+
+
 def _speed_and_memory(cell: JudgedCell) -> Row:
     timing = cells.timing_summary(cell)
     summary = cells.score_summary(cell)
@@ -118,6 +125,8 @@ def _speed_and_memory(cell: JudgedCell) -> Row:
     geometry = cells.geometry_of(cell)
     attention = geometry.attention or GroupGeometry(kind="", layers=0)
     return {
+        **_ratio("throughput_ratio", timing.throughput if timing else None),
+        **_ratio("ttft_ratio", timing.ttft if timing else None),
         "ttft_p50_ms": timing and timing.ttft_ms,
         "ttft_concurrency": timing and min(timing.levels),
         "output_tokens_per_s": timing and timing.tokens_per_s,

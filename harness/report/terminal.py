@@ -21,7 +21,9 @@ from harness.report.policies import policy_tables
 from harness.util.text import MISSING, one_line, printable
 
 STYLES = {"pass": "green", "regression": "bold red", "error": "magenta", "inconclusive": "yellow"}
-ANSWER_COLUMNS = ("error/bound", "n", "score", "TTFT ms", "tok/s")
+ANSWER_COLUMNS = ("error/bound", "n", "score", "tok/s", "TTFT ms")
+RATIO_ABOVE = {"tok/s": "tok/s ratio", "TTFT ms": "TTFT ratio"}
+RATIOS = "Speeds lead with the ratio to the baseline's, and its 95% interval."
 TRACER_COLUMNS = ("steps", "error/bound")
 EXAMPLES = 3
 MAX_FAILURES = 8
@@ -100,10 +102,19 @@ def _print_group(console: Console, group: CellGroup, names: Names) -> None:
     rows = []
     for cell, texts in zip(group.members, figures, strict=True):
         status = Text(shown_status(cell), STYLES.get(shown_status(cell), "dim"))
-        row = [Text(texts.get(column, "")) for column in columns]
+        row = [_figure(texts, column) for column in columns]
         rows.append([_name(cell, names[cell.id]), status, *row])
     _print_table(console, group.title, group.protocol, ["cell", "status", *columns], rows)
+    if any("tok/s ratio" in texts for texts in figures):
+        _say(console, RATIOS, "dim")
     _say(console, speed_ranking(group, names))
+
+
+def _figure(texts: dict[str, str], column: str) -> Text:
+    figure = texts.get(column, "")
+    if ratio := texts.get(RATIO_ABOVE.get(column, "")):
+        return Text.assemble(ratio, "\n", (figure, "dim"))
+    return Text(figure)
 
 
 def _name(cell: JudgedCell, name: CellName) -> Text:

@@ -47,6 +47,7 @@ class Twin:
     same_hardware: bool
     baseline_id: str | None = None
     floor_id: str | None = None
+    restartable: bool = field(default=False, compare=False)  # Its build was unchanged when the sweep began.
 
 
 @dataclass(frozen=True)

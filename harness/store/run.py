@@ -28,6 +28,7 @@ LISTS: dict[str, tuple[str, Any]] = {
     "samples": ("samples.jsonl", Sample),
     "waves": ("probes.jsonl", ProbeBatchResult),
     "timings": ("timings.jsonl", TimedBatch),
+    "reference_timings": ("reference-timings.jsonl", TimedBatch),
 }
 REWRITE_INDEX = "The sweep command that made it writes it again, and keeps the finished cells"
 
@@ -84,6 +85,7 @@ class _ResultFile:
     samples: int
     waves: int
     timings: int
+    reference_timings: int | None = None  # None: stored before cells were timed in turns, without that file.
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ class CellFolder:
             records = getattr(evidence, name)
             _write_lines(self.path / file, kind, records)
             lengths[name] = len(records)
-        rest = replace(evidence, geometry=None, samples=(), waves=(), timings=())
+        rest = replace(evidence, geometry=None, samples=(), waves=(), timings=(), reference_timings=())
         _write(self.result_file, _ResultFile(replace(result, evidence=rest), **lengths))
 
     def summary(self) -> Result:
@@ -145,7 +147,8 @@ class CellFolder:
         stored: _ResultFile = _read(_ResultFile, self.result_file)
         parts = {"geometry": _read(Geometry | None, self.path / "geometry.json")}
         for name, (file, kind) in LISTS.items():
-            parts[name] = _read_lines(self.path / file, kind, expected=getattr(stored, name))
+            if (expected := getattr(stored, name)) is not None:
+                parts[name] = _read_lines(self.path / file, kind, expected)
         evidence = replace(stored.result.evidence, **parts)
         _refuse(evidence_flaw(evidence), self.path)
         return replace(stored.result, evidence=evidence)

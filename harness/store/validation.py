@@ -75,7 +75,7 @@ def question_set_flaw(question_set: QuestionSet) -> str | None:
 
 
 def _timings_flaw(batches: Sequence[TimedBatch]) -> str | None:
-    if _repeated((batch.concurrency, batch.repeat) for batch in batches):
+    if _repeated((batch.reference, batch.start, batch.concurrency, batch.repeat) for batch in batches):
         return "a timed batch is stored more than once"
     for batch in batches:
         if batch.concurrency < 1 or not batch.requests:
@@ -101,4 +101,4 @@ def evidence_flaw(evidence: Evidence) -> str | None:
         return f"the answer to question {question_id} is stored more than once"
     if _repeated(result.wave for result in evidence.waves if not result.wave.tour):
         return "a batch of probes is stored more than once"
-    return _timings_flaw(evidence.timings)
+    return _timings_flaw(evidence.timings + evidence.reference_timings)

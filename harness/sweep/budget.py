@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from harness.config.schema import SweepConfig
 from harness.core.cell import Cell
+from harness.core.settings import ALTERNATING_STARTS, STARTS_SIDE_BY_SIDE
 from harness.engine.command import serve_command
 from harness.engine.interpreted import is_interpreted
 from harness.store.records import Checks
@@ -25,18 +26,31 @@ class Pace:
     start: float
     tracer: float
     question: float
-    timings: float
+    repeat: float  # Of the timings.
 
 
 # A CPU's pace is that of two cores. A GPU's is an assumption for an H100, and was never measured.
 # Of its tracer's seconds, about 45 are our own, as benchmarks/night.py finds.
 PACES = {
-    "cpu": Pace(start=7, tracer=12, question=1.5, timings=8),
-    "gpu": Pace(start=90, tracer=60, question=0.09, timings=30),
+    "cpu": Pace(start=7, tracer=12, question=1.5, repeat=2),
+    "gpu": Pace(start=90, tracer=60, question=0.09, repeat=6),
 }
 
 
-def estimated_seconds(config: SweepConfig, cell: Cell, checks: Checks, is_floor: bool = False) -> float:
+def _timing_seconds(config: SweepConfig, cell: Cell, role: str) -> float:
+    """Takes a CPU to have room for turns and a GPU to have none. A twin is left out."""
+    pace = PACES[cell.platform]
+    one_side = pace.repeat * config.timing.repeats
+    if role == "baseline":
+        return one_side
+    if cell.platform == "cpu":
+        starts = config.timing.starts or STARTS_SIDE_BY_SIDE
+        return 2 * starts * one_side + (starts - 1) * pace.start
+    starts = config.timing.starts or ALTERNATING_STARTS
+    return 2 * starts * one_side + (2 * starts - 1) * pace.start
+
+
+def estimated_seconds(config: SweepConfig, cell: Cell, checks: Checks, role: str = "cell") -> float:
     """Estimates the time of a cell's checks, without downloads. A larger model takes longer."""
     pace = PACES[cell.platform]
     slowdown = 1.0
@@ -50,11 +64,11 @@ def estimated_seconds(config: SweepConfig, cell: Cell, checks: Checks, is_floor:
         seconds += slowdown * pace.start + max(slowdown * workload, 60 * config.tracer.minutes)
     if checks.evaluation:
         questions = config.limit or GSM8K_QUESTIONS
-        if is_floor:
+        if role == "floor":
             questions = min(questions, FLOOR_QUESTIONS)
         seconds += slowdown * (pace.start + pace.question * questions)
-        if config.timing.concurrency and not is_floor:
-            seconds += slowdown * pace.timings
+        if config.timing.concurrency and role != "floor":
+            seconds += slowdown * _timing_seconds(config, cell, role)
     return seconds
 
 

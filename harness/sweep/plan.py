@@ -156,7 +156,7 @@ class _PlanBuilder:
         asked_sizes = [cell.block_size for cell in self.grid.cells if cell.block_size]
         block_sizes = tuple(boundaries(asked_sizes))
         exam_id = digest(asdict(questions))
-        settings = (config.accuracy, config.probes, config.timing, block_sizes)
+        settings = (config.accuracy, config.probes, block_sizes)
         self.workloads[exam_id] = EvalWorkload(questions, score, *settings)
         return exam_id
 
@@ -189,13 +189,32 @@ class _PlanBuilder:
             entry = replace(entry, id=cell_id, cell=cell, exam_id=exam_id, baseline_id=baseline_id)
             self.entries.append(entry)
 
+    def _can_restart(self, earlier: EarlierRun, entry: Entry) -> bool:
+        """Says whether the build of the entry's twin is still as it was, so that the two can be timed in turns.
+
+        A stored run names a program to start, so only one from this sweep's own `runs_dir` is trusted.
+        """
+        is_ours = earlier.run.path.resolve().parent == Path(self.config.runs_dir).expanduser().resolve()
+        if not (is_ours and entry.twin and entry.checks.evaluation and self.config.timing.concurrency):
+            return False
+        twin = earlier.entries[earlier.folders_to_copy[entry.twin.id].path.name]
+        if twin.cell == entry.cell and twin.cell.platform == "gpu":  # Its starts would cost minutes, for a ratio of 1.
+            return False
+        try:
+            return fingerprints(twin.cell) == twin.fingerprints
+        except UsageError:  # Its Python is gone.
+            return False
+
     def add_twins(self, earlier: EarlierRun) -> None:
         for position, entry in enumerate(self.entries):
             if entry.checks.evaluation:
                 questions = self.workloads[entry.exam_id].question_set
             else:
                 questions = earlier.run.question_set(entry.exam_id)
-            self.entries[position] = earlier.with_twin(entry, questions, self.hardware)
+            entry = earlier.with_twin(entry, questions, self.hardware)
+            if earlier.key == "against" and entry.twin and self._can_restart(earlier, entry):
+                entry = replace(entry, twin=replace(entry.twin, restartable=True))
+            self.entries[position] = entry
         if not earlier.folders_to_copy:
             place = f"{earlier.key}={earlier.place}"
             raise UsageError(f"{place} has no healthy cell with the axes of any cell of this grid")

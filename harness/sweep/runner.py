@@ -1,4 +1,4 @@
-"""Runs the two checks of a plan's cells, one engine at a time. Stored results are kept."""
+"""Runs the two checks of a plan's cells, one cell at a time. Stored results are kept."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -7,8 +7,9 @@ from functools import partial
 from harness.analysis.judging import is_lossy
 from harness.checks.evaluation import run_evaluation
 from harness.checks.tracer import run_tracer
+from harness.checks.turns import Standby, Turns
 from harness.core.cell import Cell, Result
-from harness.core.evidence import Evidence, ProbeBatchResult, Sample
+from harness.core.evidence import BASELINE, Evidence, ProbeBatchResult, Sample
 from harness.engine.devices import VISIBLE, driver
 from harness.engine.launchers import Launchers
 from harness.engine.oracle import run_transformers
@@ -42,6 +43,7 @@ class Runner:
         self.stored = StoredResults(plan)
         self.timeouts = Timeouts(plan.config.start_timeout_s, plan.config.request_timeout_s)
         self.version_check = VersionCheck(launchers, self.timeouts)
+        self.standby = Standby(launchers, self.timeouts)
 
     def run(self, *entries: Entry) -> None:
         """Runs all tracers first: they are quick, and they show which cells need probes."""
@@ -50,9 +52,13 @@ class Runner:
                 self.stored.borrow_baseline(entry)
             if entry.checks.tracer:
                 self._reuse_or_launch(self.plan.tracer_launch(entry))
-        for entry in entries:
-            for launch in self.plan.evaluation_launches(entry):
-                self._reuse_or_launch(launch)
+        try:
+            for entry in entries:
+                self.standby.stop_all(but=None if entry.is_baseline else BASELINE)
+                for launch in self.plan.evaluation_launches(entry):
+                    self._reuse_or_launch(launch)
+        finally:
+            self.standby.stop_all()
 
     def _reuse_or_launch(self, launch: Launch) -> None:
         is_kept = self.stored.keeps(launch)
@@ -162,7 +168,27 @@ class Runner:
             return any(watch(answer) for watch in watches)
 
         workload = replace(workload, on_phase=partial(self._say, launch))
-        return run_evaluation(launch.cell, workload, should_stop, self.launchers, launch.folder.log, self.timeouts)
+        log = launch.folder.log
+        turns = self._turns(launch)
+        return run_evaluation(launch.cell, workload, should_stop, self.launchers, log, self.timeouts, turns)
+
+    def _turns(self, launch: Launch) -> Turns | None:
+        """Prepares the launch's timings, against its baseline and against a twin that can be started again."""
+        entry = launch.entry
+        settings = self.plan.config.timing
+        if launch.role == "floor" or not settings.concurrency:
+            return None
+        references = {}
+        if entry.baseline_id and not entry.canary and self.stored.baseline_of(entry).evidence:
+            references[BASELINE] = self.plan.manifest.baseline_of(entry).cell
+        if entry.twin and entry.twin.restartable and entry.twin.same_hardware:
+            twin = self.plan.run.reference(entry.twin.id).configuration()
+            references[entry.twin.id] = replace(twin, devices=entry.cell.devices)
+        if self.confined:
+            references = {name: _without_devices(cell) for name, cell in references.items()}
+        say = partial(self._say, launch)
+        folder = launch.folder.path
+        return Turns(launch.cell, references, settings, self.standby, folder, say, entry.is_baseline)
 
     def _say(self, launch: Launch, phase: str) -> None:
         self.progress.say(f"{launch.name}: {phase}")

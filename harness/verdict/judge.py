@@ -137,6 +137,7 @@ def compare(
     rules: Rules,
     *,
     gate_speed: bool = False,
+    timed_as: str | None = None,
     thresholds: Thresholds | None = None,
     verified: bool = False,
     lossy: bool = False,
@@ -145,9 +146,10 @@ def compare(
 
     A `verified` cell has passed its tracer, which is evidence enough where nothing here speaks against it.
     A `lossy` one has a cache that is meant to change its answers, so only a drop beyond the margin counts.
+    `timed_as` is the reference's name among the cell's timings, if that is not `name`.
     """
     found = _Findings(thresholds or Thresholds(reference, floor, rules), cell, floor, rules, lossy)
-    speed = compare_speed(reference.timings, cell.timings, rules, gate_speed)
+    speed = compare_speed(timed_as or name, reference, cell, rules, gate_speed)
     alarms = found.alarms()
     if slower := [change for change in speed if change.alarm]:
         alarms["speed"] = sentences.speed_alarm(max(slower, key=lambda change: change.slowdown))

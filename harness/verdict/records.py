@@ -112,6 +112,16 @@ class SpeedChange:
     slowdown: float
     interval: tuple[float, float] | None
     alarm: bool
+    paired: bool = True  # Or the two were timed apart, and the interval leaves out drift and starts.
+
+    @property
+    def direction(self) -> str:
+        """Returns `slower` or `faster` if a paired interval shows that."""
+        if self.paired and self.interval and self.interval[0] > 1:
+            return "slower"
+        if self.paired and self.interval and self.interval[1] < 1:
+            return "faster"
+        return ""
 
     @property
     def ratio(self) -> float:

@@ -1,7 +1,9 @@
-"""Computes speed figures as `vllm bench serve` defines them, and compares those that nothing disturbed."""
+"""Computes speed figures as `vllm bench serve` defines them, and compares a cell's with a reference's."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
 from typing import Literal
 
 import numpy as np
@@ -14,12 +16,32 @@ MAX_LOST_SHARE = 0.10
 MAX_SHARE_OF_CORES = 0.25
 TICK_ERROR_S = 0.05  # Of one batch: the kernel reports CPU time in steps of 10 ms, for each core and process.
 
+# Two starts of one engine are taken to differ by this share, as a standard deviation, until further starts show more.
+# The assumption weighs as much as so many starts. benchmarks/turns.py checks it.
+START_SPREAD = 0.015
+START_SPREAD_WEIGHT = 10
+
 PERCENTILES = (50, 90, 99)
 # The figure behind each metric, and the sign that makes its logarithm grow as the engine slows down.
 METRICS: dict[Literal["ttft", "throughput"], tuple[str, int]] = {
     "ttft": ("ttft_p50_ms", 1),
     "throughput": ("output_tokens_per_s", -1),
 }
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Holds the log of a slowdown, and half of its 95% interval. An alarm needs `at_least` to pass the margin."""
+
+    mean: float
+    half_width: float | None
+    at_least: float
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        if self.half_width is None:
+            return None
+        return math.exp(self.mean - self.half_width), math.exp(self.mean + self.half_width)
 
 
 def checked(batches: Sequence[TimedBatch]) -> bool:
@@ -111,47 +133,101 @@ def _log_figures(batches: Sequence[TimedBatch], figure: str) -> np.ndarray:
     return np.array(logs)
 
 
-def half_interval(values: Sequence[float] | np.ndarray) -> float:
-    """Returns half the width of Student's 95% interval for the mean of two or more values."""
-    return float(stats.t.ppf(0.975, len(values) - 1) * np.std(values, ddof=1) / math.sqrt(len(values)))
+def _half_width(variance: float, freedom: float, tail: float = 0.025) -> float:
+    return float(stats.t.isf(tail, freedom) * math.sqrt(variance))
 
 
-def throughput_interval(batches: Sequence[TimedBatch]) -> tuple[float, float] | None:
-    """Gives the 95% interval in tokens/s over the repeats of one level. A single repeat has none."""
-    log_rates = _log_figures(batches, "output_tokens_per_s")
-    if len(log_rates) < 2:
+def _half_width_in_turns(by_start: Sequence[np.ndarray]) -> float | None:
+    """Adds what differs between starts to the scatter of the turns, which holds all drift that did not cancel."""
+    starts = len(by_start)
+    repeats = min(map(len, by_start))
+    if repeats < 2:
+        return _half_width_of_starts(by_start)
+    of_turns = float(np.mean([np.var(logs, ddof=1) for logs in by_start])) / repeats
+    freedom: float = starts * (repeats - 1)
+    variance = of_turns + START_SPREAD**2
+    freedom = variance**2 / (of_turns**2 / freedom + START_SPREAD**4 / START_SPREAD_WEIGHT)  # By Satterthwaite.
+    if starts > 1:
+        observed = float(np.var([logs.mean() for logs in by_start], ddof=1))
+        if observed > variance:
+            variance = observed
+            freedom = min(freedom, starts + 1)
+    return _half_width(variance / starts, freedom)
+
+
+def _half_width_of_starts(by_start: Sequence[np.ndarray]) -> float | None:
+    """Takes each pair of starts as one measurement, since the machine drifts between its two halves."""
+    means = [logs.mean() for logs in by_start]
+    if len(means) < 2:
         return None
-    half_width = half_interval(log_rates)
-    mean = np.mean(log_rates)
-    return math.exp(mean - half_width), math.exp(mean + half_width)
+    return _half_width(float(np.var(means, ddof=1)) / len(means), len(means) - 1)
 
 
-def compare_speed(
-    reference: Sequence[TimedBatch], cell: Sequence[TimedBatch], rules: Rules, gate: bool
-) -> tuple[SpeedChange, ...]:
-    """Compares like loads that were not disturbed. With `gate`, a slowdown past the margin is an alarm."""
-    if disturbance(reference) or disturbance(cell):
+def _paired_logs(theirs: Sequence[TimedBatch], ours: Sequence[TimedBatch], figure: str) -> list[np.ndarray]:
+    """Returns, for each start, the log of the cell's figure over the reference's in each repeat."""
+    by_turn = {(batch.start, batch.repeat): batch for batch in theirs if not batch.error}
+    by_start: dict[int, list[float]] = {}
+    for batch in ours:
+        counterpart = by_turn.get((batch.start, batch.repeat))
+        if counterpart and not batch.error:
+            ratio = figures([batch])[figure] / figures([counterpart])[figure]
+            by_start.setdefault(batch.start, []).append(math.log(ratio))
+    return [np.array(logs) for logs in by_start.values()]
+
+
+def _paired(by_start: Sequence[np.ndarray], side_by_side: bool, test_level: float) -> Estimate:
+    logs = np.concatenate(by_start)
+    means = [each.mean() for each in by_start]
+    half_width = _half_width_in_turns(by_start) if side_by_side else _half_width_of_starts(by_start)
+    at_least = -math.inf
+    if len(logs) > 1:
+        by_chance = _half_width(float(np.var(logs, ddof=1)) / len(logs), len(logs) - 1, test_level)
+        at_least = min(logs.mean() - by_chance, *means)
+    return Estimate(float(np.mean(means)), half_width, at_least)
+
+
+def _apart(old: np.ndarray, new: np.ndarray, test_level: float) -> Estimate:
+    mean = float(new.mean() - old.mean())
+    if min(len(old), len(new)) < 2 or np.ptp(old) + np.ptp(new) == 0:
+        return Estimate(mean, None, -math.inf)
+    test = stats.ttest_ind(new, old)
+    at_least = test.confidence_interval(1 - 2 * test_level).low
+    return Estimate(mean, float(test.confidence_interval(0.95).high - mean), at_least)
+
+
+def counterparts(cell: Evidence, reference: str) -> list[TimedBatch]:
+    """Lists the batches that a reference was given when the cell was timed."""
+    return [batch for batch in cell.reference_timings if batch.reference == reference]
+
+
+def compare_speed(name: str, reference: Evidence, cell: Evidence, rules: Rules, gate: bool) -> tuple[SpeedChange, ...]:
+    """Compares like loads. With `gate`, a slowdown past the margin is an alarm, unless a timing was disturbed.
+
+    A reference that the cell was not timed against has only its own timings, which count if nothing disturbed either.
+    """
+    paired = counterparts(cell, name)
+    theirs = paired or reference.timings
+    is_disturbed = bool(disturbance(theirs) or disturbance(cell.timings))
+    if is_disturbed and not paired:
         return ()
-    before = by_concurrency(reference)
-    after = by_concurrency(cell)
+    before = by_concurrency(theirs)
+    after = by_concurrency(cell.timings)
     levels = [level for level in after if _load(before.get(level, ())) == _load(after[level])]
     test_level = alpha(rules, "speed", len(METRICS) * len(levels))
+    margin = math.log1p(rules.speed_margin_percent / 100)
     changes = []
-    for level in levels:
-        for metric, (figure, sign) in METRICS.items():
-            old = sign * _log_figures(before[level], figure)
-            new = sign * _log_figures(after[level], figure)
-            if not (old.size and new.size):
-                continue
-            interval = None
-            alarm = False
-            if min(len(old), len(new)) > 1 and np.ptp(old) + np.ptp(new) > 0:
-                test = stats.ttest_ind(new, old)
-                low, high = np.exp(test.confidence_interval(0.95))
-                interval = (float(low), float(high))
-                at_least = test.confidence_interval(1 - 2 * test_level).low
-                alarm = gate and bool(at_least > math.log1p(rules.speed_margin_percent / 100))
-            changes.append(SpeedChange(metric, level, math.exp(new.mean() - old.mean()), interval, alarm))
+    for level, (metric, (figure, sign)) in product(levels, METRICS.items()):
+        old = sign * _log_figures(before[level], figure)
+        new = sign * _log_figures(after[level], figure)
+        by_start = [sign * logs for logs in _paired_logs(before[level], after[level], figure)]
+        if paired and by_start:
+            found = _paired(by_start, cell.side_by_side, test_level)
+        elif not paired and old.size and new.size:
+            found = _apart(old, new, test_level)
+        else:
+            continue
+        alarm = gate and not is_disturbed and bool(found.at_least > margin)
+        changes.append(SpeedChange(metric, level, math.exp(found.mean), found.interval, alarm, bool(paired)))
     return tuple(changes)
 
 

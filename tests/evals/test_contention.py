@@ -9,11 +9,11 @@ import psutil
 import pytest
 
 from harness.client.http import Client, Endpoint
-from harness.core.evidence import TimedBatch
+from harness.core.evidence import Evidence, TimedBatch
 from harness.core.settings import TimingSettings
 from harness.evals import contention
 from harness.evals.contention import ContentionMeter, other_gpu_processes
-from harness.evals.timing import time_batch, time_server
+from harness.evals.timing import take_turns, time_batch
 from harness.evals.words import vocabulary
 from harness.verdict.records import Rules
 from harness.verdict.speed import checked, compare_speed, disturbance
@@ -164,7 +164,8 @@ def test_what_disturbs_a_timing(readings, cause):
 
 def test_a_disturbed_timing_on_either_side_raises_no_speed_alarm():
     def changes(before, after):
-        return compare_speed(timings(1, before, 0.001), timings(0.2, after, 0.001), Rules(), gate=True)
+        old, new = Evidence(timings=timings(1, before, 0.001)), Evidence(timings=timings(0.2, after, 0.001))
+        return compare_speed("against", old, new, Rules(), gate=True)
 
     assert any(change.alarm for change in changes(QUIET, QUIET))
     assert any(change.alarm for change in changes(None, None))
@@ -183,8 +184,8 @@ def test_a_prefix_cache_hit_voids_the_timings(monkeypatch, hits_per_request):
         return {"cached_tokens": 100 + hits_per_request * len(asked)}
 
     async def run(url):
-        async with Client(Endpoint(url, "mock")) as client:
-            return await time_server(client, await vocabulary(client), TimingSettings([1], 4, 1))
+        (batches,) = await take_turns([Endpoint(url, "mock")], TimingSettings([1], 4, 1))
+        return batches
 
     monkeypatch.setattr(Client, "counters", counters)
     with mock_server(respond) as url:
@@ -192,6 +193,21 @@ def test_a_prefix_cache_hit_voids_the_timings(monkeypatch, hits_per_request):
     served = hits_per_request * len(asked)
     voided = f"the prefix cache served {served} tokens during the timings, which voids them"
     assert errors == {voided if served else None}
+
+
+def test_engines_get_the_same_prompts_in_an_order_that_is_reversed_each_repeat():
+    asked = []
+
+    def respond(body, headers):
+        asked.append((body["model"], body["prompt"]))
+        return [event("a", finish="length", usage={"prompt_tokens": 4, "completion_tokens": 1})]
+
+    with mock_server(respond) as url:
+        endpoints = [Endpoint(url, name, vllm=False, dev_routes=False) for name in "AB"]
+        asyncio.run(take_turns(endpoints, TimingSettings([1], 4, 1, repeats=4)))
+    models, prompts = zip(*asked[2:], strict=True)
+    assert "".join(models) == "ABBAABBA"
+    assert prompts[::2] == prompts[1::2] and len(set(prompts)) == 4
 
 
 def test_a_timed_request_is_not_retried():

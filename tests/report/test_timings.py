@@ -17,7 +17,7 @@ from harness.report.policies import policy_tables
 from harness.report.status import status_json
 from harness.store.run import RunFolder
 from tests.report.test_files import rows, terminal, with_evidence
-from tests.report_data import BUSY, QUIET, baseline, groups_of, judged, run_of, timings
+from tests.report_data import BUSY, baseline, groups_of, judged, run_of, timings
 
 BASE = baseline()
 SLOW = judged(BASE, pace=1.1)
@@ -33,26 +33,43 @@ def ranking(*cells):
     return speed_ranking(groups_of(run)[0], cell_names(run))
 
 
+def with_speed(cell, **fields):
+    (comparison,) = cell.verdict.comparisons
+    speed = tuple(replace(change, **fields) for change in comparison.speed)
+    return replace(cell, verdict=replace(cell.verdict, comparisons=(replace(comparison, speed=speed),)))
+
+
+def test_every_file_leads_with_the_ratio_and_its_interval():
+    run = run_of(BASE, judged(BASE, pace=0.8))
+    for text in (terminal(run), summary_md(run), index_html(run)):
+        assert "0.80 (0.76-0.84)" in text and "1.25 (1.19-1.31)" in text
+    assert "slower in throughput, slower in TTFT" in summary_md(run)
+    columns = [f"{name}_ratio{end}" for name in ("throughput", "ttft") for end in ("_low", "", "_high")]
+    base, cell = rows(run)
+    assert [float(cell[name]) for name in columns] == pytest.approx([0.762, 0.8, 0.842, 1.188, 1.25, 1.313], abs=1e-3)
+    assert not any(base[name] for name in columns)
+
+
 @pytest.mark.parametrize("mark", SPOILERS)
-def test_a_spoiled_timing_is_marked_everywhere_and_not_ranked(mark):
+def test_a_spoiled_timing_is_marked_everywhere_and_ranked_only_if_undisturbed(mark):
     run = run_of(BASE, SLOW, SPOILERS[mark](FAST))
     page = index_html(run)
     for text in (terminal(run), summary_md(run), page):
         assert f"timing {mark}" in text
-        assert f"1 passing cell are {mark}" in text
-        assert "Fastest" not in text
+        assert ("Fastest" in text) == (mark == "reused")
     assert page.count(f">{mark}</span>") == 3  # The tile, and both figures in the table.
-    assert page.count("95% interval</tr>") == 1
     assert [row["timing"] for row in rows(run)] == ["quiet", "quiet", mark]
     assert [cell["timing"] for cell in json.loads(status_json(run))["cells"]] == ["quiet", "quiet", mark]
-    assert page.count(f"timing {mark}: not compared") == 2
 
 
-@pytest.mark.parametrize("mark", SPOILERS)
-def test_nothing_is_held_against_a_spoiled_baseline(mark):
-    cells = (SPOILERS[mark](BASE), SLOW, FAST)
-    assert ranking(*cells) == "Fastest passing cell: paged, 160 tokens/s at concurrency 8."
-    assert "95% interval</tr>" not in index_html(run_of(*cells))
+def test_timings_that_were_taken_apart_say_so_and_rank_nothing():
+    cells = [with_speed(cell, paired=False) for cell in (SLOW, FAST)]
+    run = run_of(BASE, *cells)
+    assert "not every passing cell was timed together" in ranking(BASE, *cells)
+    assert index_html(run).count("The two were timed apart") == 2
+    assert {row["throughput_ratio"] for row in rows(run)} == {""}
+    for spoil in SPOILERS.values():
+        assert "95% interval</tr>" not in index_html(run_of(spoil(BASE), *cells))
 
 
 @pytest.mark.parametrize("mark", SPOILERS)
@@ -79,9 +96,9 @@ def test_the_policy_table_marks_a_spoiled_timing(mark):
 
 def test_the_fastest_cell_has_an_interval_above_every_other():
     assert ranking(BASE, SLOW, FAST).startswith("Fastest passing cell: paged")
-    noisy = with_evidence(SLOW, timings=timings(1.1, QUIET, spread=0.3))
-    once = with_evidence(SLOW, timings=timings(1.1)[::2])
-    equal = with_evidence(SLOW, timings=timings(2))
+    noisy = with_speed(SLOW, interval=(0.5, 1.6))
+    once = with_speed(SLOW, interval=None)
+    equal = judged(BASE, pace=2)
     for rival in (noisy, once, equal):
         assert "do not separate the cells" in ranking(BASE, judged(BASE, block_size=32), rival, FAST)
     assert ranking(BASE, FAST) == ""

@@ -18,7 +18,7 @@ from tests.conftest import FIXTURES
 
 pytestmark = pytest.mark.engine
 
-TIMED = ("timing.concurrency=[1,2]", "timing.output_tokens=4")
+TIMED = ("timing.concurrency=[1,2]", "timing.output_tokens=4", "timing.repeats=3")
 GRID = ("name=grid", "backend=paged", "block_size=16,128", "padding=none,align", "transformers_reference=true", *TIMED)
 
 
@@ -72,6 +72,24 @@ def test_every_timed_request_is_stored_and_reported(grid, workspace):
         rows = list(csv.DictReader(table))
     assert [row["baseline"] for row in rows] == ["true", "false", "false", "false", "false"]
     assert [bool(row["ttft_p50_ms"]) for row in rows] == [True, True, True, True, False]
+    for row in rows[1:4]:
+        for ratio in ("throughput_ratio", "ttft_ratio"):
+            assert float(row[f"{ratio}_low"]) < float(row[ratio]) < float(row[f"{ratio}_high"])
+    assert not list(grid.cells[1].directory.glob("timing-*.log"))  # The baseline's own engine took its turns.
+
+
+@pytest.mark.long
+def test_a_twin_is_started_again_unless_its_build_has_changed(sweep, workspace, tmp_path):
+    def references(name, *overrides):
+        cell = sweep(f"name={name}", *TIMED, "probes.enabled=false", *overrides).cells[1]
+        return {each.reference: {speed.paired for speed in each.speed} for each in cell.verdict.comparisons}
+
+    (tmp_path / "patch.py").write_text("")
+    references("old", literal("engine.env.PYTHONPATH", tmp_path))
+    against = literal("against", workspace / "runs" / "old")
+    assert references("new", against, "timing.starts=2") == {"against": {True}, "baseline": {True}}
+    (tmp_path / "patch.py").write_text("changed = True")
+    assert True not in references("newer", against)["against"]
 
 
 @pytest.mark.long
@@ -82,7 +100,8 @@ def test_each_phase_is_printed_in_order(quick, launchers):
     run = run_sweep(expanded, Console(file=printed), launchers)
     cell = f"{run.cells[1].id}: "
     phases = [line.removeprefix(cell) for line in printed.getvalue().splitlines() if line.startswith(cell)]
-    assert phases == ["starting the engine", "asking 4 question(s)", "sending probes", "timing"]
+    timing = "timing the cell and baseline, start 1"
+    assert phases == ["starting the engine", "asking 4 question(s)", "sending probes", timing]
 
 
 def test_with_both_checks_the_tracers_stand_for_the_probes(sweep, workspace):

@@ -82,7 +82,7 @@ class JobSpec:
         workloads = {}
         if entry.checks.evaluation:
             questions = run.question_set(entry.exam_id)
-            settings = (config.accuracy, config.probes, config.timing, self.block_sizes)
+            settings = (config.accuracy, config.probes, self.block_sizes)
             workloads[entry.exam_id] = EvalWorkload(questions, scorer_for(questions), *settings)
         return SweepPlan(config, run, self.manifest, workloads, self.floors, {}, self.twin_hardware, self.refusals)
 

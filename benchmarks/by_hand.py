@@ -9,7 +9,8 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import lm_eval.tasks
@@ -17,16 +18,37 @@ import lm_eval.tasks
 from harness.analysis.judged_run import JudgedCell
 from harness.client.http import Endpoint
 from harness.config.schema import SweepConfig
+from harness.core.cell import Cell
 from harness.core.evidence import Evidence, QuestionSet
 from harness.engine.command import serve_command
-from harness.engine.deployment import serve
 from harness.engine.launchers import Launchers
-from harness.engine.server import Timeouts
+from harness.engine.server import free_port
 from harness.store.lm_eval_samples import read_sample_file, score_names
+
+VLLM = "vllm.entrypoints.cli.main"
 
 
 def _call(module: str, *words: object) -> None:
     subprocess.run([sys.executable, "-m", module, *map(str, words)], check=True, stdout=sys.stderr)
+
+
+@contextmanager
+def _serve(cell: Cell, launchers: Launchers, log: Path) -> Iterator[Endpoint]:
+    """Runs `vllm serve` on a port of the loopback interface, since the two clients cannot use a socket file."""
+    command = serve_command(cell)
+    port = free_port()
+    words = [sys.executable, "-m", VLLM, "serve", command.model, *command.args, "--host=127.0.0.1", f"--port={port}"]
+    env = launchers.environment(command) | {"VLLM_SERVER_DEV_MODE": "0"}
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("w") as output, subprocess.Popen(words, env=env, stdout=output, stderr=output) as server:
+        try:
+            while "Application startup complete" not in log.read_text():
+                if server.poll() is not None:
+                    raise SystemExit(log.read_text())
+                time.sleep(0.1)
+            yield Endpoint(f"http://127.0.0.1:{port}", command.model)
+        finally:
+            server.terminate()
 
 
 def _task_file(config: SweepConfig, folder: Path) -> Path:
@@ -57,7 +79,7 @@ def _evaluate(config: SweepConfig, exam: QuestionSet, server: Endpoint, task: Pa
 def _bench(config: SweepConfig, model: str, server: Endpoint, level: int) -> None:
     load = config.timing
     _call(
-        "vllm.entrypoints.cli.main",
+        VLLM,
         *("bench", "serve", "--backend", "openai", "--base-url", server.url, "--ignore-eos", "--disable-tqdm"),
         *("--model", model, "--served-model-name", server.model, "--temperature", 0, "--seed", level),
         *("--dataset-name", "random", "--random-input-len", load.input_tokens),
@@ -67,7 +89,7 @@ def _bench(config: SweepConfig, model: str, server: Endpoint, level: int) -> Non
 
 
 def run_by_hand(config: SweepConfig, cells: Sequence[JudgedCell], folder: Path) -> tuple[Counter[str], list[Evidence]]:
-    """Seconds by tool, and each cell's answers."""
+    """Returns the seconds by tool, and each cell's answers."""
     seconds: Counter[str] = Counter()
     answers = []
     task = _task_file(config, folder)
@@ -80,12 +102,12 @@ def run_by_hand(config: SweepConfig, cells: Sequence[JudgedCell], folder: Path) 
 
     with Launchers(fork=False) as launchers:
         for cell in cells:
-            with serve(serve_command(cell.cell), launchers, folder / cell.id / "server.log", Timeouts()) as server:
+            with _serve(cell.cell, launchers, folder / cell.id / "server.log") as server:
                 charge_to("vllm serve")
-                answers.append(_evaluate(config, cell.question_set, server.endpoint, task, folder / cell.id))
+                answers.append(_evaluate(config, cell.question_set, server, task, folder / cell.id))
                 charge_to("lm_eval")
                 for level in config.timing.concurrency:
-                    _bench(config, cell.cell.model, server.endpoint, level)
+                    _bench(config, cell.cell.model, server, level)
                 charge_to("vllm bench serve")
             charge_to("vllm serve")
     return seconds, answers

@@ -9,7 +9,9 @@ from benchmarks.table import Options, Table
 from harness.analysis.judging import judge_run
 from harness.config.grid import expand
 from harness.store.run import RunFolder
+from harness.util.errors import choose
 
+CASES = ("verify", "sweep", "script")
 MAX_VERIFY_S = 300
 MAX_SHARE_OF_SCRIPT = 0.4
 SCRIPT_GRID = ("dataset=gsm8k", "padding=none")
@@ -35,18 +37,19 @@ def _against_the_script(table: Table, folder: Path, overrides: list[str]) -> Non
 
 def measure(options: Options) -> Table:
     table = Table("The harness's own speed", ["the script's tool", "seconds"])
-    seconds = {}
-    for command in ("verify", "sweep"):
+    for picked in options.names or CASES:
+        case = choose("the case", picked, CASES)
         with tempfile.TemporaryDirectory() as folder:
-            seconds[command] = run_command(table, Path(folder), [command, *options.overrides])
-        table.figures[f"The default `{command}`"] = f"{seconds[command]:.0f} s"
-    if seconds["verify"] > MAX_VERIFY_S:
-        table.misses.append(f"`verify` should take {MAX_VERIFY_S} s or less")
-    with tempfile.TemporaryDirectory() as folder:
-        _against_the_script(table, Path(folder), [*SCRIPT_GRID, *options.overrides])
+            if case == "script":
+                _against_the_script(table, Path(folder), [*SCRIPT_GRID, *options.overrides])
+                continue
+            seconds = run_command(table, Path(folder), [case, *options.overrides])
+        table.figures[f"The default `{case}`"] = f"{seconds:.0f} s"
+        if case == "verify" and seconds > MAX_VERIFY_S:
+            table.misses.append(f"`verify` should take {MAX_VERIFY_S} s or less")
     table.notes.append(
         "Commands are timed whole, once, from an empty folder, with SmolLM2-135M-Instruct. The script runs "
         f"`vllm serve`, `lm_eval` and `vllm bench serve` for the engines of `kvharness sweep {' '.join(SCRIPT_GRID)}`, "
-        "with the same questions and concurrency. It has no tracer."
+        "with the same questions and concurrency. It has no tracer and no noise floor, and times each engine alone."
     )
     return table

@@ -22,8 +22,8 @@ from harness.util.text import MISSING, one_line, printable
 
 STYLES = {"pass": "green", "regression": "bold red", "error": "magenta", "inconclusive": "yellow"}
 ANSWER_COLUMNS = ("error/bound", "n", "score", "tok/s", "TTFT ms")
-RATIO_ABOVE = {"tok/s": "tok/s ratio", "TTFT ms": "TTFT ratio"}
-RATIOS = "Speeds lead with the ratio to the baseline's, and its 95% interval."
+RATIO_OF = {"tok/s": "tok/s ratio", "TTFT ms": "TTFT ratio"}
+RATIOS = "x: times the baseline's figure on the same requests, with the 95% interval."
 TRACER_COLUMNS = ("steps", "error/bound")
 EXAMPLES = 3
 MAX_FAILURES = 8
@@ -111,10 +111,10 @@ def _print_group(console: Console, group: CellGroup, names: Names) -> None:
 
 
 def _figure(texts: dict[str, str], column: str) -> Text:
-    figure = texts.get(column, "")
-    if ratio := texts.get(RATIO_ABOVE.get(column, "")):
-        return Text.assemble(ratio, "\n", (figure, "dim"))
-    return Text(figure)
+    """Prefers a ratio, since the figures of two rows were measured at different times."""
+    if ratio := texts.get(RATIO_OF.get(column, "")):
+        return Text(ratio.replace(" ", "x\n", 1))
+    return Text(texts.get(column, ""))
 
 
 def _name(cell: JudgedCell, name: CellName) -> Text:

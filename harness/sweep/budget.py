@@ -32,7 +32,7 @@ class Pace:
 # A CPU's pace is that of two cores. A GPU's is an assumption for an H100, and was never measured.
 # Of its tracer's seconds, about 45 are our own, as benchmarks/night.py finds.
 PACES = {
-    "cpu": Pace(start=7, tracer=12, question=1.5, repeat=2),
+    "cpu": Pace(start=7, tracer=12, question=1.5, repeat=1),
     "gpu": Pace(start=90, tracer=60, question=0.09, repeat=6),
 }
 

@@ -71,7 +71,7 @@ def tracer(
         details = {"status": "unsupported", "reason": reason, "model": model}
         return Result(status="unsupported", reason=reason, exit_code=EXIT_NO_VERDICT, details=details, _rows=[])
     if gguf:
-        from harness.tracer.model.gguf_file import write_gguf
+        from harness.tracer.gguf_file import write_gguf
 
         write_gguf(tracer_of(spec), folder)
     else:

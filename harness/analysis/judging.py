@@ -19,7 +19,7 @@ from harness.verdict.judge import compare, conclude, cross_check, floor_growth
 from harness.verdict.records import Comparison, Rules, Verdict, alpha
 from harness.verdict.sentences import compared_with
 from harness.verdict.soundness import had_another_limit, missing_part
-from harness.verdict.speed import counterparts, disturbance, lost_acceptance
+from harness.verdict.speed import counterparts, disturbance_of, lost_acceptance
 from harness.verdict.tracer import judge_trace
 
 REPEATED_CRASHES = 2
@@ -214,7 +214,10 @@ class Judge:
             reason = f"{comparison.reason}; {loss}" if comparison.status == "regression" else loss
             detectors = comparison.detectors if comparison.status == "regression" else ()
             return replace(comparison, status="regression", reason=reason, detectors=(*detectors, "speed"), lacks=None)
-        if cause := disturbance(result.evidence.timings) or disturbance(in_turns or earlier.evidence.timings):
+        cause = disturbance_of(result.evidence)
+        if not in_turns:
+            cause = cause or disturbance_of(earlier.evidence)
+        if cause:
             return replace(comparison, reason=f"{comparison.reason}; speed not judged: {cause}")
         return comparison
 

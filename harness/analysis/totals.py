@@ -12,7 +12,7 @@ from harness.core.cell import Result
 from harness.core.evidence import FLEXIBLE, STRICT, Acceptance, Completion, Evidence, Sample
 from harness.store.records import Gate
 from harness.util.text import percent
-from harness.verdict.speed import by_concurrency, checked, disturbance, figures
+from harness.verdict.speed import by_concurrency, checked, disturbance_of, figures
 
 KINDS = ("lost", "gained", "reworded")
 KEPT_DIFFERENCES = 10
@@ -135,7 +135,7 @@ def totals_of(evidence: Evidence) -> Totals:
         answers=tally(evidence.samples),
         memory=request_memory(evidence),
         speed=speed,
-        disturbance=disturbance(evidence.timings) or disturbance(evidence.reference_timings),
+        disturbance=disturbance_of(evidence),
         timing_checked=checked(evidence.timings),
     )
 

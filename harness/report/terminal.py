@@ -113,7 +113,7 @@ def _print_group(console: Console, group: CellGroup, names: Names) -> None:
 def _figure(texts: dict[str, str], column: str) -> Text:
     """Prefers a ratio, since the figures of two rows were measured at different times."""
     if ratio := texts.get(RATIO_OF.get(column, "")):
-        return Text(ratio.replace(" ", "x\n", 1))
+        return Text(ratio.replace(" (", "x\n").removesuffix(")"))
     return Text(texts.get(column, ""))
 
 

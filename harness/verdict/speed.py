@@ -60,6 +60,15 @@ def disturbance(batches: Sequence[TimedBatch]) -> str:
     return f"{causes[0]}, in {len(causes)} of {len(batches)} batches" if causes else ""
 
 
+def disturbance_of(cell: Evidence) -> str:
+    """Names what disturbed a cell's timings. In turns, one bad batch only widens the interval."""
+    batches = cell.timings + cell.reference_timings
+    readings = [batch.contention for batch in batches if batch.contention]
+    if readings and cell.reference_timings and cell.side_by_side:
+        return _cause(readings)
+    return disturbance(batches)
+
+
 def _cause(readings: Sequence[Contention]) -> str:
     if any(reading.gpu_processes for reading in readings):
         return "another process was on the GPU"
@@ -207,8 +216,8 @@ def compare_speed(name: str, reference: Evidence, cell: Evidence, rules: Rules, 
     """
     paired = counterparts(cell, name)
     theirs = paired or reference.timings
-    is_disturbed = bool(disturbance(theirs) or disturbance(cell.timings))
-    if is_disturbed and not paired:
+    is_disturbed = bool(disturbance_of(cell))
+    if not paired and (is_disturbed or disturbance_of(reference)):
         return ()
     before = by_concurrency(theirs)
     after = by_concurrency(cell.timings)

@@ -59,7 +59,8 @@ def test_the_fastest_cell_has_passed_and_has_no_fault():
     dormant = judged(run.cells[0], pace=3, fault="row-stride")
     run = run_of(*run.cells, dormant)
     assert speed_ranking(groups_of(run)[0], cell_names(run)) == (
-        "Fastest passing cell: paged block_size=16 padding=none, 96 tokens/s at concurrency 8."
+        "Fastest passing cell: paged block_size=16 padding=none, "
+        "1.20 (1.14-1.26) times the baseline's tokens/s at concurrency 8."
     )
 
 

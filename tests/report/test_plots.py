@@ -11,6 +11,7 @@ from harness.report.plots import MAX_ROWS, plots_of, plotted_cells
 from harness.store.run import RunFolder
 from harness.verdict.divergence import Thresholds, diverge
 from tests.conftest import FIXTURES
+from tests.report.test_timings import with_speed
 from tests.report_data import baseline, crowded_run, groups_of, judged, run_of, stopped_after_one_question
 
 
@@ -51,10 +52,11 @@ def test_backends_from_yaml_files_are_one_axis():
 
 def test_a_speed_is_the_same_ratio_in_plot_and_panel_and_never_lacks_its_interval():
     base = baseline()
-    run = run_of(base, judged(base, pace=0.88), replace(judged(base, pace=2, block_size=32), reused=True))
+    apart = with_speed(judged(base, pace=2, block_size=32), paired=False)
+    run = run_of(base, judged(base, pace=0.88), replace(apart, reused=True))
     drawn = plots(run)
-    assert "at 8: 0.88 (0.84 to 0.93)" in words(drawn["Throughput"])
-    assert "at 1: 1.14 (1.08 to 1.19)" in words(drawn["Time to first token"])
+    assert "at 8: 0.88 (0.84-0.93)" in words(drawn["Throughput"])
+    assert "at 1: 1.14 (1.08-1.19)" in words(drawn["Time to first token"])
     assert "timing reused: not compared" in words(drawn["Throughput"]) and "2.00" not in words(drawn["Throughput"])
     assert 'throughput (higher is faster)<td class="n">8<td class="n">0.88<td class="n">0.84 to 0.93' in index_html(run)
 

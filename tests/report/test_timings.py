@@ -41,7 +41,7 @@ def with_speed(cell, **fields):
 
 def test_every_file_leads_with_the_ratio_and_its_interval():
     run = run_of(BASE, judged(BASE, pace=0.8))
-    assert all(figure in terminal(run) for figure in ("0.80x", "(0.76-0.84)", "1.25x", "(1.19-1.31)"))
+    assert all(figure in terminal(run) for figure in ("0.80x", "0.76-0.84", "1.25x", "1.19-1.31"))
     for text in (summary_md(run), index_html(run)):
         assert "0.80 (0.76-0.84)" in text and "1.25 (1.19-1.31)" in text
     assert "slower in throughput, slower in TTFT" in summary_md(run)

@@ -8,7 +8,7 @@ import pytest
 from harness.core.evidence import Evidence, TimedBatch, TimedRequest
 from harness.verdict.records import Rules
 from harness.verdict.speed import compare_speed
-from tests.report_data import BUSY
+from tests.report_data import BUSY, QUIET
 
 
 def timed(theirs, ours, side_by_side=True, contention=None):
@@ -74,6 +74,14 @@ def test_an_alarm_needs_every_start_past_the_margin_on_a_quiet_machine(ours, con
     evidence = timed([[1, 2, 3]] * 2, ours, contention=contention)
     assert throughput(evidence, gate=True).alarm == alarm
     assert not throughput(evidence).alarm
+
+
+@pytest.mark.parametrize("side_by_side", [True, False])
+def test_one_disturbed_batch_of_many_spoils_only_alternating_starts(side_by_side):
+    evidence = timed([[1] * 30], [[2] * 30], side_by_side, QUIET)
+    first, *rest = evidence.timings
+    evidence = replace(evidence, timings=(replace(first, contention=BUSY), *rest))
+    assert throughput(evidence, gate=True).alarm == side_by_side
 
 
 def test_another_reference_is_compared_by_its_own_timings():

@@ -43,6 +43,7 @@ class StandInServer:
         self.tag = tag
         self.logits = logits
         self.free = OrderedDict.fromkeys(free)
+        self.usable_blocks = len(self.free)
         self.readers: Counter[int] = Counter()
         self.block_of: dict[int, int] = {}
         self.hash_of: dict[int, int] = {}
@@ -83,11 +84,11 @@ class StandInServer:
         if route in ("pause", "resume"):
             self.paused = route == "pause"
         elif route == "reset_prefix_cache":
-            self.reset(preempt=http.query["reset_running_requests"] == "true")
+            self.reset(preempt=http.query.get("reset_running_requests") == "true")
         elif route == "collective_rpc" and (await http.json())["method"] == "kvharness_steps":
             results = self.take_steps()
         self.has_work.set()
-        return web.json_response({"results": results})
+        return web.json_response({"results": results, "success": len(self.free) == self.usable_blocks})
 
     def take_steps(self) -> list[Any]:
         steps = self.steps

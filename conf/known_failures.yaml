@@ -19,6 +19,12 @@
   reason: FlexAttention addresses the flattened cache with 32-bit offsets, which overflow in a large pool.
   link: https://github.com/vllm-project/vllm/issues/50427
 
+# So does this one.
+- cell: {backend: FLASHINFER, platform: gpu}
+  signature: {conditions: scores at the extremes of real models}
+  reason: FlashInfer's FA2 kernels take 50,000 for infinity, so a row whose products are all below minus that gives zeros.
+  link: https://github.com/flashinfer-ai/flashinfer/issues/4267
+
 - cell: {kv_cache_dtype: [fp8, fp8_e4m3], backend: TRITON_ATTN}
   signature: {nan: false, conditions: many copies of one token in an fp8 cache}
   reason: vLLM 0.30 rounds attention weights to fp8 unscaled, so those below a thousandth of the largest are lost.

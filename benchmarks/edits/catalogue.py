@@ -1,5 +1,6 @@
 """Lists every edit by its name."""
 
-from benchmarks.edits import caches, deployment, drafts, graphs, offloading
+from benchmarks.edits import caches, clients, deployment, drafts, graphs, offloading
 
-EDITS = {edit.name: edit for module in (graphs, offloading, deployment, drafts, caches) for edit in module.EDITS}
+MODULES = (graphs, offloading, deployment, drafts, caches, clients)
+EDITS = {edit.name: edit for module in MODULES for edit in module.EDITS}

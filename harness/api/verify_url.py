@@ -14,7 +14,7 @@ from harness.client.keys import api_key_for
 from harness.core.trace import Trace
 from harness.engine.attach import Attached, describe
 from harness.report.tracer import TraceView
-from harness.tracer.conditions import KNOWN_TO_THE_CLIENT
+from harness.tracer.conditions import KNOWN_TO_THE_CLIENT, of_clients
 from harness.tracer.discover import CannotBeChecked, Discovery, ServerFailed
 from harness.tracer.folder import read_folder
 from harness.tracer.limits import Effort, Limits
@@ -26,6 +26,9 @@ from harness.util.errors import UsageError
 from harness.verdict.judge import conclude
 from harness.verdict.records import Verdict
 from harness.verdict.tracer import judge_trace
+
+# One server gets more time than a cell of a grid: for a longer answer, a longer wait and more drawn rounds.
+EFFORT = Effort(drawn_cost=40_000, long_decode_steps=1100, idle_s=6)
 
 
 def _limits_in_words(limits: Limits) -> str:
@@ -63,14 +66,17 @@ async def _verify(
         sender = Sender(client, tracer, limits, salt=uuid.uuid4().hex)
         discovery = Discovery(sender)
         await discovery.run()
-        session = Session(sender, None, seed, Effort(), discovery.answered)
+        session = Session(sender, None, seed, EFFORT, discovery.answered)
         return keep_failure(await check_server(session, minutes, full_map=full_map), out), sender.limits
 
 
 def _result(url: str, view: TraceView, limits: Limits) -> VerdictResult:
     coverage = view.trace.coverage
-    not_covered = [each for each in coverage.missing if each in KNOWN_TO_THE_CLIENT or each in coverage.required]
+    known = {*KNOWN_TO_THE_CLIENT, *of_clients(limits), *coverage.required}
+    not_covered = [each for each in coverage.missing if each in known]
     unconfirmed = len(coverage.missing) - len(not_covered)
+    if view.trace.stopped_early:
+        not_covered = ["the rest of the workload, which --full-map runs"]
     result = verdict_result(
         {url: conclude([judge_trace(view.trace)])},
         finding=list(view.findings()),

@@ -22,6 +22,7 @@ from harness.core.trace import Round, TracerRequest
 from harness.engine.build import PACKAGE
 from harness.engine.deployment import on_own_gpus
 from harness.engine.launchers import house_env
+from harness.plugin.settings import PROBE
 from harness.tracer.limits import Limits
 from harness.tracer.model.spec import TracerSpec
 from harness.util.errors import UsageError
@@ -33,7 +34,9 @@ FILES = ("README.md", "replay.py", "oracle.zip", "diagnosis.json", "case.json")
 # What replay.py imports of this package.
 CARRIED = (
     *("__init__.py", "cases/__init__.py", "cases/replay_oracle.py", "client/__init__.py", "client/keys.py"),
-    *("kinds/*.py", "tracer/__init__.py", "tracer/model/*.py"),
+    *("client/logprobs.py", "core/__init__.py", "core/evidence.py", "core/trace.py", "kinds/*.py"),
+    *("tracer/__init__.py", "tracer/choices.py", "tracer/protocol.py", "tracer/model/*.py"),
+    *(f"tracer/{name}.py" for name in ("conditions", "drafts", "limits", "prefixes", "schedule", "tally")),
 )
 HOW_TO_REPLAY = """\
 `python replay.py` starts the server, sends the requests in `case.json` and judges the answers.
@@ -100,6 +103,8 @@ def _as_json(case: Case) -> dict[str, Any]:
         command = on_each_server(on_own_gpus(case.server), _standing_alone)
         if isinstance(case.expected, TracerSpec):  # The replay builds that model itself.
             command = on_each_server(command, _without_model)
+        if case.symptom is Symptom.WRONG_DRAFT:  # Only the worker knows what was drafted.
+            command = replace(command, args=(*command.args, "--worker-extension-cls", PROBE))
         stored |= asdict(command)
 
     if isinstance(case.expected, TracerSpec):
@@ -109,17 +114,18 @@ def _as_json(case: Case) -> dict[str, Any]:
         stored["bound_nats"] = case.expected.bound_nats
         stored["recorded"] = [(prompt, replay_steps(case.expected.answers[prompt])) for prompt in prompts]
 
-    for name in ("top_logprobs", "takes_token_ids", "takes_salts"):
+    for name in ("top_logprobs", "takes_token_ids", "takes_salts", "block_tokens"):
         stored[name] = getattr(case.limits, name)
     stored["follows_cues"] = case.limits.follows_cues and not isinstance(case.server, Endpoint)
     numbers: dict[tuple[int, ...], int] = {}
 
     def stored_request(request: TracerRequest) -> dict[str, Any]:
         """Refers to an earlier prompt by its number, since a few prompts fill a large pool."""
+        fields = vars(request) | {"options": request.options.changed()}
         if request.prompt in numbers:
-            return vars(request) | {"prompt": numbers[request.prompt]}
+            return fields | {"prompt": numbers[request.prompt]}
         numbers[request.prompt] = len(numbers)
-        return vars(request)
+        return fields
 
     def stored_round(each: Round) -> dict[str, Any]:
         return vars(each) | {"requests": list(map(stored_request, each.requests))}

@@ -19,6 +19,7 @@ class Symptom(StrEnum):
     WRONG = "wrong logits"
     FALSE_HIT = "false prefix hit"
     CRASH = "crash"
+    WRONG_DRAFT = "wrong draft"
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Failure:
 
     @property
     def is_lone(self) -> bool:
-        return len(self.requests) == 1 and not self.rounds[0].preempt_after
+        return self.rounds == (Round((self.request,)),)
 
 
 def requests_of(rounds: Rounds) -> list[TracerRequest]:
@@ -84,6 +85,8 @@ def _request_in_words(request: TracerRequest) -> str:
     words = f"a prompt of {count(len(request.prompt), 'token')} with an answer of {request.max_tokens}"
     if request.echo:
         words += ", and prompt logprobs"
+    if options := request.options.changed():
+        words += f", and {', '.join(options)}"
     if request.adapter:
         words += ", under a LoRA adapter"
     if request.cancel_after or request.abandon_at:
@@ -99,17 +102,35 @@ def requests_in_flight(crash: Failure) -> tuple[str, ...]:
     return tuple(named)
 
 
+def _options_of_others(last: Round, victim: int) -> list[str]:
+    names: dict[str, object] = {}
+    for index, request in enumerate(last.requests):
+        if index != victim:
+            names |= request.options.changed()
+    return list(names)
+
+
 def failure_in_words(failure: Failure) -> str:
     """Says in one sentence what was sent, what came before it, and what went wrong."""
     earlier = failure.rounds[:-1]
     last = failure.rounds[-1]
     parts = [f"a prompt of {count(len(failure.request.prompt), 'token')}"]
+    if options := failure.request.options.changed():
+        parts[0] += f" ({', '.join(options)})"
     if len(last.requests) > 1:
         parts.append(f"with {count(len(last.requests) - 1, 'other request')}")
+        if options_of_others := _options_of_others(last, failure.victim):
+            parts[-1] += f" ({', '.join(options_of_others)})"
     elif not earlier:
         parts.append("alone")
     if last.preempt_after:
         parts.append("preempted")
+    if last.exhaust_after:
+        parts.append("out of blocks")
+    if last.idle_s:
+        parts.append(f"after {last.idle_s:g} idle seconds")
+    if calls := [route for each in failure.rounds for route in each.calls]:
+        parts.append(f"with calls of {' and '.join(dict.fromkeys(calls))}")
     if earlier:
         requests = count(len(requests_of(earlier)), "earlier request")
         parts.append(f"after {requests} of {count(prompt_tokens(earlier), 'token')} in all")
@@ -118,6 +139,7 @@ def failure_in_words(failure: Failure) -> str:
         Symptom.WRONG: f"is wrong at a context of {failure.context:,}",
         Symptom.FALSE_HIT: f"gets {failure.cached_tokens} tokens from the cache",
         Symptom.CRASH: "ends the engine",
+        Symptom.WRONG_DRAFT: f"gets a wrong draft at a context of {failure.context:,}",
     }
     parts.append(outcomes[failure.symptom])
     if earlier and failure.highest_block:

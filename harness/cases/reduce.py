@@ -1,14 +1,14 @@
 """Takes requests and tokens away from a failure for as long as it stays."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from harness.cases.failure import Failure, Rounds, blocks_taken
 from harness.cases.trials import Budget, Start, TrialRunner
-from harness.core.trace import Round, TracerRequest
+from harness.core.trace import Options, Round, TracerRequest
 from harness.kinds.tokens import VOCABULARY_SIZE
 from harness.util.minimise import minimise
 
@@ -53,7 +53,9 @@ def fillers(request: TracerRequest, block_tokens: int, blocks: int, count: int) 
     """Returns requests in turn, each of which takes that many new blocks and decodes into the last of them."""
     length = max((blocks - 1) * block_tokens - FILLER_STEPS // 2, 1)
     rounds = []
-    for number, each in enumerate(resized(replace(request, echo=False), length, FILLER_STEPS, count)):
+    for number, each in enumerate(
+        resized(replace(request, echo=False, options=Options()), length, FILLER_STEPS, count)
+    ):
         rounds.append(Round((replace(each.requests[0], salt=f"filler{number}"),)))
     return tuple(rounds)
 
@@ -84,6 +86,22 @@ def _with_prompts_cut(rounds: Rounds, length: int) -> Rounds:
     return tuple(shorter)
 
 
+def _without_options(rounds: Rounds, names: Collection[str]) -> Rounds:
+    """Leaves a request as it is where the rest would not be valid, or would be judged by logprobs that it alters."""
+
+    def plainer(request: TracerRequest) -> TracerRequest:
+        options = Options(**{name: value for name, value in request.options.changed().items() if name not in names})
+        newly_asks = options.asks_for_logprobs and not request.options.asks_for_logprobs
+        lacks_a_way_to_differ = options.n > 1 and not (options.temperature or options.use_beam_search)
+        if (newly_asks and options.alters_logits) or lacks_a_way_to_differ:
+            return request
+        if options.use_beam_search and options != request.options:
+            return request
+        return replace(request, options=options)
+
+    return tuple(replace(each, requests=tuple(map(plainer, each.requests))) for each in rounds)
+
+
 def _lengths_between(passes: int, fails: int) -> list[int]:
     """Returns a few lengths between the two, ascending. While they are far apart, short ones are favoured."""
     spacing = np.geomspace if fails > 4 * (passes + 1) else np.linspace
@@ -111,7 +129,7 @@ class Reducer:
         return failure
 
     def reduce(self, failure: Failure) -> Failure:
-        failure = self.fewer_requests(self.isolate(failure))
+        failure = self.fewer_options(self.fewer_requests(self.isolate(failure)))
         if failure.is_lone:
             return self.shorter_request(failure)
         return self._shorter_prompts(failure)
@@ -135,6 +153,17 @@ class Reducer:
         if len(failure.requests) == 1:
             return failure
         return minimise(failure, places, lambda current, kept: self.first_failing(_keeping(current.rounds, kept)))
+
+    def fewer_options(self, failure: Failure) -> Failure:
+        """Takes all options from the requests, or else as many as it can, one after another."""
+        names = dict.fromkeys(name for request in failure.requests for name in request.options.changed())
+        if not names:
+            return failure
+        if plain := self.first_failing(_without_options(failure.rounds, names)):
+            return plain
+        for name in names:
+            failure = self.first_failing(_without_options(failure.rounds, [name])) or failure
+        return failure
 
     def _shorter_prompts(self, failure: Failure) -> Failure:
         """Cuts all prompts of a short history to one length."""

@@ -35,6 +35,7 @@ if __name__ == "__main__":
     sys.excepthook = lambda *error: (traceback.print_exception(*error), os._exit(UNTESTABLE))
 
 from harness.client.keys import api_key_for  # noqa: E402
+from harness.core.trace import CALLS_AFTER_TOKENS  # noqa: E402
 
 TIMEOUT_S = 1800
 LAST_CALL_S = 30
@@ -172,6 +173,39 @@ def first_wrong(expected: list[Step], actual: list[Step], bound_nats: float) -> 
     return None
 
 
+class Steps:
+    """Collects an answer that is held against a recorded one, as a tracer's Reply collects its own."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self.max_tokens = max_tokens
+        self.steps: list[Step] = []
+
+    def add(self, message: Json) -> None:
+        for choice in message.get("choices", ()):
+            logprobs = choice.get("logprobs") or {}
+            tokens = logprobs.get("tokens", ())
+            ids = choice.get("token_ids") or [None] * len(tokens)
+            self.steps += zip(tokens, logprobs.get("top_logprobs", ()), ids, strict=True)
+
+    def generated(self) -> int:
+        return len(self.steps)
+
+    def shortfall(self) -> str | None:
+        return "a stream was cut" if len(self.steps) < self.max_tokens else None
+
+
+def _route_of(body: Json) -> str:
+    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
+
+
+def _messages(response: HTTPResponse, is_streamed: bool) -> Iterator[Json]:
+    if not is_streamed:
+        yield json.load(response)
+    for line in response:
+        if line.startswith(b"data: {"):
+            yield json.loads(line[5:])
+
+
 class Replay:
     """Plays a case on its servers: the one that answers, and then its prefill server if it has one."""
 
@@ -184,67 +218,77 @@ class Replay:
         self.recorded = {tuple(prompt): steps for prompt, steps in case.get("recorded", ())}
 
     def body(self, request: Json) -> Json:
-        body = {name: request[name] for name in ("prompt", "max_tokens", "echo")}
-        body |= {"model": self.server.model, "temperature": 0, "logprobs": self.case["top_logprobs"], "stream": True}
+        body: Json = {"model": self.server.model} | request.get("cue", {})
+        if "request_id" in request and not request["options"].get("use_beam_search"):
+            body["request_id"] = request["request_id"]
         if self.case["takes_salts"] and (self.salt or request["salt"]):
             body["cache_salt"] = self.salt + (request["salt"] or "")
-        if self.case["symptom"] == "false prefix hit":
-            body["stream_options"] = {"include_usage": True}
-        if "cue" in request:
-            body["vllm_xargs"] = {"kvharness_cue": json.dumps(request["cue"])}
         if self.oracle:
-            return body | self.oracle.fields(request, self.case["takes_token_ids"])
-        return body | {"ignore_eos": True, "return_token_ids": True, "repetition_penalty": 1.0}
+            body |= self.oracle.body(request, self.case["top_logprobs"], self.case["takes_token_ids"])
+        else:
+            body |= {name: request[name] for name in ("prompt", "max_tokens", "echo")}
+            body |= {"temperature": 0, "logprobs": self.case["top_logprobs"], "stream": True}
+            body |= {"ignore_eos": True, "return_token_ids": True, "repetition_penalty": 1.0}
+        if self.case["symptom"] == "false prefix hit" and body["stream"]:
+            body["stream_options"] = {"include_usage": True}
+        return body
 
     def hand_over(self, body: Json, transit: str) -> Json:
         """Has the prefill server compute the prompt, and returns what tells the other where the cache is."""
-        body = {name: value for name, value in body.items() if name not in ("logprobs", "stream_options")}
+        left_out = ("logprobs", "top_logprobs", "min_tokens", "stream_options")
+        body = {name: value for name, value in body.items() if name not in left_out}
         body |= {"max_tokens": 1, "stream": False, "kv_transfer_params": {"do_remote_decode": True}}
-        handover = json.loads(self.servers[1].call("/v1/completions", body)).get("kv_transfer_params") or {}
+        handover = json.loads(self.servers[1].call(_route_of(body), body)).get("kv_transfer_params") or {}
         if transit == "lose":
             handover["remote_engine_id"] = "no-such-engine"
         return handover
 
-    def send(self, request: Json, on_tokens: Callable[[int], None], abandoned: threading.Event | None) -> list[Step]:
-        """Returns the steps of the answer. `on_tokens` is told how many have come: 0 once the request is accepted."""
+    def send(self, request: Json, on_tokens: Callable[[int], None], abandoned: threading.Event | None) -> Any:
+        """Returns the reply. `on_tokens` is told how many tokens have come: 0 once the request is accepted."""
         body = self.body(request)
         if self.servers[1:] and not request["echo"]:
             body["kv_transfer_params"] = self.hand_over(body, request["transit"])
-        echoed = len(request["prompt"]) if request["echo"] else 0
-        steps: list[Step] = []
-        with self.server.post("/v1/completions", body) as lines:
+        reply = self.oracle.reply(request) if self.oracle else Steps(request["max_tokens"])
+        with self.server.post(_route_of(body), body) as lines:
             on_tokens(0)
             if abandoned:
                 abandoned.wait()
-                return []
+                return reply
             if request["transit"] == "cancel":
                 time.sleep(CANCEL_AFTER_S)
-                return []
-            for line in lines:
-                message = json.loads(line[5:]) if line.startswith(b"data: {") else {}
+                return reply
+            for message in _messages(lines, body["stream"]):
                 if details := (message.get("usage") or {}).get("prompt_tokens_details"):
                     request["cached_tokens"] = details["cached_tokens"]
-                for choice in message.get("choices", ()):
-                    steps += _steps_of(choice)
-                on_tokens(len(steps) - echoed)
-                if request["cancel_after"] and len(steps) - echoed >= request["cancel_after"]:
-                    return steps
-        if len(steps) - echoed < request["max_tokens"]:
-            raise OSError("a stream was cut")
-        return steps
+                reply.add(message)
+                on_tokens(reply.generated())
+                if request["cancel_after"] and reply.generated() >= request["cancel_after"]:
+                    return reply
+        if shortfall := reply.shortfall():
+            raise OSError(shortfall)
+        return reply
 
-    def play(self, each_round: Json) -> list[list[Step]]:
+    def cued(self, each_round: Json) -> Json:
+        """Hands the timing of a round to the scheduler, where kvharness's plugin conducts it."""
+        if not (self.case["follows_cues"] and (cues := self.oracle.cues(each_round, uuid.uuid4().hex))):
+            return each_round
+        for request, cue in zip(each_round["requests"], cues, strict=True):
+            request.update(cue=cue, after_tokens=0)
+        return each_round | {"together": False, "preempt_after": None}
+
+    def play(self, each_round: Json) -> list[Any]:
         """Sends the first request, and each of the others once that one has `after_tokens` tokens."""
         requests = each_round["requests"]
-        if self.case["follows_cues"]:
-            each_round = _cued(each_round)
+        each_round = self.cued(each_round)
         waits = {request[key] or 0 for request in requests for key in ("after_tokens", "abandon_at")}
-        reached = {tokens: threading.Event() for tokens in waits | {0, each_round["preempt_after"] or 0}}
+        reached = {
+            tokens: threading.Event() for tokens in waits | {0, CALLS_AFTER_TOKENS, each_round["preempt_after"] or 0}
+        }
         reached[0].set()
         accepted = [threading.Event() for _ in requests]
         running = [threading.Event() for _ in requests]
 
-        def send(index: int) -> list[Step]:
+        def send(index: int) -> Any:
             def on_tokens(count: float) -> None:
                 accepted[index].set()
                 if count > 0:
@@ -264,6 +308,7 @@ class Replay:
 
         if each_round["reset_before"]:
             self.server.call("/reset_prefix_cache")
+        time.sleep(each_round["idle_s"])
         if each_round["together"]:
             self.server.call("/pause?mode=keep&clear_cache=false")
         with ThreadPoolExecutor(len(requests)) as pool:
@@ -272,6 +317,9 @@ class Replay:
                 for event in accepted:
                     event.wait()
                 self.server.call("/resume")
+            for route in each_round["calls"]:
+                reached[CALLS_AFTER_TOKENS].wait()
+                self.server.call(route)
             if each_round["preempt_after"]:
                 reached[each_round["preempt_after"]].wait()
                 if self.servers[1:]:  # vLLM cannot preempt while a load is under way.
@@ -280,8 +328,18 @@ class Replay:
                 self.server.call("/reset_prefix_cache?reset_running_requests=true")
             return list(answers)
 
+    def recorded_steps(self) -> list[list[Json]]:
+        """Returns each worker's steps since the last call. The first call starts the recording."""
+        return json.loads(self.server.call("/collective_rpc", {"method": "kvharness_steps"}))["results"]
+
     def finding(self, each_round: Json) -> str | None:
         requests = each_round["requests"]
+        name = uuid.uuid4().hex[:12]
+        checks_drafts = self.case["symptom"] == "wrong draft"
+        if checks_drafts:
+            self.recorded_steps()
+            for index, request in enumerate(requests):
+                request["request_id"] = f"{name}x{index}"
         try:
             if self.oracle:
                 self.oracle.load_adapters(requests, self.servers)
@@ -292,9 +350,12 @@ class Replay:
                 return "the engine has crashed"
             raise
         if self.oracle:
-            return self.oracle.finding(requests, answers)
-        for request, steps in zip(requests, answers, strict=True):
-            if wrong := first_wrong(self.recorded[tuple(request["prompt"])], steps, self.case["bound_nats"]):
+            finding = self.oracle.finding(requests, answers)
+            if checks_drafts and not finding:
+                return self.oracle.wrong_draft(each_round, self.recorded_steps(), name, self.case["block_tokens"])
+            return finding
+        for request, answer in zip(requests, answers, strict=True):
+            if wrong := first_wrong(self.recorded[tuple(request["prompt"])], answer.steps, self.case["bound_nats"]):
                 return wrong
         return None
 
@@ -313,17 +374,6 @@ class Replay:
         return GONE
 
 
-def _cued(each_round: Json) -> Json:
-    """Hands the timing of a round to the scheduler, which kvharness's plugin conducts."""
-    requests = each_round["requests"]
-    common = {"round_name": uuid.uuid4().hex, "round_size": len(requests), "preempt_after": each_round["preempt_after"]}
-    for index, request in enumerate(requests):
-        own = {name: request[name] for name in ("after_tokens", "cancel_after", "abandon_at", "evicts")}
-        request["cue"] = common | own | {"index": index}
-        request["after_tokens"] = 0
-    return each_round | {"together": False, "preempt_after": None}
-
-
 def attempts_of(case: Json) -> list[list[Json]]:
     """Returns them with every prompt spelled out. One that comes again is stored as its number."""
     prompts: list[list[int]] = []
@@ -335,13 +385,6 @@ def attempts_of(case: Json) -> list[list[Json]]:
                 else:
                     prompts.append(request["prompt"])
     return case["attempts"]
-
-
-def _steps_of(choice: Json) -> Iterator[Step]:
-    logprobs = choice.get("logprobs") or {}
-    tokens = logprobs.get("tokens", ())
-    ids = choice.get("token_ids") or [None] * len(tokens)
-    return zip(tokens, logprobs.get("top_logprobs", ()), ids, strict=True)
 
 
 def main(case: Json, url: str | None) -> int:

@@ -77,6 +77,9 @@ class FailureRecorder:
             if each.false_hit and Symptom.FALSE_HIT not in self.failures:
                 position = len(drawn.requests[index].prompt) - 1
                 self.failures[Symptom.FALSE_HIT] = self._failure(Symptom.FALSE_HIT, index, each, position)
+            if each.wrong_draft and Symptom.WRONG_DRAFT not in self.failures:
+                position = each.wrong_draft - 1
+                self.failures[Symptom.WRONG_DRAFT] = self._failure(Symptom.WRONG_DRAFT, index, each, position)
         if wrong and Symptom.WRONG not in self.failures:
             victim = max(wrong, key=lambda index: wrong[index].by_step.max())
             self.failures[Symptom.WRONG] = self._wrong_logits(victim, served[victim], wrong[victim])

@@ -2,13 +2,13 @@
 
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import TypeAdapter
 from pydantic_core import from_json
 
+from harness.client.logprobs import listed_steps
 from harness.core.evidence import Completion, Step, letters
 from harness.util.files import digest
 
@@ -67,26 +67,6 @@ def _decode(data: bytes) -> Any:
         return from_json(data)  # Faster than json.loads, which counts when timing hundreds of streams.
     except ValueError:  # It refuses half of a surrogate pair, which a token may be.
         return json.loads(data)
-
-
-def _by_label(top: Any) -> dict[str, float]:
-    """Reads a mapping, or a list of tokens with their logprobs. Of two with one label, the likelier stays."""
-    if not isinstance(top, list):
-        return top or {}
-    by_label: dict[str, float] = {}
-    for entry in top:
-        by_label.setdefault(entry["token"], entry["logprob"])
-    return by_label
-
-
-def _listed_steps(logprobs: dict[str, Any]) -> Iterator[tuple[str, dict[str, float]]]:
-    """Yields each token with its top logprobs. The chat route and llama.cpp list them under `content`."""
-    if tokens := logprobs.get("tokens"):
-        tops = logprobs.get("top_logprobs") or [None] * len(tokens)
-        yield from zip(tokens, map(_by_label, tops), strict=True)
-        return
-    for entry in logprobs.get("content") or ():
-        yield entry["token"], _by_label(entry.get("top_logprobs"))
 
 
 class Stream:
@@ -154,7 +134,7 @@ class Stream:
         self.prompt_ids = self.prompt_ids or event.get("prompt_token_ids") or choice.get("prompt_token_ids") or []
         self.token_ids += choice.get("token_ids") or ()
         self.finish_reason = choice.get("finish_reason") or self.finish_reason
-        listed = list(_listed_steps(choice["logprobs"])) if choice.get("logprobs") else []
+        listed = list(listed_steps(choice["logprobs"])) if choice.get("logprobs") else []
         for token, top in listed:
             self._add_step(token, top)
         if text and self.ending.stops and self.ending.is_reached(self.text or "", self.reasoning, len(text)):

@@ -305,6 +305,8 @@ class Geometry:
     peers: tuple["Geometry", ...] = ()  # Every other worker of the deployment.
     layer_indices: tuple[int, ...] = ()  # The layers whose caches this worker holds.
     follows_cues: bool | None = None  # Its scheduler times a tracer's requests by their cues.
+    can_sleep: bool | None = None
+    match_tokens: int | None = None  # Its --prefix-match-unit.
 
     @property
     def workers(self) -> tuple["Geometry", ...]:

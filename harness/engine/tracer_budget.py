@@ -7,7 +7,7 @@ from harness.engine.interpreted import interprets_model, interprets_runner
 from harness.kinds.base import ModelLayers
 from harness.kinds.mla import MlaLayer
 from harness.plugin import settings
-from harness.tracer.limits import Effort
+from harness.tracer.limits import IDLE_S, Effort
 from harness.tracer.mirror import FULL, INTERPRETED, ON_CPU, Size
 
 CPU_POOL_TOKENS = 16_640  # Past 1,024 blocks of 16, and quick to fill.
@@ -23,8 +23,9 @@ INTERPRETED_EFFORT = Effort(
     long_decode_steps=40,
     fill_prompt_tokens=64,
     abandoned_chunks=0,
+    idle_s=IDLE_S,
 )
-INTERPRETED_RUNNER_EFFORT = Effort(drawn_cost=12_000, decode_steps=8, long_decode_steps=140)
+INTERPRETED_RUNNER_EFFORT = Effort(drawn_cost=12_000, decode_steps=8, long_decode_steps=140, idle_s=IDLE_S)
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class CellBudget:
     """None leaves it to the engine. A pool holds `pool_tokens` and `pool_blocks`, and the longest context with room."""
 
     size: Size
-    effort: Effort = Effort()  # noqa: RUF009
+    effort: Effort = Effort(idle_s=IDLE_S)  # noqa: RUF009
     max_requests: int | None = None
     pool_tokens: int | None = None
     pool_blocks: int = 0

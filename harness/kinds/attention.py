@@ -36,6 +36,8 @@ UNIT = 0.25  # Sixteen signs times this have a variance of 1.
 SCORE_SPREAD = 2.0  # Of a query whose sharpness is 1.
 KEY_CONSTANT = 4.0
 SCORE_OFFSET = 112.0  # exp() of it overflows float32, and exp() of its negative underflows.
+# Real models in bfloat16 have products of a query and a key this large. It is past the finite masks of some kernels.
+EXTREME_PRODUCT = 2.0**18
 # The noise of a score, per unit of the scores' spread. It allows for a kernel that rounds scores to the dtype.
 SCORE_NOISE = 2.0
 SCORES_AT_ONCE = 2**19
@@ -50,6 +52,7 @@ COPIES_PER_ROUNDING = 2**14
 MIN_RUN_TOKENS = 8
 PAST_A_CHUNK = "context beyond the first local chunk"
 FAR_PAST_THE_CAP = "scores far past the soft cap"
+EXTREME_SCORES = "scores at the extremes of real models"
 AFTER_A_RUN = "many copies of one token in an fp8 cache"
 PLAIN_SPECS = ("FullAttention", "SlidingWindow", "ChunkedLocalAttention")
 
@@ -215,6 +218,11 @@ class AttentionLayer(Layer):
             if self.soft_cap and len(earlier) == len(model.layers) - 1:  # A NaN here reaches no other layer's cache.
                 offset = CAPS_IN_AN_OFFSET * self.soft_cap
             add_offset(mixer.query, mixer.key, pair, offset)
+            is_last = not any(isinstance(later, AttentionLayer) for later in model.layers[len(earlier) + 1 :])
+            if model.extreme_scores and is_last and not (self.soft_cap or self.rope) and self.reads is None:
+                mixer.query[:, pair[0], OFFSET] = EXTREME_PRODUCT / KEY_CONSTANT
+                mixer.key[:, pair[0], OFFSET] = KEY_CONSTANT / 16  # Some scores then stand far above all the others.
+                mixer.has_extremes = True
         mixer.fit_to_cache(model, earlier[: self.reads], may_ignore_rotation=not self.rope)
 
         if self.reads is None:
@@ -259,6 +267,7 @@ class Attention(Mixer):
     # Values stay exact in the cache if they change by halves of this. It is 0 for a dimension that only sets a scale.
     value_unit: np.ndarray | float = 1.0
     keeps_cache: bool = True
+    has_extremes: bool = False
     inputs: np.ndarray = field(default_factory=embedding)  # What the layer reads for each token.
 
     @property
@@ -294,6 +303,8 @@ class Attention(Mixer):
             conditions[PAST_A_CHUNK] = positions >= self.chunk
         if self.soft_cap:
             conditions[FAR_PAST_THE_CAP] = self.inputs[sequence[positions], OFFSET] != 0
+        if self.has_extremes:
+            conditions[EXTREME_SCORES] = self.inputs[sequence[positions], OFFSET] != 0
         if self.scales.weight_noise:
             repeats = np.cumsum(np.diff(sequence, prepend=-1) == 0)
             conditions[AFTER_A_RUN] = repeats[positions] >= MIN_RUN_TOKENS

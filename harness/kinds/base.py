@@ -224,6 +224,7 @@ class ModelLayers:
     max_tokens: int = 8192
     _: KW_ONLY
     scaled: bool = added(False)  # Its quantised cache has scales other than 1.
+    extreme_scores: bool = added(False)  # Its last attention layer has scores as large as a real model's get.
     not_mirrored: tuple[str, ...] = added(())  # What the real model has, and these records do not.
 
     def of_kind(self, kind: type[T]) -> list[T]:

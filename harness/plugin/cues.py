@@ -6,6 +6,7 @@ the tokens of its first request are the clock, and no longer the client's.
 
 import json
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -24,10 +25,12 @@ class Cued:
     round_name: str
     round_size: int
     index: int
+    n: int  # vLLM makes so many requests of it, each with this cue.
     after_tokens: int
     cancel_after: int | None
     abandon_at: int | None
     preempt_after: int | None
+    exhaust_after: int | None
     evicts: bool
 
 
@@ -42,6 +45,8 @@ class Conductor:
         self.held: list[Cued] = []
         self.to_abort: list[Cued] = []
         self.preempt_after: int | None = None
+        self.exhaust_after: int | None = None
+        self.withheld_blocks: list[Any] = []
         scheduler.add_request = self._add_request
         scheduler.update_from_output = self._update_from_output
 
@@ -56,7 +61,7 @@ class Conductor:
         cued = Cued(request, **json.loads(cue))
         arrived = self.arrived.setdefault(cued.round_name, [])
         arrived.append(cued)
-        if len(arrived) == cued.round_size:
+        if sum(Fraction(1, each.n) for each in arrived) == cued.round_size:
             self._begin(self.arrived.pop(cued.round_name))
 
     def _begin(self, arrived: list[Cued]) -> None:
@@ -64,6 +69,7 @@ class Conductor:
         self.lead = lead.request
         self.to_abort = [cued for cued in arrived if cued.cancel_after or (cued.abandon_at and cued.index)]
         self.preempt_after = lead.preempt_after
+        self.exhaust_after = lead.exhaust_after if poison.has_own_pool(self.scheduler) else None
         if self.freed:
             self.freed.evicts = any(cued.evicts for cued in arrived)
         self._admit(self.lead)
@@ -90,10 +96,22 @@ class Conductor:
                 self.held = [other for other in self.held if other is not cued]
                 self.scheduler.finish_requests(cued.request.request_id, RequestStatus.FINISHED_ABORTED)
 
+    def _exhaust_the_pool(self) -> None:
+        """Holds on to every free block, as other requests would, until the lead has ended or nothing can run."""
+        pool = self.scheduler.kv_cache_manager.block_pool
+        if self.exhaust_after and self._lead_has(self.exhaust_after):
+            self.exhaust_after = None
+            self.withheld_blocks = pool.free_block_queue.get_all_free_blocks()
+            pool.touch(self.withheld_blocks)
+        if self.withheld_blocks and (self.lead.is_finished() or not self.scheduler.running):
+            pool.free_blocks(self.withheld_blocks)
+            self.withheld_blocks = []
+
     def _update_from_output(self, *args: Any, **kwargs: Any) -> Any:
         self._abort_those_due()
         outputs = type(self.scheduler).update_from_output(self.scheduler, *args, **kwargs)
         self._admit_those_due()
+        self._exhaust_the_pool()
         if self.preempt_after and self._lead_has(self.preempt_after):
             self.preempt_after = None
             self.scheduler.reset_prefix_cache(reset_running_requests=True)

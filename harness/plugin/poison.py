@@ -58,15 +58,16 @@ class FreedBlocks:
         return dead
 
 
-def watch(scheduler: Any) -> FreedBlocks | None:
-    """Has each step carry the blocks to be poisoned, where that is safe.
+def has_own_pool(scheduler: Any) -> bool:
+    """Says whether the pool is vLLM's. Another allocator's may map and unmap its blocks."""
+    return type(scheduler.kv_cache_manager.block_pool).__module__.startswith("vllm.")
 
-    A connector may go on copying out of a free block, and another allocator's pool may unmap it.
-    """
-    pool = scheduler.kv_cache_manager.block_pool
-    if scheduler.connector or not type(pool).__module__.startswith("vllm."):
+
+def watch(scheduler: Any) -> FreedBlocks | None:
+    """Has each step carry the blocks to be poisoned, unless a connector may still be copying out of them."""
+    if scheduler.connector or not has_own_pool(scheduler):
         return None
-    freed = FreedBlocks(pool)
+    freed = FreedBlocks(scheduler.kv_cache_manager.block_pool)
 
     def schedule(*args: Any, **kwargs: Any) -> Any:
         step = type(scheduler).schedule(scheduler, *args, **kwargs)

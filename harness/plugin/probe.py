@@ -208,6 +208,8 @@ class Probe:
             ),
             prefix_caching=lambda: config.cache_config.enable_prefix_caching,
             follows_cues=lambda: _follows_cues(config),
+            can_sleep=lambda: config.model_config.enable_sleep_mode or hasattr(self, "kvharness_kernels"),
+            match_tokens=lambda: config.cache_config.prefix_match_unit,
             groups=lambda: _described_groups(self),
         ) | _features(config)
 

@@ -6,8 +6,9 @@ The workload is steered by these, and by no known fault.
 from collections.abc import Mapping
 from itertools import chain, combinations, pairwise, product
 
+from harness.core.trace import Options, Round
 from harness.kinds.sparse_mla import PAST_THE_TOP_K
-from harness.tracer.limits import Limits
+from harness.tracer.limits import OPTIONS, Limits
 
 DECODE = "decode"
 FIRST_CHUNK = "first prefill chunk"
@@ -101,6 +102,14 @@ PADDED = "batch padded to a graph's size"
 SHRINKING_IN_GRAPH = "shrinking batch in a graph"
 EAGER = "step that falls back to eager"
 
+NOBODY_ASKS = "round in which nobody asks for logprobs"
+NOBODY_GREEDY = "round in which nobody is greedy"
+GREEDY_AND_SAMPLED = "greedy and sampled requests in one round"
+AFTER_IDLING = "round after an idle engine"
+OUT_OF_BLOCKS = "round that ran out of blocks"
+PAUSED = "round with a pause"
+SLEPT = "round with a sleep"
+
 MUST_MISS = (SALTED, OTHER_ADAPTER, SWAPPED)
 
 # These hold whatever the scheduler does, so they are known of any server.
@@ -128,6 +137,33 @@ def band(bands: dict[str, int], value: int) -> str:
 def holding(conditions: Mapping[str, object]) -> list[str]:
     """Returns the conditions whose values are true."""
     return [condition for condition, holds in conditions.items() if holds]
+
+
+def of_option(name: str) -> str:
+    words = {"no_logprobs": "no logprobs", "logprobs": "few logprobs", "stream": "no stream", "text": "a text prompt"}
+    return f"request with {words.get(name, name)}"
+
+
+def of_options(options: Options) -> list[str]:
+    return list(map(of_option, options.changed()))
+
+
+def of_round(drawn: Round) -> list[str]:
+    """Lists the conditions that a round meets, whatever the scheduler does with it."""
+    sampled = {bool(request.options.temperature) for request in drawn.requests}
+    holds = {
+        NOBODY_ASKS: not any(request.options.asks_for_logprobs for request in drawn.requests),
+        NOBODY_GREEDY: sampled == {True},
+        GREEDY_AND_SAMPLED: len(sampled) > 1,
+        AFTER_IDLING: drawn.idle_s,
+    }
+    return holding(holds)
+
+
+def of_clients(limits: Limits) -> list[str]:
+    """Lists the conditions of requests' options and of the engine's states. They are known of any server."""
+    conditions = [*map(of_option, OPTIONS), NOBODY_ASKS, NOBODY_GREEDY, GREEDY_AND_SAMPLED, AFTER_IDLING, OUT_OF_BLOCKS]
+    return conditions + [PAUSED, SLEPT] * limits.is_ours
 
 
 def graph_of(tokens: int) -> str:
@@ -247,7 +283,7 @@ def all_conditions(limits: Limits) -> list[str]:
         conditions += OF_A_CONNECTOR
     if limits.pair:
         conditions += OF_A_PAIR
-    return list(dict.fromkeys(conditions + of_graphs(limits)))
+    return list(dict.fromkeys(conditions + of_graphs(limits) + of_clients(limits)))
 
 
 def all_pairs(limits: Limits) -> set[frozenset[str]]:

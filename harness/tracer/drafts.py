@@ -35,7 +35,7 @@ class DraftCheck:
         """Checks a request's drafts, and counts its steps under the conditions of a draft model."""
         sequence = np.array(request.prompt + answer)
         steps = list(self._verifying_steps(len(sequence), pieces))
-        if not steps:
+        if not steps or request.options.alters_logits or request.options.may_stop:  # Such drafts need not be greedy.
             return Counter()
         if self._may_have_another_slot(request, sequence, pieces):
             self.unjudged_requests += 1

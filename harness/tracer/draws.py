@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from harness.core.trace import Round, TracerRequest
-from harness.kinds.tokens import VOCABULARY_SIZE
+from harness.kinds.tokens import BANK_SIZE, VOCABULARY_SIZE
 from harness.tracer import conditions as c
 from harness.tracer.limits import COMMON_BLOCK_TOKENS, Effort, Limits
+from harness.tracer.model.adapter import adapted
 from harness.tracer.model.oracle import Tracer
 
 MAX_ECHO_TOKENS = 32_768
@@ -41,6 +44,7 @@ class Draws:
         self.tracer = tracer
         self.steps = effort.decode_steps
         self.earlier: list[tuple[Tokens, Tokens]] = []  # The last round's longest prompts, and their answers.
+        self.usable_options = set(limits.options)  # One that the server refuses is taken out.
         self.salts = 0
         self.adapter_versions: dict[str, int] = {}
         self.attempt = 0  # Counts how often scenarios were repeated for a condition that is still missing.
@@ -56,6 +60,14 @@ class Draws:
 
     def tokens(self, count: int) -> Tokens:
         return tuple(self.rng.choices(range(VOCABULARY_SIZE), k=count))
+
+    def greedy_answer(self, request: TracerRequest, steps: int) -> Tokens:
+        tracer = adapted(self.tracer, request.adapter)
+        sequence = list(request.prompt)
+        for _ in range(steps):
+            exact = tracer.exact(np.array(sequence), np.array([len(sequence) - 1]))
+            sequence.append(int(exact.banks[0] * BANK_SIZE + exact.logits[0].argmax()))
+        return tuple(sequence[len(request.prompt) :])
 
     def salt(self) -> str:
         self.salts += 1

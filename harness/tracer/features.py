@@ -3,14 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from harness.core.trace import Round, TracerRequest
-from harness.kinds.tokens import BANK_SIZE, VOCABULARY_SIZE
+from harness.kinds.tokens import VOCABULARY_SIZE
 from harness.tracer import conditions as c
 from harness.tracer.draws import Draws, Recipe, Tokens
-from harness.tracer.model.adapter import adapted
-from harness.tracer.model.oracle import Tracer
 
 PROMPT_TOKENS = 200  # Long enough that planting a few tokens seldom moves the answer.
 PLANTED_IN_A_ROUND = 3
@@ -25,8 +21,6 @@ ADAPTER_VERSIONS = 3
 # FLASH_ATTN cascades once at least 8 requests, and all that run, share 256 tokens.
 CASCADE_PREFIX_TOKENS = 400
 CASCADE_WIDTH = 24
-MAX_OVERFILL_TOKENS = 250_000  # More than a narrowed pool usually holds.
-OVERFILL_WIDTH = 12
 CANCELLED_IN_TRANSIT = 4
 MAX_STAIRCASE_PROMPT_TOKENS = 8
 BOTH_WIDTHS_UP_TO = 32  # A larger graph is either filled or padded, since wide steps are dear to check.
@@ -62,7 +56,7 @@ def varied(draws: Draws, drawn: Round) -> Round:
         if len(unshared) < len(requests):  # The others begin as the lead does.
             unshared = unshared[1:]
         for index in unshared[:PLANTED_IN_A_ROUND]:
-            requests[index] = _with_drafts(draws, requests[index], rng.randint(1, limits.draft_tokens + 3))
+            requests[index] = with_drafts(draws, requests[index], rng.randint(1, limits.draft_tokens + 3))
     resets = bool(limits.connector) and rng.random() < 0.3
     return replace(drawn, requests=tuple(requests), reset_before=resets)
 
@@ -75,6 +69,23 @@ def long_runs(draws: Draws) -> Iterator[Round]:
         yield Round((draws.request(prompt, 2, echo=True),))
 
 
+def partial_hits(draws: Draws) -> Iterator[Round]:
+    """Has hits end inside a block, which is then copied: for several requests at once, and again for later ones."""
+    limits = draws.limits
+    unit = limits.match_tokens or limits.block
+    requests = []
+    for blocks in (0, 1):
+        length = blocks * limits.block + unit * draws.rng.randint(1, max(limits.block // unit - 1, 1))
+        requests.append(draws.request(draws.tokens(length + draws.rng.choice((0, 1, 3))), 2))
+    yield Round(tuple(requests))
+    for reuses in ((c.CONTINUED, c.CONTINUED, c.REPEATED), (c.CONTINUED,)):
+        sharing = []
+        for request in requests:
+            sharing += [draws.reusing(reuse, request.prompt, draws.tokens(2), draws.steps) for reuse in reuses]
+        yield Round(tuple(sharing))
+    yield _from_earlier(draws, [c.CONTINUED])
+
+
 # Speculation
 
 
@@ -82,14 +93,14 @@ def drafts(draws: Draws) -> Iterator[Round]:
     """Has none, some and all of a step's drafts accepted, alone and in a batch. Half of them end a block."""
     count = draws.limits.draft_tokens
     block = draws.limits.block
-    yield Round((_with_drafts(draws, _new_request(draws), count + 1),))
+    yield Round((with_drafts(draws, _new_request(draws), count + 1),))
     requests = []
     for index, right in enumerate(2 * (1, 2, count, count + 1, count + 3)):
         request = _new_request(draws)
         if index % 2 and len(request.prompt) > block > 2:
             length = len(request.prompt) // block * block - draws.rng.randint(1, 2)
             request = replace(request, prompt=request.prompt[:length])
-        requests.append(replace(_with_drafts(draws, request, right), after_tokens=draws.rng.randint(0, 2)))
+        requests.append(replace(with_drafts(draws, request, right), after_tokens=draws.rng.randint(0, 2)))
     yield Round(tuple(requests))
     yield _from_earlier(draws, [c.CONTINUED])  # These read blocks in which rejected drafts were written over.
 
@@ -108,12 +119,7 @@ def drafts_after_a_cut(draws: Draws) -> Iterator[Round]:
     yield Round(tuple(requests), together=True)
 
 
-def _next_token(tracer: Tracer, sequence: list[int]) -> int:
-    exact = tracer.exact(np.array(sequence), np.array([len(sequence) - 1]))
-    return int(exact.banks[0] * BANK_SIZE + exact.logits[0].argmax())
-
-
-def _with_drafts(draws: Draws, request: TracerRequest, right: int) -> TracerRequest:
+def with_drafts(draws: Draws, request: TracerRequest, right: int) -> TracerRequest:
     """Begins the prompt with its own last tokens and `right` tokens of its answer, which n-grams then draft.
 
     An answer's first token is never drafted, so with one right token the first drafts are all rejected.
@@ -123,14 +129,13 @@ def _with_drafts(draws: Draws, request: TracerRequest, right: int) -> TracerRequ
     prompt = request.prompt
     if draws.limits.draft_model or len(prompt) < 2 * draws.limits.lookup_tokens + right:
         return request
-    tracer = adapted(draws.tracer, request.adapter)
     tail = draws.limits.lookup_tokens - 1
     tokens = [*prompt[len(prompt) - tail :], *prompt[tail:]]
     for attempt in range(1, MAX_ORACLE_STEPS // right + 2):
         before = list(tokens)
         answer: list[int] = []
         for place in range(tail, tail + right):
-            answer.append(_next_token(tracer, tokens + answer))
+            answer += draws.greedy_answer(replace(request, prompt=(*tokens, *answer)), 1)
             tokens[place] = answer[-1]
         if tokens == before:
             break
@@ -185,21 +190,6 @@ def loads(draws: Draws) -> Iterator[Round]:
     half = draws.request(prompt[: max(len(prompt) // 2, limits.block) + 1], draws.steps, reuse=c.SHARED)
     whole = draws.request(prompt, draws.steps, reuse=c.SHARED, after_tokens=1)
     yield Round((half, whole), reset_before=True)
-
-
-def overfilled_pool(draws: Draws) -> Iterator[Round]:
-    """Outgrows the pool, so that blocks are reused while their stores are under way. Then it loads them."""
-    limits = draws.limits
-    pool_tokens = min(limits.pool_tokens or 0, MAX_OVERFILL_TOKENS)
-    # The first answers last until the last prompt has been prefilled, and then need new blocks.
-    steps = min(pool_tokens // (limits.chunk_tokens or limits.max_tokens) + 2 * limits.block, limits.max_tokens // 4)
-    length = max(min(pool_tokens // OVERFILL_WIDTH, limits.max_tokens - steps), 1)
-    count = min(pool_tokens // length + 1, limits.widest)
-    requests = [draws.request(draws.tokens(length), steps) for _ in range(count)]
-    yield Round(tuple(requests), together=True)
-    yield Round(
-        tuple(replace(request, max_tokens=1 + steps // 8, reuse=c.REPEATED) for request in requests), reset_before=True
-    )
 
 
 def transfers(draws: Draws) -> Iterator[Round]:

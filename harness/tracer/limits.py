@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from harness.core.evidence import Geometry
+from harness.core.trace import Options
 from harness.kinds.tokens import BANK_SIZE
 from harness.tracer.model.adapter import adaptable_layers
 from harness.tracer.model.oracle import Tracer
@@ -11,6 +12,10 @@ from harness.tracer.model.oracle import Tracer
 COMMON_BLOCK_TOKENS = (16, 32, 64, 128)
 MAX_OPEN_REQUESTS = 512  # Half of the usual limit on open files.
 LOOKUP_TOKENS = 8  # For a drafting method that does not say how long a match it needs.
+OPTIONS = tuple(vars(Options()))
+# A pair hands over the cache of one request, and its prefill server is asked for no logprobs.
+NOT_FOR_A_PAIR = ("n", "use_beam_search", "logprob_token_ids")
+IDLE_S = 2.5
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Limits:
     stated_tokens: int | None = None  # The longest context that the server says it takes.
     max_requests: int = 64
     block_tokens: tuple[int, ...] = ()  # The scheduler's block, and then any smaller ones.
+    match_tokens: int | None = None  # A hit may end at any multiple of this, where it is less than the block.
     chunk_tokens: int | None = None
     pool_tokens: int | None = None
     pool_requests: int | None = None  # How many short requests the pool holds.
@@ -35,6 +41,11 @@ class Limits:
     # We started it, so it reports its steps, may be paused, and may be sent more requests than it runs.
     is_ours: bool = False
     follows_cues: bool = False  # Its scheduler times a round's requests, in the client's place.
+    can_pause: bool = False
+    can_sleep: bool = False  # And discard its cache.
+    options: tuple[str, ...] = ()  # Those of a request that may be sent to it.
+    combines_options: bool = True  # Otherwise only each option by itself is known to work.
+    raw_logprobs: bool = True  # Its logprobs are the model's own, whatever a request does to the logits.
 
     draft_tokens: int = 0
     draft_model: bool = False  # The tracer's own makes the drafts.
@@ -65,6 +76,7 @@ class Limits:
             stated_tokens=max_tokens,
             max_requests=geometry.max_requests or cls.max_requests,
             block_tokens=block_tokens,
+            match_tokens=geometry.match_tokens,
             chunk_tokens=geometry.chunk_tokens,
             pool_tokens=pool_tokens,
             pool_requests=pool_requests,
@@ -74,6 +86,9 @@ class Limits:
             can_preempt=preempt,
             is_ours=True,
             follows_cues=bool(geometry.follows_cues) and not pair,
+            can_pause=bool(geometry.follows_cues) and not pair,
+            can_sleep=bool(geometry.can_sleep and preempt) and geometry.kv_connector == "off",
+            options=_options_of(geometry),
             draft_tokens=geometry.draft_tokens or 0,
             draft_model=bool(tracer.draft),
             lookup_tokens=geometry.lookup_tokens or LOOKUP_TOKENS,
@@ -97,6 +112,15 @@ class Limits:
     @property
     def graphs_of_prefills(self) -> bool:
         return self.graphs not in ("off", "full_decode_only")
+
+
+def _options_of(geometry: Geometry) -> tuple[str, ...]:
+    if geometry.follows_cues is None:  # Nothing is known of an engine whose worker cannot even tell that.
+        return ()
+    left_out = set(NOT_FOR_A_PAIR if geometry.role == "decode" else ())
+    if geometry.draft_tokens:  # vLLM 0.30 takes such a request, and then fails it at its first step with drafts.
+        left_out.add("logprob_token_ids")
+    return tuple(name for name in OPTIONS if name not in left_out)
 
 
 def _block_sizes(geometry: Geometry) -> tuple[int, ...]:
@@ -136,9 +160,10 @@ class Effort:
     long_decode_steps: int = 280
     fill_prompt_tokens: int = 320
     abandoned_chunks: int = 10  # Of prompts that wait to be prefilled when all of them are cancelled.
+    idle_s: float = 0.0
 
     def scaled(self, factor: float) -> "Effort":
-        """Scales the drawn rounds. Below 1 it also shortens the answers, and abandons fewer prompts."""
+        """Scales the drawn rounds. Below 1 it also shortens the answers, abandons fewer prompts and never idles."""
 
         def shrunk(size: int, least: int) -> int:
             return min(max(round(size * factor), least), size)
@@ -148,5 +173,6 @@ class Effort:
             drawn_cost=self.drawn_cost * factor,
             decode_steps=shrunk(self.decode_steps, 4),
             long_decode_steps=shrunk(self.long_decode_steps, 40),
+            idle_s=self.idle_s * (factor >= 1),
             abandoned_chunks=shrunk(self.abandoned_chunks, 3),
         )

@@ -124,6 +124,7 @@ def mirror(
         max_tokens=max_tokens,
         model=name,
         scaled=model.scaled,
+        extreme_scores=model.dtype == "bfloat16" and model.kv_cache_dtype in ("auto", "bfloat16"),
         tp=size.workers.tp,
     )
     _, spec = fit(spec)

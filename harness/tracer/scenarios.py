@@ -90,7 +90,7 @@ def _widest(draws: Draws, cached: Tokens) -> Round:
     """
     rng = draws.rng
     limits = draws.limits
-    width = limits.widest + limits.widest // 16
+    width = limits.widest + max(limits.widest // 16, 2)
     cached_blocks = min(len(cached), WIDEST_BATCH_CONTEXT) // limits.block
     requests = []
     for sent in range(1, width + 1):

@@ -12,6 +12,7 @@ from harness.tracer import conditions as c
 from harness.tracer.limits import Limits
 
 HIGH_SHARE = 0.9
+LATER_CHOICE = re.compile(r"[1-9]\d*_")  # With `n`, vLLM numbers a request's choices. Only the first is followed.
 
 Step = dict[str, Any]  # As plugin/steps.py records it.
 
@@ -55,7 +56,8 @@ class _Running:
 def _own_rows(step: Step, round_name: str) -> Iterator[tuple[int, Row]]:
     """Yields the step's rows that belong to this round, each with its request's index."""
     for row in map(Row._make, step["rows"]):
-        if name := re.search(rf"{round_name}x(\d+)", row.name):
+        name = re.search(rf"{round_name}x(\d+)", row.name)
+        if name and not LATER_CHOICE.match(row.name):
             yield int(name[1]), row
 
 

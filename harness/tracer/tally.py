@@ -71,6 +71,7 @@ class Tally:
         self.wrong_by_phase: Counter[str] = Counter()
         self.wrong_contexts: list[int] = []  # The shortest and the longest.
         self.nan = False
+        self.wrong_tokens: list[str] = []
         self.victims: list[Victim] = []
 
         doublings = 2 ** np.arange(4, 25)
@@ -91,7 +92,7 @@ class Tally:
         for piece in pieces:
             self.widest_batch = max(self.widest_batch, piece.width)
 
-        lasting = _reuse_conditions(request, pieces).union(of_round)
+        lasting = _reuse_conditions(request, pieces).union(of_round, c.of_options(request.options))
         by_row = list(self._step_conditions(errors, pieces, lasting))
         for conditions, steps in Counter(by_row).items():
             self.steps_by_condition.update(dict.fromkeys(conditions, steps))
@@ -136,6 +137,8 @@ class Tally:
         contexts = self.wrong_contexts + (victim.errors.positions[victim.wrong] + 1).tolist()
         self.wrong_contexts = [min(contexts), max(contexts)]
         self.nan |= victim.errors.nan
+        if victim.errors.wrong_token:
+            self.wrong_tokens.append(f"{victim.errors.wrong_token} ({', '.join(victim.request.options.changed())})")
         self.victims = sorted([*self.victims, victim], key=lambda each: -each.wrong.sum())[:KEPT_VICTIMS]
 
     def _map(self, errors: Errors, one_token: np.ndarray) -> None:

@@ -12,8 +12,8 @@ from itertools import combinations
 
 from harness.core.trace import Round
 from harness.kinds.attention import AFTER_A_RUN
+from harness.tracer import clients, features, scenarios
 from harness.tracer import conditions as c
-from harness.tracer import features, scenarios
 from harness.tracer.draws import Draws, Recipe
 from harness.tracer.limits import Limits
 
@@ -43,9 +43,9 @@ def feature_scenarios(limits: Limits) -> list[Scenario]:
         (limits.draft_model, Scenario(features.drafts_after_a_cut, c.OF_A_DRAFT_MODEL)),
         (limits.adapters, Scenario(features.adapters, c.OF_ADAPTERS)),
         (limits.connector, Scenario(features.loads, c.OF_A_CONNECTOR)),
-        (limits.connector and not limits.pair, Scenario(features.overfilled_pool, ())),
         (limits.pair, Scenario(features.transfers, c.OF_A_PAIR)),
         (AFTER_A_RUN in limits.of_layers, Scenario(features.long_runs, ())),
+        (limits.match_tokens, Scenario(features.partial_hits, ())),
         (limits.cascade, Scenario(features.cascade, (c.ONE_PREFIX,))),
         (limits.graphs != "off", Scenario(features.graphs, c.of_graphs(limits))),
     ]
@@ -79,12 +79,25 @@ class Workload:
         yield Round(tuple(oldest))
         yield from scenarios.long_answer(draws)
         yield from scenarios.leaving_blocks_behind(draws)
+        yield from clients.without_logprobs(draws)
+        yield from clients.every_option(draws)
+        yield from clients.options_over_drafts(draws)
+        yield from clients.delicate_options(draws)
+        yield from clients.all_sampling(draws)
+        yield from clients.chosen_logprobs(draws)
         yield from scenarios.longest_context(draws)
         yield from scenarios.every_reuse(draws)
         yield from self._pool_fill(used_last_block)
         yield Round(tuple(replace(request, reuse=c.EVICTED) for request in oldest))
         yield from scenarios.abandoned_prefills(draws)
         yield from scenarios.preemption(draws)
+        yield from clients.out_of_blocks(draws)
+
+    def closing_rounds(self) -> Iterator[Round]:
+        """Yields the scenarios that go by the clock. Coming last, they change no other's schedule."""
+        yield from clients.idle(self.draws)
+        yield from clients.beam_search(self.draws)
+        yield from clients.pause_and_sleep(self.draws)
 
     def _pool_fill(self, used_last_block: Callable[[], bool]) -> Iterator[Round]:
         """Fills what is left of the pool, and evicts its oldest blocks with one round more."""
@@ -137,7 +150,7 @@ class Workload:
         candidates = [self._recipe() for _ in range(CANDIDATES)]
         recipe = max(candidates, key=lambda each: self._promise(each, wanted))
         self.tries.update(self._intended(recipe))
-        yield features.varied(draws, draws.round_of(recipe))
+        yield clients.varied(draws, features.varied(draws, draws.round_of(recipe)))
 
     def cost(self, drawn: Round) -> float:
         effort = self.draws.effort

@@ -46,17 +46,21 @@ def _wrong_drafts(drafts: Drafts) -> str:
 
 def _alarm(trace: Trace) -> str:
     fault = trace.fault
-    findings = []
+    findings = list(trace.wrong_tokens[:1])
     if fault and fault.hypothesis:
         findings.append(f"best explanation: {fault.hypothesis}")
     if trace.wrong_steps:
-        size = f"by up to {number(trace.largest_error / trace.bound)} times the bound"
+        size = f", by up to {number(trace.largest_error / trace.bound)} times the bound"
         if fault and fault.nan:
-            size = "some with NaN"
-        findings.append(f"{trace.wrong_steps:,} of {trace.steps:,} steps are wrong, {size}")
+            size = ", some with NaN"
+        elif trace.wrong_tokens:  # Such an error has no size.
+            size = ""
+        findings.append(f"{trace.wrong_steps:,} of {trace.steps:,} steps are wrong{size}")
         if fault:
             findings[-1] += f": {place_in_words(fault)}"
     findings += trace.false_hits[:1]
+    if trace.leaks_blocks:
+        findings.append("blocks were still held after every request had ended")
     if trace.drafts and trace.drafts.wrong:
         findings.append(_wrong_drafts(trace.drafts))
     return "; ".join(findings) or "an error is past the bound"
@@ -82,7 +86,8 @@ def _too_little_tested(trace: Trace) -> Comparison | None:
 
 def judge_trace(trace: Trace) -> Comparison:
     """Gives the verdict on a trace. A wrong step stands even if the engine then failed."""
-    if trace.wrong_steps or trace.false_hits or trace.wrong_drafts or not trace.largest_error <= trace.bound:
+    has_alarm = trace.wrong_steps or trace.false_hits or trace.wrong_drafts or trace.leaks_blocks
+    if has_alarm or not trace.largest_error <= trace.bound:
         return Comparison("tracer", "regression", _alarm(trace), ("tracer",))
     if trace.failures:
         return Comparison("tracer", "error", f"a request failed: {trace.failures[0]}")

@@ -43,10 +43,12 @@ def run_here(folder):
 
 def test_the_replay_knows_every_field_of_a_round():
     """A field that changes what is sent has to be added to replay.py, and then here."""
-    assert {each.name for each in fields(Round)} == {"requests", "preempt_after", "reset_before", "together"}
+    assert {each.name for each in fields(Round)} == {
+        *("requests", "preempt_after", "reset_before", "together", "exhaust_after", "idle_s", "calls")
+    }
     assert {each.name for each in fields(TracerRequest)} == {
         *("prompt", "max_tokens", "echo", "salt", "adapter", "reuse"),
-        *("after_tokens", "cancel_after", "abandon_at", "transit", "evicts"),
+        *("after_tokens", "cancel_after", "abandon_at", "transit", "evicts", "options"),
     }
 
 

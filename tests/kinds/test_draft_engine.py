@@ -1,6 +1,8 @@
 """Draft models in a real vLLM."""
 
 import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -33,6 +35,9 @@ def test_healthy_drafts_pass(cli, tmp_path, method, runner, edit):
 def test_a_wrong_token_at_the_end_of_a_chunk_is_caught(cli, tmp_path):
     code, output = verify(cli, tmp_path, EDITS[0].overrides, EDITS[0])
     assert code == 1 and "draft model" in output, output
+    (script,) = (tmp_path / "runs").rglob("replay.py")
+    replayed = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert replayed.returncode == 1 and "the draft model's token is wrong" in replayed.stdout, replayed
 
 
 def test_the_released_v1_runner_fails_in_the_way_that_is_known(cli, tmp_path):

@@ -12,6 +12,7 @@ import numpy as np
 from harness.kinds.tokens import BANK_SIZE
 from harness.tracer.model.checkpoint import token_name
 from harness.tracer.model.oracle import Tracer
+from tests.tracer.sampler import choices_for
 
 
 def with_mistake(spec, layer, change):
@@ -50,13 +51,18 @@ class Server:
     pool_blocks: int | None = None  # With these, it says that it is vLLM.
     preempts: bool = False
     preemptions: int = 0
+    samples: bool = False  # It follows a request's options, but for the fields that it `ignores` or `refuses`.
+    listed_fields: tuple = ()
+    ignores: str = ""
+    refuses: str = ""
+    wrong_without_logprobs: bool = False
     bodies: list = field(default_factory=list)
     keys: set = field(default_factory=set)
 
     def status_for(self, body, sequence):
         too_long = len(sequence) + body["max_tokens"] > self.max_tokens
         wrong_form = not (self.token_ids or isinstance(body["prompt"], str))
-        if too_long or wrong_form or body.get("logprobs", 1) > self.top_logprobs:
+        if too_long or wrong_form or self.refuses in body or body.get("logprobs", 1) > self.top_logprobs:
             return 400
         if len(sequence) >= self.fails_from:
             return 500
@@ -86,7 +92,14 @@ class Server:
             yield event([self.name(sequence[-1])], [top])
         yield event([], [], "length")
 
+    def sampled(self, body):
+        tracer = self.wrong if self.wrong_without_logprobs and "logprobs" not in body else self.tracer
+        body = {name: value for name, value in body.items() if name != self.ignores}
+        return json.dumps({"choices": choices_for(tracer, body, np.random.default_rng(len(self.bodies)))})
+
     def page(self, path):
+        if path == "/openapi.json":
+            return json.dumps({"components": {"schemas": {"CompletionRequest": {"properties": self.listed_fields}}}})
         if path == "/v1/models":
             card = {"id": "tracer", "max_model_len": self.states, "owned_by": self.pool_blocks and "vllm"}
             return json.dumps({"data": [card]})
@@ -133,6 +146,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.send_error(status)
         with suppress(ConnectionError):
             self.reply()
+            if modes.samples and not body.get("echo"):
+                reply = modes.sampled(body)
+                self.wfile.write((f"data: {reply}\n\n" if body["stream"] else reply).encode())
+                return None
             for each in modes.events(body, sequence):
                 self.wfile.write(f"data: {json.dumps(each)}\n\n".encode())
         return None

@@ -13,8 +13,8 @@ from harness.client.http import Client, Endpoint
 from harness.core.evidence import Geometry, GroupGeometry
 from harness.kinds.attention import AttentionLayer
 from harness.plugin.pool import kept_ids
+from harness.tracer import choices
 from harness.tracer import conditions as c
-from harness.tracer import sending
 from harness.tracer.limits import Effort, Limits
 from harness.tracer.model.oracle import Tracer
 from harness.tracer.model.spec import TracerSpec
@@ -127,6 +127,19 @@ def test_a_false_prefix_hit_is_a_regression_though_the_logits_are_right():
     assert "no request had put there" in trace.false_hits[0]
 
 
+class ForgetsABlock(StandInServer):
+    def reset(self, preempt):
+        super().reset(preempt)
+        if preempt:
+            self.free.popitem()
+
+
+def test_a_block_that_is_never_freed_is_a_regression(monkeypatch):
+    monkeypatch.setattr("harness.tracer.session.LEAK_RETRY_S", 0)
+    verdict = judge_trace(check(geometry_of(), ForgetsABlock))
+    assert (verdict.status, verdict.reason) == ("regression", "blocks were still held after every request had ended")
+
+
 def test_a_huge_pool_is_filled_to_its_last_block_with_few_requests():
     trace = check(geometry_of(blocks=1_000_000))
     assert judge_trace(trace).status == "pass"
@@ -148,7 +161,7 @@ def test_no_answer_is_computed_twice():
 
 
 def test_a_prefill_that_is_only_sampled_is_reported(monkeypatch):
-    monkeypatch.setattr(sending, "MAX_ECHO_SCORES", 2000)
+    monkeypatch.setattr(choices, "MAX_ECHO_SCORES", 2000)
     assert "Of the longest prefill, 110 tokens, one position in 7 was checked." in check(geometry_of()).notes
 
 

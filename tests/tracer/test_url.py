@@ -33,7 +33,7 @@ CONFIG = {
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(verify_url, "Effort", partial(Effort, drawn_cost=500, decode_steps=4, long_decode_steps=24))
+    monkeypatch.setattr(verify_url, "EFFORT", Effort(drawn_cost=500, decode_steps=4, long_decode_steps=24))
     write_folder(TracerSpec((AttentionLayer(4, 2, 16, 16),) * 2, max_tokens=160), tmp_path / "tracer")
     return tmp_path / "tracer"
 
@@ -98,6 +98,38 @@ def test_the_replay_script_tells_broken_from_fixed_from_absent(verify, folder):
     assert verify(right)[0] == 0
     assert verify(right, hangs_up=True)[0] == 3
     assert Path(script).with_name("case.json").read_bytes() == case
+
+
+def test_options_are_tested_where_a_server_honours_them_and_only_there(verify, folder):
+    code, result = verify(read_folder(folder), samples=True, ignores="top_p", refuses="logit_bias")
+    untested = set(result["not_covered"])
+    assert code == 0 and {"request with top_p", "request with logit_bias", "request with messages"} <= untested
+    assert not untested & {"request with n", "request with stop", "request with no stream", "request with temperature"}
+
+
+def test_a_field_that_vllm_lists_may_be_refused_but_not_ignored(verify, folder):
+    modes = {"samples": True, "pool_blocks": 20, "listed_fields": ("temperature", "min_p", "top_k")}
+    code, result = verify(read_folder(folder), refuses="min_p", **modes)
+    assert code == 0 and "refused these options, which went untested: min_p." in result["note"][0]
+    code, result = verify(read_folder(folder), ignores="top_k", **modes)
+    assert code == 1 and "outside top_k" in result["reason"]
+
+
+def test_a_fault_that_only_requests_without_logprobs_meet_is_reduced_and_replays(verify, folder):
+    right = read_folder(folder)
+    modes = {"samples": True, "wrong": with_mistake(right.spec, 0, shorten_the_reach)}
+    code, result = verify(right, wrong_without_logprobs=True, **modes)
+    assert code == 1 and "(no_logprobs), alone" in result["tracer"]["smallest"]
+    for is_broken in (True, False):
+        with serving(right, wrong_without_logprobs=is_broken, **modes) as url:
+            assert subprocess.run([sys.executable, "-I", result["tracer"]["replay"], url]).returncode == is_broken
+
+
+def test_the_first_alarm_ends_a_check_unless_the_full_map_is_asked_for(verify, folder):
+    broken = with_mistake(read_folder(folder).spec, 0, sharpen)
+    first, full = (verify(broken, *flags)[1]["tracer"] for flags in ([], ["--full-map"]))
+    assert (first["stopped_early"], full["stopped_early"]) == (True, False)
+    assert 5 * first["requests"] < full["requests"]
 
 
 def test_a_failed_request_is_no_wrong_answer_and_no_pass(verify, folder):

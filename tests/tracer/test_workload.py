@@ -11,7 +11,7 @@ from harness.kinds.tokens import VOCABULARY_SIZE
 from harness.plugin.pool import kept_ids
 from harness.tracer import conditions as c
 from harness.tracer.draws import Draws
-from harness.tracer.limits import Effort, Limits
+from harness.tracer.limits import OPTIONS, Effort, Limits
 from harness.tracer.model.oracle import Tracer
 from harness.tracer.model.spec import TracerSpec
 from harness.tracer.prefixes import CachedPrefixes
@@ -34,6 +34,7 @@ def limits(draw):
         caches_prefixes=draw(st.booleans()),
         takes_salts=draw(st.booleans()),
         can_preempt=draw(st.booleans()),
+        options=draw(st.sampled_from([(), OPTIONS, ("temperature", "n")])),
     )
     if draw(st.booleans()):
         return plain
@@ -41,6 +42,9 @@ def limits(draw):
     return replace(
         plain,
         is_ours=True,
+        follows_cues=not pair,
+        can_pause=not pair,
+        can_sleep=draw(st.booleans()),
         takes_salts=True,
         chunk_tokens=draw(st.sampled_from([16, 256])),
         draft_tokens=draw(st.sampled_from([0, 0, 0, 0, 1])),
@@ -62,6 +66,7 @@ def rounds_of(limits, seed):
     for part in (
         workload.fixed_rounds(lambda: False),
         workload.drawn_rounds(lambda: c.all_pairs(limits)),
+        workload.closing_rounds(),
         workload.repeated_rounds(lambda: c.required(limits)),
     ):
         for drawn in part:
@@ -76,11 +81,14 @@ def test_every_round_is_one_that_the_server_takes(limits, seed):
     for drawn in rounds_of(limits, seed):
         assert drawn.requests
         assert limits.can_preempt or not drawn.preempt_after
-        assert limits.is_ours or not (drawn.together or drawn.reset_before)
+        assert limits.is_ours or not (drawn.together or drawn.reset_before or drawn.calls or drawn.exhaust_after)
         for request in drawn.requests:
             assert request.prompt and request.max_tokens > 0
             assert len(request.prompt) + request.max_tokens <= limits.max_tokens
             assert min(request.prompt) >= 0 and max(request.prompt) < VOCABULARY_SIZE
+            assert request.options.changed().keys() <= set(limits.options)
+            assert request.options.has_top_logprobs or not request.echo
+            assert not (request.cancel_after and request.options.changed().keys() & {"stop", "stream", "n"})
             assert limits.echoes or not request.echo
             assert limits.takes_salts or not request.salt
             assert limits.adapters or not request.adapter

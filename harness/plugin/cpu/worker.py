@@ -56,6 +56,13 @@ class TorchCpuWorker(KvWorker, CPUWorker):
             graph_capture.capture_model(self.model_runner)
         return super().compile_or_warm_up_model()
 
+    @torch.inference_mode()
+    def sleep(self, level: int = 1) -> None:
+        """Discards the KV cache, as a GPU does. vLLM's CPU worker would keep it, and so hide a stale hit."""
+        stand_ins.used.add("zeroing the cache for sleep mode's release of it")
+        for cache in self.model_runner.kv_caches:
+            cache.zero_()
+
     def kvharness_kernels(self) -> dict[str, list[str]]:
         """Names the kernels and stand-ins that have run so far. `/collective_rpc` calls it."""
         interpreter = sys.modules.get("harness.plugin.interpreter.setup")

@@ -17,6 +17,7 @@ from vllm.v1.kv_cache_interface import (
     UniformTypeKVCacheSpecs,
 )
 from vllm.v1.sample import sampler
+from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import gpu_worker
 
 from harness.plugin import settings
@@ -85,8 +86,9 @@ def prepare_cpu_process() -> None:
     ops.install()
     # vLLM's CPU runner makes each host buffer its own device buffer. That would hide a copy that is missing.
     import_module("vllm.v1.worker.cpu_model_runner").CPUModelRunner._postprocess_tensors = lambda runner: None
-    # Compiling it costs each engine most of a second, and gains nothing on a CPU.
+    # Compiling these costs each engine seconds, and gains nothing on a CPU.
     sampler.batched_count_greater_than = inspect.unwrap(sampler.batched_count_greater_than)
+    topk_topp_sampler.compiled_random_sample = inspect.unwrap(topk_topp_sampler.compiled_random_sample)
 
 
 def prepare_cpu_runner(runner: Any) -> None:

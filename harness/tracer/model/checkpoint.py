@@ -20,6 +20,10 @@ from harness.tracer.model.spec import SPEC_FILE
 DRAFT_FOLDER = "draft"
 FLOAT32_WRITE_GAIN = 2.0**-6  # Nothing underflows in float32, and a norm would notice more.
 VOCABULARY_STEP = 64  # vLLM pads a vocabulary to a multiple of this, and then divides it among the workers.
+TOKENIZER_CONFIG = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "chat_template": "{% for message in messages %}{{ message['content'] }} {% endfor %}",  # It adds no token.
+}
 
 
 def token_name(tag: str, token: int) -> str:
@@ -151,7 +155,7 @@ def checkpoint_files(tracer: Tracer) -> dict[str, bytes]:
     return files | {
         "model.safetensors": _weights_file(model_tensors(tracer)),
         "tokenizer.json": json.dumps(_tokenizer_json(tracer.spec.tag)).encode(),
-        "tokenizer_config.json": json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}).encode(),
+        "tokenizer_config.json": json.dumps(TOKENIZER_CONFIG).encode(),
         "config.json": json.dumps(config, indent=1).encode(),
         SPEC_FILE: tracer.spec.to_json().encode(),
     }

@@ -69,6 +69,11 @@ class Errors:
     nan: bool
     rounded_to: str = ""  # The precision of the logprobs, where it is less than float32's.
     imprecise_steps: int = 0  # They are within the bound only since `scales` allow for sums in float16.
+    wrong_token: str = ""  # Why the first token that its request does not allow is wrong. Its step is gross.
+
+    @property
+    def answer(self) -> tuple[int, ...]:
+        return tuple(self.sequence[self.prompt_tokens :].tolist())
 
     @property
     def by_logit(self) -> np.ndarray:
@@ -188,7 +193,13 @@ def with_float16_sums(tracer: Tracer, errors: Errors) -> Errors:
 
 
 def measure_errors(
-    tracer: Tracer, labels: Labels, sequence: Sequence[int], prompt_tokens: int, tops: Mapping[int, Top]
+    tracer: Tracer,
+    labels: Labels,
+    sequence: Sequence[int],
+    prompt_tokens: int,
+    tops: Mapping[int, Top],
+    is_greedy: bool = True,
+    min_listed: int = MIN_LISTED,
 ) -> Errors:
     """Measures a prompt and its answer. `tops` holds, by position, the logprobs of the token that follows it."""
     tokens = np.array(sequence)
@@ -200,10 +211,10 @@ def measure_errors(
     first_tokens = (next_bank(tokens[positions]) * BANK_SIZE).tolist()
     for row, position in enumerate(positions.tolist()):
         top = tops[position] or {}
-        if len(top) < MIN_LISTED:
+        if len(top) < min_listed:
             raise UnusableAnswer(f"the server sent no top logprobs for position {position}")
         following = sequence[position + 1]
-        generated = position + 1 >= prompt_tokens
+        is_likeliest = is_greedy and position + 1 >= prompt_tokens
         listed: dict[int, float] = {}
         for label, logprob in top.items():
             token = labels[label]
@@ -211,14 +222,14 @@ def measure_errors(
             if logprob is None or not math.isfinite(logprob):
                 gross[row] = nan = True
                 continue
-            is_ranked = generated or token != following  # A prompt's own token is listed whatever its rank.
+            is_ranked = is_likeliest or token != following  # The token that follows is listed whatever its rank.
             if is_ranked:
                 listed[token] = logprob
             if 0 <= slot < BANK_SIZE:
                 reported[row, slot] = logprob
             elif is_ranked:
                 beyond_the_bank[row] = listed, len(top)
-        if generated and not gross[row]:
+        if is_likeliest and not gross[row]:
             gross[row] = following not in listed or listed[following] < max(listed.values())
 
     rounded_to, relative_step, absolute_step = _rounding(reported)

@@ -34,6 +34,8 @@ class TracerSpec(ModelLayers):
                 weights += repr((index, name, value))
         if self.scaled:
             weights += self.kv_cache_dtype
+        if self.extreme_scores:
+            weights += "extreme scores"
         return hashlib.sha256(weights.encode()).hexdigest()[:4]
 
     @property

@@ -1,8 +1,10 @@
 """Bugs that only one kind of cache shows."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
+from benchmarks.edits.drafts import DELTA_NET_FIX
 from benchmarks.edits.edit import Edit
 
 MODELS = Path(__file__).parents[1] / "tracer" / "models"
@@ -11,23 +13,14 @@ TRITON_BACKEND = "v1/attention/backends/triton_attn.py"
 FP8 = "backend=TRITON_ATTN block_size=16 padding=none kv_cache_dtype=fp8 known_failures=builtin"
 SPARSE = "backend=FLASHMLA_SPARSE block_size=64"
 SPARSE_WRITER = "models/deepseek_v32/common/kernels.py"
+# Kimi-K3's own metadata builder takes a prompt of one token for a decode too: vllm#51483.
+KIMI_K3_FIX = replace(DELTA_NET_FIX, file="models/kimi_k3/nvidia/kda_metadata.py")
 
 
 def _cell(model: str, overrides: str = "backend=sdpa block_size=16") -> str:
     folder = shlex.quote(f"model={MODELS / model}")
     return f"{folder} padding=none engine.max_model_len=1024 tracer.effort=0.2 {overrides}"
 
-
-def _one_token_fix(file: str) -> Edit:
-    """vLLM 0.30 takes a prompt of one token for a decode, which starts from the state that its block last had."""
-    old = "split_decodes_and_prefills(m, decode_threshold=1"
-    return Edit("a-prompt-of-one-token-is-a-prefill", file, old, f"{old}, treat_short_extends_as_decodes=False", "")
-
-
-ONE_TOKEN_FIXES = {
-    "kda": _one_token_fix("v1/attention/backends/gdn_attn.py"),
-    "bounded-kda": _one_token_fix("models/kimi_k3/nvidia/kda_metadata.py"),  # vllm#51483
-}
 
 EDITS: tuple[Edit, ...] = (
     Edit(
@@ -95,7 +88,14 @@ EDITS: tuple[Edit, ...] = (
         "(V, K),\n            (K, 1),",
         "(V, K),\n            (1, V),",
         _cell("bounded-kda", "backend=auto block_size=auto"),
-        fixes=(ONE_TOKEN_FIXES["bounded-kda"],),
+        fixes=(KIMI_K3_FIX,),
+    ),
+    Edit(
+        "top-pages-mix-up-heads-and-tokens",  # vllm#49149
+        "models/minimax_m3/common/indexer.py",
+        "else buf.transpose(0, 1)",
+        "else buf[:num_tokens].view(buf.shape[1], num_tokens, -1)",
+        _cell("sparse-pages", "backend=auto block_size=auto"),
     ),
     Edit(
         "local-chunks-count-chunks-for-blocks",

@@ -102,15 +102,15 @@ def ask_vllm(questions: Sequence[LayersQuery], python: str | None = None) -> lis
 
 
 def _refuse_unlisted_names(build: Build, file: ModelFile) -> None:
-    """Spares a mistyped name the start of vLLM. A model with code of its own may have any name."""
-    if file.values.get("auto_map"):
+    """Spares a mistyped name the start of vLLM. A model with code or a package of its own may have any name."""
+    model_type = file.values["model_type"]
+    if file.values.get("auto_map") or any(package.name == model_type for package in build.folder.glob("models/*")):
         return
     packages = build.folder.parent
     tables = [build.folder / "model_executor/models/registry.py", build.folder / "transformers_utils/config.py"]
     architectures = file.values.get("architectures") or []
     if architectures and not any(is_listed(name, packages, *tables) for name in architectures):
         raise UnknownCache(f"vLLM does not know the architecture {architectures[0]!r}, and neither does transformers")
-    model_type = file.values["model_type"]
     is_only_in_vllm = not all(is_listed(name, packages) for name in architectures)
     if not is_only_in_vllm and not is_listed(model_type, packages, *tables):
         raise UnknownCache(f"vLLM does not know the model_type {model_type!r}, and neither does transformers")

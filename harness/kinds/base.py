@@ -255,6 +255,7 @@ class Architecture:
     MODEL_TYPE: ClassVar[str]
     KINDS: ClassVar[tuple[type[Layer], ...]]  # It takes layers of exactly these classes, and needs the first.
     CARRIES: ClassVar[tuple[str, ...]] = ()  # The fields of `traits` that it can have, and "reads" or "scaled".
+    HAS_TEXT_CONFIG = False  # vLLM knows its model_type only as that of a multimodal model.
     rotates = True
     norm_weight = NORM_DIVISOR
 

@@ -54,11 +54,17 @@ def _name(built: Built) -> str:
     return class_name
 
 
+def _unknown_architecture(answer: Answer) -> list[str]:
+    if not answer.get("built_as"):
+        return []
+    return [f"config.json's own architecture (vLLM lacks it, so {answer['built_as']} was built)"]
+
+
 def layers_in(answer: Answer) -> ModelLayers:
     """Recognises the layers in an answer for one device and vLLM's default dtypes."""
     layers: list[Layer] = []
     index_of = {}
-    left_out = []
+    left_out = _unknown_architecture(answer)
     for cache, built in _built(answer):
         if registry.is_part_of_a_layer(built):
             continue
@@ -104,6 +110,7 @@ def cache_in(answer: Answer, tp: int) -> ModelCache:
     )
     names = tuple(_name(built) for _, built in kept)
     notes = tuple(answer["notes"])
+    notes += tuple(f"This leaves out {what}." for what in _unknown_architecture(answer))
     if SPARSE_MLA in names and answer["kv_cache_dtype"] in ("fp8", "fp8_e4m3"):
         notes += (SPARSE_FP8_NOTE,)
     return ModelCache(

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.edits.caches import ONE_TOKEN_FIXES
+from benchmarks.edits.caches import KIMI_K3_FIX
+from benchmarks.edits.drafts import DELTA_NET_FIX
 from benchmarks.edits.edit import write_edited_vllm
 from harness.engine.model_layers import layers_of
 from harness.kinds.base import CannotMirror, ModelLayers, Workers
@@ -77,6 +78,6 @@ def test_both_of_vllms_classes_are_recognised():
     [("bounded-kda", "cuda_graphs=piecewise", 5), ("kda", "cuda_graphs=full_decode_only runner=v2", 1)],
 )
 def test_an_engine_raises_no_alarm_once_prompts_of_one_token_are_mended(model, overrides, seeds, launchers, tmp_path):
-    write_edited_vllm(ONE_TOKEN_FIXES[model], tmp_path / "fixed")
+    write_edited_vllm(DELTA_NET_FIX if model == "kda" else KIMI_K3_FIX, tmp_path / "fixed")
     cell = [f"model={MODELS / model}", "engine.max_model_len=160", f"engine.env.PYTHONPATH={tmp_path / 'fixed'}"]
     healthy_traces([*cell, *overrides.split()], seeds, launchers, tmp_path)

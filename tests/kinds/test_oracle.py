@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GlmMoeDsaForCausalLM
+from transformers import AutoModelForCausalLM, GlmMoeDsaForCausalLM, MiniMaxM3VLForCausalLM
 from transformers.models.glm5_next.modeling_glm5_next import Glm5NextTextForgetGate
 
 from harness.kinds.attention import AttentionLayer
@@ -13,6 +13,7 @@ from harness.kinds.base import NORM_EPSILON
 from harness.kinds.delta_net import DeltaNetLayer
 from harness.kinds.kda import LOWEST_LOG_DECAY, OUTPUT_EPSILON, KdaLayer
 from harness.kinds.mamba2 import Mamba2Layer
+from harness.kinds.minimax import PageSparseLayer
 from harness.kinds.mla import MlaLayer
 from harness.kinds.rope import frozen
 from harness.kinds.rounding import as_cached
@@ -39,6 +40,7 @@ FULL = AttentionLayer(4, 2, 32, 32)
 SLIDING = replace(FULL, window=20)
 WIDE = AttentionLayer(4, 1, 128, 128)
 SPARSE = SparseMlaLayer(2, 128, 32, 32, 32, top_k=24, index_heads=4)
+PAGES = PageSparseLayer(4, 2, 128, 128, top_pages=3, first_pages=0, last_pages=1, page_tokens=8)
 LAYERS = {
     "full": (AttentionLayer(9, 3, 64, 64),) * 2,
     "window": (AttentionLayer(4, 2, 32, 32, window=20), FULL),
@@ -48,6 +50,7 @@ LAYERS = {
     "sparse mla": (SPARSE,) * 2,
     "sparse mla with yarn": (replace(SPARSE, rope=rope(**YARN | DEEPSEEK)),),
     "shared indexers": (SPARSE, replace(SPARSE, index_heads=0), SPARSE),
+    "sparse pages": (PAGES, AttentionLayer(4, 2, 128, 128)),
     "mamba-2": (Mamba2Layer(4, 16, 32, 1, 4), FULL),
     "delta net": (DeltaNetLayer(2, 4, 32, 32, 4), FULL),
     "kda": (KdaLayer(2, 2, 128, 128, 4), MlaLayer(2, 128, 32, 32, 32)),
@@ -75,7 +78,10 @@ def times_bound(tracer, folder, dtype):
     # Of transformers' two classes for sparse MLA, only GLM-5's has layers without an indexer.
     shares_indexers = any(getattr(layer, "index_heads", None) == 0 for layer in tracer.spec.layers)
     loader = GlmMoeDsaForCausalLM if shares_indexers else AutoModelForCausalLM
-    model = loader.from_pretrained(folder, dtype=dtype, attn_implementation="eager", **window)
+    renaming = {}
+    if PAGES in tracer.spec.layers:  # Only its multimodal class would rename the indexer's weights by itself.
+        loader, renaming = MiniMaxM3VLForCausalLM, {"key_mapping": {"index_": "indexer."}}
+    model = loader.from_pretrained(folder, dtype=dtype, attn_implementation="eager", **window, **renaming)
     for name, module in model.named_modules():
         if name.endswith("_a_layernorm"):  # vLLM gives these norms the config's epsilon, and transformers does not.
             module.variance_epsilon = NORM_EPSILON

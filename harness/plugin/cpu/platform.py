@@ -21,6 +21,7 @@ INTERPRETING = settings.switched_on(os.getenv(settings.INTERPRET))
 # Interpreted kernels take the paths that they would take on an H100.
 INTERPRETED_CAPABILITY = DeviceCapability(9, 0)
 INTERPRETED_COMPUTE_UNITS = 132
+SPARSE_PAGE_TOKENS = 128
 
 if INTERPRETING:
     import_module("harness.plugin.interpreter.setup").install()
@@ -59,6 +60,11 @@ def _check_declarations(name: str, backend: Any, wanted: Any) -> None:
     raise Unsupported(f"{name} declares: {'; '.join(reasons)}{advice}")
 
 
+def _has_sparse_pages(vllm_config: Any) -> bool:
+    layers = vllm_config.compilation_config.static_forward_context.values()
+    return any(hasattr(getattr(layer, "impl", None), "topk_blocks") for layer in layers)
+
+
 class TorchCpuPlatform(CpuPlatform):
     _enum = PlatformEnum.OOT
     simple_compile_backend = "eager"
@@ -91,6 +97,8 @@ class TorchCpuPlatform(CpuPlatform):
         cache = vllm_config.cache_config
         if hasattr(vllm_config.model_config.hf_text_config, "index_topk"):  # Its kernels take only their own block.
             super(CpuPlatform, cls).update_block_size_for_backend(vllm_config)
+        if not cache.user_specified_block_size and _has_sparse_pages(vllm_config):
+            cache.block_size = SPARSE_PAGE_TOKENS  # vLLM 0.30 would ask only the first layer, which is a dense one.
         specified, cache.user_specified_block_size = cache.user_specified_block_size, True
         super().update_block_size_for_backend(vllm_config)
         cache.user_specified_block_size = specified

@@ -12,7 +12,7 @@ import torch
 from vllm.platforms import current_platform
 from vllm.v1.worker import workspace
 
-from harness.plugin.cpu import kimi_ops, sparse_ops
+from harness.plugin.cpu import kimi_ops, minimax_ops, sparse_ops
 from harness.plugin.cpu.graphs import as_one_kernel
 
 BACKENDS = "vllm.v1.attention.backends"
@@ -154,6 +154,17 @@ def _for_kimis_mla(layer_module: ModuleType) -> None:
     _prefill_on_cpu(layer_module)
 
 
+def _for_minimax(model: ModuleType) -> None:
+    norms = ModuleType("flashinfer.norm")
+    sys.modules[norms.__name__] = norms
+    for owner, op in (
+        (norms, minimax_ops.gemma_rmsnorm),
+        (norms, minimax_ops.gemma_fused_add_rmsnorm),
+        (torch.ops._C, minimax_ops.fused_minimax_m3_qknorm_rope_kv_insert),
+    ):
+        setattr(owner, op.__name__, named(f"torch for {op.__name__}", op))
+
+
 def _for_flashmla_sparse(backend: ModuleType) -> None:
     indexer = import_module("vllm.model_executor.layers.sparse_attn_indexer")
     replaced: dict[ModuleType, tuple[Callable[..., Any], ...]] = {
@@ -181,6 +192,7 @@ INSTALLERS = {
     f"{BACKENDS}.flex_attention": _for_flex_attention,
     "vllm.model_executor.layers.attention.mla_attention": _for_mla,
     "vllm.models.kimi_k3.nvidia.mla": _for_kimis_mla,
+    "vllm.models.minimax_m3.nvidia.model": _for_minimax,
 }
 
 

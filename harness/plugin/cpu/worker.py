@@ -12,6 +12,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from harness.plugin import allocator, settings
 from harness.plugin.cpu import graph_capture, linear, ssm, stand_ins
+from harness.plugin.cpu.platform import INTERPRETING
 from harness.plugin.versions import adapter
 from harness.plugin.worker import KvWorker
 
@@ -47,6 +48,8 @@ class TorchCpuWorker(KvWorker, CPUWorker):
         for architecture in CUDA_MODELS.keys() & self.model_config.architectures:
             ModelRegistry.register_model(architecture, CUDA_MODELS[architecture])
         super().load_model(*args, **kwargs)
+        if INTERPRETING:  # Some models have a backend that the platform is never asked for.
+            stand_ins.install()
         linear.pack(self.model_runner.get_model())
         ssm.install(self.vllm_config)
         version.prepare_cpu_runner(self.model_runner)

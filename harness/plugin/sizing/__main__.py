@@ -33,10 +33,12 @@ def answer(values: dict[str, Any], options: dict[str, Any], kernel_block_tokens:
 
     CacheConfig.DEFAULT_BLOCK_SIZE = kernel_block_tokens  # It differs between versions.
     try:
+        if architecture := build.stand_in_architecture(values):
+            values = values | {"architectures": [architecture]}
         with platform.first_device(options["tensor_parallel_size"]):
             config, model, notes = build.build(values, options)
         with set_current_vllm_config(config):
-            return describe.describe(config, model, notes)
+            return describe.describe(config, model, notes) | {"built_as": architecture}
     except configs.Refused as refusal:
         return {"refusal": str(refusal)}
     except Exception as error:  # A model's code fails in any way on a config that it does not expect.

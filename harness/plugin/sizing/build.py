@@ -35,6 +35,9 @@ WEIGHTS_ONLY = {
     "rope_parameters": {"rope_type": "default"},
     "rope_theta": 10000.0,
     "routed_scaling_factor": 1.0,
+    "swiglu_alpha": 1.0,
+    "swiglu_beta": 1.0,
+    "swiglu_limit": 1.0,
     "tie_word_embeddings": False,
     "topk_group": 1,
 }
@@ -102,6 +105,16 @@ def _known_cause(error: Exception, values: dict[str, Any]) -> str | None:
             return f"vLLM lists {last_version} as its last version with {architecture}"
     if missing := re.search(r"Config' object has no attribute '(\w+)'", str(error)):
         return f"vLLM needs its {missing[1]}, which the file does not state"
+    return None
+
+
+def stand_in_architecture(values: dict[str, Any]) -> str | None:
+    """If vLLM knows none of the file's architectures, returns the language model of its package for the model_type."""
+    if set(values.get("architectures") or ()) & set(registry.ModelRegistry.get_supported_archs()):
+        return None
+    for architecture, (module, _) in registry._TEXT_GENERATION_MODELS.items():
+        if module == f"vllm.models.{values['model_type']}":
+            return str(architecture)
     return None
 
 

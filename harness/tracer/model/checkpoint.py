@@ -112,7 +112,10 @@ def _config_json(tracer: Tracer, architecture: Architecture) -> Config:
         "eos_token_id": None,
         "pad_token_id": None,
     }
-    return common | architecture.config() | quantization_keys(spec)
+    config = common | architecture.config() | quantization_keys(spec)
+    if architecture.HAS_TEXT_CONFIG:
+        config["text_config"] = {key: value for key, value in config.items() if key != "model_type"}
+    return config
 
 
 def _tokenizer_json(tag: str) -> dict[str, Any]:

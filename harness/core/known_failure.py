@@ -1,6 +1,7 @@
 """Describes a failure that is known, so that it is excused while any other failure of its cell is not."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -45,15 +46,18 @@ class Signature:
             return False
         return self.log in result.log_tail or self.log in result.reason
 
+    def _fits_layers(self, spec: str, wrong_layers: Sequence[int]) -> bool:
+        is_of_kind = [self.layers in _layer_kinds(layer) for layer in json.loads(spec)["layers"]]
+        if not wrong_layers:  # A delta net's stale state can be so large that it moves every layer's logits.
+            return self.layers == "delta_net" and any(is_of_kind)
+        return all(is_of_kind[index] for index in wrong_layers)
+
     def _fits_wrong_steps(self, trace: Trace) -> bool:
         fault = trace.fault
         if fault is None or trace.false_hits or self == Signature(log=self.log):
             return False
-        if self.layers:
-            layers = json.loads(trace.spec)["layers"]
-            kinds = [_layer_kinds(layers[index]) for index in fault.layers]
-            if not kinds or self.layers not in set.intersection(*kinds):
-                return False
+        if self.layers and not self._fits_layers(trace.spec, fault.layers):
+            return False
         return (
             self.phase in (None, fault.phase)
             and self.first_context in (None, fault.contexts[0])

@@ -54,6 +54,7 @@ def test_a_bad_entry_is_refused_with_its_line(tmp_path, text, message):
 SPEC = '{"layers": [{"key_heads": 1}, {"key_heads": 1}, {"window": null}, {"conv_size": 4}]}'
 # These two are what vLLM 0.30 gives on a CPU.
 STALE_STATE = Fault((0, 1), (0, 1), "decode", (1, 36), conditions=("recycled blocks",))
+UNLOCATED = replace(STALE_STATE, layers=())
 MASKED_TILE = Fault((), (), "prefill", (65, 289), conditions=("recycled blocks", "context beyond the window"), nan=True)
 
 
@@ -65,6 +66,8 @@ def wrong(fault, **changes):
     ("result", "explained_by"),
     [
         (wrong(STALE_STATE), [0]),
+        (wrong(UNLOCATED), [0]),
+        (Result("measured", trace=Trace('{"layers": [{}]}', 0, 1.0, wrong_steps=4, fault=UNLOCATED)), []),
         (wrong(MASKED_TILE), [1]),
         (Result("error", "it died", log_tail="CUDA error: an illegal memory access", crashes=1), [2]),
         (wrong(replace(STALE_STATE, layers=(0, 2))), []),

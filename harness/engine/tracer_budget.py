@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from harness.core.serve_command import ServeCommand, flag_value, settings_of
 from harness.engine.interpreted import interprets_model, interprets_runner
 from harness.kinds.base import ModelLayers
-from harness.kinds.mla import MlaLayer
 from harness.plugin import settings
 from harness.tracer.limits import IDLE_S, Effort
 from harness.tracer.mirror import FULL, INTERPRETED, ON_CPU, Size
@@ -13,8 +12,6 @@ from harness.tracer.mirror import FULL, INTERPRETED, ON_CPU, Size
 CPU_POOL_TOKENS = 16_640  # Past 1,024 blocks of 16, and quick to fill.
 CPU_POOL_BLOCKS = 280  # For a batch of 256, vLLM's default limit, and a prefix that some of them share.
 
-INTERPRETED_TOKENS = 384  # Past 256, TRITON_ATTN's split decode has several tiles in a segment.
-INTERPRETED_MLA_TOKENS = 1152  # TRITON_MLA splits a sequence from 1,024 on.
 INTERPRETED_EFFORT = Effort(
     drawn_cost=2400,
     echo_cost=1,
@@ -49,8 +46,7 @@ def budget_for(command: ServeCommand, model: ModelLayers, layers: int) -> CellBu
     if command.env.get(settings.PLATFORM) != "cpu":
         return CellBudget(replace(FULL, layers=layers))
     if interprets_model(command):
-        kinds = set(map(type, model.layers))
-        tokens = INTERPRETED_MLA_TOKENS if MlaLayer in kinds else INTERPRETED_TOKENS
+        tokens = max(layer.on_cpu(speculates=False).max_tokens for layer in model.layers)
         tokens = max(tokens, 2 * block_size_of(command) + 32)  # A context has to reach a third block.
         size = replace(INTERPRETED, layers=-(-layers // 2), max_tokens=tokens)
         return CellBudget(size, INTERPRETED_EFFORT, max_requests=16, pool_tokens=1024, pool_blocks=24)

@@ -23,7 +23,6 @@ from harness.engine.tracer_budget import CellBudget, block_size_of, budget_for
 from harness.kinds.attention import AttentionLayer
 from harness.kinds.base import CannotMirror, ModelLayers, OnCpu, Workers
 from harness.kinds.draft import METHODS
-from harness.kinds.sparse_mla import SparseMlaLayer
 from harness.models.shapes import UnknownCache
 from harness.plugin import settings as plugin
 from harness.tracer.folder import cached_folder, write_folder
@@ -55,7 +54,6 @@ CACHE_FLAGS_LEFT_OUT = {
 # The keys of --speculative-config under which a draft model drafts as the oracle assumes.
 DRAFT_OPTIONS = {"method", "model", "num_speculative_tokens", "attention_backend", "disable_padded_drafter_batch"}
 ATTENTION = "--attention-config"
-INDEX_SCORES = "indexer_logits_dtype"
 WINDOW_KEYS = ("sliding_window", "layer_types", "use_sliding_window")
 
 
@@ -193,12 +191,12 @@ def _dropped_flags(command: ServeCommand) -> list[str]:
     return dropped
 
 
-def _ask_for_exact_index_scores(settings: Settings, command: ServeCommand) -> None:
-    """Later vLLMs round them to bfloat16 on Blackwell, and would then choose other tokens than the oracle."""
+def _set_attention_option(settings: Settings, command: ServeCommand, name: str, value: object) -> None:
+    """Adds it to the command's own options, if this vLLM has it."""
     build = find_build(command.python, command.env.get("PYTHONPATH"))
-    if INDEX_SCORES not in (build.folder / "config" / "attention.py").read_text(encoding="utf-8"):
+    if name not in (build.folder / "config" / "attention.py").read_text(encoding="utf-8"):
         return
-    options = json_flag(settings, ATTENTION) | {INDEX_SCORES: "float32"}
+    options = json_flag(settings, ATTENTION) | {name: value}
     for key in [key for key in settings if key.startswith(ATTENTION)]:
         del settings[key]
     settings[ATTENTION] = (ATTENTION, json.dumps(options))
@@ -221,8 +219,9 @@ def _serving(spec: TracerSpec, command: ServeCommand, budget: CellBudget) -> Ser
     if len(head_sizes) > 1 and command.env.get(plugin.PLATFORM) == "cpu":
         # Without this flag, vLLM would put TRITON_ATTN in the place of the CPU platform's backend.
         settings.setdefault("--attention-backend", ("--attention-backend", "CUSTOM"))
-    if spec.of_kind(SparseMlaLayer):
-        _ask_for_exact_index_scores(settings, command)
+    for layer in spec.layers:
+        for name, option in layer.ATTENTION_OPTIONS.items():
+            _set_attention_option(settings, command, name, option)
     if "--enable-lora" in settings:
         settings[plugin.LOAD_ADAPTERS] = ("1",)
     return replace(with_settings(command, settings), model=str(cached_folder(spec)))

@@ -1,7 +1,7 @@
 """Mirrors attention over cached keys and values. decoders.py has the architectures that serve it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, Self
@@ -55,6 +55,9 @@ FAR_PAST_THE_CAP = "scores far past the soft cap"
 EXTREME_SCORES = "scores at the extremes of real models"
 AFTER_A_RUN = "many copies of one token in an fp8 cache"
 PLAIN_SPECS = ("FullAttention", "SlidingWindow", "ChunkedLocalAttention")
+
+# Some of the positions, their attention weights, and what each attended key adds to each logit, plain and squared.
+Weighed = tuple[slice, np.ndarray, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -383,14 +386,13 @@ class Attention(Mixer):
         return self._softmax(scores, positions[:, None] - np.arange(len(sequence)))
 
     def written(self, sequence: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.summed(sequence, positions, self._weighed(sequence, positions))
+
+    def _weighed(self, sequence: np.ndarray, positions: np.ndarray) -> Iterator[Weighed]:
         first = self._oldest(positions[0])
         keys = self.keys(sequence, first)
         terms = self.term_table.take(sequence[first:], axis=1)
         squared_terms = self._squared_term_table.take(sequence[first:], axis=1)
-        shares = np.empty((self.heads, len(positions), terms.shape[-1]), np.float32)
-        scatter = np.empty_like(shares)
-        scatter_about_share = np.empty_like(shares)
-        sink_weights = np.empty((self.heads, len(positions), 1), np.float32)
         rows_at_once = min(max(SCORES_AT_ONCE // (self.heads * len(sequence)), 16), 128)
         for start in range(0, len(positions), rows_at_once):
             rows = slice(start, start + rows_at_once)
@@ -398,13 +400,24 @@ class Attention(Mixer):
             newest = positions[rows][-1]
             seen = slice(oldest - first, newest + 1 - first)
             scores = self.scores(sequence, positions[rows], keys[:, seen], oldest)
-            weights = self._softmax(scores, positions[rows, None] - np.arange(oldest, newest + 1))
-            shares[:, rows] = share = weights @ terms[:, seen]
+            weights = self.softmax(scores, positions[rows, None] - np.arange(oldest, newest + 1))
+            yield rows, weights, terms[:, seen], squared_terms[:, seen]
+
+    def summed(
+        self, sequence: np.ndarray, positions: np.ndarray, weighed: Iterable[Weighed]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Adds up the weighted terms, and returns what `written` does."""
+        shares = np.empty((self.heads, len(positions), self.readout.shape[-1]), np.float32)
+        scatter = np.empty_like(shares)
+        scatter_about_share = np.empty_like(shares)
+        sink_weights = np.empty((self.heads, len(positions), 1), np.float32)
+        for rows, weights, terms, squared_terms in weighed:
+            shares[:, rows] = share = weights @ terms
             sink_weights[:, rows] = sink_weight = 1 - weights.sum(axis=-1, keepdims=True)
             np.square(weights, out=weights)
-            scatter[:, rows] = weights @ squared_terms[:, seen]
+            scatter[:, rows] = weights @ squared_terms
             scatter[:, rows] += (weights.sum(axis=-1, keepdims=True) + np.square(sink_weight)) * np.square(share)
-            scatter_about_share[:, rows] = scatter[:, rows] - 2 * share * (weights @ terms[:, seen])
+            scatter_about_share[:, rows] = scatter[:, rows] - 2 * share * (weights @ terms)
 
         # Rounding moves each score, which shifts weight between tokens. Each weight is rounded, and then the output.
         score_spread = SCORE_SPREAD * np.abs(self.inputs[sequence[positions], QUERY.start, None])
@@ -428,7 +441,7 @@ class Attention(Mixer):
             return position // self.chunk * self.chunk
         return max(position + 1 - self.window, 0) if self.window else 0
 
-    def _softmax(self, scores: np.ndarray, age: np.ndarray) -> np.ndarray:
+    def softmax(self, scores: np.ndarray, age: np.ndarray) -> np.ndarray:
         """Turns scores into weights, in place. A sink is one more score of each head, whose value is zero."""
         hidden = age < 0
         if self.window:

@@ -79,6 +79,8 @@ class OnCpu:
     backend: str | None = None  # Unless the command names one.
     interpreted: bool = False  # Its own Triton kernels run, whatever the backend.
     takes_float32: bool = True
+    # Of a context, where kernels are interpreted. Past 256, TRITON_ATTN's split decode has several tiles in a segment.
+    max_tokens: int = 384
 
 
 class Mixer:
@@ -128,6 +130,8 @@ class Layer:
     NAME: ClassVar[str]
     # The fields that a tracer may have fewer of, with their names for people.
     COUNTS: ClassVar[dict[str, str]] = {}
+    # The values that the oracle needs in --attention-config, of a vLLM that has these keys.
+    ATTENTION_OPTIONS: ClassVar[Config] = {}
 
     _: KW_ONLY
     reads: int | None = added(None)  # The index of the layer whose cache it reads. It then keeps none of its own.
@@ -256,6 +260,8 @@ class Architecture:
     KINDS: ClassVar[tuple[type[Layer], ...]]  # It takes layers of exactly these classes, and needs the first.
     CARRIES: ClassVar[tuple[str, ...]] = ()  # The fields of `traits` that it can have, and "reads" or "scaled".
     HAS_TEXT_CONFIG = False  # vLLM knows its model_type only as that of a multimodal model.
+    # The class that vLLM takes on CUDA, as `module:name`, if other platforms get another. The CPU platform takes it too.
+    CUDA_CLASS: ClassVar[str | None] = None
     rotates = True
     norm_weight = NORM_DIVISOR
 

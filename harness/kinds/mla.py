@@ -87,7 +87,7 @@ class MlaLayer(Layer):
         return {"rope": rope_name(self.rope)} if self.rope else {}
 
     def on_cpu(self, speculates: bool) -> OnCpu:
-        return OnCpu("TRITON_MLA", takes_float32=False)
+        return OnCpu("TRITON_MLA", takes_float32=False, max_tokens=1152)  # It splits a sequence from 1,024 on.
 
     def factors(self, rng: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
         """Draws the projection of the embedding to the latent, and that of the latent to all keys and values."""

@@ -43,6 +43,15 @@ KINDS = (
 LAYER_CLASSES = {kind.layer.__name__: kind.layer for kind in KINDS}
 
 
+def cuda_class(name: str) -> str | None:
+    """Returns the class that the architecture of this name declares."""
+    for kind in KINDS:
+        for architecture in kind.architectures:
+            if name == architecture.NAME:
+                return architecture.CUDA_CLASS
+    return None
+
+
 def recognise(built: Built) -> Layer | None:
     for kind in KINDS:
         if layer := kind.layer.recognise(built):

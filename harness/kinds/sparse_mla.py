@@ -24,6 +24,8 @@ PEAK_GAIN = 4.0
 SCALE_GROUP = 128  # fp8_ds_mla has a scale for each so many values of a latent.
 ROWS_AT_ONCE = 128
 UNJUDGED_VARIANCE = 2.0**24
+# Later vLLMs round them to bfloat16 on Blackwell, and would then choose other tokens than the oracle.
+EXACT_INDEX_SCORES = {"indexer_logits_dtype": "float32"}
 PLAIN_CLASSES = ("MLAAttention", "DeepseekV32Attention")
 PAST_THE_TOP_K = "context beyond the indexer's top k"
 
@@ -34,6 +36,7 @@ class SparseMlaLayer(MlaLayer):
 
     NAME = "sparse MLA"
     COUNTS: ClassVar = {"heads": "query heads", "index_heads": "index heads"}
+    ATTENTION_OPTIONS: ClassVar = EXACT_INDEX_SCORES
 
     top_k: int = field(kw_only=True)
     index_heads: int = field(kw_only=True)
@@ -141,12 +144,15 @@ class Indexer:
 
     def choose(self, sequence: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns which tokens each position reads, and whether it reads only some of the copies of one token."""
-        powers = 2 ** np.arange(SPELLING_BITS, dtype=np.float32)
-        queries = embedding()[sequence[positions]][:, self.query_columns] * powers
-        scores = queries @ embedding()[:, self.key_columns][sequence].T
         is_past = positions[:, None] >= np.arange(len(sequence))
-        if len(sequence) <= self.top_k:
-            return is_past, np.zeros(len(positions), bool)
+        return self.best(sequence[positions], embedding()[:, self.key_columns][sequence], is_past)
+
+    def best(self, tokens: np.ndarray, spellings: np.ndarray, is_past: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns which of the keys with these signs each token reads, and whether it splits a tie among them."""
+        if len(spellings) <= self.top_k:
+            return is_past, np.zeros(len(tokens), bool)
+        powers = 2 ** np.arange(SPELLING_BITS, dtype=np.float32)
+        scores = (embedding()[tokens][:, self.query_columns] * powers) @ spellings.T
         scores[~is_past] = -np.inf
         lowest = np.partition(scores, -self.top_k, axis=1)[:, -self.top_k, None]
         is_above = scores > lowest
@@ -155,7 +161,7 @@ class Indexer:
         chosen = is_above | (is_tied & (is_tied.cumsum(axis=1) <= room[:, None]))
         return chosen, is_tied.sum(axis=1) > room
 
-    def _key(self) -> np.ndarray:
+    def key(self) -> np.ndarray:
         """Has a mean of 0 and a variance of 1, which LayerNorm leaves alone. Its last dimensions do not rotate."""
         signs = np.eye(READ_SIZE)
         half = signs[np.resize(self.query_columns, INDEX_SIZE // 2)]
@@ -165,19 +171,23 @@ class Indexer:
         half[2:4] = 0
         return np.concatenate([-half, half])
 
-    def tensors(self, architecture: Architecture, heads: int) -> Tensors:
-        """Lets the first head score the low bits, and the last head the high ones."""
+    def queries(self, heads: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the projections to the heads and to their weights. The first scores the low bits, the last the high."""
         query = np.zeros((heads, INDEX_SIZE, READ_SIZE))
         head_weights = np.zeros((heads, READ_SIZE))
         for head, bits in zip((0, -1), np.arange(SPELLING_BITS).reshape(2, -1), strict=True):
             query[head, bits - SPELLING_BITS, self.query_columns[bits]] = 2.0 ** np.arange(DIGIT_BITS)
             query[head, -SPELLING_BITS - 1, ONE] = 2.0**DIGIT_BITS  # No sum is then negative, and cut off by the ReLU.
             head_weights[head, ONE] = 2.0 ** (bits[0] - DIGIT_BITS)
+        return query, head_weights
+
+    def tensors(self, architecture: Architecture, heads: int) -> Tensors:
+        query, head_weights = self.queries(heads)
         norm_weight = np.ones(INDEX_SIZE)
         norm_weight[INDEX_SIZE // 2] = PEAK_GAIN
         return {
             "wq_b.weight": query.reshape(-1, READ_SIZE),
-            "wk.weight": architecture.reading(self._key()),
+            "wk.weight": architecture.reading(self.key()),
             "k_norm.weight": norm_weight,
             "k_norm.bias": np.zeros(INDEX_SIZE),
             "weights_proj.weight": architecture.reading(head_weights),
@@ -227,6 +237,7 @@ class DeepseekV32(DeepseekV3):
     NAME = "DeepseekV32ForCausalLM"
     MODEL_TYPE = "deepseek_v32"
     KINDS = (SparseMlaLayer,)
+    CUDA_CLASS = "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM"  # It writes its caches with Triton.
 
     def config(self) -> Config:
         layers = self.model.of_kind(SparseMlaLayer)

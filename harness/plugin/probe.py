@@ -5,7 +5,7 @@ It runs in every engine, of whatever version. So it imports no adapter, and leav
 
 import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -40,21 +40,27 @@ def _view(worker: Any, layer: str) -> torch.Tensor:
     return cache if isinstance(cache, torch.Tensor) else cache[0]
 
 
-def _main_layer(names: Iterable[str]) -> str:
-    """Returns the first layer that is not a sparse model's indexer, whose cache has a backend of its own."""
-    return min(names, key=lambda name: ".indexer." in name)
+def _specs_by_layer(group: Any) -> dict[str, Any]:
+    """Is empty if the group's layers have one spec."""
+    return getattr(getattr(group, "kv_cache_spec", group), "kv_cache_specs", None) or {}
+
+
+def _main_layer(group: Any) -> str:
+    """Returns the first layer with the largest page. A smaller one may be an index, with a backend of its own."""
+    specs = _specs_by_layer(group)
+    if not specs:
+        return group.layer_names[0]
+    return max(group.layer_names or specs, key=lambda name: specs[name].page_size_bytes)
 
 
 def _first_view(worker: Any, group: Any) -> torch.Tensor:
-    return _view(worker, _main_layer(group.layer_names))
+    return _view(worker, _main_layer(group))
 
 
 def _first_spec(group: Any) -> Any:
-    holder = getattr(group, "kv_cache_spec", group)
-    by_layer = getattr(holder, "kv_cache_specs", None)
-    if not by_layer:
-        return holder
-    return by_layer[_main_layer(group.layer_names or by_layer)]
+    if specs := _specs_by_layer(group):
+        return specs[_main_layer(group)]
+    return getattr(group, "kv_cache_spec", group)
 
 
 def _revision(model_config: Any) -> str:
@@ -70,7 +76,7 @@ def _group(worker: Any, index: int, group: Any) -> dict[str, Any]:
     runner, spec = worker.model_runner, _first_spec(group)
 
     def attention() -> Any:
-        return min(runner.attn_groups[index], key=lambda each: _main_layer(group.layer_names) not in each.layer_names)
+        return min(runner.attn_groups[index], key=lambda each: _main_layer(group) not in each.layer_names)
 
     def strides_bytes() -> list[int]:
         view = _first_view(worker, group)

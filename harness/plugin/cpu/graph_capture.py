@@ -13,7 +13,6 @@ from vllm.config import CompilationConfig, CUDAGraphMode
 from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.forward_context import ForwardContext
 from vllm.utils import torch_utils
-from vllm.v1.worker import workspace
 
 from harness.plugin.cpu import graphs
 
@@ -60,7 +59,6 @@ def install() -> None:
     torch.ops._C.weak_ref_tensor = torch.Tensor.detach
     torch_utils._current_stream_tls.value = torch.cuda.Stream()
     GroupCoordinator.graph_capture = lambda group, context=None: nullcontext(context)
-    workspace.init_workspace_manager(torch.device("cpu"))
 
 
 def wrap_model(runner: Any) -> None:

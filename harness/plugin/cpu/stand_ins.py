@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from vllm.platforms import current_platform
-from vllm.v1.worker import workspace
 
 from harness.plugin.cpu import kimi_ops, minimax_ops, sparse_ops
 from harness.plugin.cpu.graphs import as_one_kernel
@@ -181,8 +180,6 @@ def _for_flashmla_sparse(backend: ModuleType) -> None:
     # vLLM's CPU worker has put a placeholder in the place of CUDA's streams.
     index_group = import_module(f"{BACKENDS}.mla.index_group")
     vars(index_group).update(_create_side_stream=torch.cuda.Stream, current_stream=torch.cuda.current_stream)
-    if not workspace.is_workspace_manager_initialized():
-        workspace.init_workspace_manager(torch.device("cpu"))
 
 
 INSTALLERS = {

@@ -3,13 +3,16 @@
 import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from typing import Any
 
 import torch
 from vllm.model_executor.models import ModelRegistry
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.workspace import init_workspace_manager
 
+from harness.kinds.registry import cuda_class
 from harness.plugin import allocator, settings
 from harness.plugin.cpu import graph_capture, linear, ssm, stand_ins
 from harness.plugin.cpu.platform import INTERPRETING
@@ -17,8 +20,6 @@ from harness.plugin.versions import adapter
 from harness.plugin.worker import KvWorker
 
 SSM_STATES = 32
-# vLLM has a generic class for other platforms. The one that it takes on CUDA writes its caches with Triton.
-CUDA_MODELS = {"DeepseekV32ForCausalLM": "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM"}
 
 version = adapter()
 version.prepare_cpu_process()
@@ -40,13 +41,17 @@ class TorchCpuWorker(KvWorker, CPUWorker):
         return nullcontext()
 
     def init_device(self) -> None:
+        init_workspace_manager(torch.device("cpu"))
         if settings.emulates_graphs():
             graph_capture.install()
         super().init_device()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        for architecture in CUDA_MODELS.keys() & self.model_config.architectures:
-            ModelRegistry.register_model(architecture, CUDA_MODELS[architecture])
+        for architecture in self.model_config.architectures:
+            if path := cuda_class(architecture):
+                ModelRegistry.register_model(architecture, path)
+                import_module(path.partition(":")[0])
+                stand_ins.install()
         super().load_model(*args, **kwargs)
         if INTERPRETING:  # Some models have a backend that the platform is never asked for.
             stand_ins.install()

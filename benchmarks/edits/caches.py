@@ -98,6 +98,14 @@ EDITS: tuple[Edit, ...] = (
         _cell("sparse-pages", "backend=auto block_size=auto"),
     ),
     Edit(
+        "compressed-rows-are-packed-under-graphs",  # vllm#51318
+        "models/deepseek_v4/sparse_mla.py",
+        "    capability = current_platform.get_device_capability()\n",
+        "    global_decode_buffer = global_decode_buffer.view(-1, max_compressed_tokens)\n"
+        "    capability = current_platform.get_device_capability()\n",
+        _cell("compressed", "backend=FLASHMLA_SPARSE_DSV4 block_size=256 cuda_graphs=full_decode_only"),
+    ),
+    Edit(
         "local-chunks-count-chunks-for-blocks",
         "v1/attention/backends/utils.py",
         "block_starts = k_seqstarts_absolute // block_size",

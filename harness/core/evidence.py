@@ -332,8 +332,12 @@ class Geometry:
 
     @property
     def attention(self) -> GroupGeometry | None:
-        """Returns the first group that pages tokens, which stands for the engine in tables."""
-        return next((group for group in self.groups if group.kind != "MambaSpec"), None)
+        """Returns the first group that pages tokens, which stands for the engine in tables.
+
+        MLA's windows come last, since their blocks are not the scheduler's.
+        """
+        paging = [group for group in self.groups if group.kind != "MambaSpec"]
+        return min(paging, key=lambda group: bool(group.window_tokens) and "MLA" in str(group.kind), default=None)
 
     @property
     def block_tokens(self) -> int | None:
@@ -341,7 +345,9 @@ class Geometry:
 
     @property
     def window_tokens(self) -> int | None:
-        return min((group.window_tokens for group in self.groups if group.window_tokens), default=None)
+        """Returns the smallest window of attention. A compressor keeps its states in a window too."""
+        attending = [group for group in self.groups if group.backend != "CompressorBackend"]
+        return min((group.window_tokens for group in attending if group.window_tokens), default=None)
 
     @property
     def lacks_window(self) -> bool:

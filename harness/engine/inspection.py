@@ -48,9 +48,12 @@ def _cache_mismatches(cell: Cell, worker: Geometry) -> list[str]:
     block_size = cell.block_size
     if cell.block_policy in ("aggregate", "least-waste") and len(paging) < len(worker.groups):
         block_size = None  # On a hybrid model these policies choose among its multiples.
+    kv_cache_dtypes = [worker.kv_cache_dtype]
+    if worker.kv_cache_dtype == "fp8_ds_mla":  # FlashMLA's sparse backends have no other fp8, and take it for this.
+        kv_cache_dtypes.append("fp8")
     settings: list[tuple[str, object, Sequence[object]]] = [
         ("dtype", cell.dtype, [worker.dtype]),
-        ("kv_cache_dtype", cell.kv_cache_dtype, [worker.kv_cache_dtype]),
+        ("kv_cache_dtype", cell.kv_cache_dtype, kv_cache_dtypes),
         ("tp", cell.tp, [worker.tp]),
         ("pp", cell.pp, [worker.pp]),
         ("dcp", cell.dcp, [worker.dcp]),

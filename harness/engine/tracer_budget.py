@@ -46,10 +46,12 @@ def budget_for(command: ServeCommand, model: ModelLayers, layers: int) -> CellBu
     if command.env.get(settings.PLATFORM) != "cpu":
         return CellBudget(replace(FULL, layers=layers))
     if interprets_model(command):
-        tokens = max(layer.on_cpu(speculates=False).max_tokens for layer in model.layers)
+        needs = [layer.on_cpu(speculates=False) for layer in model.layers]
+        pool_tokens = max(each.pool_tokens for each in needs)
+        tokens = max(each.max_tokens for each in needs)
         tokens = max(tokens, 2 * block_size_of(command) + 32)  # A context has to reach a third block.
         size = replace(INTERPRETED, layers=-(-layers // 2), max_tokens=tokens)
-        return CellBudget(size, INTERPRETED_EFFORT, max_requests=16, pool_tokens=1024, pool_blocks=24)
+        return CellBudget(size, INTERPRETED_EFFORT, max_requests=16, pool_tokens=pool_tokens, pool_blocks=24)
     size = replace(ON_CPU, layers=layers)
     if interprets_runner(command):
         return CellBudget(size, INTERPRETED_RUNNER_EFFORT, 64, pool_tokens=4096, pool_blocks=80)

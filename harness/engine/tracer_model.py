@@ -165,6 +165,9 @@ def _budget_settings(budget: CellBudget, spec: TracerSpec, command: ServeCommand
         pool_tokens = max(budget.pool_tokens, for_widest_batch, spec.max_tokens * 3 // 2)
         limited[plugin.HALF_THREADS] = settings.get(plugin.HALF_THREADS, ("1",))
         limited[plugin.POOL_TOKENS] = settings.get(plugin.POOL_TOKENS, (str(pool_tokens),))
+    if interprets_model(command) and command.env.get(plugin.BREAKABLE_GRAPHS) == "1":
+        longest = max(spec.max_tokens, *(needs.graph_tokens for needs in _needs_on_cpu(command, spec)))
+        limited["--max-model-len"] = ("--max-model-len", str(longest))
     if budget.max_requests:
         asked = flag_value(settings, "--max-num-seqs") or ""
         most = min(int(asked), budget.max_requests) if asked.isdecimal() else budget.max_requests

@@ -383,20 +383,20 @@ class Attention(Mixer):
     def weights(self, sequence: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Returns the attention weights, as [heads, positions, tokens]."""
         scores = self.scores(sequence, positions, self.keys(sequence))
-        return self._softmax(scores, positions[:, None] - np.arange(len(sequence)))
+        return self.softmax(scores, positions[:, None] - np.arange(len(sequence)))
 
     def written(self, sequence: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.summed(sequence, positions, self._weighed(sequence, positions))
 
     def _weighed(self, sequence: np.ndarray, positions: np.ndarray) -> Iterator[Weighed]:
-        first = self._oldest(positions[0])
+        first = self.oldest(positions[0])
         keys = self.keys(sequence, first)
         terms = self.term_table.take(sequence[first:], axis=1)
         squared_terms = self._squared_term_table.take(sequence[first:], axis=1)
         rows_at_once = min(max(SCORES_AT_ONCE // (self.heads * len(sequence)), 16), 128)
         for start in range(0, len(positions), rows_at_once):
             rows = slice(start, start + rows_at_once)
-            oldest = self._oldest(positions[start])
+            oldest = self.oldest(positions[start])
             newest = positions[rows][-1]
             seen = slice(oldest - first, newest + 1 - first)
             scores = self.scores(sequence, positions[rows], keys[:, seen], oldest)
@@ -436,7 +436,7 @@ class Attention(Mixer):
             variance += is_rounded * self.scales.weight_noise**2 * of_weights
         return shares, variance
 
-    def _oldest(self, position: int) -> int:
+    def oldest(self, position: int) -> int:
         if self.chunk:
             return position // self.chunk * self.chunk
         return max(position + 1 - self.window, 0) if self.window else 0

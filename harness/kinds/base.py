@@ -81,6 +81,9 @@ class OnCpu:
     takes_float32: bool = True
     # Of a context, where kernels are interpreted. Past 256, TRITON_ATTN's split decode has several tiles in a segment.
     max_tokens: int = 384
+    pool_tokens: int = 1024
+    # Graphs are captured as for a context of at least this length, since its buffers have another shape.
+    graph_tokens: int = 0
 
 
 class Mixer:
@@ -260,7 +263,7 @@ class Architecture:
     KINDS: ClassVar[tuple[type[Layer], ...]]  # It takes layers of exactly these classes, and needs the first.
     CARRIES: ClassVar[tuple[str, ...]] = ()  # The fields of `traits` that it can have, and "reads" or "scaled".
     HAS_TEXT_CONFIG = False  # vLLM knows its model_type only as that of a multimodal model.
-    # The class that vLLM takes on CUDA, as `module:name`, if other platforms get another. The CPU platform takes it too.
+    # The class that vLLM takes on CUDA, as `module:name`. The CPU platform takes it too, with its stand-ins.
     CUDA_CLASS: ClassVar[str | None] = None
     rotates = True
     norm_weight = NORM_DIVISOR

@@ -163,9 +163,9 @@ def mla_keys(layer: MlaLayer) -> Config:
     }
 
 
-def deepseek_rope_keys(layers: Sequence[MlaLayer]) -> Config:
+def deepseek_rope_keys(of_layers: Sequence[RopeParameters | None]) -> Config:
     """Returns the config for DeepSeek's YaRN. vLLM takes any scaled RoPE of this architecture for that."""
-    keys = rope_keys([layer.rope for layer in layers])
+    keys = rope_keys(of_layers)
     if keys and keys["rope_parameters"]["rope_type"] != "deepseek_yarn":
         raise CannotMirror("its MLA has another RoPE than DeepSeek's")
     if keys:
@@ -183,7 +183,8 @@ class DeepseekV3(Architecture):
     def config(self) -> Config:
         layers = self.model.of_kind(MlaLayer)
         without_experts = {"first_k_dense_replace": len(layers), "num_nextn_predict_layers": 0}
-        return mla_keys(the_only(layers, "MLA layers")) | without_experts | deepseek_rope_keys(layers)
+        rope = deepseek_rope_keys([layer.rope for layer in layers])
+        return mla_keys(the_only(layers, "MLA layers")) | without_experts | rope
 
     def softmax_scale(self, layer: Layer, head_size: int) -> float:
         rope = dict(getattr(layer, "rope", None) or ())

@@ -77,7 +77,7 @@ class Rotary:
 
     def apply(self, heads: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Rotates [heads, tokens, size] in place."""
-        turns = _turns(self.frequencies, self.gain, 2 ** int(positions.max()).bit_length())
+        turns = _turns(self.frequencies, self.gain, 2 ** int(positions.max(initial=0)).bit_length())
         heads.view(np.complex64)[..., : len(self.frequencies)] *= turns[positions]
         return heads
 

@@ -172,7 +172,7 @@ class Indexer:
         return np.concatenate([-half, half])
 
     def queries(self, heads: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the projections to the heads and to their weights. The first scores the low bits, the last the high."""
+        """Projects to the heads and to their weights. The first head scores the low bits, and the last the high."""
         query = np.zeros((heads, INDEX_SIZE, READ_SIZE))
         head_weights = np.zeros((heads, READ_SIZE))
         for head, bits in zip((0, -1), np.arange(SPELLING_BITS).reshape(2, -1), strict=True):
@@ -254,4 +254,4 @@ class DeepseekV32(DeepseekV3):
             "first_k_dense_replace": len(layers),
             "num_nextn_predict_layers": 0,
         }
-        return mla_keys(first) | own_keys | deepseek_rope_keys(layers)
+        return mla_keys(first) | own_keys | deepseek_rope_keys([layer.rope for layer in layers])

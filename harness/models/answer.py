@@ -75,7 +75,8 @@ def layers_in(answer: Answer) -> ModelLayers:
     return ModelLayers(
         layers=tuple(layers),
         dtype=answer["dtype"],
-        kv_cache_dtype=answer["kv_cache_dtype"],
+        # A backend that takes fp8_ds_mla unasked writes it into the config. Another backend may not have it.
+        kv_cache_dtype=answer["kv_cache_dtype"].replace("fp8_ds_mla", "auto"),
         state_dtype=answer["state_dtype_setting"],
         max_tokens=answer["max_tokens"],
         not_mirrored=tuple(dict.fromkeys(left_out)),

@@ -22,6 +22,7 @@ LIBRARIES = Libraries()
 LACKS_LIBRARY = re.compile(
     r"No module named|cannot open shared object|not installed|is not available|requires the CUDA"
 )
+SPARSE_IS_UNKNOWN = "only the model's code knows whether its attention is sparse"
 XQA_CAPABILITIES = (9, 12)
 XQA_LARGEST_HEAD = 256
 
@@ -108,6 +109,8 @@ def _backend(config: Any, name: str | None, sinks: bool) -> Any:
         has_sliding_window=bool(model.get_sliding_window()),
     )
     if os.getenv(settings.PLATFORM) == "cpu":
+        if "SPARSE" in (name or getattr(selected, "name", "")):
+            raise Undetermined(SPARSE_IS_UNKNOWN)
         os.environ[settings.BACKEND] = name or "sdpa"
         return resolve_obj_by_qualname(current_platform.get_attn_backend_cls(selected, wanted))
     capability = current_platform.get_device_capability()
@@ -115,7 +118,7 @@ def _backend(config: Any, name: str | None, sinks: bool) -> Any:
         raise Undetermined("vLLM chooses the backend" if capability else "there is no GPU to ask")
     backend = resolve_obj_by_qualname(name) if name else selected.get_class()
     if backend.is_sparse():
-        raise Undetermined("only the model's code knows whether its attention is sparse")
+        raise Undetermined(SPARSE_IS_UNKNOWN)
     LIBRARIES.missed.clear()  # Importing a backend looks for them too.
     reasons = backend.validate_configuration(device_capability=capability, **wanted._asdict())
     if refusals := [reason for reason in reasons if LIBRARIES.missed or not LACKS_LIBRARY.search(reason)]:

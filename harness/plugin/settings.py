@@ -48,7 +48,14 @@ CPU_BACKENDS = {
 }
 # vLLM's own, which run on the CPU platform under Triton's interpreter.
 INTERPRETED_BACKENDS = (
-    *("TRITON_ATTN", "TRITON_ATTN_DIFFKV", "TRITON_MLA", "ROCM_ATTN", "FLEX_ATTENTION", "FLASHMLA_SPARSE"),
+    *(
+        "TRITON_ATTN",
+        "TRITON_ATTN_DIFFKV",
+        "TRITON_MLA",
+        "ROCM_ATTN",
+        "FLEX_ATTENTION",
+    ),
+    *("FLASHMLA_SPARSE", "FLASHMLA_SPARSE_DSV4"),
 )
 V1_RUNNER_FILE = "v1/worker/gpu_model_runner.py"
 

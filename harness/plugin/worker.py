@@ -61,6 +61,8 @@ class KvWorker(BlockPolicyWorker):
             return layers
         padded = {name: _padded(layer, self.padding) for name, layer in layers.items()}
         specs = {name: version.spec_of(layer) for name, layer in padded.items()}
+        if any(getattr(spec, "alignment", None) for spec in specs.values()):
+            raise Unsupported("vLLM aligns this model's pages itself, and would drop any other padding")
         self._refuse_partial_rows(specs)
         # vLLM's grouping would then enlarge the smaller blocks but not their padding, and fail an assertion.
         if len({spec.block_size for spec in specs.values() if isinstance(spec, AttentionSpec)}) > 1:

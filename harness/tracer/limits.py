@@ -62,6 +62,7 @@ class Limits:
     def of(cls, geometry: Geometry, tracer: Tracer, preempt: bool | None = None) -> Self:
         """Reads them from what an engine really uses, whichever key or flag asked for it."""
         max_tokens = min(worker.max_model_tokens or tracer.spec.max_tokens for worker in geometry.workers)
+        max_tokens = min(max_tokens, tracer.spec.max_tokens)  # Graphs may have been captured for longer contexts.
         block_tokens = _block_sizes(geometry)
         pool_tokens = pool_requests = None
         if geometry.blocks and block_tokens:

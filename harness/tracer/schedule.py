@@ -128,7 +128,7 @@ class Schedule:
                 self._take_blocks(state, row)
         width = len(step["rows"])
         of_batch = self._batch_conditions(batch, width) | self._graph_conditions(step)
-        readers = Counter(state.tables[0][:1] for state, _ in batch if state.tables)
+        readers = Counter(state.tables[self.paging_group][:1] for state, _ in batch if state.tables)
 
         for state, row in batch:
             # A scheduler that runs ahead counts on drafts that have since been rejected.
@@ -138,7 +138,7 @@ class Schedule:
             conditions = of_batch | state.lasting | self._own_conditions(state, row, start, width)
             if c.SHRINKING in conditions and conditions & {c.FULL_GRAPH, c.PIECEWISE_GRAPH}:
                 conditions.add(c.SHRINKING_IN_GRAPH)
-            first_block = state.tables[0][:1] if state.tables else ()
+            first_block = state.tables[self.paging_group][:1] if state.tables else ()
             if any(first_block) and readers[first_block] > 1:
                 conditions.add(c.SHARED)
                 if readers[first_block] == width:

@@ -10,6 +10,7 @@ from transformers.models.glm5_next.modeling_glm5_next import Glm5NextTextForgetG
 
 from harness.kinds.attention import AttentionLayer
 from harness.kinds.base import NORM_EPSILON
+from harness.kinds.compressed import CompressedLayer
 from harness.kinds.delta_net import DeltaNetLayer
 from harness.kinds.kda import LOWEST_LOG_DECAY, OUTPUT_EPSILON, KdaLayer
 from harness.kinds.mamba2 import Mamba2Layer
@@ -41,6 +42,8 @@ SLIDING = replace(FULL, window=20)
 WIDE = AttentionLayer(4, 1, 128, 128)
 SPARSE = SparseMlaLayer(2, 128, 32, 32, 32, top_k=24, index_heads=4)
 PAGES = PageSparseLayer(4, 2, 128, 128, top_pages=3, first_pages=0, last_pages=1, page_tokens=8)
+INDEXED = CompressedLayer(4, 2, window=20, ratio=4, top_k=8, index_heads=4)
+V4_YARN = rope(**YARN | DEEPSEEK | {"mscale": 0, "mscale_all_dim": 0})
 LAYERS = {
     "full": (AttentionLayer(9, 3, 64, 64),) * 2,
     "window": (AttentionLayer(4, 2, 32, 32, window=20), FULL),
@@ -51,6 +54,8 @@ LAYERS = {
     "sparse mla with yarn": (replace(SPARSE, rope=rope(**YARN | DEEPSEEK)),),
     "shared indexers": (SPARSE, replace(SPARSE, index_heads=0), SPARSE),
     "sparse pages": (PAGES, AttentionLayer(4, 2, 128, 128)),
+    "compressed": (CompressedLayer(4, 2, 20, ratio=1), INDEXED, CompressedLayer(4, 2, 20, ratio=128)),
+    "compressed with yarn": (CompressedLayer(4, 2, 20, ratio=1), replace(INDEXED, rope=V4_YARN)),
     "mamba-2": (Mamba2Layer(4, 16, 32, 1, 4), FULL),
     "delta net": (DeltaNetLayer(2, 4, 32, 32, 4), FULL),
     "kda": (KdaLayer(2, 2, 128, 128, 4), MlaLayer(2, 128, 32, 32, 32)),
@@ -76,7 +81,7 @@ def times_bound(tracer, folder, dtype):
     # transformers makes MiMo's window one longer than vLLM does.
     window = {"sliding_window": tracer.spec.window} if tracer.spec.window else {}
     # Of transformers' two classes for sparse MLA, only GLM-5's has layers without an indexer.
-    shares_indexers = any(getattr(layer, "index_heads", None) == 0 for layer in tracer.spec.layers)
+    shares_indexers = any(layer.index_heads == 0 for layer in tracer.spec.of_kind(SparseMlaLayer))
     loader = GlmMoeDsaForCausalLM if shares_indexers else AutoModelForCausalLM
     renaming = {}
     if PAGES in tracer.spec.layers:  # Only its multimodal class would rename the indexer's weights by itself.
@@ -90,15 +95,16 @@ def times_bound(tracer, folder, dtype):
         if name.endswith("forget_gate") and tracer.spec.layers[0].bounded:  # Only GLM's class has the bound.
             module.__class__ = Glm5NextTextForgetGate
             module.safe_gate_lower_bound = LOWEST_LOG_DECAY
-    sequence = np.random.RandomState(0).randint(0, VOCABULARY_SIZE, TOKENS)
+    tokens = max(TOKENS, *(3 * getattr(layer, "ratio", 0) for layer in tracer.spec.layers))
+    sequence = np.random.RandomState(0).randint(0, VOCABULARY_SIZE, tokens)
     # transformers' Gemma 4 has a soft cap in its kernel, and no key for it.
     soft_cap = getattr(tracer.spec.layers[0], "soft_cap", None)
     options = {"softcap": soft_cap} if soft_cap else {}
     with torch.no_grad():
         logits = model(torch.tensor(sequence)[None], use_cache=False, **options).logits[0].float().numpy()
-    exact = tracer.exact(sequence, np.arange(TOKENS))
+    exact = tracer.exact(sequence, np.arange(tokens))
     assert (logits.argsort(axis=1)[:, -BANK_SIZE:] // BANK_SIZE == exact.banks[:, None]).all()
-    bank = logits.reshape(TOKENS, BANKS, BANK_SIZE)[np.arange(TOKENS), exact.banks]
+    bank = logits.reshape(tokens, BANKS, BANK_SIZE)[np.arange(tokens), exact.banks]
     return (np.abs(bank - bank[:, :1] - exact.logits) / exact.scales).max() / tracer.bound
 
 

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+LONG = [pytest.param(file, marks=pytest.mark.long) for file in ("sparse_checks.py", "compressed_checks.py")]
 
-@pytest.mark.parametrize("file", ["interpreter_checks.py", pytest.param("sparse_checks.py", marks=pytest.mark.long)])
+
+@pytest.mark.parametrize("file", ["interpreter_checks.py", *LONG])
 def test_interpreted_kernels_agree_with_torch(file):
     """In a process of its own: Triton chooses its interpreter on import, and our changes to it are for good."""
     checks = Path(__file__).with_name(file)

@@ -13,6 +13,7 @@ from vllm.config import CompilationConfig, CUDAGraphMode
 from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.forward_context import ForwardContext
 from vllm.utils import torch_utils
+from vllm.v1.worker.workspace import unlock_workspace
 
 from harness.plugin.cpu import graphs
 
@@ -73,3 +74,4 @@ def capture_model(runner: Any) -> None:
     marking = _marking_host_metadata(ForwardContext.__post_init__)
     with patch.object(ForwardContext, "__post_init__", marking), graphs.emulation(_split_or_run):
         runner.capture_model()
+    unlock_workspace()  # A GPU's profiling run would have brought it to its full size.

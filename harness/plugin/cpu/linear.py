@@ -11,7 +11,8 @@ MAX_UNPACKED_ELEMENTS = 2**15  # Up to here, calling a packed kernel takes longe
 FLOAT16_UNDERFLOW = 2.0**-25
 
 
-def pack(model: torch.nn.Module) -> None:
+def pack(model: torch.nn.Module, keeps_weights: bool = False) -> None:
+    """The unpacked weights are freed, unless the model's own code may read them."""
     if not torch.backends.mkldnn.is_available():
         return
     for layer in model.modules():
@@ -19,7 +20,8 @@ def pack(model: torch.nn.Module) -> None:
         # An SSM layer keeps its convolution in a linear layer, as a weight with three axes.
         if isinstance(layer, LinearBase) and type(method) is UnquantizedLinearMethod and layer.weight.ndim == 2:
             _pack_layer(layer)
-            layer.weight.data = layer.weight.new_empty(()).expand(layer.weight.shape)
+            if not keeps_weights:
+                layer.weight.data = layer.weight.new_empty(()).expand(layer.weight.shape)
         elif isinstance(layer, ParallelLMHead) and type(method) is UnquantizedEmbeddingMethod:
             _pack_layer(layer)  # Its weight stays: the embedding may share it.
 

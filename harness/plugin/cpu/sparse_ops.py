@@ -1,5 +1,6 @@
 """Stand-ins for the compiled ops of sparse MLA, from DeepGEMM, FlashMLA and vLLM. Each keeps CUDA's layout."""
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -8,6 +9,12 @@ FP8 = torch.float8_e4m3fn
 SCALE_BYTES = 4
 LATENT_SIZE = 512
 SCALE_GROUPS = 4
+ROPE_SIZE = 64
+# DeepSeek-V4's rows have the rotary part within their 512 values, and a power of two as the scale of each 64 others.
+ROW_SCALE_GROUP = 64
+ROW_VALUE_BYTES = LATENT_SIZE + ROPE_SIZE
+ROW_SCALE_BYTES = 8
+EXPONENT_BIAS = 127
 UNWRITTEN = 1e30  # DeepGEMM leaves the logits outside a row's range as they were. A top-k that reads these takes them.
 
 Quantised = tuple[torch.Tensor, Any]
@@ -116,6 +123,19 @@ def _unpacked(rows: torch.Tensor) -> torch.Tensor:
     return torch.cat((groups.flatten(-2).bfloat16(), rope_key.view(torch.bfloat16)), dim=-1)
 
 
+def row_parts(cache: torch.Tensor, block_tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns views of [blocks, tokens, bytes]. A page of DeepSeek-V4 holds all of its values, and then all scales."""
+    values, scales = cache.flatten(1).split([block_tokens * ROW_VALUE_BYTES, block_tokens * ROW_SCALE_BYTES], dim=1)
+    return values.unflatten(1, (block_tokens, -1)), scales.unflatten(1, (block_tokens, -1))
+
+
+def read_rows(cache: torch.Tensor, blocks: torch.Tensor, offsets: torch.Tensor, block_tokens: int) -> torch.Tensor:
+    values, scales = (part[blocks, offsets] for part in row_parts(cache, block_tokens))
+    groups = values[:, : -2 * ROPE_SIZE].view(FP8).float().unflatten(1, (-1, ROW_SCALE_GROUP))
+    groups *= (scales[:, :-1, None].float() - EXPONENT_BIAS).exp2()
+    return torch.cat((groups.flatten(1).bfloat16(), values[:, -2 * ROPE_SIZE :].view(torch.bfloat16)), dim=1)
+
+
 def cp_gather_and_upconvert_fp8_kv_cache(
     src_cache: torch.Tensor,
     dst: torch.Tensor,
@@ -134,29 +154,47 @@ def cp_gather_and_upconvert_fp8_kv_cache(
         dst[bounds[row] : bounds[row + 1]] = _unpacked(src_cache.view(torch.uint8)[places])
 
 
-def _attend(query: torch.Tensor, rows: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns each head's output and its log-sum-exp. As on a GPU, the weights are rounded to the queries' dtype."""
-    scores = query.float() @ rows.float().T * scale
-    weights = scores.softmax(dim=-1).to(query.dtype)
-    return weights.float() @ rows[:, :LATENT_SIZE].float(), scores.logsumexp(dim=-1)
+def _attend(query: torch.Tensor, rows: torch.Tensor, scale: float, sinks: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns each head's output, and its log-sum-exp without the sink.
+
+    As on a GPU, the weights are rounded to the queries' dtype.
+    """
+    rows = rows.float()
+    scores = query.float() @ rows.T * scale
+    log_sums = scores.logsumexp(dim=-1)
+    output = scores.softmax(dim=-1).to(query.dtype).float() @ rows[:, :LATENT_SIZE]
+    if sinks is not None and len(rows):
+        output *= torch.sigmoid(log_sums - sinks)[:, None]
+    return output, log_sums
 
 
 def flash_mla_sparse_fwd(
-    queries: torch.Tensor,
-    rows: torch.Tensor,
+    q: torch.Tensor,
+    kv: torch.Tensor,
     indices: torch.Tensor,
-    scale: float,
+    sm_scale: float,
+    attn_sink: Any = None,
     topk_length: Any = None,
     out: Any = None,
 ) -> tuple[torch.Tensor, None, torch.Tensor]:
-    """`rows` is [slots, 1, size]. An index outside it is skipped."""
-    output = queries.new_empty((*queries.shape[:2], LATENT_SIZE)) if out is None else out
-    log_sums = torch.empty(queries.shape[:2], dtype=torch.float32)
-    for token, query in enumerate(queries):
+    """`kv` is [slots, 1, size]. An index outside it is skipped."""
+    output = q.new_empty((*q.shape[:2], LATENT_SIZE)) if out is None else out
+    log_sums = torch.empty(q.shape[:2], dtype=torch.float32)
+    for token, query in enumerate(q):
         slots = indices[token, 0, : None if topk_length is None else int(topk_length[token])]
-        slots = slots[(slots >= 0) & (slots < len(rows))]
-        output[token], log_sums[token] = _attend(query, rows[slots, 0], scale)
+        slots = slots[(slots >= 0) & (slots < len(kv))]
+        output[token], log_sums[token] = _attend(query, kv[slots, 0], sm_scale, attn_sink)
     return output, None, log_sums
+
+
+def _listed(cache: torch.Tensor, indices: torch.Tensor, lengths: Any, request: int, token: int) -> torch.Tensor:
+    """Reads the rows that a query lists. An index is a block's id times its tokens, plus an offset."""
+    block_tokens = cache.shape[1]
+    slots = indices[request, token, : None if lengths is None else int(lengths[request])]
+    slots = slots[(slots >= 0) & (slots < len(cache) * block_tokens)]
+    if cache.shape[-1] == ROW_VALUE_BYTES + ROW_SCALE_BYTES:
+        return read_rows(cache, slots // block_tokens, slots % block_tokens, block_tokens)
+    return _unpacked(cache[slots // block_tokens, slots % block_tokens, 0])
 
 
 def flash_mla_with_kvcache(
@@ -165,21 +203,24 @@ def flash_mla_with_kvcache(
     indices: torch.Tensor,
     softmax_scale: float,
     topk_length: Any = None,
+    attn_sink: Any = None,
+    extra_k_cache: Any = None,
+    extra_indices_in_kvcache: Any = None,
+    extra_topk_length: Any = None,
+    out: Any = None,
     **_: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`q` is [requests, tokens of each, heads, size]. An index is a block's id times its tokens, plus an offset."""
-    block_tokens = k_cache.shape[1]
-    output = q.new_empty((*q.shape[:3], LATENT_SIZE))
+    """`q` is [requests, tokens of each, heads, size]. One softmax spans the listed rows of both caches."""
+    output = q.new_empty((*q.shape[:3], LATENT_SIZE)) if out is None else out
     log_sums = torch.empty(q.shape[:3], dtype=torch.float32)
-    for request in range(q.shape[0]):
-        length = None if topk_length is None else int(topk_length[request])
-        for token, slots in enumerate(indices[request, :, :length]):
-            slots = slots[(slots >= 0) & (slots < len(k_cache) * block_tokens)]
-            rows = _unpacked(k_cache[slots // block_tokens, slots % block_tokens, 0])
-            output[request, token], log_sums[request, token] = _attend(q[request, token], rows, softmax_scale)
+    for query in product(range(q.shape[0]), range(q.shape[1])):
+        rows = _listed(k_cache, indices, topk_length, *query)
+        if extra_k_cache is not None:
+            rows = torch.cat((rows, _listed(extra_k_cache, extra_indices_in_kvcache, extra_topk_length, *query)))
+        output[query], log_sums[query] = _attend(q[query], rows, softmax_scale, attn_sink)
     return output, log_sums.transpose(1, 2)
 
 
-def get_mla_metadata() -> tuple[None, None]:
+def get_mla_metadata() -> tuple[object, None]:
     """FlashMLA plans how to split its work among the GPU's units. Nothing is split here."""
-    return None, None
+    return object(), None

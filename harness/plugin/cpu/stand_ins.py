@@ -1,5 +1,6 @@
 """Stand-ins for the compiled ops that vLLM's Triton backends call. A result names those that ran."""
 
+import os
 import sys
 from collections.abc import Callable
 from functools import cache, wraps
@@ -10,12 +11,18 @@ from typing import Any
 
 import torch
 from vllm.platforms import current_platform
+from vllm.v1.attention.selector import get_attn_backend
 
+from harness.kv.geometry import Unsupported
+from harness.plugin import settings
 from harness.plugin.cpu import kimi_ops, minimax_ops, sparse_ops
 from harness.plugin.cpu.graphs import as_one_kernel
 
 BACKENDS = "vllm.v1.attention.backends"
 TRITON_WRITER = "vllm.v1.attention.ops.triton_reshape_and_cache_flash"
+V4_BACKEND = "FLASHMLA_SPARSE_DSV4"
+# DeepSeek-V4 launches some twenty programs of these for each token.
+PER_TOKEN_KERNELS = ("vllm.models.deepseek_v4", "vllm.models.common.ops.fused_qk_rmsnorm", f"{BACKENDS}.mla.sparse_swa")
 
 used: set[str] = set()
 
@@ -27,6 +34,12 @@ def named(description: str, function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args, **kwargs)
 
     return as_one_kernel(note_and_call)
+
+
+def put_in(module: Any, *ops: Callable[..., Any]) -> None:
+    """Puts each stand-in in the place of the module's op of the same name."""
+    for op in ops:
+        setattr(module, op.__name__, named(f"torch for {op.__name__}", op))
 
 
 def _triton_writer(replaced: str) -> Callable[..., Any]:
@@ -141,48 +154,84 @@ def _prefill_on_cpu(module: ModuleType) -> None:
 
 
 def _for_mla(layer_module: ModuleType) -> None:
-    for op in (concat_and_cache_mla, gather_and_maybe_dequant_cache, cp_gather_cache):
-        setattr(layer_module.ops, op.__name__, named(f"torch for {op.__name__}", op))
+    put_in(layer_module.ops, concat_and_cache_mla, gather_and_maybe_dequant_cache, cp_gather_cache)
     _prefill_on_cpu(layer_module)
     _prefill_on_cpu(import_module(f"{BACKENDS}.mla.prefill"))
 
 
 def _for_kimis_mla(layer_module: ModuleType) -> None:
-    for op in kimi_ops.OPS:
-        setattr(torch.ops._C, op.__name__, named(f"torch for {op.__name__}", op))
+    put_in(torch.ops._C, *kimi_ops.OPS)
     _prefill_on_cpu(layer_module)
 
 
 def _for_minimax(model: ModuleType) -> None:
     norms = ModuleType("flashinfer.norm")
     sys.modules[norms.__name__] = norms
-    for owner, op in (
-        (norms, minimax_ops.gemma_rmsnorm),
-        (norms, minimax_ops.gemma_fused_add_rmsnorm),
-        (torch.ops._C, minimax_ops.fused_minimax_m3_qknorm_rope_kv_insert),
-    ):
-        setattr(owner, op.__name__, named(f"torch for {op.__name__}", op))
+    put_in(norms, minimax_ops.gemma_rmsnorm, minimax_ops.gemma_fused_add_rmsnorm)
+    put_in(torch.ops._C, minimax_ops.fused_minimax_m3_qknorm_rope_kv_insert)
+
+
+def _for_indexer() -> None:
+    indexer = import_module("vllm.model_executor.layers.sparse_attn_indexer")
+    put_in(indexer, sparse_ops.fp8_fp4_mqa_logits, sparse_ops.fp8_fp4_paged_mqa_logits)
+    put_in(indexer.ops, sparse_ops.cp_gather_indexer_k_quant_cache)
+    put_in(indexer.ops, sparse_ops.top_k_per_row_prefill, sparse_ops.top_k_per_row_decode)
+    layer = indexer.SparseAttnIndexer
+    layer.forward_native = layer.forward_oot = layer.forward_cuda
 
 
 def _for_flashmla_sparse(backend: ModuleType) -> None:
-    indexer = import_module("vllm.model_executor.layers.sparse_attn_indexer")
-    replaced: dict[ModuleType, tuple[Callable[..., Any], ...]] = {
-        indexer: (sparse_ops.fp8_fp4_mqa_logits, sparse_ops.fp8_fp4_paged_mqa_logits),
-        backend: (sparse_ops.flash_mla_sparse_fwd, sparse_ops.flash_mla_with_kvcache, sparse_ops.get_mla_metadata),
-        backend.ops: (
-            *(sparse_ops.cp_gather_indexer_k_quant_cache, sparse_ops.cp_gather_and_upconvert_fp8_kv_cache),
-            *(sparse_ops.top_k_per_row_prefill, sparse_ops.top_k_per_row_decode, sparse_ops.concat_mla_q),
-        ),
-    }
-    for module, ops in replaced.items():
-        for op in ops:
-            setattr(module, op.__name__, named(f"torch for {op.__name__}", op))
+    _for_indexer()
+    put_in(backend, sparse_ops.flash_mla_sparse_fwd, sparse_ops.flash_mla_with_kvcache, sparse_ops.get_mla_metadata)
+    put_in(backend.ops, sparse_ops.cp_gather_and_upconvert_fp8_kv_cache, sparse_ops.concat_mla_q)
     # vLLM's CPU worker has put a placeholder in the place of CUDA's streams.
     index_group = import_module(f"{BACKENDS}.mla.index_group")
     vars(index_group).update(_create_side_stream=torch.cuda.Stream, current_stream=torch.cuda.current_stream)
 
 
+def _checking_the_backend(select_attention: Callable[[Any], type]) -> Callable[[Any], type]:
+    """DeepSeek-V4 chooses its backend without asking the platform, and would ignore one that it does not know."""
+
+    def check_and_select(config: Any) -> type:
+        selected = config.attention_config.backend
+        if (os.getenv(settings.BACKEND) or getattr(selected, "name", None)) != V4_BACKEND:
+            raise Unsupported(f"on a CPU, compressed attention runs only with backend={V4_BACKEND}")
+        model = config.model_config
+        get_attn_backend(model.get_head_size(), model.dtype, config.cache_config.cache_dtype, True, use_sparse=True)
+        return select_attention(config)
+
+    return check_and_select
+
+
+def _for_deepseek_v4(model: ModuleType) -> None:
+    vars(model)["_select_dsv4_attn_cls"] = _checking_the_backend(model._select_dsv4_attn_cls)
+    _for_indexer()
+    import_module("harness.plugin.interpreter.lockstep").install(*PER_TOKEN_KERNELS)
+    ops = import_module("harness.plugin.cpu.compressed_ops")
+    attention = import_module("vllm.models.deepseek_v4.nvidia.flashmla")
+    put_in(attention, sparse_ops.flash_mla_sparse_fwd, sparse_ops.flash_mla_with_kvcache)
+    padded_heads = named("twice the query heads where FlashMLA takes 64", lambda heads: 2 * heads)
+    attention.DeepseekV4FlashMLAAttention.get_padded_num_q_heads = staticmethod(padded_heads)
+    put_in(attention, ops.dequantize_and_gather_k_cache)
+    put_in(import_module(f"{BACKENDS}.mla.sparse_swa"), sparse_ops.get_mla_metadata)
+    put_in(torch.ops._C, ops.fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert)
+    # Without that compiler, vLLM takes its Triton kernel for the index queries.
+    vars(import_module("vllm.models.deepseek_v4.common.ops.fused_indexer_q"))["has_cutedsl"] = lambda: False
+
+    put_in(model, ops.mhc_pre_tilelang, ops.mhc_pre_broadcast_tilelang, ops.mhc_post_tilelang)
+    put_in(model, ops.mhc_fused_post_pre_tilelang, ops.hc_head_fused_kernel_tilelang)
+    vars(model)["mhc_fused_post_pre_tilelang_reuse_residual"] = model.mhc_fused_post_pre_tilelang  # In later vLLMs.
+    put_in(import_module("vllm._custom_ops"), ops.topk_hash_softplus_sqrt)
+    experts = import_module("vllm.model_executor.layers.fused_moe").UnquantizedFusedMoEMethod
+    experts.is_monolithic = False
+    experts.forward_native = staticmethod(named("torch for the experts", ops.fused_experts))
+    torch.library.impl("aten::mm.dtype", "CPU", named("torch for a product into float32", ops.mm))
+    if not settings.emulates_graphs():
+        torch.cuda.is_current_stream_capturing = lambda: False
+
+
 INSTALLERS = {
+    "vllm.models.deepseek_v4.nvidia.model": _for_deepseek_v4,
     f"{BACKENDS}.mla.flashmla_sparse": _for_flashmla_sparse,
     f"{BACKENDS}.triton_attn": _for_triton_attn,
     f"{BACKENDS}.rocm_attn": _for_rocm_attn,

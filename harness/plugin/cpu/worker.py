@@ -55,7 +55,7 @@ class TorchCpuWorker(KvWorker, CPUWorker):
         super().load_model(*args, **kwargs)
         if INTERPRETING:  # Some models have a backend that the platform is never asked for.
             stand_ins.install()
-        linear.pack(self.model_runner.get_model())
+        linear.pack(self.model_runner.get_model(), keeps_weights=INTERPRETING)
         ssm.install(self.vllm_config)
         version.prepare_cpu_runner(self.model_runner)
 
@@ -83,8 +83,14 @@ class TorchCpuWorker(KvWorker, CPUWorker):
         longest = self.model_config.max_model_len
         tokens = int(os.getenv(settings.POOL_TOKENS) or longest * 3 // 2)
         plain = map(version.spec_of, version.declared_layers(self.model_runner).values())
-        padded = map(version.spec_of, self.get_kv_cache_spec().values())
         return max(
             sum(allocator.page_of(spec).content_bytes * _pages(spec, tokens) for spec in plain),
-            sum(spec.page_size_bytes * (longest // spec.block_size + 2) for spec in padded),
+            sum(map(self._bytes_of_one_sequence, self.get_kv_cache_spec().values())),
         )
+
+    def _bytes_of_one_sequence(self, layer: Any) -> int:
+        tokens = self.model_config.max_model_len
+        if window := version.window_tokens(layer):  # Two chunks may be in flight.
+            tokens = min(tokens, 2 * (window + self.scheduler_config.max_num_batched_tokens))
+        spec = version.spec_of(layer)
+        return spec.page_size_bytes * (tokens // spec.block_size + 2)

@@ -11,6 +11,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import autotuner, interpreter
 
+from harness.plugin.interpreter.lockstep import triton_range
+
 # In the interpreter, every function of libdevice returns None.
 LIBDEVICE: dict[str, Callable[..., np.ndarray]] = {
     **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "tanh", "rint")},
@@ -71,6 +73,8 @@ class _Rewriter(interpreter.ASTTransformer):
     def visit_For(self, node: ast.For) -> ast.AST:
         """A loop's counter is a tensor to the compiler and an int here. Assigning it makes it one."""
         counter = ast.unparse(node.target)
+        if isinstance(node.iter, ast.Call) and ast.unparse(node.iter.func) == "range":
+            node.iter.func = ast.Name(triton_range.__name__, ast.Load())
         if any(isinstance(each, ast.Attribute) and ast.unparse(each.value) == counter for each in ast.walk(node)):
             node.body.insert(0, ast.Assign([ast.Name(counter, ast.Store())], ast.Name(counter, ast.Load())))
         return self.generic_visit(ast.fix_missing_locations(node))
@@ -115,6 +119,7 @@ def install() -> None:
     for name, function in LIBDEVICE.items():
         setattr(libdevice, name, _elementwise(function))
     interpreter.triton_logic = triton_logic  # The interpreter lends its own globals to each kernel.
+    interpreter.triton_range = triton_range
     interpreter.FunctionRewriter.ast_transformer = _Rewriter()
     _take_bool_arguments()
     _let_grids_set_arguments()

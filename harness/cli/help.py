@@ -56,7 +56,7 @@ FLAGS = {
         "out": "a new or an empty folder",
         "dtype": "bfloat16, float16, float32, or auto for half precision as in vLLM",
         "kv_cache_dtype": "as the server will be given it",
-        "max_model_len": "by default the model's, up to 32768",
+        "max_model_len": "by default the model's, up to 131072",
         "layers": "keep at least this many",
         "all_heads": "keep every query head and state head, which is slow on a CPU",
         "gguf": "also write tracer.gguf, for llama.cpp",

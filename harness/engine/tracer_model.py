@@ -33,6 +33,7 @@ from harness.tracer.model.oracle import tracer_of
 from harness.tracer.model.spec import SPEC_FILE, TracerSpec
 
 LARGEST_USUAL_BLOCK = 128
+DEFAULT_CPU_TOKENS = 32_768
 DTYPE_NAMES = {"half": "float16", "float": "float32"}
 
 # Flags, by how they begin, that concern the real model's weights, tokenizer or output, and not its cache.
@@ -247,6 +248,8 @@ def tracer_engine(command: ServeCommand, layers: int = FULL.layers) -> TracerEng
     block_tokens = math.lcm(*(block_size_of(server) or LARGEST_USUAL_BLOCK for server in servers))
     size = replace(budget.size, workers=_workers(servers), block_tokens=block_tokens)
     kv_cache_dtype = flag_value(settings, "--kv-cache-dtype") or "auto"
+    if command.env.get(plugin.PLATFORM) == "cpu":
+        model = replace(model, max_tokens=min(model.max_tokens, DEFAULT_CPU_TOKENS))
     spec = mirror(model, command.model, size, dtype, kv_cache_dtype, _max_tokens(settings))
     spec = _with_draft(spec, command)
     dropped = []

@@ -13,7 +13,7 @@ from harness.kinds.rounding import CACHE_DTYPES, ROUNDOFF, SCALED_CACHE_DTYPES
 from harness.tracer.model.spec import TracerSpec
 
 MAX_LAYERS = 64
-DEFAULT_MAX_TOKENS = 32_768
+DEFAULT_MAX_TOKENS = 2**17  # The oracle takes minutes and some GB for a context this long.
 MAX_TOKENS = 2**20
 
 FULL = Size()

@@ -57,14 +57,15 @@ class ReplayServer:
         self, route: str, body: Json, timeout_s: float = TIMEOUT_S, method: str = "POST"
     ) -> Iterator[HTTPResponse]:
         headers = {"Content-Type": "application/json"}
-        url = urlsplit(self.address if isinstance(self.address, str) else "http://localhost")
+        is_socket = isinstance(self.address, Path) or self.address.startswith("unix:")
+        url = urlsplit("http://localhost" if is_socket else str(self.address))
         kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
         with closing(kind(url.netloc, timeout=timeout_s)) as connection:
-            if isinstance(self.address, Path):
+            if is_socket:
                 connection.sock = socket.socket(socket.AF_UNIX)
                 connection.sock.settimeout(timeout_s)
-                connection.sock.connect(str(self.address))
-            elif key := api_key_for(self.address):
+                connection.sock.connect(str(self.address).removeprefix("unix:"))
+            if isinstance(self.address, str) and (key := api_key_for(self.address)):
                 headers["Authorization"] = f"Bearer {key}"
             connection.request(method, url.path.rstrip("/").removesuffix("/v1") + route, json.dumps(body), headers)
             with connection.getresponse() as response:

@@ -166,22 +166,25 @@ def _continued(draws: Draws) -> Round:
 
 
 def every_option(draws: Draws) -> Iterator[Round]:
-    """Mixes one request with each option among plain ones, which join late and take over the rows that others leave."""
+    """Mixes one request with each option among plain ones.
+
+    Those in the first rows end early, so that the others are moved there. Late ones take over the rows that they left.
+    """
     if not draws.usable_options:
         return
-    rng = draws.rng
-    lead = _short_request(draws, 1)
+    pace = 1 if draws.limits.follows_cues else 3  # Without cues, the last request may arrive several steps late.
     requests = []
     for name in MIXED_OPTIONS:
-        if name in OF_THE_API_SERVER and draws.steps < MIN_STEPS:
-            continue
-        request = replace(_short_request(draws), after_tokens=rng.choice((0, 0, 1, 2)))
-        requests.append(with_options(draws, request, name))
-    requests = [request for request in requests if request.options.changed()]
-    for joins in (0, 0, 2, lead.max_tokens):
-        requests.append(replace(_short_request(draws), after_tokens=joins))
-    rng.shuffle(requests)
-    yield Round((lead, *requests))
+        if name not in OF_THE_API_SERVER or draws.steps >= MIN_STEPS:
+            request = _short_request(draws)
+            requests.append(with_options(draws, draws.request(request.prompt, pace * request.max_tokens), name))
+    draws.rng.shuffle(requests)
+    others = len(requests) if draws.limits.widest > 2 * len(requests) else 3
+    early_steps = pace * max(draws.steps // 3, 2)
+    lead = draws.request(draws.tokens(draws.limits.block + 2), early_steps + 3)
+    leaving = [draws.request(draws.tokens(2), early_steps) for _ in range(others)]
+    joining = [draws.request(draws.tokens(2), 3, after_tokens=lead.max_tokens) for _ in range(others)]
+    yield Round((lead, *leaving, *requests, *joining))
 
     if not draws.limits.is_ours:  # Alone, a request decides which path its whole batch takes.
         for name in MIXED_OPTIONS:

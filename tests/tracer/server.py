@@ -19,13 +19,13 @@ def with_mistake(spec, layer, change):
     """`change(scores, positions, age)` edits that layer's scores in place: [query head, step, token]."""
     tracer = Tracer(spec)
     mixer = tracer.mixers[layer]
-    softmax = mixer._softmax
+    softmax = mixer.softmax
 
     def mistaken(scores, age):
         change(scores, age[:, :1] - age, age)
         return softmax(scores, age)
 
-    mixer._softmax = mistaken
+    mixer.softmax = mistaken
     return tracer
 
 

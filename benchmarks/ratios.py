@@ -12,7 +12,7 @@ from harness.util.errors import choose
 
 SWEEPS = {
     "allocator": ("backend=auto", "block_size=auto", "padding=none", "timing=thorough"),
-    "hybrid": ("experiment=hybrid", "timing=thorough", "timing.repeats=40"),
+    "hybrid": ("experiment=hybrid", "timing=thorough", "timing.repeats=40", "timing.concurrency=[1]"),
 }
 MAX_HALF_WIDTH = {"hybrid": 0.03}  # Of TTFT.
 

@@ -10,12 +10,13 @@ from harness.kinds.base import NORM_EPSILON, Tensors
 from harness.kinds.decoders import Llama
 from harness.kinds.rope import ROPE_THETA
 from harness.kinds.rounding import ROUNDOFF
-from harness.kinds.tokens import VOCABULARY_SIZE
+from harness.kinds.tokens import BANK_BITS, ONE, VOCABULARY_SIZE
 from harness.tracer.model.checkpoint import model_tensors, token_name
-from harness.tracer.model.oracle import Tracer
+from harness.tracer.model.oracle import BANK_PENALTY, Tracer
 from harness.tracer.model.spec import GGUF_FILE
 from harness.util.errors import UsageError
 
+END_TOKEN = VOCABULARY_SIZE  # llama.cpp needs one. It is never likely, so no answer ends by itself.
 STILL = 2.0**100  # A pair whose frequency is divided by this does not turn.
 
 
@@ -53,7 +54,22 @@ def _tensors(tracer: Tracer, theta: float) -> Tensors:
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             weights = _in_pairs(weights, mixer)
         tensors[names[name.removesuffix(".weight")] + ".weight"] = weights
+    for name in ("token_embd.weight", "output.weight"):
+        tensors[name] = np.pad(tensors[name], ((0, 1), (0, 0)))
+    tensors["output.weight"][END_TOKEN, ONE] = -BANK_BITS * BANK_PENALTY
     return tensors
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, tag: str) -> None:
+    """Gives each token its word, as a unigram model, which of llama.cpp's kinds needs no tokens for bytes."""
+    words = [f"▁{token_name(tag, token)}" for token in range(VOCABULARY_SIZE)]
+    writer.add_tokenizer_model("t5")
+    writer.add_token_list([*words, "</s>"])
+    writer.add_token_types([gguf.TokenType.NORMAL] * len(words) + [gguf.TokenType.CONTROL])
+    writer.add_unk_token_id(0)
+    writer.add_eos_token_id(END_TOKEN)
+    writer.add_add_eos_token(False)
+    writer.add_add_space_prefix(True)
 
 
 def write_gguf(tracer: Tracer, folder: Path) -> None:
@@ -74,9 +90,7 @@ def write_gguf(tracer: Tracer, folder: Path) -> None:
     writer.add_value_length(config["head_dim"])
     writer.add_rope_dimension_count(config["head_dim"])
     writer.add_rope_freq_base(theta)
-    # For its other kinds of tokenizer, llama.cpp takes some token to end an answer unless it is told of another.
-    writer.add_tokenizer_model("rwkv")
-    writer.add_token_list([token_name(tracer.spec.tag, token) for token in range(VOCABULARY_SIZE)])
+    _add_tokenizer(writer, tracer.spec.tag)
     for name, weights in _tensors(tracer, theta).items():
         writer.add_tensor(name, np.ascontiguousarray(weights, np.float32))
     writer.write_header_to_file()

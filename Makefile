@@ -5,7 +5,7 @@ ifneq ($(GSM8K_DIR),)
 export GSM8K_DIR
 endif
 
-.PHONY: setup kvcached pack sweep reproduce nightly test test-long lint pins fuzz bench results
+.PHONY: setup kvcached pack sweep reproduce nightly test test-long lint pins fuzz bench cell-map results
 
 setup: .venv/installed
 
@@ -58,6 +58,9 @@ fuzz: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
+
+cell-map: setup
+	$(BIN)/python -m benchmarks cell-map $(ARGS)
 
 results: setup
 	$(BIN)/python -m benchmarks.results

@@ -12,6 +12,8 @@ from harness.engine.build import find_build, hardware
 BENCHMARKS = {
     "bugs": "benchmarks.bugs",
     "edits": "benchmarks.edits.run",
+    "cell-map": "benchmarks.cell_map",
+    "checkout": "benchmarks.checkout",
     "faults": "benchmarks.tracer.faults",
     "healthy": "benchmarks.tracer.healthy",
     "smallest": "benchmarks.tracer.smallest",

@@ -130,6 +130,7 @@ class JudgedRun:
     notes: tuple[str, ...]
     cells: tuple[JudgedCell, ...]
     anchor: str | None = None
+    untested_changes: tuple[str, ...] = ()
 
     @cached_property
     def untested(self) -> tuple[str, ...]:
@@ -139,7 +140,7 @@ class JudgedRun:
             if not (cell.is_baseline or cell.canary or cell.known_failure):
                 tried.append((cell.cell, cell.result))
         listed = [cell.cell for cell in self.cells if cell.known_failure]
-        return untested_in_run(self.command, tried, listed)
+        return untested_in_run(self.command, tried, listed) + self.untested_changes
 
     @property
     def status(self) -> Status:

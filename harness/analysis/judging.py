@@ -371,4 +371,5 @@ def judge_run(
         notes=manifest.notes,
         cells=tuple(cells[entry.id] for entry in manifest.entries),
         anchor=manifest.anchor,
+        untested_changes=manifest.untested,
     )

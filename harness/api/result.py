@@ -84,6 +84,11 @@ class ListResult(Result):
     results: dict[str, Result]
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class CheckoutResult(Result):
+    markdown: str  # The block for a pull request.
+
+
 def _is_as_it_should_be(row: dict[str, Any]) -> bool:
     expected = "regression" if row.get("canary") else "pass"
     return row.get("status", expected) == expected

@@ -7,7 +7,7 @@ from typing import Any
 from harness.api.arguments import StrPath, as_path, checked
 from harness.api.isolation import isolated
 from harness.api.result import Result
-from harness.api.sweep_grid import GridRequest, readable_lines
+from harness.api.sweep_grid import GridRequest, readable_lines, typed_lines
 from harness.core.settings import MAX_TRACER_MINUTES
 from harness.util.errors import UsageError
 
@@ -27,6 +27,8 @@ def verify(
     config_dir: StrPath | None = None,
     dry_run: bool = False,
     quiet: bool = False,
+    checkout: StrPath | None = None,
+    base: str | None = None,
     url: str | None = None,
     tracer: StrPath | Mapping[str, Any] | None = None,
     out: StrPath | None = None,
@@ -38,9 +40,14 @@ def verify(
 ) -> Result:
     """Holds each cell of a grid against its tracer's exact logits, and writes the report. Takes what `sweep` takes.
 
+    With `checkout`, it tests the change in that git working tree since `base`, and chooses the cells itself.
     With `url`, it judges the server there, which serves the folder `tracer`, and a replay script goes to `out`.
     `minutes` goes on drawing requests for that long, and `full_map` goes on after the first alarm.
     """
+    if base is not None and checkout is None:
+        raise UsageError("--base goes with --checkout")
+    if checkout is not None and (url is not None or check):
+        raise UsageError("--checkout takes neither --url nor --check")
     if url is None:
         request = GridRequest(config_dir, dry_run, check, quiet, verify=True)
         if (tracer and not isinstance(tracer, Mapping)) or out or concurrency or timeout or allow_reset:
@@ -51,7 +58,12 @@ def verify(
         if isinstance(tracer, Mapping):
             settings.update(tracer)
         keys["tracer"] = {name: value for name, value in settings.items() if value is not None}
-        return request.run(overrides, keys)
+        if checkout is None:
+            return request.run(overrides, keys)
+
+        from harness.api.verify_checkout import verify_checkout
+
+        return verify_checkout(as_path(checkout), base, typed_lines(overrides, keys), request)
 
     model = keys.pop("model", None)
     if overrides or keys or config_dir or dry_run or check:

@@ -17,7 +17,7 @@ from harness.api.diagnose import diagnose
 from harness.api.history import history
 from harness.api.plan import plan
 from harness.api.reproduce import reproduce, reproduction_exit_code
-from harness.api.result import ListResult, Result
+from harness.api.result import CheckoutResult, ListResult, Result
 from harness.api.runs import RunResult, report
 from harness.api.sweep import sweep
 from harness.api.tracer import tracer
@@ -71,6 +71,8 @@ def _print(result: Result, as_json: bool = False) -> int:
         from harness.report.terminal import print_summary
 
         print_summary(result.judged, Console(), result.report)
+    elif isinstance(result, CheckoutResult):
+        show(f"\n{result.markdown}".removesuffix("\n"))
     elif isinstance(result, ListResult):
         for name, of_file in result.results.items():
             show(f"\n== {name}")
@@ -85,7 +87,7 @@ def _print(result: Result, as_json: bool = False) -> int:
 
 @command(verify, "model", "json")
 def _verify(args: Namespace) -> int:
-    """Check a KV cache exactly with a tracer model: each cell of a grid, or a server that is running."""
+    """Check a KV cache exactly with a tracer model: a checkout's change, a grid's cells, or a running server."""
     served_name = {"model": args.model} if args.model else {}
     result = call(verify, args, quiet=args.json, **served_name)
     if not isinstance(result, VerdictResult):

@@ -25,7 +25,8 @@ SUBCOMMANDS = PARSER.add_subparsers(dest="command", required=True)
 SPELLINGS = {"shots": ["--shots", "--num-fewshot"], "from_file": ["--from"], "multirun": ["-m", "--multirun"]}
 ALWAYS_FLAGS = ("against", "out")  # The API also takes these by position.
 METAVARS = {
-    **dict.fromkeys(("config_dir", "tracer"), "DIR"),
+    **dict.fromkeys(("checkout", "config_dir", "tracer"), "DIR"),
+    "base": "REV",
     **dict.fromkeys(("block_size", "kernel_block_size", "max_model_len", "max_tokens"), "TOKENS"),
     **dict.fromkeys(("system_instruction", "think_end_token"), "TEXT"),
     **dict.fromkeys(("chat_template_args", "gen_kwargs"), "ARGS"),

@@ -20,6 +20,8 @@ FLAGS = {
         "minutes": "go on drawing requests for this long a cell, or until one is wrong",
         "seed": "of the workload",
         "full_map": "go on after the first alarm, for the whole map of errors",
+        "checkout": "a git checkout of vLLM, a backend or a connector: test its change, in the cells that run it",
+        "base": "with --checkout: the branch or commit to compare with; by default the main branch",
         "url": "a server that is already running; its key, if any, is read from KVHARNESS_API_KEY",
         "tracer": "with --url: the folder that it serves, written by `kvharness tracer`",
         "out": "with --url: the folder for a failure's replay script",

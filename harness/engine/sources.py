@@ -16,6 +16,7 @@ from harness.engine.command import backend_name, serve_command
 from harness.engine.stamps import CODE_SUFFIXES
 
 OWN_PACKAGES = ("vllm", "harness")
+SNAPSHOT_FILE = "kvharness-snapshot.json"
 GIT_TIMEOUT_S = 60
 INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 # A git hook exports these, and they would name its repository in place of the code's.
@@ -81,7 +82,7 @@ def _user_modules(cell: Cell) -> dict[str, str]:
 
 
 def git_state(code: Path) -> GitState:
-    for read in (checkout_state, installed_state, built_state):
+    for read in (snapshot_state, checkout_state, installed_state, built_state):
         state = read(code)
         if state.commit:
             return state
@@ -110,6 +111,13 @@ def _is_dirty(folder: Path) -> bool | None:
     if changed is None or untracked is None:
         return None
     return bool(changed) or any(_is_importable(PurePath(name)) for name in untracked.split("\0"))
+
+
+def snapshot_state(code: Path) -> GitState:
+    """Reads which checkout `verify --checkout` copied this code from."""
+    with suppress(OSError, ValueError, TypeError):
+        return GitState(**json.loads(code.with_name(SNAPSHOT_FILE).read_bytes()))
+    return GitState()
 
 
 def checkout_state(code: Path) -> GitState:

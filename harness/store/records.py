@@ -140,6 +140,7 @@ class Manifest:
     format: int = FORMAT
     anchor: str | None = None
     gate: Gate | None = None
+    untested: tuple[str, ...] = ()  # Sentences on the parts of a checkout's change that no cell ran.
 
     def baseline_of(self, entry: Entry) -> Entry:
         """Returns the entry's baseline, or the entry itself if it has none."""

@@ -40,10 +40,10 @@ def diagnosed(folder):
 
 
 def test_the_bug_of_the_pull_request_page_explains_itself(tmp_path):
-    make, find, fix, _ = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs" / "pull-request.md").read_text(), re.DOTALL)
+    _, make, _, scores = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs" / "pull-request.md").read_text(), re.DOTALL)
     assert shell(make, tmp_path).returncode == 0
     folder = tmp_path / "my-backend"
-    assert shell(find.splitlines()[0], folder).returncode == 1
+    assert shell("kvharness verify backend=mine.yaml block_size=16 padding=none", folder).returncode == 1
 
     (cell,) = json.loads((folder / "reports" / "verify" / "status.json").read_text())["cells"]
     assert "earlier requests" in cell["tracer"]["smallest"]
@@ -57,7 +57,7 @@ def test_the_bug_of_the_pull_request_page_explains_itself(tmp_path):
     rerun = offered(folder, r"kvharness verify (?!backend=mine.yaml block_size=16 padding=none$)")
     assert shell(rerun, folder).returncode == 1
 
-    shell(fix.splitlines()[0], folder)
+    shell(scores.splitlines()[1], folder)
     assert shell(replay, folder).returncode == 0
 
 

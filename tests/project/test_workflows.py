@@ -19,11 +19,12 @@ def steps_of(name):
     return [step for job in jobs.values() for step in job["steps"]]
 
 
-def test_actionlint_accepts_both_workflows():
+def test_actionlint_accepts_the_workflows():
     path = os.pathsep.join([os.environ["PATH"], str(ROOT / ".venv-tools" / "bin")])
     if not (actionlint := shutil.which("actionlint", path=path)):
         pytest.skip("actionlint is not installed; .ci/run installs it")
     command = [actionlint, "-config-file", ROOT / ".github" / "actionlint.yaml", WORKFLOWS["ci"], WORKFLOWS["nightly"]]
+    command.append(ROOT / "docs" / "examples" / "plugin-workflow.yml")
     done = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

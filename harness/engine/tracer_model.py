@@ -234,6 +234,8 @@ def _serving(spec: TracerSpec, command: ServeCommand, budget: CellBudget) -> Ser
 def tracer_engine(command: ServeCommand, layers: int = FULL.layers) -> TracerEngine:
     """Makes one tracer that both sides of a prefill/decode pair can serve. Raises CannotMirror, with the reason."""
     settings = settings_of(command)
+    if "fp4" in str(json_flag(settings, ATTENTION).get("indexer_kv_dtype")):
+        raise CannotMirror("its index keys are in fp4, in which no tracer's scores are exact")
     model = _served_layers(command)
     servers = [_with_cpu_kernels(server, model) for server in (command, command.prefill) if server]
     budget = budget_for(max(servers, key=interprets_model), model, layers)

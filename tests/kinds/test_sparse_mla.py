@@ -105,6 +105,11 @@ def test_a_vllm_that_may_round_index_scores_is_told_not_to(source, added, monkey
     assert options == {"sparse_mla_force_mqa": True} | added
 
 
+def test_index_keys_in_fp4_are_refused():
+    with pytest.raises(CannotMirror, match="index keys are in fp4"):
+        tracer_engine(ServeCommand("glm", ("--attention-config.indexer_kv_dtype", "mxfp4")))
+
+
 @pytest.mark.engine
 @pytest.mark.long
 def test_layers_with_and_without_an_indexer_are_recognised():

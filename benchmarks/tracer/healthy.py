@@ -1,105 +1,121 @@
-"""Healthy engines over seeds, geometries, dtypes, kernels and allocators. Every run has to pass."""
+"""Runs healthy engines at full size, with many seeds each. Every run has to pass."""
 
-import random
-from itertools import product
+import asyncio
+import json
+import sys
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 
+from threadpoolctl import threadpool_limits
+
+from benchmarks.lanes import in_lanes, lanes_for
 from benchmarks.table import Options, Table
-from benchmarks.tracer.cells import Cells, Outcome, Trial
+from benchmarks.tracer.cells import ONE_CELL, Outcome
 from benchmarks.tracer.injected.base import MODELS
+from harness.client.http import Client, Endpoint
+from harness.config.grid import expand
+from harness.core.evidence import Geometry
+from harness.core.trace import Trace
+from harness.engine.build import PACKAGE
+from harness.engine.command import serve_command
+from harness.engine.deployment import serve
+from harness.engine.launchers import Launchers
+from harness.engine.server import Timeouts
+from harness.engine.stamps import code_stamp
+from harness.engine.tracer_model import TracerEngine, tracer_engine
+from harness.tracer.model.oracle import tracer_of
+from harness.tracer.sending import Sender
+from harness.tracer.session import Session
+from harness.util.files import digest, write_atomic
+from harness.verdict.tracer import judge_trace
 
-RUNS = 300
-DTYPES = ("bfloat16", "float16", "float32")
-ENGINES = list(product(("sdpa", "paged"), ("integrated", "stock"), DTYPES))
-DEFAULT_MODEL = "default"
-# Their number shares no factor with that of ENGINES, so each meets each.
-GEOMETRIES = (DEFAULT_MODEL, "two-heads", "mha-32", "mqa-128", "gqa-80", "gqa-256", "gqa-20")
-FULL_SIZE_EVERY = 23
-SHORT_CONTEXTS = (256, 384, 512)
-FEW_SEQUENCES = (8, 16, 24)
-SMALL_POOL_TOKENS = 3072
-SMALL_EFFORT = 0.2
-SMALL_LAYERS = 2
+# Each cell with its number of seeds. A model's name is that of a folder in MODELS.
+CELLS = {
+    "": 20,
+    "model=mamba-2 block_size=auto prefix_caching=on": 14,
+    "model=mha-32 async_scheduling=on window=64 window_layers=alternate": 12,
+    "model=two-heads backend=paged block_size=128 dtype=float16": 12,
+    "model=two-heads block_size=48 padding=align dtype=float32 lora=on prefix_caching=off": 10,
+    "model=mha-32 backend=paged padding=align allocator=stock flags.scheduling-policy=priority": 10,
+    "model=two-heads kv_connector=OffloadingConnector": 8,
+    "model=mamba-2 block_size=auto prefix_caching=off block_policy=aggregate async_scheduling=on": 8,
+    "model=two-heads speculation=ngram": 4,
+    "backend=TRITON_ATTN runner=v2 cuda_graphs=on async_scheduling=on": 2,
+}
 
-HYBRID_RUNS = 24
-HYBRIDS = list(product(("tiny-granite-4.0-h", "tiny-falcon-h1"), ("stock", "aggregate"), DTYPES))
-
-
-def draw_overrides(run: int) -> dict[str, object]:
-    rng = random.Random(run)
-    backend, allocator, dtype = ENGINES[run % len(ENGINES)]
-    overrides: dict[str, object] = {
-        "tracer.seed": run,
-        "dtype": dtype,
-        "backend": backend,
-        "allocator": allocator,
-        "block_size": rng.choice((16, 16, 32, 48, 128)),
-        "padding": rng.choice(("none", "none", "align", "double")),
-        "engine.chunk_tokens": rng.choice((96, 256, 512)),
-    }
-    geometry = GEOMETRIES[run % len(GEOMETRIES)]
-    if geometry != DEFAULT_MODEL:
-        overrides["model"] = MODELS / geometry
-    if rng.random() < 0.4:
-        overrides["window"] = rng.choice((33, 64, 120))
-        overrides["window_layers"] = rng.choice(("all", "alternate"))
-    if backend == "paged" and ("window" in overrides or overrides["padding"] != "none"):
-        overrides["block_size"] = 16  # vLLM splits neither a padded page nor a window layer's block.
-    if (run + 1) % FULL_SIZE_EVERY:
-        overrides["tracer.effort"] = SMALL_EFFORT
-        overrides["tracer.layers"] = SMALL_LAYERS
-        overrides["engine.max_model_len"] = rng.choice(SHORT_CONTEXTS)
-        overrides["engine.args"] = f"'--max-num-seqs {rng.choice(FEW_SEQUENCES)}'"
-        overrides["engine.pool_tokens"] = SMALL_POOL_TOKENS
-    return overrides
+Runs = tuple[str, range]  # A cell and its seeds.
 
 
-def draw_hybrid_overrides(run: int) -> dict[str, object]:
-    """At full size, since a state's rounding grows with the context."""
-    rng = random.Random(run)
-    model, block_policy, dtype = HYBRIDS[run % len(HYBRIDS)]
-    return {
-        "tracer.seed": run,
-        "dtype": dtype,
-        "model": model,
-        "block_size": "auto",
-        "block_policy": block_policy,
-        "prefix_caching": rng.choice(("on", "off")),
-    }
+async def _check(engine: TracerEngine, endpoint: Endpoint, geometry: Geometry, seed: int) -> Trace:
+    async with Client(endpoint) as client:
+        sender = Sender(client, tracer_of(engine.spec), engine.limits(geometry))
+        return await Session(sender, geometry, seed, engine.effort).run()
 
 
-def _row(layers: str, dtype: str, outcomes: list[Outcome]) -> list[object]:
-    statuses = [outcome.status for outcome in outcomes]
-    steps = sum(outcome.steps for outcome in outcomes)
-    largest = max(outcome.margin for outcome in outcomes)
-    counts = [len(outcomes), statuses.count("pass"), statuses.count("regression")]
-    return [layers, dtype, *counts, f"{steps:,}", f"{largest:.1%}"]
+def _outcome_of(trace: Trace) -> Outcome:
+    verdict = judge_trace(trace)
+    margin = trace.largest_error / trace.bound
+    return Outcome(verdict.status, verdict.reason, margin, steps=trace.steps, seconds=trace.seconds)
+
+
+def run_cell(options: Options, runs: Runs, launchers: Launchers) -> list[Outcome]:
+    """Checks the seeds on one server. Outcomes are kept until the code changes, so a part can resume."""
+    cell, seeds = runs
+    lines = [word.replace("model=", f"model={MODELS}/") for word in cell.split()]
+    lines = [*ONE_CELL, *lines, *options.overrides]
+    name = digest([lines, code_stamp(PACKAGE)])[:8]
+    kept: dict[int, Path] = {seed: options.folder / f"{name}-{seed}.json" for seed in seeds}
+    if missing := [seed for seed in seeds if not kept[seed].exists()]:
+        engine = tracer_engine(serve_command(expand(lines, verify=True).entries[0].cell))
+        engine.write_model()
+        with serve(engine.command, launchers, options.folder / f"{name}.log", Timeouts()) as deployment:
+            geometry = deployment.geometry() or Geometry()
+            for seed in missing:
+                with threadpool_limits(1):
+                    outcome = _outcome_of(asyncio.run(_check(engine, deployment.endpoint, geometry, seed)))
+                write_atomic(kept[seed], json.dumps(asdict(outcome)))
+                print(f"{cell}, seed {seed}: {outcome.status}, {outcome.seconds:.0f} s", file=sys.stderr)
+    return [Outcome(**json.loads(path.read_text())) for path in kept.values()]
+
+
+def _planned(sample: int | None) -> list[Runs]:
+    """Gives each run a seed of its own. A sample has so many seeds of each cell."""
+    planned = []
+    first = 1000
+    for cell, count in CELLS.items():
+        planned.append((cell, range(first, first + count)[:sample]))
+        first += count
+    return planned
 
 
 def measure(options: Options) -> Table:
-    cells = Cells(options.folder, options.overrides, options.lanes)
-    sample = options.sample
-    header = ["layers", "dtype", "runs", "passes", "alarms", "steps checked", "largest error, of the bound"]
+    header = ["cell", "runs", "passes", "alarms", "steps checked", "largest error, of the bound", "seconds a run"]
     table = Table("Healthy runs", header)
-    runs = sample or RUNS
-    drawn = [("attention", draw_overrides(run)) for run in range(runs)]
-    drawn += [("Mamba-2 hybrid", draw_hybrid_overrides(run)) for run in range(runs * HYBRID_RUNS // RUNS)]
-    trials = [Trial("healthy", [f"{key}={value}" for key, value in overrides.items()]) for _, overrides in drawn]
-    by_row: dict[tuple[str, str], list[Outcome]] = {}
-    for (layers, overrides), trial, outcome in zip(drawn, trials, cells.verify(trials), strict=True):
-        by_row.setdefault((layers, str(overrides["dtype"])), []).append(outcome)
-        if outcome.status != "pass":
-            table.misses.append(f"`{' '.join(trial.overrides)}`: {outcome.status}: {outcome.reason}")
+    options.folder.mkdir(parents=True, exist_ok=True)
+    planned = _planned(options.sample)
+    lanes = lanes_for([*ONE_CELL, *options.overrides], options.lanes)
+    everything = []
+    for (cell, seeds), outcomes in zip(planned, in_lanes(partial(run_cell, options), planned, lanes), strict=True):
+        everything += outcomes
+        statuses = [outcome.status for outcome in outcomes]
+        steps = sum(outcome.steps for outcome in outcomes)
+        largest = max(outcome.margin for outcome in outcomes)
+        seconds = sum(outcome.seconds for outcome in outcomes) / len(outcomes)
+        counts = [len(outcomes), statuses.count("pass"), statuses.count("regression")]
+        table.rows.append([cell or "default", *counts, f"{steps:,}", f"{largest:.1%}", f"{seconds:.0f}"])
+        for seed, outcome in zip(seeds, outcomes, strict=True):
+            if outcome.status != "pass":
+                table.misses.append(f"`{cell} tracer.seed={seed}`: {outcome.status}: {outcome.reason}")
 
-    table.rows = [_row(*row, outcomes) for row, outcomes in by_row.items()]
-    outcomes = [outcome for row in by_row.values() for outcome in row]
-    alarms = sum(outcome.status == "regression" for outcome in outcomes)
-    table.figures["The tracer's false alarms"] = f"{alarms} in {len(outcomes)} healthy runs"
-    table.figures["The largest error"] = f"{max(outcome.margin for outcome in outcomes):.0%} of the bound"
+    alarms = sum(outcome.status == "regression" for outcome in everything)
+    table.figures["The tracer's false alarms"] = f"{alarms} in {len(everything)} healthy runs"
+    table.figures["The largest error"] = f"{max(outcome.margin for outcome in everything):.0%} of the bound"
+    table.figures["A default `sdpa` cell, once its server is up"] = f"{table.rows[0][-1]} s"
     table.notes.append(
-        f"Each run is a new engine with its own seed. Both kernels, both allocators and {len(GEOMETRIES)} geometries "
-        "take turns; block size, padding, chunk size and window are drawn. To save time, all but "
-        f"{runs // FULL_SIZE_EVERY} runs have {SMALL_LAYERS} layers, contexts of at most {max(SHORT_CONTEXTS)} tokens, "
-        f"at most {max(FEW_SEQUENCES)} sequences, a pool of {SMALL_POOL_TOKENS:,} tokens "
-        f"and `tracer.effort={SMALL_EFFORT}`. The hybrids are at full size, under two block policies."
+        f"Each run is the whole default workload with a seed of its own. The runs share the servers of {len(CELLS)} "
+        "cells, which span both CPU kernels, both allocators, three dtypes, Mamba-2 hybrids, a window, adapters, "
+        "offloading, n-gram drafts, and interpreted Triton kernels under graphs. Most have a narrower model than the "
+        "default one. The workload avoids bugs of vLLM 0.30 that it met while it was written: see docs/tracer.md."
     )
     return table

@@ -352,7 +352,7 @@ class Replay:
             raise
         if self.oracle:
             finding = self.oracle.finding(requests, answers)
-            if checks_drafts and not finding:
+            if checks_drafts and not finding and not each_round["calls"]:
                 return self.oracle.wrong_draft(each_round, self.recorded_steps(), name, self.case["block_tokens"])
             return finding
         for request, answer in zip(requests, answers, strict=True):

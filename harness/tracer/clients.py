@@ -15,7 +15,7 @@ from harness.tracer.protocol import bank_at
 
 # A request may have one option of each group.
 SAMPLING = ("temperature", "seed", "top_k", "top_p", "min_p")
-PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+PENALTIES = {"presence_penalty": (2.0, -2.0), "frequency_penalty": (2.0,), "repetition_penalty": (1.2, 1.5)}
 LOGITS = (*PENALTIES, "logit_bias", "bad_words", "structured_outputs")
 ENDINGS = ("stop", "stop_token_ids", "repetition_detection")
 FORMS = ("no_logprobs", "logprobs", "messages", "text", "truncate_prompt_tokens", "priority")
@@ -59,10 +59,11 @@ def _drawn_values(draws: Draws, request: TracerRequest, name: str) -> dict[str, 
     last = request.prompt[-1]
     end = rng.randrange(request.max_tokens // 2, request.max_tokens)
     if name in PENALTIES:  # A few tokens are raised above all others, so they repeat. The first is in the prompt.
-        penalty = rng.choice((1.2, 1.5)) if name == "repetition_penalty" else rng.choice((2.0, 2.0, -2.0))
+        penalty = rng.choice(PENALTIES[name])
+        raised_tokens = 3 if name == "frequency_penalty" else BANK_SIZE  # The others act on a token only once.
         if "logit_bias" not in draws.usable_options:
             return {name: penalty}
-        return {name: penalty, "logit_bias": tuple((last ^ bits, 100.0) for bits in range(3))}
+        return {name: penalty, "logit_bias": tuple((last ^ bits, 100.0) for bits in range(raised_tokens))}
     match name:
         case "temperature":
             return {name: rng.choice((0.7, 1.0, 1.2))}
@@ -217,7 +218,7 @@ def delicate_options(draws: Draws) -> Iterator[Round]:
 
 
 def without_logprobs(draws: Draws) -> Iterator[Round]:
-    """Has nobody ask for logprobs: alone, and then in a batch with hits, late prefills and every kind of decoding."""
+    """Has nobody ask for logprobs: alone, and then in batches with hits, chunks and every kind of decoding."""
     if "no_logprobs" not in draws.usable_options:
         return
     alone = with_options(draws, _short_request(draws, 1.5), "no_logprobs")
@@ -225,8 +226,16 @@ def without_logprobs(draws: Draws) -> Iterator[Round]:
     requests = [_short_request(draws, blocks) for blocks in (2, 0.7, 0)]
     requests.append(replace(draws.reusing(c.CONTINUED, *draws.earlier[0], alone.max_tokens), after_tokens=2))
     requests.append(replace(with_options(draws, _short_request(draws), "top_p"), after_tokens=3))
+    requests.append(draws.request(draws.tokens(draws.effort.fill_prompt_tokens), 2, after_tokens=1))
     yield Round(tuple(with_options(draws, request, "no_logprobs") for request in requests))
     yield _continued(draws)
+
+    if not draws.limits.is_ours:  # A cell has less time.
+        wide = []
+        for _ in range(draws.limits.widest):
+            request = _with_any_options(draws, _short_request(draws, draws.rng.random() * 2), is_timed=False)
+            wide.append(with_options(draws, request, "no_logprobs") if draws.limits.combines_options else request)
+        yield Round(tuple(wide))
 
 
 def all_sampling(draws: Draws) -> Iterator[Round]:

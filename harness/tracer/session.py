@@ -244,7 +244,7 @@ class Session:
                 self.failed_requests.append(answer.failure)
             if answer.errors:
                 self.tally.add(request, answer.errors, each.pieces, of_round)
-            if answer.errors and self.drafts:
+            if answer.errors and self.drafts and not drawn.calls:  # After a pause, vLLM may drop what it had drafted.
                 earlier = len(self.drafts.wrong_contexts)
                 self.tally.steps_by_condition += self.drafts.add(request, answer.tokens, each.pieces)
                 served[index] = replace(each, wrong_draft=min(self.drafts.wrong_contexts[earlier:], default=None))

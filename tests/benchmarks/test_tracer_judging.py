@@ -47,14 +47,9 @@ def test_every_fault_has_its_first_try():
 
 
 @pytest.mark.parametrize("status", ["pass", "regression", "error", "inconclusive", "unsupported"])
-def test_healthy_takes_nothing_but_passes(status):
-    assert bool(misses(healthy, Outcome(status), 2)) == (status != "pass")
-
-
-def test_each_healthy_geometry_meets_each_kernel_allocator_and_dtype():
-    runs = [healthy.draw_overrides(run) for run in range(healthy.RUNS)]
-    met = {tuple(run.get(key) for key in ("model", "backend", "allocator", "dtype")) for run in runs}
-    assert len(met) == len(healthy.GEOMETRIES) * len(healthy.ENGINES)
+def test_healthy_takes_nothing_but_passes(status, tmp_path):
+    with patch.object(healthy, "in_lanes", lambda _, planned, __: [[Outcome(status)]] * len(planned)):
+        assert bool(healthy.measure(Options(tmp_path, sample=1)).misses) == (status != "pass")
 
 
 def test_a_gpu_has_one_lane():

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn.functional import conv1d, silu, softplus
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.utils.torch_utils import is_quantized_kv_cache
+from vllm.v1.kv_cache_interface import is_quantized_kv_cache
 
 from harness.kv.geometry import Unsupported
 from harness.plugin.cpu.platform import INTERPRETING

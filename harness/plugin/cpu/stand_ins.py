@@ -42,6 +42,20 @@ def put_in(module: Any, *ops: Callable[..., Any]) -> None:
         setattr(module, op.__name__, named(f"torch for {op.__name__}", op))
 
 
+def skip_rows_without_adapter() -> None:
+    """A GPU's LoRA kernels skip a row whose slot is -1. vLLM's torch ops would give it the last slot's adapter."""
+    wrapper = import_module("vllm.lora.punica_wrapper.punica_cpu").PunicaWrapperCPU
+    shrink = wrapper._apply_shrink
+
+    def shrink_and_mask(punica: Any, shrunk: torch.Tensor, *args: Any) -> None:
+        used.add("a mask for the rows that a GPU's LoRA kernels skip")
+        shrink(punica, shrunk, *args)
+        slots = punica.token_lora_indices
+        shrunk[: len(slots)].masked_fill_(slots[:, None] < 0, 0)
+
+    wrapper._apply_shrink = shrink_and_mask
+
+
 def _triton_writer(replaced: str) -> Callable[..., Any]:
     return named(
         f"vLLM's Triton cache writer for {replaced}", import_module(TRITON_WRITER).triton_reshape_and_cache_flash

@@ -57,6 +57,8 @@ class TorchCpuWorker(KvWorker, CPUWorker):
             stand_ins.install()
         linear.pack(self.model_runner.get_model(), keeps_weights=INTERPRETING)
         ssm.install(self.vllm_config)
+        if self.vllm_config.lora_config:
+            stand_ins.skip_rows_without_adapter()
         version.prepare_cpu_runner(self.model_runner)
 
     def compile_or_warm_up_model(self) -> Any:

@@ -111,16 +111,18 @@ class CellMap:
     def nearest(self, file: str, scope: str, build: Build) -> set[str]:
         """Names the cells that ran the function, or else the nearest code around it: its class, file or folders.
 
-        No cell is named for a function whose whole class or file is known not to run.
+        No cell is named if the whole class or file was measured, and never ran.
         """
         functions = self.files.get(file, {})
-        is_known = build.version == self.vllm_version and scope in _functions_of(build.folder.parent / file)
-        is_method = "." in scope
+        measured = _functions_of(build.folder.parent / file) if build.version == self.vllm_version else {}
+        if scope and measured and not functions:
+            return set()
+        is_measured_method = "." in scope and scope in measured
         while True:
             inside = [entry for name, entry in functions.items() if not scope or f"{name}.".startswith(f"{scope}.")]
             if inside:
                 return self._names(entry[CELLS_OF_FUNCTION] for entry in inside)
-            if is_known and (not scope or (is_method and "." not in scope)):
+            if is_measured_method and "." not in scope:
                 return set()
             if not scope:
                 break

@@ -18,6 +18,7 @@ DEFAULTS = "model=llama backend=sdpa block_size=16 padding=none"
 CELLS = {
     "plain": "",
     "window": f"padding=align {WINDOW} {SMALL}",
+    "async": f"backend=paged block_size=48 {WINDOW} async_scheduling=on {SMALL}",
     # 48 is no multiple of a kernel's tile.
     "triton-graphs": f"{TRITON} block_size=48 runner=v2 cuda_graphs=on async_scheduling=on",
     "triton-fp8": f"{TRITON} padding=align kv_cache_dtype=fp8",
@@ -35,7 +36,10 @@ CELLS = {
     "eagle-v2": f"speculation=eagle runner=v2 chunk_size=64 {WINDOW} async_scheduling=on {SMALL}",
     # With chunks or cache hits, this runner's drafts are known to be wrong.
     "eagle-v1": f"speculation=eagle runner=v1 chunk_size=off prefix_caching=off {SMALL}",
+    "triton-sinks": f"model=sinks {TRITON} runner=v1 cuda_graphs=full_and_piecewise",
+    "triton-token-scales": f"{TRITON} block_size=32 kv_cache_dtype=fp8_per_token_head",
     "mla": f"model=mla backend=TRITON_MLA {SMALL}",
+    "delta-net": f"model=delta-net block_size=auto {SMALL}",
     "sparse-mla": f"model=shared-indexers backend=FLASHMLA_SPARSE block_size=64 {SMALL}",
     "flex": f"backend=FLEX_ATTENTION {INTERPRETED}",
     "rocm": f"backend=ROCM_ATTN {INTERPRETED}",

@@ -1,5 +1,6 @@
 """Chooses each next cell from the map, and from what the cells so far have run."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,9 +11,10 @@ from harness.engine.build import Build
 from harness.engine.lines import LinesByPhase
 
 # Budgets count the map's seconds, so that a slow machine checks as much as a fast one.
-FOR_LINES_S = 200
+FOR_LINES_S = 300
+FOR_AFFECTED_S = 200
 FOR_VARIETY_S = 150
-LEAST_CELLS = 2
+ALWAYS_RUN = 2  # The first so many cells that run a change are run, whatever they cost.
 TRIES = 2  # Of cells that should have run a statement, and did not.
 
 
@@ -61,24 +63,26 @@ class Chooser:
         hopes = [self.expected.get(target, set()) for target in targets]
         return [cells for cells in hopes if len(cells & self.tried) < self.tries]
 
-    def _untried_within(self, budget_s: float) -> list[str]:
-        if len(self.tried) < LEAST_CELLS:
-            budget_s = float("inf")
-        spent_s = sum(self.seconds[name] for name in self.tried)
-        return [name for name, cost in self.seconds.items() if name not in self.tried and spent_s + cost <= budget_s]
-
     def next_cell(self) -> str | None:
-        """Serves the changed functions first, then their other lines and what they affect, and then variety."""
+        """Returns the cell that serves the most urgent aim for which there is still time."""
         of_unreached = [target for change in self.unreached for target in change.deciding]
-        name = _in_most(self._hopes(of_unreached), self._untried_within(float("inf")))
-        if name is None:
-            unvisited = [cells for cells in self.affected if cells.isdisjoint(self.tried)]
-            name = _in_most(self._hopes(self.missing) + unvisited, self._untried_within(FOR_LINES_S))
-        if name is None:
-            name = _in_most([set().union(*self.expected.values())], self._untried_within(FOR_VARIETY_S))
-        if name:
-            self.tried.add(name)
-        return name
+        relevant = set().union(*self.expected.values())
+        most_telling = [name for name in self.seconds if name in relevant][:ALWAYS_RUN]
+        aims = [
+            (self._hopes(of_unreached), math.inf),
+            (self._hopes(self.missing), FOR_LINES_S),
+            ([set(most_telling)], math.inf),
+            ([cells for cells in self.affected if cells.isdisjoint(self.tried)], FOR_AFFECTED_S),
+            ([relevant], FOR_VARIETY_S),
+        ]
+        spent_s = sum(self.seconds[name] for name in self.tried)
+        untried = [name for name in self.seconds if name not in self.tried]
+        for sets, budget_s in aims:
+            affordable = [name for name in untried if spent_s + self.seconds[name] <= budget_s]
+            if name := _in_most(sets, affordable):
+                self.tried.add(name)
+                return name
+        return None
 
     def cell_for_more_requests(self, passed: Iterable[str]) -> str | None:
         """Names the quickest of the cells that passed and should have run the most of what is still missing."""

@@ -52,7 +52,7 @@ def chooser(tmp_path):
     runs = {}
     for name in ("a", "b", "c", "fp8"):
         checked = {10, 11, 13, 15, 14} if name == "fp8" else {10, 11, 13, 15}
-        runs[MeasuredCell(name, 70)] = {"checked": {path: checked}, "start-up": {path: {6}}, "warm-up": {path: {18}}}
+        runs[MeasuredCell(name, 60)] = {"checked": {path: checked}, "start-up": {path: {6}}, "warm-up": {path: {18}}}
     cell_map = CellMap.measured(build, runs)
     return lambda found, version="1.0": Chooser(found, cell_map, Build(build.folder, {"vllm": version}))
 
@@ -91,8 +91,8 @@ def test_each_kind_of_change_has_lines_that_show_that_it_ran(old, new, scope, li
     [
         ("return n", "return +n", ["a", "b"]),
         ("n * scale", "n // scale", ["fp8"]),
-        ("scale = 1", "scale = 2", ["a", "fp8"]),
-        ("if quantised:", "if False:", ["a", "fp8"]),
+        ("scale = 1", "scale = 2", ["a", "b", "fp8"]),
+        ("if quantised:", "if False:", ["a", "b", "fp8"]),
         ("    def sample(", "    def new(self):\n        return 2\n\n    def sample(", ["a", "b"]),
         ("return 1", "return 2", []),
     ],

@@ -219,6 +219,8 @@ def _serving(spec: TracerSpec, command: ServeCommand, budget: CellBudget) -> Ser
         settings[flag] = (flag, value)
     settings |= _budget_settings(budget, spec, command)
     settings[plugin.SERVES_TRACER] = ("1",)
+    # For DeepSeek's architectures, vLLM would put its own chat format in the place of the tracer's template.
+    settings["--tokenizer-mode"] = ("--tokenizer-mode", "hf")
     head_sizes = {layer.head_size for layer in spec.of_kind(AttentionLayer)}
     if len(head_sizes) > 1 and command.env.get(plugin.PLATFORM) == "cpu":
         # Without this flag, vLLM would put TRITON_ATTN in the place of the CPU platform's backend.

@@ -1,6 +1,5 @@
 """Sparse MLA's tracer. test_oracle.py holds it against transformers."""
 
-import asyncio
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,24 +7,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from harness.client.http import Client
-from harness.config.grid import expand
 from harness.core.serve_command import ServeCommand, json_flag, settings_of
 from harness.engine import tracer_model
-from harness.engine.command import serve_command
-from harness.engine.deployment import serve
 from harness.engine.model_layers import layers_of
-from harness.engine.server import Timeouts
 from harness.engine.tracer_model import tracer_engine
 from harness.kinds.base import CannotMirror, ModelLayers, Workers
 from harness.kinds.rounding import as_cached
 from harness.kinds.sparse_mla import PAST_THE_TOP_K, SparseAttention, SparseMlaLayer
 from harness.kinds.tokens import READ_SIZE, VOCABULARY_SIZE, embedding
 from harness.tracer.mirror import FULL, INTERPRETED, mirror
-from harness.tracer.model.oracle import Tracer, tracer_of
+from harness.tracer.model.oracle import Tracer
 from harness.tracer.model.spec import TracerSpec, spec_from_json
-from harness.tracer.sending import Sender
-from harness.tracer.session import Session
+from tests.kinds.seeds import healthy_traces
 
 MODEL = Path(__file__).parents[2] / "benchmarks" / "tracer" / "models" / "shared-indexers"
 LARGE = SparseMlaLayer(64, 512, 64, 192, 256, top_k=2048, index_heads=32)
@@ -105,6 +98,12 @@ def test_a_vllm_that_may_round_index_scores_is_told_not_to(source, added, monkey
     assert options == {"sparse_mla_force_mqa": True} | added
 
 
+def test_a_tracer_keeps_its_own_chat_template(monkeypatch):
+    monkeypatch.setattr(tracer_model, "layers_of", lambda *_: ModelLayers((LARGE,)))
+    command = tracer_engine(ServeCommand("glm", ("--tokenizer-mode", "deepseek_v32"))).command
+    assert settings_of(command)["--tokenizer-mode"] == ("--tokenizer-mode", "hf")
+
+
 def test_index_keys_in_fp4_are_refused():
     with pytest.raises(CannotMirror, match="index keys are in fp4"):
         tracer_engine(ServeCommand("glm", ("--attention-config.indexer_kv_dtype", "mxfp4")))
@@ -122,19 +121,5 @@ def test_layers_with_and_without_an_indexer_are_recognised():
     ("overrides", "seeds"), [("cuda_graphs=full_decode_only", 5), ("kv_cache_dtype=fp8_ds_mla", 1)]
 )
 def test_a_healthy_engine_raises_no_alarm(overrides, seeds, launchers, tmp_path):
-    cell = ["platform=cpu", f"model={MODEL}", "backend=auto", "block_size=auto", "padding=none", *overrides.split()]
-    engine = tracer_engine(serve_command(expand(cell, verify=True).entries[0].cell))
-    engine.write_model()
-
-    async def check(endpoint, geometry, seed):
-        async with Client(endpoint) as client:
-            sender = Sender(client, tracer_of(engine.spec), engine.limits(geometry), salt=f"seed-{seed}")
-            return await Session(sender, geometry, seed, engine.effort.scaled(0.2)).run()
-
-    with serve(engine.command, launchers, tmp_path / "server.log", Timeouts()) as deployment:
-        for seed in range(seeds):
-            trace = asyncio.run(check(deployment.endpoint, deployment.geometry(), seed))
-            print(f"seed {seed}: {trace.steps} steps, {trace.largest_error / trace.bound:.0%} of the bound")
-            assert (trace.wrong_steps, trace.false_hits, trace.failures) == (0, (), ())
-            assert PAST_THE_TOP_K in trace.coverage.required
-            assert not set(trace.coverage.required) & set(trace.coverage.missing)
+    for trace in healthy_traces([f"model={MODEL}", overrides], seeds, launchers, tmp_path):
+        assert PAST_THE_TOP_K in trace.coverage.required

@@ -33,7 +33,7 @@ def answer(values: dict[str, Any], options: dict[str, Any], kernel_block_tokens:
 
     CacheConfig.DEFAULT_BLOCK_SIZE = kernel_block_tokens  # It differs between versions.
     try:
-        if architecture := build.stand_in_architecture(values):
+        if architecture := build.stand_in_architecture(values | options["hf_overrides"]):
             values = values | {"architectures": [architecture]}
         with platform.first_device(options["tensor_parallel_size"]):
             config, model, notes = build.build(values, options)

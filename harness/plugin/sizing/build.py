@@ -110,7 +110,8 @@ def _known_cause(error: Exception, values: dict[str, Any]) -> str | None:
 
 def stand_in_architecture(values: dict[str, Any]) -> str | None:
     """If vLLM knows none of the file's architectures, returns the language model of its package for the model_type."""
-    if set(values.get("architectures") or ()) & set(registry.ModelRegistry.get_supported_archs()):
+    named = set(values.get("architectures") or ())
+    if not named or named & set(registry.ModelRegistry.get_supported_archs()):
         return None
     for architecture, (module, _) in registry._TEXT_GENERATION_MODELS.items():
         if module == f"vllm.models.{values['model_type']}":

@@ -19,7 +19,6 @@ from harness.kinds.tokens import CONTENT, READ_SIZE
 
 SIZE = 128  # vLLM's kernels take only this for a head, an index key and the tokens of a page.
 SCORE_BITS = 16
-QUERY_SIGNS = 3  # A head then has eight queries. With so few, Triton's interpreter need not sort anew for each token.
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,8 @@ class PageSparseLayer(AttentionLayer):
         return notes
 
     def on_cpu(self, speculates: bool) -> OnCpu:
-        return OnCpu(interpreted=True, takes_float32=False)
+        """Asks for a pool that holds the widest batch."""
+        return OnCpu(interpreted=True, takes_float32=False, pool_tokens=18 * SIZE)
 
     def mixer(self, rng: np.random.RandomState, architecture: Architecture, earlier: Sequence[Mixer]) -> Mixer:
         """The index key holds a token's content twice, in the half of its dimensions that does not rotate."""
@@ -98,8 +98,7 @@ class PageSparseLayer(AttentionLayer):
         powers = 2.0 ** (np.arange(SCORE_BITS) - SCORE_BITS // 2)
         for query in index_query:
             dimensions = rng.permutation(len(content))[:SCORE_BITS] + len(content) * rng.choice([2, 3], SCORE_BITS)
-            signs = rng.permutation(content)[:QUERY_SIGNS]
-            query[dimensions, np.resize(signs, SCORE_BITS)] = powers
+            query[dimensions, rng.permutation(content)[:SCORE_BITS]] = powers
         parts = {part.name: getattr(dense, part.name) for part in fields(dense)}
         return PageSparseAttention(**parts, layer=self, index_query=index_query, index_key=index_key)
 

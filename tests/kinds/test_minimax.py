@@ -100,8 +100,8 @@ def test_the_layers_are_recognised_and_an_architecture_that_vllm_lacks_is_named(
 @pytest.mark.long
 def test_a_healthy_engine_raises_no_alarm(launchers, tmp_path):
     config = json.loads((MODEL / "config.json").read_text())
-    config["text_config"] |= {"num_hidden_layers": 1, "moe_layer_freq": [0], "num_key_value_heads": 1}
-    config["text_config"]["sparse_attention_config"] |= {"sparse_attention_freq": [1], "sparse_num_index_heads": 1}
+    config["text_config"] |= {"num_hidden_layers": 1, "moe_layer_freq": [0]}
+    config["text_config"]["sparse_attention_config"]["sparse_attention_freq"] = [1]
     (tmp_path / "config.json").write_text(json.dumps(config))
     cell = [f"model={tmp_path}", "engine.max_model_len=300", "cuda_graphs=full_decode_only"]
     for trace in healthy_traces(cell, 5, launchers, tmp_path):

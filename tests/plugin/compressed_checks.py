@@ -1,4 +1,4 @@
-"""DeepSeek-V4's stand-ins, and its kernels in lockstep. test_interpreter.py runs this file."""
+"""DeepSeek-V4's stand-ins, and its and MiniMax-M3's kernels in lockstep. test_interpreter.py runs this file."""
 
 from types import SimpleNamespace
 
@@ -16,6 +16,7 @@ from vllm.models.common.ops.fused_qk_rmsnorm import fused_q_kv_rmsnorm  # noqa: 
 from vllm.models.deepseek_v4.common.ops import cache_utils, fused_inv_rope_fp8_quant  # noqa: E402
 from vllm.models.deepseek_v4.common.ops.fused_compress_quant_cache import compress_norm_rope_store_triton  # noqa: E402
 from vllm.models.deepseek_v4.xpu.xpu_qnorm_rope_kv_fp8_insert import xpu_qnorm_rope_kv_fp8_insert  # noqa: E402
+from vllm.models.minimax_m3.common.ops import index_topk, sparse_attn  # noqa: E402
 
 from harness.plugin.cpu import compressed_ops as ops  # noqa: E402
 from harness.plugin.cpu import sparse_ops  # noqa: E402
@@ -140,7 +141,23 @@ def combined():
     return cache_utils.combine_topk_swa_indices(chosen, starts, LENGTHS, LENGTHS, 4, 4, 4, 20, 5)
 
 
+def sparse_pages():
+    """One request crosses into its third page, and shares its first with the other."""
+    table, starts = torch.tensor([[1, 2, 3], [1, 0, 4]]), torch.tensor([0, 7, 9])
+    cached, lengths = torch.tensor([253, 300]), torch.tensor([260, 302])
+    scores = index_topk.minimax_m3_index_score(
+        random(9, 2, 128), random(5, 128, 128), table, starts, lengths, cached, 7, 302, 2
+    )
+    pages = index_topk.minimax_m3_index_topk(scores, starts, cached, 7, 2, 0, 1)
+    output = torch.zeros(9, 4, 128, dtype=torch.bfloat16)
+    sparse_attn.minimax_m3_sparse_attn(
+        random(9, 4, 128), random(5, 2, 128, 256), pages, table, starts, lengths, cached, 7, 2, 0.1, output
+    )
+    return pages, output
+
+
 LAUNCHES = {
+    "sparse pages": sparse_pages,
     "rows": lambda: compressed(512),
     "index keys": lambda: compressed(128),
     "indices": combined,

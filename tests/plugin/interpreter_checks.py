@@ -161,25 +161,6 @@ def test_a_loops_counter_has_the_methods_of_a_tensor():
 
 
 @triton.jit
-def _bitonic_merge(values, factor: tl.constexpr):
-    return values * factor
-
-
-@triton.jit
-def remembered_kernel(values, FACTOR: tl.constexpr):
-    place = values + tl.program_id(0)
-    tl.store(place, _bitonic_merge(tl.load(place), FACTOR))
-
-
-def test_a_remembered_result_serves_only_the_same_values_types_and_constants():
-    for dtype, factor in ((torch.int32, 2), (torch.int32, 3), (torch.float32, 3)):
-        values = torch.tensor([1.0, 5.0, 1.0]).view(dtype)
-        expected = values * factor
-        remembered_kernel[(3,)](values, factor)
-        assert values.equal(expected)
-
-
-@triton.jit
 def lookup_kernel(rows, results):
     tl.store(results + tl.program_id(0), tl.load(rows + tl.program_id(0)))
 

@@ -179,6 +179,7 @@ def _for_kimis_mla(layer_module: ModuleType) -> None:
 
 
 def _for_minimax(model: ModuleType) -> None:
+    import_module("harness.plugin.interpreter.lockstep").install("vllm.models.minimax_m3.common.ops")
     norms = ModuleType("flashinfer.norm")
     sys.modules[norms.__name__] = norms
     put_in(norms, minimax_ops.gemma_rmsnorm, minimax_ops.gemma_fused_add_rmsnorm)

@@ -2,7 +2,7 @@
 
 A value that differs between programs gets a first axis for them. Its length is never a power of two, as a block's
 sides always are. Where programs disagree on a branch, each side starts again by itself. So this suits only kernels
-that never read what they store, and that have no atomics, scans or block pointers.
+that never read what they store, and that have no atomics or scans.
 """
 
 import inspect
@@ -16,7 +16,10 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, ReduceOps
 from triton.runtime.interpreter import TensorHandle as Handle
 
+from harness.plugin.interpreter.narrow_floats import POINTER
+
 MIN_PROGRAMS = 3
+PAGE_SHAPE = [128, 128]  # Programs that read different tiles of this shape part ways, so that each tile is read once.
 
 builder = interpreter.interpreter_builder
 modules: list[str] = []  # The kernels of these modules and packages run so.
@@ -108,7 +111,34 @@ def _with_one_shape(name: str) -> None:
 
 
 def _splat(scalars: np.ndarray, block: Any) -> np.ndarray:
+    if scalars.dtype.kind in "iu" and (scalars == scalars[0]).all():
+        return np.full(block.shape, scalars[0])
     return np.broadcast_to(scalars.reshape(-1, *[1] * len(block.shape)), (len(scalars), *block.shape))
+
+
+def _broadcast(data: np.ndarray, shape: list[int]) -> np.ndarray:
+    if list(shape) == PAGE_SHAPE and data.dtype == POINTER and (data[:, 0, 0] != data[0, 0, 0]).any():
+        raise _Disagreement(data[:, 0, 0])
+    return np.broadcast_to(data, (len(data), *shape))
+
+
+def _block_addresses(pointer: Any, checked_axes: list[int]) -> tuple[Handle, Handle]:
+    """Returns the addresses of a block pointer's elements, and which of them lie inside its tensor."""
+    rank = len(pointer.block_shape)
+
+    def by_program(scalar: Handle) -> np.ndarray:
+        return scalar.data.reshape(-1, *[1] * rank) if _varies(scalar.data) else scalar.data
+
+    element_bytes = pointer.base.get_element_ty().primitive_bitwidth // 8
+    addresses = by_program(pointer.base)
+    is_inside = np.array(True)
+    for axis, size in enumerate(pointer.block_shape):
+        places = by_program(pointer.offsets[axis]) + np.arange(size).reshape(size, *[1] * (rank - 1 - axis))
+        addresses = addresses + (element_bytes * places * by_program(pointer.strides[axis])).astype(POINTER)
+        if axis in checked_axes:
+            is_inside = is_inside & (places >= 0) & (places < by_program(pointer.shape[axis]))
+    addresses, is_inside = np.broadcast_arrays(addresses, is_inside)
+    return Handle(addresses, pointer.base.dtype.scalar), Handle(is_inside, tl.int1)
 
 
 def _patch_reductions() -> None:
@@ -132,19 +162,24 @@ def _patch_reductions() -> None:
     ReduceOps.to_tensor = to_tensor_of_each
 
 
-@cache
 def install(*names: str) -> None:
-    """Call it once, before any launch: the shortcuts keep the builder's methods that they have recorded."""
+    """Call it before any launch: the shortcuts keep the builder's methods that they have recorded."""
     modules.extend(names)
+    _patch_interpreter()
+
+
+@cache
+def _patch_interpreter() -> None:
     InterpreterBuilder.create_get_program_id = lambda self, axis: Handle(
         np.array(self.grid_idx[axis], np.int32, ndmin=1), tl.int32
     )
     _where_it_varies("create_splat", _splat, place=1)
     _where_it_varies("create_expand_dims", lambda data, axis: np.expand_dims(data, axis + 1))
-    _where_it_varies("create_broadcast", lambda data, shape: np.broadcast_to(data, (len(data), *shape)))
+    _where_it_varies("create_broadcast", _broadcast)
     _where_it_varies("create_reshape", lambda data, shape, _: data.reshape(len(data), *shape))
     for name in ("create_masked_load", "create_masked_store", "create_join"):
         _with_one_shape(name)
+    interpreter.BlockPointerHandle.materialize_pointers = _block_addresses
     _patch_reductions()
     tl.tensor.__bool__ = lambda tensor: tensor.type.is_block() or bool(_agreed(tensor))
     tl.tensor.__index__ = lambda tensor: int(_agreed(tensor))

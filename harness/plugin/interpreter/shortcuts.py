@@ -20,9 +20,6 @@ RECORDED = {
     *("__neg__", "__getitem__", "to", "cast", "arange", "full", "where", "minimum", "maximum", "exp", "dot"),
     *("load", "store"),
 }
-# These functions of vLLM's kernels touch no memory, take hundreds of operations, and often get the same values.
-REMEMBERED = {"_bitonic_merge"}
-MAX_REMEMBERED = 10_000
 
 Tensor = tl.tensor
 semantic = interpreter.interpreter_semantic
@@ -143,25 +140,7 @@ def _recorded(operation: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _remembering(call: Callable[..., Any]) -> Callable[..., Any]:
-    results: dict[Any, Any] = {}
-
-    def call_or_recall(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or function.__name__ not in REMEMBERED:
-            return call(function, *args, **kwargs)
-        contents = [operand.handle.data.tobytes() for operand in args if type(operand) is Tensor]
-        key = (function, _signature(args), *contents)
-        if key not in results:
-            if len(results) >= MAX_REMEMBERED:
-                results.clear()
-            results[key] = call(function, *args)
-        return results[key]
-
-    return call_or_recall
-
-
 def install() -> None:
-    interpreter.InterpretedFunction.__call__ = _remembering(interpreter.InterpretedFunction.__call__)
     # Triton drops the outcome of these checks unless it is debugging.
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
     patch_operation = interpreter._patch_attr

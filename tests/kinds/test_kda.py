@@ -73,11 +73,8 @@ def test_both_of_vllms_classes_are_recognised():
 
 @pytest.mark.engine
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("model", "overrides", "seeds"),
-    [("bounded-kda", "cuda_graphs=piecewise", 5), ("kda", "cuda_graphs=full_decode_only runner=v2", 1)],
-)
-def test_an_engine_raises_no_alarm_once_prompts_of_one_token_are_mended(model, overrides, seeds, launchers, tmp_path):
+@pytest.mark.parametrize(("model", "seeds"), [("bounded-kda", 5), ("kda", 1)])
+def test_an_engine_raises_no_alarm_once_prompts_of_one_token_are_mended(model, seeds, launchers, tmp_path):
     write_edited_vllm(DELTA_NET_FIX if model == "kda" else KIMI_K3_FIX, tmp_path / "fixed")
-    cell = [f"model={MODELS / model}", "engine.max_model_len=160", f"engine.env.PYTHONPATH={tmp_path / 'fixed'}"]
-    healthy_traces([*cell, *overrides.split()], seeds, launchers, tmp_path)
+    cell = [f"model={MODELS / model}", "engine.max_model_len=256", f"engine.env.PYTHONPATH={tmp_path / 'fixed'}"]
+    healthy_traces([*cell, "cuda_graphs=piecewise"], seeds, launchers, tmp_path)

@@ -14,10 +14,10 @@ from harness.client.keys import api_key_for
 from harness.core.trace import Trace
 from harness.engine.attach import Attached, describe
 from harness.report.tracer import TraceView
-from harness.tracer.conditions import KNOWN_TO_THE_CLIENT, of_clients
+from harness.tracer.conditions import KNOWN_TO_THE_CLIENT, of_clients, of_option
 from harness.tracer.discover import CannotBeChecked, Discovery, ServerFailed
 from harness.tracer.folder import read_folder
-from harness.tracer.limits import Effort, Limits
+from harness.tracer.limits import OPTIONS, Effort, Limits
 from harness.tracer.model.errors import NotThisTracer
 from harness.tracer.model.oracle import Tracer, tracer_of
 from harness.tracer.sending import Sender
@@ -75,6 +75,9 @@ def _result(url: str, view: TraceView, limits: Limits) -> VerdictResult:
     known = {*KNOWN_TO_THE_CLIENT, *of_clients(limits), *coverage.required}
     not_covered = [each for each in coverage.missing if each in known]
     unconfirmed = len(coverage.missing) - len(not_covered)
+    if options := [name for name in OPTIONS if of_option(name) in not_covered]:
+        others = [each for each in not_covered if each not in map(of_option, options)]
+        not_covered = [*others, f"these options of a request: {', '.join(options)}"]
     if view.trace.stopped_early:
         not_covered = ["the rest of the workload, which --full-map runs"]
     result = verdict_result(

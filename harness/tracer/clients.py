@@ -332,4 +332,7 @@ def _larger_than_the_pool(draws: Draws) -> Round | None:
     count = min(limits.pool_tokens // length + 1, limits.widest)
     if count * (length + steps) < limits.pool_tokens:
         return None
-    return Round(tuple(draws.request(draws.tokens(length), steps) for _ in range(count)))
+    requests = [draws.request(draws.tokens(length), steps) for _ in range(count)]
+    for index in range(count * 3 // 4, count, 2):  # The last to arrive are preempted first.
+        requests[index] = with_options(draws, requests[index], draws.rng.choice(("no_logprobs", *PENALTIES, *SAMPLING)))
+    return Round(tuple(requests))

@@ -21,6 +21,7 @@ COMMON_PREFIX_TOKENS = 600
 COMMON_PREFIX_WIDTH = 16
 CHUNKS_IN_AN_ABANDONED_PROMPT = 5
 MAX_ABANDONED_PROMPTS = 8
+USUAL_CHUNK_TOKENS = 2048
 
 FILL_WIDTH = 8
 # In a larger pool, a few prompts come again under new salts, so that their answers are computed once.
@@ -184,15 +185,16 @@ def abandoned_prefills(draws: Draws) -> Iterator[Round]:
 
     Another prompt then takes fresh blocks, and they all come again.
     """
-    chunk_tokens = draws.limits.chunk_tokens
+    chunk_tokens = draws.limits.chunk_tokens or USUAL_CHUNK_TOKENS
     chunks = draws.effort.abandoned_chunks
-    if not (chunk_tokens and chunks):
+    if not chunks:
         return
+    abandon_at = chunks * 4 // 5 if draws.limits.chunk_tokens else 3  # Early, in case the chunks are larger.
     length = min(CHUNKS_IN_AN_ABANDONED_PROMPT * chunk_tokens, draws.limits.max_tokens - 2)
     count = min(math.ceil(chunks * chunk_tokens / length), MAX_ABANDONED_PROMPTS)
     queued = [draws.request(draws.tokens(length), 2, after_tokens=1) for _ in range(count)]
     lead = draws.request(draws.tokens(2), 2 * chunks)
-    yield Round((lead, *(replace(request, abandon_at=chunks * 4 // 5) for request in queued)))
+    yield Round((lead, *(replace(request, abandon_at=abandon_at) for request in queued)))
     yield Round((draws.request(draws.tokens(min(length, 2 * chunk_tokens)), 2), *queued))
 
 

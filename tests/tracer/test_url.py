@@ -33,7 +33,9 @@ CONFIG = {
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(verify_url, "EFFORT", Effort(drawn_cost=500, decode_steps=4, long_decode_steps=24))
+    monkeypatch.setattr(
+        verify_url, "EFFORT", Effort(drawn_cost=500, decode_steps=4, long_decode_steps=24, abandoned_chunks=0)
+    )
     write_folder(TracerSpec((AttentionLayer(4, 2, 16, 16),) * 2, max_tokens=160), tmp_path / "tracer")
     return tmp_path / "tracer"
 
@@ -102,9 +104,9 @@ def test_the_replay_script_tells_broken_from_fixed_from_absent(verify, folder):
 
 def test_options_are_tested_where_a_server_honours_them_and_only_there(verify, folder):
     code, result = verify(read_folder(folder), samples=True, ignores="top_p", refuses="logit_bias")
-    untested = set(result["not_covered"])
-    assert code == 0 and {"request with top_p", "request with logit_bias", "request with messages"} <= untested
-    assert not untested & {"request with n", "request with stop", "request with no stream", "request with temperature"}
+    untested = set(result["not_covered"][-1].partition(": ")[2].split(", "))
+    assert code == 0 and {"top_p", "logit_bias", "messages"} <= untested
+    assert not untested & {"n", "stop", "stream", "temperature"}
 
 
 def test_a_field_that_vllm_lists_may_be_refused_but_not_ignored(verify, folder):

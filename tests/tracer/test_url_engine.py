@@ -41,7 +41,7 @@ def verified(cli, launchers, tmp_path):
 
 def test_the_released_vllm_passes_with_every_option_and_state(verified, tmp_path):
     with verified() as (code, result):
-        assert (code, result["not_covered"]) == (0, ["request with logprob_token_ids"])
+        assert (code, result["not_covered"]) == (0, ["these options of a request: logprob_token_ids"])
     assert not any(route in (tmp_path / "server.log").read_text() for route in ("POST /pause", "POST /sleep"))
 
 

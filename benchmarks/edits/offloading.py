@@ -2,7 +2,7 @@
 
 from benchmarks.edits.edit import Edit
 
-CELL = "kv_connector=OffloadingConnector backend=sdpa block_size=16 padding=none tracer.preempt=false"
+CELL = "kv_connector=OffloadingConnector backend=sdpa block_size=16 padding=none"
 
 EDITS = (
     Edit(
@@ -12,7 +12,7 @@ EDITS = (
         "all_sizes[op_idx:end_idx] = data_ref.page_size_bytes // 2",
         CELL,
     ),
-    Edit(  # As in vllm#48596. The workload misses it: no block is reused that soon and then loaded.
+    Edit(  # As in vllm#48596.
         "block-is-reused-before-its-store",
         "distributed/kv_transfer/kv_connector/v1/offloading/worker.py",
         "self.worker.wait(kv_connector_metadata.jobs_to_flush)",

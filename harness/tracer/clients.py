@@ -287,7 +287,7 @@ def out_of_blocks(draws: Draws) -> Iterator[Round]:
     """Has running requests outgrow the pool, so that the scheduler preempts by itself and reuses blocks at once."""
     limits = draws.limits
     drawn = _in_a_shrunk_pool(draws) if limits.follows_cues else _larger_than_the_pool(draws)
-    if drawn is None:
+    if drawn is None or not limits.can_run_out:
         return
     yield drawn
     again = []

@@ -38,6 +38,7 @@ class Limits:
     caches_prefixes: bool = True
     takes_salts: bool = True
     can_preempt: bool = False
+    can_run_out: bool = True  # Of blocks, which makes it preempt by itself.
     # We started it, so it reports its steps, may be paused, and may be sent more requests than it runs.
     is_ours: bool = False
     follows_cues: bool = False  # Its scheduler times a round's requests, in the client's place.
@@ -69,6 +70,7 @@ class Limits:
             blocks = geometry.blocks - 1  # vLLM holds back block 0.
             pool_tokens = blocks * block_tokens[0]
             pool_requests = max(blocks // len(geometry.groups), 1)
+        can_run_out = preempt is not False
         if preempt is None:
             preempt = _survives_preemption(geometry)
         pair = geometry.role == "decode"
@@ -85,6 +87,7 @@ class Limits:
             of_layers=tracer.condition_names,
             caches_prefixes=geometry.prefix_caching is not False,
             can_preempt=preempt,
+            can_run_out=can_run_out,
             is_ours=True,
             follows_cues=bool(geometry.follows_cues) and not pair,
             can_pause=bool(geometry.follows_cues) and not pair,

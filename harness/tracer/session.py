@@ -79,6 +79,7 @@ class Session:
         self.steps_lost = False
         self.has_looked_closer = False
         self.stopped_early = False
+        self.can_tell_leaks: bool | None = None
         self.leaks_blocks = False
         self.failed_requests: list[str] = []
         self.false_hits: list[str] = []
@@ -94,7 +95,7 @@ class Session:
     async def run(self, minutes: float = 0, full_map: bool = False) -> Trace:
         """Runs the workload up to its first alarm, or with `full_map` to its end. `minutes` goes on drawing."""
         await self.begin()
-        can_tell_leaks = self.limits.is_ours and await self._holds_no_block()
+        self.can_tell_leaks = await self._holds_no_block() if self.limits.is_ours else None
         for drawn, answers in self.answered:
             self._judge(drawn, answers, [], {}, set())
         await self._look_closer()
@@ -112,7 +113,7 @@ class Session:
             if needle := self._needle(drawn, served):
                 await self.play(needle)
             await self._look_closer()
-        if can_tell_leaks and self.seconds_to_alarm is None and not self.failed_requests:
+        if self.can_tell_leaks and self.seconds_to_alarm is None and not self.failed_requests:
             self.leaks_blocks = await self._leaks_blocks()
         return self.trace()
 
@@ -166,7 +167,7 @@ class Session:
         prompt = prompt[: max(self.limits.max_tokens - steps, self.limits.max_tokens // 2)]
         reader = self.draws.request(prompt, steps, salt=request.salt, adapter=request.adapter)
         shortest = self.draws.request(prompt[:1], steps // 4, adapter=request.adapter)  # It shows where errors begin.
-        await self.play(Round((reader, shortest)))
+        await self.play(Round((shortest, reader)))
 
     async def play(self, drawn: Round) -> list[Served]:
         """Sends a round, and judges its answers with what the server says of it."""
@@ -280,6 +281,8 @@ class Session:
             yield "The check stopped at its first alarm, so other layers, heads and contexts may be wrong too."
         if refused := sorted(set(self.limits.options) - self.draws.usable_options):
             yield f"The server refused these options, which went untested: {', '.join(refused)}."
+        if self.can_tell_leaks is False:
+            yield "The engine would not reset its prefix cache before any request, so leaks went untested."
         stride = echo_stride(self.sender.tracer, self.longest_echo)
         if stride > 1:
             yield f"Of the longest prefill, {self.longest_echo:,} tokens, one position in {stride} was checked."

@@ -46,6 +46,7 @@ def skip_rows_without_adapter() -> None:
     """A GPU's LoRA kernels skip a row whose slot is -1. vLLM's torch ops would give it the last slot's adapter."""
     wrapper = import_module("vllm.lora.punica_wrapper.punica_cpu").PunicaWrapperCPU
     shrink = wrapper._apply_shrink
+    add_to_logits = wrapper.add_lora_logits
 
     def shrink_and_mask(punica: Any, shrunk: torch.Tensor, *args: Any) -> None:
         used.add("a mask for the rows that a GPU's LoRA kernels skip")
@@ -53,7 +54,15 @@ def skip_rows_without_adapter() -> None:
         slots = punica.token_lora_indices
         shrunk[: len(slots)].masked_fill_(slots[:, None] < 0, 0)
 
+    def add_to_sampled_rows(punica: Any, logits: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        """The torch ops would fail on a prompt's logits, which have more rows than the batch samples."""
+        if len(logits) == len(punica.sampler_indices):
+            add_to_logits(punica, logits, *args, **kwargs)
+        else:
+            used.add("no adapter on the output head for a prompt's logprobs")
+
     wrapper._apply_shrink = shrink_and_mask
+    wrapper.add_lora_logits = add_to_sampled_rows
 
 
 def _triton_writer(replaced: str) -> Callable[..., Any]:

@@ -48,6 +48,8 @@ def next_step(run: JudgedRun) -> NextStep:
             return NextStep("Take what passes again off the list of known failures.")
         return NextStep("Nothing to fix.")
     troubled = having(run.cells, *TROUBLE)
+    if not troubled and not having(run.cells, "unsupported"):
+        return NextStep("Every cell failed as expected. Add one that should pass.")
     if not troubled:
         return NextStep("Remove the cause that the unsupported cells name, or choose other cells.")
     worst = troubled[0]

@@ -156,3 +156,8 @@ def inconclusive(questions, right, lacks, reference, has_power=True):
     comparison = replace(comparison, lacks=lacks, reference=reference, scores=scores)
     cell = replace(cell, verdict=replace(cell.verdict, comparisons=(comparison,)))
     return replace(run_of(base, cell), rules=Rules(require_accuracy=True))
+
+
+def test_a_run_of_known_failures_alone_asks_for_a_cell_that_should_pass():
+    base, _, listed, *_ = nightly_run().cells
+    assert "should pass" in next_step(run_of(base, listed)).advice

@@ -48,7 +48,9 @@ def measure(options: Options) -> Table:
         "further": {fault.__name__: overrides_of(fault) for fault in FURTHER},
     }
     reports = {fault.__name__: fault.report for fault in (*NAMED, *FURTHER)}
-    trials = [Trial(name, faults[name]) for faults in groups.values() for name in list(faults)[:sample]]
+    trials = []
+    for faults in groups.values():  # A margin is the largest error of the whole workload.
+        trials += [Trial(name, [*faults[name], "tracer.full_map=true"]) for name in list(faults)[:sample]]
     outcomes = dict(zip((trial.label for trial in trials), cells.verify(trials), strict=True))
     for group, faults in groups.items():
         for name in list(faults)[:sample]:

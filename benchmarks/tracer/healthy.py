@@ -116,6 +116,6 @@ def measure(options: Options) -> Table:
         f"Each run is the whole default workload with a seed of its own. The runs share the servers of {len(CELLS)} "
         "cells, which span both CPU kernels, both allocators, three dtypes, Mamba-2 hybrids, a window, adapters, "
         "offloading, n-gram drafts, and interpreted Triton kernels under graphs. Most have a narrower model than the "
-        "default one. The workload avoids bugs of vLLM 0.30 that it met while it was written: see docs/tracer.md."
+        "default one. The workload avoids bugs of vLLM 0.30 that it met while it was written: see docs/workload.md."
     )
     return table

@@ -1,5 +1,6 @@
 """Prints the end of a run. Everything is printed as `Text`, so nothing is read as markup."""
 
+import re
 from pathlib import Path
 from textwrap import wrap
 
@@ -40,7 +41,7 @@ def print_summary(run: JudgedRun, console: Console, report: Path | None = None) 
     if any(cell.checks.tracer for cell in run.cells):
         _say(console, " ".join(overview.TERMS[term] for term in ("tracer", "step", "bound")), "dim")
     for policies in policy_tables(groups, names):
-        rows = [[Text(one_line(field)) for field in row] for row in policies.rows]
+        rows = [[_stacked(one_line(field)) for field in row] for row in policies.rows]
         _print_table(console, policies.title, policies.caption, policies.columns, rows)
     for group in groups:
         _print_group(console, group, names)
@@ -110,10 +111,15 @@ def _print_group(console: Console, group: CellGroup, names: Names) -> None:
     _say(console, speed_ranking(group, names))
 
 
+def _stacked(figure: str) -> Text:
+    """Puts a ratio's interval below it, so that a table fits 80 columns."""
+    return Text(re.sub(r"^([\d.]+) \((.*)\)(.?)$", r"\1x\3\n\2", figure))
+
+
 def _figure(texts: dict[str, str], column: str) -> Text:
     """Prefers a ratio, since the figures of two rows were measured at different times."""
     if ratio := texts.get(RATIO_OF.get(column, "")):
-        return Text(ratio.replace(" (", "x\n").removesuffix(")"))
+        return _stacked(ratio)
     return Text(texts.get(column, ""))
 
 

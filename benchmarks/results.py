@@ -15,6 +15,7 @@ BENCHMARKS = {
     "cell-map": "benchmarks.cell_map",
     "checkout": "benchmarks.checkout",
     "faults": "benchmarks.tracer.faults",
+    "mutation": "benchmarks.mutation.run",
     "healthy": "benchmarks.tracer.healthy",
     "smallest": "benchmarks.tracer.smallest",
     "location": "benchmarks.tracer.location",

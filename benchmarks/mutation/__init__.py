@@ -1,0 +1,1 @@
+"""Measures the tracer against small mutants of vLLM's own KV code."""

@@ -32,16 +32,16 @@ from harness.verdict.tracer import judge_trace
 
 # Each cell with its number of seeds. A model's name is that of a folder in MODELS.
 CELLS = {
-    "": 20,
-    "model=mamba-2 block_size=auto prefix_caching=on": 14,
-    "model=mha-32 async_scheduling=on window=64 window_layers=alternate": 12,
-    "model=two-heads backend=paged block_size=128 dtype=float16": 12,
-    "model=two-heads block_size=48 padding=align dtype=float32 lora=on prefix_caching=off": 10,
-    "model=mha-32 backend=paged padding=align allocator=stock flags.scheduling-policy=priority": 10,
-    "model=two-heads kv_connector=OffloadingConnector": 8,
-    "model=mamba-2 block_size=auto prefix_caching=off block_policy=aggregate async_scheduling=on": 8,
-    "model=two-heads speculation=ngram": 4,
-    "backend=TRITON_ATTN runner=v2 cuda_graphs=on async_scheduling=on": 2,
+    "": 14,
+    "model=mamba-2 block_size=auto prefix_caching=on": 24,
+    "model=mha-32 async_scheduling=on window=64 window_layers=alternate": 8,
+    "model=two-heads backend=paged block_size=128 dtype=float16": 10,
+    "model=two-heads block_size=48 padding=align dtype=float32 lora=on prefix_caching=off": 5,
+    "model=mha-32 backend=paged padding=align allocator=stock flags.scheduling-policy=priority": 7,
+    "model=two-heads kv_connector=OffloadingConnector": 7,
+    "model=mamba-2 block_size=auto prefix_caching=off block_policy=aggregate async_scheduling=on": 22,
+    "model=two-heads speculation=ngram": 2,
+    "backend=TRITON_ATTN runner=v2 cuda_graphs=on async_scheduling=on": 1,
 }
 
 Runs = tuple[str, range]  # A cell and its seeds.

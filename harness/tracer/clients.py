@@ -38,6 +38,7 @@ OVER_DRAFTS = (
 
 MIN_STEPS = 4
 AIMED_STEPS = 16  # Lists of tokens are aimed at so many of an answer's first steps.
+SHORT_QUERY_CONTEXT = 96
 EXHAUSTING_WIDTH = 6
 OVERFILL_WIDTH = 32
 OVERFILL_STEPS = 96
@@ -281,6 +282,29 @@ def pause_and_sleep(draws: Draws) -> Iterator[Round]:
         lead = draws.request(draws.tokens(limits.block + 1), 3 * max(draws.steps, MIN_STEPS))
         yield Round((lead, with_options(draws, _short_request(draws, 1), "frequency_penalty")), calls=calls)
     yield Round((cached, *_continued(draws).requests[:1]))
+
+
+def short_queries(draws: Draws) -> Iterator[Round]:
+    """Has a batch's longest query be two tokens, and then three, by which kernels choose a path.
+
+    Then new prompts join ahead of short ones, all with options, so that a backend which sorts its rows swaps them.
+    """
+    limits = draws.limits
+    context = max(SHORT_QUERY_CONTEXT // limits.block, 1) * limits.block
+    if limits.draft_tokens or context + 16 > limits.max_tokens:  # Drafts make such queries anyway.
+        return
+    cached = draws.tokens(context)
+    requests = [draws.request(cached + draws.tokens(1), 10)]
+    for tokens in (2, 3):
+        requests.append(draws.request(cached + draws.tokens(tokens), 1, after_tokens=tokens, reuse=c.SHARED))
+    for name in ("top_k", "presence_penalty"):
+        requests.append(with_options(draws, draws.request(draws.tokens(5), MIN_STEPS, after_tokens=5), name))
+    for name in ("logit_bias", "bad_words"):
+        request = draws.request(cached + draws.tokens(1), MIN_STEPS, after_tokens=5, reuse=c.SHARED)
+        requests.append(with_options(draws, request, name))
+    yield Round(tuple(requests))
+    for tokens in (2, 3):
+        yield Round((draws.request(cached + draws.tokens(tokens), 1, reuse=c.SHARED),))
 
 
 def out_of_blocks(draws: Draws) -> Iterator[Round]:

@@ -94,7 +94,8 @@ class Workload:
         yield from clients.out_of_blocks(draws)
 
     def closing_rounds(self) -> Iterator[Round]:
-        """Yields the scenarios that go by the clock. Coming last, they change no other's schedule."""
+        """Yields the last scenarios. Those that go by the clock are among them, so they change no other's schedule."""
+        yield from clients.short_queries(self.draws)
         yield from clients.idle(self.draws)
         yield from clients.beam_search(self.draws)
         yield from clients.pause_and_sleep(self.draws)

@@ -112,14 +112,15 @@ class Search:
 
     def _trial(self, mutants: Sequence[Mutant], rounds: int | None = None, from_start: bool = False) -> Outcome:
         started = time.monotonic()
-        from_start = from_start or any(mutant in self.at_start for mutant in mutants)
+        from_start = from_start or not self.engine.forks or any(mutant in self.at_start for mutant in mutants)
         outcome = self.engine.trial(mutants, from_start, rounds)
+        if outcome.status != PASS and not from_start and not self._fork_is_sound(len(outcome.round_seconds) + 1):
+            self.engine.forks = False
+            outcome = self.engine.trial(mutants, True, rounds)
         what = mutants[0].name if len(mutants) == 1 else f"{len(mutants)} mutants"
         took = f"{len(outcome.round_seconds)} rounds, {time.monotonic() - started:.1f} s"
         print(f"{self.cell}: {what}: {outcome.status} ({took}) {outcome.reason[:120]}", file=sys.stderr)
         if len(mutants) == 1 and outcome.status in KILLS:
-            if not from_start:
-                self._check_forks(len(outcome.round_seconds) + 1)
             fate = self.fates[mutants[0].name]
             fate.killed, fate.cell, fate.reason = outcome.status, self.cell, outcome.reason
         elif rounds is None and (outcome.status == PASS or len(mutants) == 1):
@@ -128,10 +129,8 @@ class Search:
         self.fates.save()
         return outcome
 
-    def _check_forks(self, rounds: int) -> None:
-        """Shows that a fork without mutants gets as far as one that has failed."""
-        if rounds > self.sound_rounds:
+    def _fork_is_sound(self, rounds: int) -> bool:
+        """Says whether a fork without mutants gets as far as one that has failed. With n-gram drafts it hangs."""
+        if rounds > self.sound_rounds and self.engine.trial((), False, 2 * rounds).status == PASS:
             self.sound_rounds = 2 * rounds
-            outcome = self.engine.trial((), False, self.sound_rounds)
-            if outcome.status != PASS:
-                raise RuntimeError(f"a fork of {self.cell} fails without mutants: {outcome.reason}")
+        return rounds <= self.sound_rounds

@@ -73,7 +73,14 @@ def test_a_swap_reaches_a_function_that_only_a_closure_holds(tmp_path, monkeypat
 class ToyEngine:
     """Fails in round 1 under `early`, in round 7 under `late`, and under `left` with `right`."""
 
+    forks = True
+
+    def __init__(self, forks_hang):
+        self.forks_hang = forks_hang
+
     def trial(self, mutants, from_start, rounds):
+        if self.forks_hang and not from_start:
+            return Outcome(HANG)
         names = {mutant.name for mutant in mutants}
         if "early" in names:
             return Outcome(CRASH)
@@ -82,11 +89,12 @@ class ToyEngine:
         return Outcome(PASS)
 
 
-def test_a_kill_counts_only_for_a_mutant_that_fails_alone(tmp_path):
+@pytest.mark.parametrize("forks_hang", [False, True])
+def test_a_kill_counts_only_for_a_mutant_that_fails_alone(tmp_path, forks_hang):
     names = ["quiet", "left", "late", "early", "right", "silent"]
     mutants = [Mutant("toy.py", line, line, "", "", name) for line, name in enumerate(names)]
     fates = Fates(tmp_path / "fates.json", mutants)
-    Search("toy", ToyEngine(), Outcome(PASS, "", [1] * 10), fates, at_start=()).settle(mutants)
+    Search("toy", ToyEngine(forks_hang), Outcome(PASS, "", [1] * 10), fates, at_start=()).settle(mutants)
     resumed = Fates(tmp_path / "fates.json", mutants)
     assert {name: fate.killed for name, fate in resumed.items() if fate.killed} == {"early": CRASH, "late": WRONG}
     assert all(fate.killed or fate.survived == {"toy": PASS} for fate in resumed.values())

@@ -52,6 +52,7 @@ def test_examples_without_an_engine(title, tmp_path, monkeypatch):
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_the_sweep_example_inside_an_event_loop_in_a_thread(on_the_tiny_model):
     async def notebook_cell():
         run_examples(SECTIONS["Run a sweep"])

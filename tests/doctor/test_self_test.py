@@ -81,6 +81,7 @@ def test_a_backend_that_the_installation_lacks_is_no_pass_but_one_that_the_gpu_r
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_a_real_backend_without_the_libraries_that_the_pack_lacks(tmp_path):
     blocked = ("lm_eval", "datasets", "pandas", "matplotlib", "ruptures")
     program = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import harness.__main__"

@@ -81,6 +81,7 @@ def verify(cli, tmp_path, overrides, expected=0):
     assert code == expected, output + error
 
 
+@pytest.mark.long
 def test_a_small_pair_passes(cli, tmp_path):
     verify(cli, tmp_path, PAIR)
 

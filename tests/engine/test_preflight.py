@@ -56,13 +56,7 @@ ON_A_GPU = [
     ({"backend": "FLASH_ATTN", "model": "sinks"}, LACKS_LIBRARY),
     ({"backend": "TRITON_ATTN", "model": "sinks"}, ACCEPTED),
     ({"backend": "FLEX_ATTENTION", "model": "sinks"}, "attention sinks not supported"),
-    ({"backend": "FLEX_ATTENTION", "model": "sinks", "dataset": "tracer"}, "attention sinks not supported"),
-    ({"backend": "FLASHINFER", "model": "sinks", "dataset": "tracer"}, ACCEPTED),
     ({"backend": "FLASHINFER", "model": "sinks", "args": NO_XQA}, "attention sinks not supported"),
-    ({"backend": "TRITON_MLA", "model": "mla", "dataset": "tracer"}, ACCEPTED),
-    ({"backend": "TRITON_ATTN", "model": "mla", "dataset": "tracer"}, "MLA not supported"),
-    ({"backend": "FLASHMLA", "model": "mla", "dataset": "tracer"}, LACKS_LIBRARY),
-    ({"backend": "FLASH_ATTN_MLA", "model": "mla", "dataset": "tracer"}, LACKS_LIBRARY),
     ({"backend": "FLASHMLA"}, "non-MLA not supported"),
     ({"backend": "TRITON_ATTN", "extensions": (KVCACHED,)}, LACKS_LIBRARY),
     ({"backend": "own.LooksItself"}, LACKS_LIBRARY),
@@ -84,6 +78,15 @@ ON_A_GPU = [
     ({"backend": "FLASH_ATTN", "args": ("--block-size=many",)}, UNKNOWN),
     ({}, UNKNOWN),
 ]
+# vLLM builds each of these models once, to find its kinds of cache.
+TRACERS_ON_A_GPU = [
+    ({"backend": "FLEX_ATTENTION", "model": "sinks", "dataset": "tracer"}, "attention sinks not supported"),
+    ({"backend": "FLASHINFER", "model": "sinks", "dataset": "tracer"}, ACCEPTED),
+    ({"backend": "TRITON_MLA", "model": "mla", "dataset": "tracer"}, ACCEPTED),
+    ({"backend": "TRITON_ATTN", "model": "mla", "dataset": "tracer"}, "MLA not supported"),
+    ({"backend": "FLASHMLA", "model": "mla", "dataset": "tracer"}, LACKS_LIBRARY),
+    ({"backend": "FLASH_ATTN_MLA", "model": "mla", "dataset": "tracer"}, LACKS_LIBRARY),
+]
 ON_A_CPU = [
     ({"block_size": 24, "padding": "align"}, ACCEPTED),
     ({"backend": "paged", "block_size": 128}, ACCEPTED),
@@ -95,7 +98,10 @@ ON_A_CPU = [
 ]
 
 
-@pytest.mark.parametrize(("platform", "cases"), [("gpu", ON_A_GPU), ("cpu", ON_A_CPU)])
+@pytest.mark.parametrize(
+    ("platform", "cases"),
+    [("gpu", ON_A_GPU), ("cpu", ON_A_CPU), pytest.param("gpu", TRACERS_ON_A_GPU, marks=pytest.mark.long)],
+)
 def test_backends_answer_without_weights_or_a_gpu(tmp_path, monkeypatch, platform, cases):
     (tmp_path / "own.py").write_text(OWN_BACKENDS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -105,7 +111,7 @@ def test_backends_answer_without_weights_or_a_gpu(tmp_path, monkeypatch, platfor
             (tmp_path / name / "config.json").write_text(json.dumps(config))
     cells = [replace(Cell("dense", platform, "gsm8k", "bfloat16"), **changes) for changes, _ in cases]
     cells = [replace(cell, model=str(tmp_path / cell.model)) for cell in cells]
-    if platform == "gpu":
+    if cases is TRACERS_ON_A_GPU:
         (tmp_path / "self-test").mkdir()
         for backend in ("FLASHINFER", "FLEX_ATTENTION", "TRITON_MLA"):
             cells.append(replace(healthy_cell(backend, "gpu", None, tmp_path / "self-test"), env={}))

@@ -22,6 +22,7 @@ def padded(sweep):
     return sweep("name=padded", "fault=padded-page-stride", "padding=none,align")
 
 
+@pytest.mark.long
 def test_reproduce_kernel_block_size_with_a_trained_model(tmp_path):
     quick = ["platform=cpu", "limit=2", "accuracy.max_tokens=16", "accuracy.shots=1", "probes.max_tour_tokens=0"]
     quick += ["tracer.enabled=false", "probes.copy_tokens=4"]

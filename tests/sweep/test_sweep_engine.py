@@ -55,7 +55,7 @@ def test_the_engines_counters_confirm_every_condition_but_the_window(grid):
     assert [c.prompt_tokens for c in grid.cells[0].result.evidence.waves[0].completions[:3]] == [127, 128, 129]
 
 
-@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("window", [None, pytest.param(40, marks=pytest.mark.long)])
 def test_both_backends_match_transformers(sweep, grid, window):
     run = sweep("name=window", "window=40", "backend=paged", "transformers_reference=true") if window else grid
     sdpa, paged = run.cells[:2]
@@ -145,6 +145,7 @@ def test_a_patch_is_judged_against_its_twin(sweep, grid, cli, workspace):
     assert (code, statuses) == (1, [cell.verdict.status for cell in run.cells] + lacking)
 
 
+@pytest.mark.long
 def test_an_out_of_tree_allocator_that_ignores_padding_is_caught(sweep):
     run = sweep("name=toy", literal("allocator", FIXTURES / "toy" / "toy.yaml"), "padding=none,double", "limit=16")
     assert [cell.verdict.status for cell in run.cells] == ["pass", "pass", "regression"]

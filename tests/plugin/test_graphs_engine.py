@@ -11,6 +11,7 @@ from benchmarks.edits.edit import write_edited_vllm
 from benchmarks.edits.graphs import AS_DEPLOYED
 from benchmarks.results import ROOT
 from harness.config.grid import expand, literal
+from harness.report.cells import emulated_graphs
 from harness.sweep.main import run_sweep
 
 pytestmark = pytest.mark.engine
@@ -47,7 +48,7 @@ def verify(launchers, tmp_path):
 def assert_passes_with_graphs(cell):
     assert cell.verdict.status == "pass", cell.verdict.reason
     assert cell.tracer.activity.graph_replays > 0
-    assert any("emulated" in stand_in for stand_in in cell.tracer.trace.stand_ins)
+    assert emulated_graphs(cell)
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 10))])

@@ -137,6 +137,8 @@ def _with_any_options(draws: Draws, request: TracerRequest, is_timed: bool) -> T
             names.append(name)
     if request.max_tokens > 2 * AIMED_STEPS:  # A long grammar is slow to compile.
         names = [name for name in names if name != "structured_outputs"]
+    if "structured_outputs" in names:  # It leaves fewer tokens than `top_k`, so `top_p` would act alone.
+        names = [name for name in names if name != "top_p"]
     if not draws.limits.combines_options:
         names = names[-1:]
     return with_options(draws, request, *names)

@@ -2,7 +2,7 @@
 # docs/nightly.md explains the keys. `known_failures=builtin` names this file, and a night uses it by default.
 
 - cell: {platform: [cpu, gpu]} # Any model with a delta net meets it, such as Qwen3-Next and Kimi-K3.
-  signature: {layers: delta_net, phase: decode, first_context: 1, conditions: recycled blocks}
+  signature: {layers: delta_net, conditions: answer to a prompt of one token}
   reason: >
     vLLM 0.30 takes a prompt of one token for a decode, so a delta net starts from the state
     that the block's last owner left.
@@ -51,10 +51,10 @@
   link: https://github.com/vllm-project/vllm/blob/v0.30.0/vllm/v1/spec_decode/llm_base_proposer.py#L1072
 
 - cell: {cuda_graphs: [auto, full, full_decode_only, full_and_piecewise]}
-  signature: {layers: recurrent, first_context: 2, conditions: [full graph, context of 1-16]}
+  signature: {layers: recurrent, conditions: answer to a prompt of one token}
   reason: >
     vLLM 0.30 replays a decode's graph for a prompt of one token, while it builds a prefill's metadata,
-    so the token never reaches the request's state.
+    so a short convolution or a Mamba-2 layer goes on from a wrong state.
   link: https://github.com/vllm-project/vllm/blob/v0.30.0/vllm/v1/attention/backends/mamba_attn.py#L491
 
 - cell: {speculation: draft_model}

@@ -48,8 +48,8 @@ class Signature:
 
     def _fits_layers(self, spec: str, wrong_layers: Sequence[int]) -> bool:
         is_of_kind = [self.layers in _layer_kinds(layer) for layer in json.loads(spec)["layers"]]
-        if not wrong_layers:  # A delta net's stale state can be so large that it moves every layer's logits.
-            return self.layers == "delta_net" and any(is_of_kind)
+        if not wrong_layers:  # A stale state can be so large that it moves every layer's logits.
+            return self.layers in ("recurrent", "delta_net") and any(is_of_kind)
         return all(is_of_kind[index] for index in wrong_layers)
 
     def _fits_wrong_steps(self, trace: Trace) -> bool:

@@ -30,6 +30,7 @@ SHARED = "blocks shared by running requests"
 PREEMPTED = "resumed after preemption"
 
 ONE_TOKEN = "context of one token"
+ONE_TOKEN_PROMPT = "answer to a prompt of one token"
 LONGEST = "longest context"
 WIDEST = "widest batch"
 GROWING = "growing batch"
@@ -113,7 +114,10 @@ SLEPT = "round with a sleep"
 MUST_MISS = (SALTED, OTHER_ADAPTER, SWAPPED)
 
 # These hold whatever the scheduler does, so they are known of any server.
-KNOWN_TO_THE_CLIENT = (DECODE, *CONTEXTS, BEYOND_WINDOW, ONE_TOKEN, LONGEST, INSIDE_CHUNK, POOL_FILLED)
+KNOWN_TO_THE_CLIENT = (
+    *(DECODE, *CONTEXTS, BEYOND_WINDOW, ONE_TOKEN, ONE_TOKEN_PROMPT),
+    *(LONGEST, INSIDE_CHUNK, POOL_FILLED),
+)
 
 IMPOSSIBLE_PAIRS = (
     ("batch of 1", MIXED),
@@ -270,7 +274,7 @@ def _dimensions(limits: Limits) -> list[list[str]]:
 
 def all_conditions(limits: Limits) -> list[str]:
     conditions = list(chain(*_dimensions(limits)))
-    conditions += [ONE_TOKEN, LONGEST, WIDEST, GROWING, SHRINKING, SEVERAL_PREFILLS, ONE_PREFIX]
+    conditions += [ONE_TOKEN, ONE_TOKEN_PROMPT, LONGEST, WIDEST, GROWING, SHRINKING, SEVERAL_PREFILLS, ONE_PREFIX]
     conditions += [ONE_TOKEN_CHUNK, FULL_CHUNK, UNALIGNED_CHUNK, INSIDE_CHUNK]
     conditions += [POOL_FILLED, LAST_BLOCK, AFTER_CANCEL, EVICTED, INTERRUPTED, *REUSES, *limits.of_layers]
     if limits.draft_tokens:

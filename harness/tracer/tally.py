@@ -113,6 +113,7 @@ class Tally:
             holds = {
                 c.band(c.CONTEXTS, context): True,
                 c.ONE_TOKEN: context == 1,
+                c.ONE_TOKEN_PROMPT: errors.prompt_tokens == 1,
                 c.LONGEST: context >= limits.max_tokens - 1,
                 long_context: context >= least_context,
                 c.BEYOND_WINDOW: limits.window and context > limits.window,

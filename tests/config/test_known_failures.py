@@ -4,9 +4,9 @@ import pytest
 
 from harness.config.known_failures import ListedFailure, read_known_failures
 from harness.core.cell import Cell, Result
-from harness.core.known_failure import KnownFailure
+from harness.core.known_failure import KnownFailure, Signature
 from harness.core.trace import Drafts, Fault, Trace
-from harness.tracer.conditions import DRAFT_OVER_PARTS
+from harness.tracer.conditions import DRAFT_OVER_PARTS, ONE_TOKEN_PROMPT
 from harness.util.errors import UsageError
 
 ENTRY = "- cell: {backend: Paged, block_size: [16, 48]}\n  reason: It  leaks.\n  link: https://example.org/1\n"
@@ -53,7 +53,7 @@ def test_a_bad_entry_is_refused_with_its_line(tmp_path, text, message):
 
 SPEC = '{"layers": [{"key_heads": 1}, {"key_heads": 1}, {"window": null}, {"conv_size": 4}]}'
 # These two are what vLLM 0.30 gives on a CPU.
-STALE_STATE = Fault((0, 1), (0, 1), "decode", (1, 36), conditions=("recycled blocks",))
+STALE_STATE = Fault((0, 1), (0, 1), "decode", (1, 36), conditions=("recycled blocks", ONE_TOKEN_PROMPT))
 UNLOCATED = replace(STALE_STATE, layers=())
 MASKED_TILE = Fault((), (), "prefill", (65, 289), conditions=("recycled blocks", "context beyond the window"), nan=True)
 
@@ -65,16 +65,14 @@ def wrong(fault, **changes):
 @pytest.mark.parametrize(
     ("result", "explained_by"),
     [
-        (wrong(STALE_STATE), [0]),
-        (wrong(UNLOCATED), [0]),
+        (wrong(STALE_STATE), [0, 9]),
+        (wrong(UNLOCATED), [0, 9]),
         (Result("measured", trace=Trace('{"layers": [{}]}', 0, 1.0, wrong_steps=4, fault=UNLOCATED)), []),
         (wrong(MASKED_TILE), [1]),
         (Result("error", "it died", log_tail="CUDA error: an illegal memory access", crashes=1), [2]),
         (wrong(replace(STALE_STATE, layers=(0, 2))), []),
-        (wrong(replace(STALE_STATE, layers=(3,))), []),
-        (wrong(replace(STALE_STATE, conditions=())), []),
-        (wrong(replace(STALE_STATE, contexts=(17, 36))), []),
-        (wrong(replace(STALE_STATE, phase="prefill and decode")), []),
+        (wrong(replace(STALE_STATE, layers=(3,))), [9]),
+        (wrong(replace(STALE_STATE, conditions=("recycled blocks",))), []),  # Longer prompts are wrong too.
         (wrong(STALE_STATE, false_hits=("a hit",)), []),
         (wrong(replace(MASKED_TILE, conditions=())), []),
         (wrong(replace(MASKED_TILE, nan=False)), []),
@@ -85,6 +83,13 @@ def wrong(fault, **changes):
 def test_a_shipped_signature_explains_its_own_bug_and_no_other(result, explained_by):
     listed = read_known_failures("builtin")
     assert [index for index, known in enumerate(listed) if known.failure.explains(result)] == explained_by
+
+
+@pytest.mark.parametrize(
+    ("phase", "first_context", "fits"), [("decode", 1, True), ("prefill", 1, False), (None, 2, False)]
+)
+def test_a_signature_may_name_the_phase_and_the_first_context(phase, first_context, fits):
+    assert Signature(phase=phase, first_context=first_context).fits(wrong(STALE_STATE)) == fits
 
 
 @pytest.mark.parametrize(

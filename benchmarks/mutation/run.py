@@ -25,8 +25,9 @@ from harness.util.files import digest, write_atomic
 SAMPLES = {"first": (300, 1), "fresh": (200, 2)}  # Each has a size and a seed.
 # The other cells of `verify --checkout` run hardly any further line of the files. Quick ones come first.
 CHOSEN_CELLS = (
-    *("policies", "mamba-2", "offloading", "ngram", "chunks", "async", "eagle-v2", "triton-graphs", "delta-net"),
-    *("nixl", "triton-token-scales", "triton-sinks", "triton-fp8"),
+    *("policies", "mamba-2", "offloading", "ngram", "chunks", "async", "lora", "eagle-v2", "mamba-2-graphs"),
+    *("triton-graphs", "delta-net", "nixl", "rocm", "triton-descriptors", "triton-alibi"),
+    *("triton-token-scales", "triton-sinks", "triton-fp8"),
 )
 HEADER = ("part", *KILLS, "ran", "never ran", "lines that ran")
 AIMED_KILLS = 0.95

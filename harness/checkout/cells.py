@@ -30,6 +30,8 @@ CELLS = {
     "nixl": f"kv_connector=NixlConnector {SMALL}",
     "tp": f"model=alibi tp=2 {SMALL}",
     "pp": f"pp=2 {SMALL}",
+    # vLLM's prefix cache mistakes a swapped adapter for the old one, so with it this cell would always fail.
+    "lora": f"backend=paged block_size=128 lora=on prefix_caching=off {SMALL}",
     "chunks": f"model=chunks {SMALL}",
     "shared": f"model=shared {SMALL}",
     "short-conv": f"model=short-conv block_size=auto {SMALL}",
@@ -38,6 +40,10 @@ CELLS = {
     "eagle-v1": f"speculation=eagle runner=v1 chunk_size=off prefix_caching=off {SMALL}",
     "triton-sinks": f"model=sinks {TRITON} runner=v1 cuda_graphs=full_and_piecewise",
     "triton-token-scales": f"{TRITON} block_size=32 kv_cache_dtype=fp8_per_token_head",
+    # Its heads have 80 dimensions, which a kernel has to pad.
+    "triton-alibi": f"model=alibi {TRITON} tracer.layers=1",
+    "triton-descriptors": f"model=two-heads {TRITON} kv_cache_dtype=bfloat16 engine.env.VLLM_TRITON_USE_TD=1",
+    "mamba-2-graphs": f"model=mamba-2 block_size=auto {TRITON} cuda_graphs=full_decode_only",
     "mla": f"model=mla backend=TRITON_MLA {SMALL}",
     "delta-net": f"model=delta-net block_size=auto {SMALL}",
     "sparse-mla": f"model=shared-indexers backend=FLASHMLA_SPARSE block_size=64 {SMALL}",

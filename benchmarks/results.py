@@ -37,8 +37,14 @@ commit. No figure comes from a GPU. Hosts with the same CPU differ in speed by 4
 """
 
 
+def _commit() -> str:
+    """Marks uncommitted changes, except for the output of earlier benchmarks."""
+    commit = subprocess.check_output(["git", "describe", "--always"], cwd=ROOT, text=True).strip()
+    changes = subprocess.run(["git", "diff", "--quiet", "HEAD", "--", ".", ":!benchmarks/stored"], cwd=ROOT)
+    return f"{commit}-dirty" if changes.returncode else commit
+
+
 def store(name: str, table: Table) -> None:
-    commit = subprocess.check_output(["git", "describe", "--always", "--dirty"], cwd=ROOT, text=True)
     record = {
         "title": table.title,
         "figures": table.figures,
@@ -47,7 +53,7 @@ def store(name: str, table: Table) -> None:
         "command": f"make bench ARGS={name}",
         "hardware": hardware("cpu"),
         "vllm": find_build(None).version,
-        "commit": commit.strip(),
+        "commit": _commit(),
     }
     (STORED / f"{name}.json").write_text(json.dumps(record, indent=1, ensure_ascii=False) + "\n")
 

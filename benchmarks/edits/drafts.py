@@ -49,6 +49,15 @@ DELTA_NET_FIX = Edit(
             "padded_num_tokens = 1 + self.num_spec_tokens if num_computed_tokens else self.max_model_len",
             "",
         ),
+        Edit(  # A grammar can leave a step without drafts, which then reads the state before the accepted ones.
+            "every-decode-takes-the-path-of-drafts",
+            "v1/worker/gpu/model_states/mamba_hybrid.py",
+            "            num_decode_draft_tokens_cpu = torch.from_numpy(",
+            "            drafts = num_decode_draft_tokens_np[: input_batch.num_reqs]\n"
+            "            drafts[(drafts < 0) & ~input_batch.is_prefilling_np] = 1\n"
+            "            num_decode_draft_tokens_cpu = torch.from_numpy(",
+            "",
+        ),
     ),
 )
 

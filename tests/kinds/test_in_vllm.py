@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import kvharness
+from tests.kinds.seeds import healthy_traces
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "tracer" / "models"
 SMALL = ("block_size=auto", "padding=none", "engine.max_model_len=512", "tracer.effort=0.2")
@@ -17,8 +18,9 @@ def verify(folder, *overrides):
 
 
 @pytest.mark.parametrize("model", ["shared", "soft-cap", "chunks", "alibi", "yarn", "short-conv"])
-def test_a_healthy_cell_passes(model, tmp_path):
-    assert verify(tmp_path, f"model={MODELS / model}", "backend=auto").status == "pass"
+def test_a_healthy_engine_raises_no_alarm(model, launchers, tmp_path):
+    for trace in healthy_traces([f"model={MODELS / model}", "engine.max_model_len=512"], 5, launchers, tmp_path):
+        assert trace.longest_context > 500
 
 
 @pytest.mark.parametrize(

@@ -128,9 +128,10 @@ def _scales(reads: Reads) -> Iterator[_Family]:
     ratios = reads.reported / np.where(np.abs(reads.exact) > 10 * reads.noise, reads.exact, np.nan)
     if not np.isnan(ratios).all():
         factor = float(np.nanmedian(ratios))
-        yield _single(
-            factor * reads.exact, f"values scaled by {factor:.3g}" if abs(factor) > 0.005 else "values are zero"
-        )
+        if abs(factor) > 0.005:
+            yield _single(factor * reads.exact, f"values scaled by {factor:.3g}")
+        else:  # Any wrong address into a fresh pool reads zeros.
+            yield _single(factor * reads.exact, "values are zero", "foreign")
 
     low, high = -3.0, 3.0  # Narrowed on the logarithm of the factor.
     for _ in range(4):

@@ -53,7 +53,7 @@ def list_cells(grid: Grid, with_refusals: bool) -> Result:
             row.update(unsupported=answer.refusal, not_checked=answer.unknown)
 
     minutes = sum(seconds for _, _, seconds in planned) / 60 / min(width(config), len(planned))
-    reason = f"{len(grid.entries)} cell(s), {len(grid.groups)} baseline(s)"
+    reason = f"{count(len(grid.entries), 'cell')}, {count(len(grid.groups), 'baseline')}"
     reason += f"; an estimated {count(max(round(minutes), 1), 'minute')}"
     if config.budget_minutes and minutes > config.budget_minutes:
         reason += f", which is over budget_minutes={config.budget_minutes:g}"

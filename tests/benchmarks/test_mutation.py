@@ -119,7 +119,8 @@ def test_there_is_no_rate_without_labels_and_only_a_harmless_survivor_leaves_it(
 
 
 def edit(file, old, new):
-    return Mutant(file, 0, run.SOURCES[file].index(old), old, new, new)
+    """Edits the last place where `old` stands."""
+    return Mutant(file, 0, run.SOURCES[file].rindex(old), old, new, new)
 
 
 @pytest.mark.long

@@ -142,7 +142,7 @@ def test_a_connector_of_your_own_passes(cli, tmp_path):
 def test_questions_and_timings_go_through_a_pair(sweep, workspace):
     sweep("name=pair", "kv_connector=NixlConnector", "timing.concurrency=[2]", "timing.repeats=1")
     (cell,) = (workspace / "runs" / "pair" / "cells").glob("*Nixl*")
-    result = json.loads((cell / "result.json").read_text())
+    result = json.loads((cell / "result.json").read_text())["result"]
     assert result["state"] == "measured", result["reason"]
     assert result["activity"]["transferred_bytes"] > 0
     (batch,) = map(json.loads, (cell / "timings.jsonl").read_text().splitlines())

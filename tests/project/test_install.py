@@ -101,7 +101,7 @@ def test_the_wheel_holds_every_file_and_works_outside_the_checkout(wheel, tmp_pa
         tmp_path / "site" / "harness" / "conf" / "timing" / "unpacked.yaml"
     )
     words = ("sweep", "--dry-run", "platform=cpu", "timing=unpacked", *own_folder(tmp_path))
-    assert "8 cell(s)" in run(sys.executable, "-m", "harness", *words, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    assert "8 cells" in run(sys.executable, "-m", "harness", *words, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
 
 
 def imported_by(path):
@@ -143,7 +143,7 @@ def test_a_full_install_sweeps(install, wheel, tiny_model, tmp_path, source):
     commit = run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
     kvharness = install(f"{wheel}[vllm]" if source == "wheel" else f"kvharness[vllm] @ git+{ROOT.as_uri()}@{commit}")
     assert json.loads(run(kvharness, "doctor", "--json", cwd=tmp_path))["can_run"]["sweep platform=cpu"]
-    assert "8 cell(s)" in run(kvharness, "sweep", "--dry-run", "platform=cpu", cwd=tmp_path)
+    assert "8 cells" in run(kvharness, "sweep", "--dry-run", "platform=cpu", cwd=tmp_path)
     assert "[ray]" in run(kvharness, "sweep", "--dry-run", "launcher=ray", cwd=tmp_path, expect=2)
     quick = ("platform=cpu", f"model={tiny_model}", "dataset=builtin-word-problems", "accuracy.max_tokens=12")
     preset = ("experiment=smoke",) if source == "wheel" else (*own_folder(tmp_path), *ONE_CELL, "timing=none")

@@ -101,7 +101,7 @@ def test_each_phase_is_printed_in_order(quick, launchers):
     cell = f"{run.cells[1].id}: "
     phases = [line.removeprefix(cell) for line in printed.getvalue().splitlines() if line.startswith(cell)]
     timing = "timing the cell and baseline, start 1"
-    assert phases == ["starting the engine", "asking 4 question(s)", "sending probes", timing]
+    assert phases == ["starting the engine", "asking 4 questions", "sending probes", timing]
 
 
 def test_with_both_checks_the_tracers_stand_for_the_probes(sweep, workspace):
@@ -120,7 +120,7 @@ def test_the_same_command_runs_only_what_is_missing(sweep, grid):
 
 @pytest.mark.long
 def test_one_cells_failure_does_not_stop_the_others_and_no_engine_is_left(sweep):
-    run = sweep("name=failing", "block_size=16", "engine.args='','--no-such-flag','--block-size 32','--seed 1'")
+    run = sweep("name=failing", "engine.args='','--no-such-flag','--block-size 32','--seed 1'")
     assert [cell.verdict.status for cell in run.cells] == ["pass", "pass", "error", "error", "pass"]
     assert "--no-such-flag" in run.cells[2].verdict.reason
     assert run.cells[3].verdict.reason == "asked for block_size=16, but the engine used 32"

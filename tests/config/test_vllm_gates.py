@@ -161,12 +161,12 @@ def test_the_threshold_judges_only_what_is_comparable(stored_run):
 
 @pytest.mark.engine
 @pytest.mark.long
-def test_the_threshold_stands_beside_the_paired_verdict(write, cli, tiny_model, tmp_path):
+def test_a_failed_threshold_is_a_regression_where_the_pair_agrees(write, cli, tiny_model, tmp_path):
     values = {"model_name": str(tiny_model), "accuracy_threshold": 0.9, "num_questions": 4, "num_fewshot": 1}
     path = write(json.dumps(values | {"max_tokens": 12, "server_args": "--max-model-len 2048 --dtype float32"}))
     folders = [f"runs_dir={tmp_path / 'runs'}", f"reports_dir={tmp_path / 'reports'}"]
     code, out, _ = cli("sweep", "--from", path, "platform=cpu", "timing=none", "tracer.enabled=false", *folders)
-    assert code == 0, out
+    assert code == 1, out
     cells = json.loads((tmp_path / "reports" / "small" / "status.json").read_text())["cells"]
-    assert [(cell["status"], cell["gate"]["status"]) for cell in cells] == [("pass", "fail")] * 2
+    assert [(cell["status"], cell["gate"]["status"]) for cell in cells] == [("regression", "fail")] * 2
     assert "needs 82.0%" in (tmp_path / "reports" / "small" / "index.html").read_text()

@@ -167,7 +167,7 @@ def test_a_light_install_reads_and_judges(install, wheel, stored_run, tmp_path):
     assert "regression" in says("compare", base, new, expect=1)
     assert ": pass" in says("compare", stored_run, stored_run, expect=1)
     assert "index.html" in says("report", stored_run, "--out", "report", expect=1)
-    assert "stored" in says("history")
+    assert "stored" in says("history", expect=3)
     (tmp_path / "test_theirs.py").write_text(THEIR_TESTS)
     (tmp_path / "typed.py").write_text("import kvharness\nkvharness.load_run(3)\nkvharness.sweep().stauts\n")
     install("pytest")

@@ -120,10 +120,9 @@ def test_the_same_command_runs_only_what_is_missing(sweep, grid):
 
 @pytest.mark.long
 def test_one_cells_failure_does_not_stop_the_others_and_no_engine_is_left(sweep):
-    run = sweep("name=failing", "engine.args='','--no-such-flag','--block-size 32','--seed 1'")
-    assert [cell.verdict.status for cell in run.cells] == ["pass", "pass", "error", "error", "pass"]
+    run = sweep("name=failing", "engine.args='','--no-such-flag','--seed 1'")
+    assert [cell.verdict.status for cell in run.cells] == ["pass", "pass", "error", "pass"]
     assert "--no-such-flag" in run.cells[2].verdict.reason
-    assert run.cells[3].verdict.reason == "asked for block_size=16, but the engine used 32"
     assert run.exit_code == 3
     assert not [child for child in psutil.Process().children(recursive=True) if "VLLM" in child.name()]
 

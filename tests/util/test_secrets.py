@@ -174,8 +174,9 @@ def test_evidence_is_stored_as_it_is(monkeypatch, tmp_path):
 
 @pytest.mark.engine
 @pytest.mark.long
-def test_an_engine_that_logs_its_environment_leaks_nothing(sweep, workspace, exported, tmp_path):
+def test_an_engine_that_logs_its_environment_leaks_nothing(sweep, workspace, exported, tmp_path, monkeypatch):
     """A worker extension prints the secrets, and in one cell dies with them in its message."""
+    monkeypatch.setenv("KVHARNESS_ENGINE_SECRETS", ",".join(SECRETS))
     (tmp_path / "talkative.py").write_text(
         "import os\nfrom harness.plugin.probe import Probe\n"
         f"said = ' '.join('said:' + os.environ[name] for name in {list(SECRETS)})\n"

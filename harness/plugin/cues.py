@@ -41,6 +41,7 @@ class Conductor:
         self.scheduler = scheduler
         self.freed = freed
         self.arrived: dict[str, list[Cued]] = {}
+        self.round_name: str | None = None  # Of the last round that has begun.
         self.lead: Any = None
         self.held: list[Cued] = []
         self.to_abort: list[Cued] = []
@@ -59,6 +60,9 @@ class Conductor:
             self._admit(request)
             return
         cued = Cued(request, **json.loads(cue))
+        if cued.round_name == self.round_name:  # It is sent a second time, and has nothing left to wait for.
+            self._admit(request)
+            return
         arrived = self.arrived.setdefault(cued.round_name, [])
         arrived.append(cued)
         if sum(Fraction(1, each.n) for each in arrived) == cued.round_size:
@@ -66,6 +70,7 @@ class Conductor:
 
     def _begin(self, arrived: list[Cued]) -> None:
         lead, *self.held = sorted(arrived, key=lambda cued: (cued.index, cued.request.request_id))
+        self.round_name = lead.round_name
         self.lead = lead.request
         self.to_abort = [cued for cued in arrived if cued.cancel_after or (cued.abandon_at and cued.index)]
         self.preempt_after = lead.preempt_after

@@ -22,6 +22,8 @@ from harness.tracer.model.oracle import Tracer
 from harness.tracer.protocol import Reply, body_of, cue_of
 
 REFUSALS = (400, 413, 422)
+# Python's words for NaN in JSON. vLLM sends them under HTTP 400 if an answer that is not streamed holds one.
+NAN_IN_ANSWER = "Out of range float values are not JSON compliant"
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class _RawStream(Stream):
         self.reply = Reply(request)
         self.refused = False
         self.declined = False
+        self.held_nan = False
         most_events = request.options.n * (self.reply.echoed + request.max_tokens)
         super().__init__(most_events, wants_logprobs=True, chat=request.options.messages)
 
@@ -161,7 +164,8 @@ class Sender:
                     return Answer(())
             await asyncio.wait([sending])
             failure = early_failures[0] if sending.cancelled() else sending.result()
-            if failure and self._is_cued(drawn) and not stream.token_events:  # The others would wait for it for ever.
+            has_run = stream.token_events or stream.held_nan
+            if failure and self._is_cued(drawn) and not has_run:  # The others would wait for it for ever.
                 early_failures.append(failure)
                 for other in sends:
                     other.cancel()
@@ -215,6 +219,9 @@ class Sender:
                 await lead.has(stream.request.after_tokens)
             async with places:
                 failure = await self._post(drawn, index, stream, lead)
+                if failure and NAN_IN_ANSWER in failure:
+                    stream.held_nan = True
+                    stream.refused = False
                 if stream.refused and stream.request.options.changed():
                     stream.refused_options = True
                     stream.begin(replace(stream.request, options=Options()))

@@ -56,6 +56,7 @@ class Server:
     ignores: str = ""
     refuses: str = ""
     wrong_without_logprobs: bool = False
+    nan_with: str = ""  # A request with this field gets vLLM's error for an answer that JSON cannot hold.
     bodies: list = field(default_factory=list)
     keys: set = field(default_factory=set)
 
@@ -144,6 +145,10 @@ class Handler(BaseHTTPRequestHandler):
             return None
         if (status := modes.status_for(body, sequence)) != 200:
             return self.send_error(status)
+        if modes.nan_with in body:
+            self.send_response(400)
+            self.end_headers()
+            return self.wfile.write(b'{"error": {"message": "Out of range float values are not JSON compliant"}}')
         with suppress(ConnectionError):
             self.reply()
             if modes.samples and not body.get("echo"):

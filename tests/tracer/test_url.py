@@ -109,6 +109,12 @@ def test_options_are_tested_where_a_server_honours_them_and_only_there(verify, f
     assert not untested & {"n", "stop", "stream", "temperature"}
 
 
+def test_nan_under_http_400_is_a_failure_and_no_refused_option(verify, folder):
+    modes = {"samples": True, "pool_blocks": 20, "listed_fields": ("temperature", "min_p")}
+    code, result = verify(read_folder(folder), nan_with="min_p", **modes)
+    assert code == 3 and "not JSON compliant" in result["reason"]
+
+
 def test_a_field_that_vllm_lists_may_be_refused_but_not_ignored(verify, folder):
     modes = {"samples": True, "pool_blocks": 20, "listed_fields": ("temperature", "min_p", "top_k")}
     code, result = verify(read_folder(folder), refuses="min_p", **modes)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import kvharness
+from harness.kinds.base import OnCpu
 from tests.kinds.seeds import healthy_traces
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "tracer" / "models"
@@ -19,8 +20,9 @@ def verify(folder, *overrides):
 
 @pytest.mark.parametrize("model", ["shared", "soft-cap", "chunks", "alibi", "yarn", "short-conv"])
 def test_a_healthy_engine_raises_no_alarm(model, launchers, tmp_path):
+    allowed = OnCpu.max_tokens if model == "short-conv" else 512  # The convolution's kernels are interpreted.
     for trace in healthy_traces([f"model={MODELS / model}", "engine.max_model_len=512"], 5, launchers, tmp_path):
-        assert trace.longest_context > 500
+        assert trace.longest_context > allowed - 12
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,10 @@ accuracy:
   default_max_tokens: 128
   concurrency: 16
 timing:
-  concurrency: [1, 4, 8]
+  concurrency: [1, 8]
   input_tokens: 32
   output_tokens: 6
-  repeats: 6
+  repeats: 12 # On a shared host one turn varies by 12%, and a slowdown of 15% has to show.
 verify_parts:
   - {backend: sdpa, block_size: 16, padding: none}
   - {backend: sdpa, block_size: 48, padding: align}

@@ -83,13 +83,20 @@ def _for_triton_attn(backend: ModuleType) -> None:
     backend.TritonAttentionImpl.__init__ = construct_as_on_cuda
 
 
+def _no_amd_gpu(name: str) -> Callable[[], bool]:
+    """Denies being any of AMD's GPUs, of which each release of vLLM asks for more."""
+    if not name.startswith("on_"):
+        raise AttributeError(name)
+    return lambda: False
+
+
 def _for_rocm_attn(backend: ModuleType) -> None:
     """The real platform module needs ROCm. Of it, the backend only asks which of its kernels suits the GPU."""
     platform = ModuleType("vllm.platforms.rocm")
     vars(platform)["use_rocm_custom_paged_attention"] = named(
         "the Triton decode kernel also where ROCm would take its HIP kernel", lambda *_, **__: False
     )
-    vars(platform)["on_rdna"] = lambda: False
+    vars(platform)["__getattr__"] = _no_amd_gpu
     sys.modules[platform.__name__] = platform
     backend.PagedAttention.write_to_paged_cache = staticmethod(_triton_writer("reshape_and_cache"))
 

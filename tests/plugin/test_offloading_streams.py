@@ -48,6 +48,15 @@ def test_a_stream_that_waits_for_an_event_copies_after_it():
     assert earlier.query()
 
 
+def test_kernels_that_wait_for_a_copy_overwrite_its_source_after_it():
+    source, destination = torch.ones(1), torch.zeros(1)
+    end = queue_copy(source, destination)
+    copy_streams.current_stream().wait_event(end)
+    source.fill_(7)
+    end.synchronize()
+    assert destination.item() == 1
+
+
 def test_streams_that_do_not_wait_for_each_other_have_no_order():
     first, second, third = torch.ones(1), torch.zeros(1), torch.zeros(1)
     queue_copy(first, second)

@@ -41,6 +41,13 @@ class Stream:
         self.copies += event.copies
 
 
+class ComputeStream(Stream):
+    """Runs the model's kernels, which start at once on a CPU. So what they wait for has to end now."""
+
+    def wait_event(self, event: "Event") -> None:
+        event.synchronize()
+
+
 class Event:
     def __init__(self, enable_timing: bool = False) -> None:
         self.copies: list[_Copy] = []
@@ -66,7 +73,7 @@ class Event:
 
 
 def current_stream() -> Stream:
-    return _current[-1] if _current else Stream()
+    return _current[-1] if _current else ComputeStream()
 
 
 @contextmanager

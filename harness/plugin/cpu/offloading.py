@@ -1,6 +1,5 @@
 """Lets vLLM's own offloading worker run on a CPU. It computes every address, and `copy_streams` moves the bytes."""
 
-from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -19,7 +18,7 @@ swap_blocks_batch = stand_ins.named("a delayed memmove for swap_blocks_batch", c
 class _Overlay:
     """Shows one module of vLLM an object with a few names replaced."""
 
-    def __init__(self, original: Any, **replaced: Callable[..., Any]) -> None:
+    def __init__(self, original: Any, **replaced: Any) -> None:
         self._original = original
         vars(self).update(replaced)
 
@@ -55,7 +54,8 @@ def _install_as_runtime() -> None:
     """Serves vLLM from 0.36, which asks a device's runtime for its copy engine."""
     engines = import_module(f"{PACKAGE}.engines.torch")
     runtimes = import_module(f"{PACKAGE}.platforms.factory")
-    vars(engines)["torch"] = _Overlay(torch, Event=copy_streams.Event)
+    accelerator = _Overlay(torch.accelerator, current_stream=copy_streams.current_stream)
+    vars(engines)["torch"] = _Overlay(torch, Event=copy_streams.Event, accelerator=accelerator)
     config = engines.TorchEngineConfig(device_module=copy_streams, copy_fn=swap_blocks_batch)
 
     def create_copy_engine(runtime: Any, *, device_to_cpu: bool, **_: Any) -> Any:

@@ -86,26 +86,30 @@ def other_side(bug: Bug, newest_python: str) -> Trial:
 
 
 def measure(options: Options) -> Table:
-    """Runs the bugs' own cells one at a time, since they are timed."""
     bugs = BUGS[: options.sample]
     newest_python = install(requirement_of(NEWEST), ROOT / f".venv-vllm-{NEWEST}", owner="bench")
-    outcomes = Cells(options.folder, options.overrides).verify([Trial(bug.name, bug.overrides) for bug in bugs])
+    cells = Cells(options.folder, options.overrides, options.lanes)
+    outcomes = cells.verify([Trial(bug.name, bug.overrides) for bug in bugs])
 
     table = Table("Real bugs of vLLM", ["bug", "result", "seconds to the alarm", "the other side"])
-    caught = 0
+    alarms = []
     for bug, outcome in zip(bugs, outcomes, strict=True):
         result = result_of(bug, outcome)
-        if result != "caught":
+        if result == "caught":
+            alarms.append((bug, outcome))
+        else:
             table.rows.append([bug.name, result, "", ""])
-            continue
-        side = other_side(bug, str(newest_python))
-        (side_outcome,) = Cells(options.folder, options.overrides).verify([side])
+
+    sides = [other_side(bug, str(newest_python)) for bug, _ in alarms]
+    caught = 0
+    for (bug, outcome), side, side_outcome in zip(alarms, sides, cells.verify(sides), strict=True):
         seconds = outcome.seconds_to_alarm or outcome.seconds
-        table.rows.append([bug.name, result, f"{seconds:.0f}", f"{side.label}: {side_outcome.status}"])
+        table.rows.append([bug.name, "caught", f"{seconds:.0f}", f"{side.label}: {side_outcome.status}"])
         caught += seconds <= MAX_SECONDS and side_outcome.status == "pass"
 
     table.rows += [[name, f"out of reach: {why}", "", ""] for name, why in OUT_OF_REACH.items()]
     table.figures["Caught on a CPU"] = f"{caught} of {len(table.rows)}"
+    table.figures["Further cells that alarm, but do not count"] = str(len(alarms) - caught)
     table.notes.append(
         "Each bug is one cell in bfloat16 under the general workload, with only the feature that it needs. It counts "
         f"if it is caught within {MAX_SECONDS} s, and the same cell passes with the fix or on vLLM {NEWEST}."

@@ -1,4 +1,4 @@
-"""Two bugs of vLLM 0.30's Mamba-2 layers under speculation, mended as the engine starts, so that each shows alone."""
+"""Mends bugs of vLLM 0.30's Mamba-2 layers under speculation as the engine starts, so that each shows alone."""
 
 from typing import Any
 
@@ -7,10 +7,35 @@ from benchmarks.tracer.injected.base import MODELS, Fault, Patch
 MAMBA_WITH_DRAFTS = (f"model={MODELS / 'mamba-2'}", "block_size=auto", "prefix_caching=on", "speculation=ngram")
 
 
-class StepWithoutDraftsMended(Fault):
-    """vllm#52942: the layers are told how many drafts were last accepted, also in a step that has none."""
+class TailOrderMended(Fault):
+    """A prompt's last token, padded with placeholder drafts, goes before every true prefill of its batch.
+
+    vLLM may put a chunk of a few tokens first. The token is then prefilled too, and its state keeps the placeholders.
+    """
 
     overrides = MAMBA_WITH_DRAFTS
+
+    def install(self, patch: Patch) -> None:
+        from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+        super().install(patch)
+        reorder = GPUModelRunner._may_reorder_batch
+
+        def with_padded_tails_first(runner: Any, step: Any) -> None:
+            reorder(runner, step)
+            batch = runner.input_batch
+            computed = batch.num_computed_tokens_cpu
+            rows = [row for row in range(batch.num_reqs) if 0 < computed[row] < batch.num_prompt_tokens[row]]
+            tails = [row for row in rows if batch.req_ids[row] in step.scheduled_spec_decode_tokens]
+            for first, tail in zip(rows, tails, strict=False):
+                if first != tail:
+                    batch.swap_states(first, tail)
+
+        patch(GPUModelRunner, "_may_reorder_batch", with_padded_tails_first)
+
+
+class StepWithoutDraftsMended(TailOrderMended):
+    """vllm#52942: the layers are told how many drafts were last accepted, also in a step that has none."""
 
     def install(self, patch: Patch) -> None:
         from vllm.v1.worker.gpu_model_runner import GPUModelRunner
@@ -26,10 +51,8 @@ class StepWithoutDraftsMended(Fault):
         patch(GPUModelRunner, "_build_attention_metadata", always_with_the_counts)
 
 
-class FirstTokenMended(Fault):
+class FirstTokenMended(TailOrderMended):
     """A prompt of one token is not padded with placeholder drafts, which its prefill would add to the state."""
-
-    overrides = MAMBA_WITH_DRAFTS
 
     def install(self, patch: Patch) -> None:
         from vllm.v1.core.sched.scheduler import Scheduler

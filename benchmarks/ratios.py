@@ -12,7 +12,14 @@ from harness.util.errors import choose
 
 SWEEPS = {
     "allocator": ("backend=auto", "block_size=auto", "padding=none", "timing=thorough"),
-    "hybrid": ("experiment=hybrid", "timing=thorough", "timing.repeats=40", "timing.concurrency=[1]"),
+    "hybrid": (
+        "experiment=hybrid",
+        "model=tiny-granite-4.0-h",
+        "timing.starts=14",
+        "timing.repeats=50",
+        "timing.output_tokens=1",
+        "timing.concurrency=[1]",
+    ),
 }
 MAX_HALF_WIDTH = {"hybrid": 0.03}  # Of TTFT.
 
@@ -28,8 +35,11 @@ def _add_cells(table: Table, name: str, run: RunFolder) -> None:
         if not (timing and timing.ttft and timing.throughput):
             table.misses.append(f"{label} has no ratios")
             continue
+        speeds = {"TTFT": timing.ttft}
+        if name != "hybrid":  # Its answers have one token.
+            speeds["tokens/s"] = timing.throughput
         figures = []
-        for title, speed in (("TTFT", timing.ttft), ("tokens/s", timing.throughput)):
+        for title, speed in speeds.items():
             low, high = speed.ratio_interval or (speed.ratio, float("inf"))
             half_width = (high / low) ** 0.5 - 1
             figures.append(f"{title} {speed.ratio - 1:+.1%} ± {half_width:.1%}")

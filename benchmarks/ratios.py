@@ -45,7 +45,7 @@ def _add_cells(table: Table, name: str, run: RunFolder) -> None:
             figures.append(f"{title} {speed.ratio - 1:+.1%} ± {half_width:.1%}")
             if speed is timing.ttft and half_width > MAX_HALF_WIDTH.get(name, half_width):
                 table.misses.append(f"{label}: TTFT should be known to ±{MAX_HALF_WIDTH[name]:.0%}")
-        table.figures[label] = ", ".join(figures)
+        table.figures[label] = f"{', '.join(figures)} ({timing.state})"
         table.rows.append([label, timing.state])
 
 

@@ -21,6 +21,7 @@ from harness.engine.server import StartFailure, Timeouts
 from harness.evals.timing import take_turns
 
 OWN = ""  # Stands for the cell itself among the names of its references.
+KEPT_STARTS = 3  # Of a baseline. An idle engine still polls, and a dozen of them disturb the timings.
 
 
 class Standby:
@@ -155,5 +156,5 @@ class Turns:
                 continue
             if error := next((batch.error for batch in batches if batch.error), None):
                 self._give_up(name, error)
-            if error or name != BASELINE or not self._may_stay(engines[name]):
+            if error or name != BASELINE or start >= KEPT_STARTS or not self._may_stay(engines[name]):
                 self.standby.stop(name, start)

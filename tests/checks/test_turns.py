@@ -78,6 +78,12 @@ def test_each_further_start_has_a_baseline_of_its_own(machine):
     assert machine.story == "+C +B CB -C +C +B CB -C +D DB -D +D DB -D"
 
 
+def test_many_starts_leave_only_a_few_idle_baselines(machine):
+    evidence = machine.time("C", 14, baseline="B")
+    assert len(evidence.reference_timings) == 14
+    assert machine.events.count("+B") - machine.events.count("-B") == turns.KEPT_STARTS
+
+
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_without_room_starts_alternate_and_no_two_engines_are_up(machine, platform):
     machine.has_room = platform == "gpu"

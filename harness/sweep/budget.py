@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from harness.checks.turns import KEPT_STARTS
 from harness.config.schema import SweepConfig
 from harness.core.cell import Cell
 from harness.core.settings import ALTERNATING_STARTS, STARTS_SIDE_BY_SIDE
@@ -26,27 +27,29 @@ class Pace:
     start: float
     tracer: float
     question: float
-    repeat: float  # Of the timings.
+    token: float  # Of one stream in the timings.
 
 
 # A CPU's pace is that of two cores. A GPU's is an assumption for an H100, and was never measured.
 # Of its tracer's seconds, about 45 are our own, as benchmarks/night.py finds.
 PACES = {
-    "cpu": Pace(start=7, tracer=12, question=1.5, repeat=1),
-    "gpu": Pace(start=90, tracer=60, question=0.09, repeat=6),
+    "cpu": Pace(start=7, tracer=12, question=1.5, token=0.08),
+    "gpu": Pace(start=90, tracer=60, question=0.09, token=0.008),
 }
 
 
 def _timing_seconds(config: SweepConfig, cell: Cell, role: str) -> float:
     """Takes a CPU to have room for turns and a GPU to have none. A twin is left out."""
     pace = PACES[cell.platform]
-    one_side = pace.repeat * config.timing.repeats
+    timing = config.timing
+    one_side = pace.token * timing.output_tokens * timing.rounds * len(timing.concurrency) * timing.repeats
     if role == "baseline":
         return one_side
     if cell.platform == "cpu":
-        starts = config.timing.starts or STARTS_SIDE_BY_SIDE
-        return 2 * starts * one_side + (starts - 1) * pace.start
-    starts = config.timing.starts or ALTERNATING_STARTS
+        starts = timing.starts or STARTS_SIDE_BY_SIDE
+        launches = starts - 1 + max(starts - KEPT_STARTS, 0)
+        return 2 * starts * one_side + launches * pace.start
+    starts = timing.starts or ALTERNATING_STARTS
     return 2 * starts * one_side + (2 * starts - 1) * pace.start
 
 

@@ -103,6 +103,7 @@ def test_a_dry_run_estimates_each_cell(tmp_path):
     baseline, floor, cell = minutes()
     assert 0 < floor < baseline < cell
     assert minutes("limit=200")[2] > 3 * cell
+    assert minutes("timing.output_tokens=1")[2] < cell < minutes("timing.starts=3")[2]
     assert 30 < minutes("tracer.minutes=30")[2] < 32
     assert "over budget_minutes" in kvharness.sweep(*ONE_CELL, "budget_minutes=0.1", dry_run=True).reason
 

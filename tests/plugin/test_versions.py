@@ -167,3 +167,15 @@ def test_a_stop_token_is_masked_until_min_tokens_unless_a_grammar_leaves_no_othe
     stops = (ints(5, 5), ints(1, 1), ints(0, 1), ints([2], [2]))
     sampler_ops.apply_logit_bias_cpu(logits, slots, positions, *allowed, *biases, *stops)
     assert logits.tolist() == [[0, 0.5, -torch.inf], [0, 0.5, 0], [-torch.inf, -torch.inf, 0]]
+
+
+def test_the_stand_in_for_rocm_denies_gpus_that_a_later_release_asks_for(monkeypatch):
+    from harness.plugin.cpu import stand_ins
+
+    monkeypatch.setitem(sys.modules, "vllm.platforms.rocm", None)  # Puts it back afterwards.
+    stand_ins._for_rocm_attn(SimpleNamespace(PagedAttention=SimpleNamespace()))
+    from vllm.platforms.rocm import on_a_later_gpu
+
+    assert on_a_later_gpu() is False
+    with pytest.raises(ImportError):
+        from vllm.platforms.rocm import RocmPlatform  # noqa: F401

@@ -31,6 +31,12 @@ def run_command(table: Table, folder: Path, words: Sequence[str], expected: int 
     return time.monotonic() - started
 
 
+def half_width(interval: tuple[float, float]) -> float:
+    """Returns the share by which a ratio's interval reaches above its middle."""
+    low, high = interval
+    return (high / low) ** 0.5 - 1
+
+
 def as_sweep(*overrides: str) -> list[str]:
     """Returns the overrides of the sweep that does what `verify` does."""
     return [*VERIFY_DEFAULTS, *overrides, "dataset=tracer"]

@@ -1,61 +1,73 @@
 """Asks the product's own command what the integrated allocator and each block policy cost in speed."""
 
+import math
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.common import run_command
+from benchmarks.common import half_width, run_command
 from benchmarks.table import Options, Table
 from harness.analysis.judging import judge_run
 from harness.report.cells import timing_summary
 from harness.store.run import RunFolder
 from harness.util.errors import choose
 
+TITLES = {"ttft": "TTFT", "throughput": "tokens/s"}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """`axes` are the fields that tell its cells apart."""
+
+    overrides: str
+    axes: tuple[str, ...]
+    metrics: tuple[str, ...]
+    max_half_width: float = math.inf
+
+
 SWEEPS = {
-    "allocator": ("backend=auto", "block_size=auto", "padding=none", "timing=thorough"),
-    "hybrid": (
-        "experiment=hybrid",
-        "model=tiny-granite-4.0-h",
-        "timing.starts=14",
-        "timing.repeats=50",
-        "timing.output_tokens=1",
-        "timing.concurrency=[1]",
+    "allocator": Sweep("backend=auto block_size=auto padding=none timing=thorough", ("allocator",), tuple(TITLES)),
+    "hybrid": Sweep(
+        "experiment=hybrid model=tiny-granite-4.0-h "
+        "timing.starts=14 timing.repeats=120 timing.output_tokens=1 timing.concurrency=[1]",
+        axes=("block_policy", "block_size"),
+        metrics=("ttft",),
+        max_half_width=0.03,
     ),
 }
-MAX_HALF_WIDTH = {"hybrid": 0.03}  # Of TTFT.
 
 
-def _add_cells(table: Table, name: str, run: RunFolder) -> None:
+def _add_cells(table: Table, sweep: Sweep, run: RunFolder) -> None:
     for cell in judge_run(run).cells:
         if cell.is_baseline:
             continue
-        label = f"{Path(cell.cell.model).name}, {cell.cell.allocator} allocator"
-        if name == "hybrid":
-            label = f"{Path(cell.cell.model).name}, {cell.cell.block_policy} {cell.cell.block_size or ''}".strip()
+        settings = [f"{axis}={value}" for axis in sweep.axes if (value := getattr(cell.cell, axis))]
+        label = " ".join([f"{Path(cell.cell.model).name},", *settings])
         timing = timing_summary(cell)
-        if not (timing and timing.ttft and timing.throughput):
-            table.misses.append(f"{label} has no ratios")
+        if not timing:
+            table.misses.append(f"{label} was not timed")
             continue
-        speeds = {"TTFT": timing.ttft}
-        if name != "hybrid":  # Its answers have one token.
-            speeds["tokens/s"] = timing.throughput
         figures = []
-        for title, speed in speeds.items():
-            low, high = speed.ratio_interval or (speed.ratio, float("inf"))
-            half_width = (high / low) ** 0.5 - 1
-            figures.append(f"{title} {speed.ratio - 1:+.1%} ± {half_width:.1%}")
-            if speed is timing.ttft and half_width > MAX_HALF_WIDTH.get(name, half_width):
-                table.misses.append(f"{label}: TTFT should be known to ±{MAX_HALF_WIDTH[name]:.0%}")
+        for metric in sweep.metrics:
+            speed = getattr(timing, metric)
+            if not (speed and speed.ratio_interval):
+                table.misses.append(f"{label} has no ratio of {TITLES[metric]}")
+                continue
+            width = half_width(speed.ratio_interval)
+            figures.append(f"{TITLES[metric]} {speed.ratio - 1:+.1%} ± {width:.1%}")
+            if width > sweep.max_half_width:
+                table.misses.append(f"{label} should be known to ±{sweep.max_half_width:.0%}")
         table.figures[label] = f"{', '.join(figures)} ({timing.state})"
-        table.rows.append([label, timing.state])
+        table.rows.append([label, cell.verdict.status])
 
 
 def measure(options: Options) -> Table:
-    table = Table("The cost of the integrated allocator and of the block policies", ["cell", "timing"])
+    table = Table("The cost of the integrated allocator and of the block policies", ["cell", "status"])
     for picked in options.names or SWEEPS:
         name = choose("the case", picked, list(SWEEPS))
-        words = ["sweep", *SWEEPS[name], *options.overrides]
+        words = ["sweep", *SWEEPS[name].overrides.split(), *options.overrides]
         run_command(table, options.folder, [*words, f"name={name}", "remeasure=true"])
-        _add_cells(table, name, RunFolder(options.folder / "runs" / name))
+        _add_cells(table, SWEEPS[name], RunFolder(options.folder / "runs" / name))
         table.notes.append(f"`kvharness {shlex.join(words)}`.")
     table.notes.append(
         "Against stock vLLM, with 95% intervals. TTFT is at the lowest concurrency, and tokens/s at the highest."

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
+from benchmarks.common import half_width
 from benchmarks.slowed import SLOWDOWN
 from benchmarks.table import Options, Table
 from harness.checks.turns import OWN, Standby, Turns
@@ -48,7 +49,7 @@ def _count(table: Table, what: str, trials: list[Trial], direction: str) -> None
         hits = sum(bool(change.interval) and change.direction == direction for change in changes)
         figure = f"{hits} of {len(trials)}"
         if intervals:
-            figure += f"; the median interval is ±{median((high / low) ** 0.5 - 1 for low, high in intervals):.1%}"
+            figure += f"; the median interval is ±{median(map(half_width, intervals)):.1%}"
         table.figures[f"{what}, {name}"] = figure
         if hits < LEAST_SHARE * len(trials):
             table.misses.append(f"{what}, {name}: it should be {LEAST_SHARE:.0%} or more")

@@ -8,16 +8,23 @@ from harness.store.run import RunFolder
 COMMAND = ("reproduce", "kernel-block-size", "experiment=collapse")
 
 
+def _add_scores(table: Table, run: RunFolder) -> None:
+    for cell in judge_run(run).cells:
+        if cell.is_baseline:
+            continue
+        side = "broken" if cell.cell.faulty else "fixed"
+        table.rows.append([side, cell.verdict.status])
+        scores = [score for comparison in cell.verdict.comparisons for score in comparison.scores]
+        if scores:
+            table.figures[f"gsm8k, {side}"] = ", ".join(f"{score.score:.4f} {score.filter}" for score in scores)
+        else:
+            table.misses.append(f"the {side} side has no score")
+
+
 def measure(options: Options) -> Table:
     table = Table("A collapse, reproduced", ["side", "status"])
     run_command(table, options.folder, [*COMMAND, *options.overrides])
-    for cell in judge_run(RunFolder(options.folder / "runs" / "collapse")).cells:
-        if cell.is_baseline or not cell.verdict.comparisons:
-            continue
-        side = "broken" if cell.cell.faulty else "fixed"
-        scores = cell.verdict.comparisons[0].scores
-        table.rows.append([side, cell.verdict.status])
-        table.figures[f"gsm8k, {side}"] = ", ".join(f"{score.score:.4f} {score.filter}" for score in scores)
+    _add_scores(table, RunFolder(options.folder / "runs" / "collapse"))
     table.notes.append(
         f"`kvharness {' '.join(COMMAND)}` tells a kernel the wrong block size, with SmolLM2-1.7B-Instruct and "
         "64 questions."

@@ -21,13 +21,17 @@ def sweep(overrides: Sequence[str], launchers: Launchers) -> JudgedRun:
     return run_sweep(grid, Console(stderr=True), launchers)
 
 
-def run_command(table: Table, folder: Path, words: Sequence[str], expected: int = 0) -> float:
-    """Runs `kvharness` as a user would, and returns its seconds. Another exit code than expected is a miss."""
+def run_command(table: Table, folder: Path, words: Sequence[str], expected: int = 0, name: str = "") -> float:
+    """Runs `kvharness` as a user would, and returns its seconds. Another exit code than expected is a miss.
+
+    A `name` stands for the command in the miss, since the results must not show local paths.
+    """
     places = [f"runs_dir={folder / 'runs'}", f"reports_dir={folder / 'reports'}"]
     started = time.monotonic()
     code = subprocess.run([sys.executable, "-m", "harness", *words, *places], stdout=sys.stderr).returncode
     if code != expected:
-        table.misses.append(f"`kvharness {shlex.join(words)}` exited with {code}")
+        command = name or shlex.join(["kvharness", *words])
+        table.misses.append(f"`{command}` exited with {code}")
     return time.monotonic() - started
 
 

@@ -17,7 +17,7 @@ def _verify(table: Table, edit: Edit, options: Options) -> None:
         write_edited_vllm(edit, Path(folder))
         words = ["verify", *shlex.split(edit.overrides), *options.overrides]
         words += [f"name={edit.name}", f"engine.env.PYTHONPATH={folder}"]
-        seconds = run_command(table, options.folder, words, expected=EXIT_REGRESSION)
+        seconds = run_command(table, options.folder, words, expected=EXIT_REGRESSION, name=edit.name)
     with (options.folder / "reports" / edit.name / "cells.csv").open(encoding="utf-8-sig", newline="") as file:
         for cell in csv.DictReader(file):
             table.rows.append([edit.name, cell["status"], f"{seconds:.0f}", cell["reason"]])

@@ -14,8 +14,7 @@ def _add_scores(table: Table, run: RunFolder) -> None:
             continue
         side = "broken" if cell.cell.faulty else "fixed"
         table.rows.append([side, cell.verdict.status])
-        scores = [score for comparison in cell.verdict.comparisons for score in comparison.scores]
-        if scores:
+        if scores := cell.verdict.scores:
             table.figures[f"gsm8k, {side}"] = ", ".join(f"{score.score:.4f} {score.filter}" for score in scores)
         else:
             table.misses.append(f"the {side} side has no score")

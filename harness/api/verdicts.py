@@ -18,8 +18,7 @@ class VerdictResult(Result):
 
 def _row(name: str, verdict: Verdict) -> dict[str, Any]:
     """Shows the filter with the largest drop, in the first comparison that has scores."""
-    scores = next((each.scores for each in verdict.comparisons if each.scores), ())
-    paired = max(scores, key=lambda score: score.drop, default=None)
+    paired = max(verdict.scores, key=lambda score: score.drop, default=None)
     return {
         "cell": name,
         "status": verdict.status,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from harness.core.cell import Cell
 from harness.core.evidence import BASELINE, Evidence, TimedBatch
-from harness.core.settings import ALTERNATING_STARTS, STARTS_SIDE_BY_SIDE, TimingSettings
+from harness.core.settings import ALTERNATING_STARTS, KEPT_STARTS, STARTS_SIDE_BY_SIDE, TimingSettings
 from harness.engine.command import serve_command
 from harness.engine.deployment import Deployment, serve
 from harness.engine.launchers import Launchers
@@ -21,7 +21,6 @@ from harness.engine.server import StartFailure, Timeouts
 from harness.evals.timing import take_turns
 
 OWN = ""  # Stands for the cell itself among the names of its references.
-KEPT_STARTS = 3  # Of a baseline. An idle engine still polls, and a dozen of them disturb the timings.
 
 
 class Standby:

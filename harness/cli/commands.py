@@ -46,8 +46,7 @@ def _print_verdicts(result: VerdictResult) -> None:
     for name, verdict in result.verdicts.items():
         show(one_line(f"{name}: {verdict.status}"))
         show(f"  {one_line(verdict.reason)}")
-        scores = next((each.scores for each in verdict.comparisons if each.scores), ())
-        for score in scores:
+        for score in verdict.scores:
             low, high = score.drop_interval
             show(
                 f"  {one_line(score.filter)}: {score.reference_score:.4f} -> {score.score:.4f} on {score.n} questions, "

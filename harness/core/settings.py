@@ -9,6 +9,7 @@ BUILTIN = "builtin-word-problems"
 OWN_DATASETS = ("auto", GSM8K, VLLM_GSM8K, BUILTIN)
 STARTS_SIDE_BY_SIDE = 1
 ALTERNATING_STARTS = 2  # The fewest that give an interval.
+KEPT_STARTS = 3  # Of a baseline. An idle engine still polls, and a dozen of them disturb the timings.
 TRACER = "tracer"  # As a cell's dataset: it serves only its tracer, and is asked no questions.
 MAX_TRACER_MINUTES = 7 * 24 * 60
 MAX_TRACER_LAYERS = 32

@@ -15,7 +15,7 @@ from harness.report.plots import plots_of, plotted_cells
 from harness.report.policies import policy_tables
 from harness.report.templating import templates_of
 from harness.util.text import one_line, printable
-from harness.verdict.sentences import REFERENCES
+from harness.verdict.sentences import reference_name
 
 MAX_PAGE_BYTES = 9_500_000
 MAX_PLOTTED_GROUPS = 12
@@ -45,9 +45,8 @@ def index_html(run: JudgedRun) -> str:
     names = cell_names(run)
     groups = cell_groups(run, names)
     environment = templates_of("harness.report")
-    environment.filters.update(short_name=short_name, of_bound=tracer.error_in_words)
+    environment.filters.update(short_name=short_name, reference_name=reference_name, of_bound=tracer.error_in_words)
     environment.globals.update(
-        REFERENCES=REFERENCES,
         run=run,
         names=names,
         groups=groups,

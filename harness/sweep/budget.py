@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from harness.checks.turns import KEPT_STARTS
 from harness.config.schema import SweepConfig
 from harness.core.cell import Cell
-from harness.core.settings import ALTERNATING_STARTS, STARTS_SIDE_BY_SIDE
+from harness.core.settings import ALTERNATING_STARTS, KEPT_STARTS, STARTS_SIDE_BY_SIDE
 from harness.engine.command import serve_command
 from harness.engine.interpreted import is_interpreted
 from harness.store.records import Checks

@@ -164,3 +164,8 @@ class Verdict:
     detectors: tuple[Detector, ...] = ()
     accuracy_tested: bool = False
     comparisons: tuple[Comparison, ...] = ()
+
+    @property
+    def scores(self) -> tuple[PairedScore, ...]:
+        """Returns those of the first comparison that has any. A tracer's has none."""
+        return next((each.scores for each in self.comparisons if each.scores), ())

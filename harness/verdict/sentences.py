@@ -16,8 +16,12 @@ REFERENCES = {
 LOSSY = "a lossy cache moves logprobs by more than rounding"
 
 
+def reference_name(reference: str) -> str:
+    return REFERENCES.get(reference, reference)
+
+
 def compared_with(reference: str, finding: str) -> str:
-    return f"compared with {REFERENCES.get(reference, reference)}: {finding}"
+    return f"compared with {reference_name(reference)}: {finding}"
 
 
 def accuracy_alarm(score: PairedScore) -> str:
